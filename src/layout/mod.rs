@@ -1,0 +1,1 @@
+//! Pure graph algorithms on sizes and counts.

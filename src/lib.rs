@@ -1,0 +1,5 @@
+//! A post-link optimizer for Linux ELF binaries.
+
+pub mod layout;
+pub mod names;
+pub mod profile;

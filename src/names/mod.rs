@@ -1,0 +1,1 @@
+//! Canonical names, clone and fragment suffixes, and base names.
