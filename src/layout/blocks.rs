@@ -8,6 +8,8 @@
 //! guest fall through, and the *seams* (places that nothing falls through) nearest to such an edge. Most of these are
 //! ruled out by the fall-through that they would break, before the host's own edges are looked at.
 
+use std::cell::Cell;
+
 use smallvec::SmallVec;
 
 use super::greedy::{self, Arcs, Chains, MIN_GAIN};
@@ -16,14 +18,16 @@ use super::score::{Jump, Sole};
 use super::{Edge, Node, Weights};
 
 /// Longer chains are only joined end to end, once the search is over. This bounds the cost of a merge.
-const MAX_CHAIN_BLOCKS: u32 = 1024;
-/// A host with more edges inside it is not cut.
-const MAX_HOST_JUMPS: u32 = 2048;
+const MAX_CHAIN_BLOCKS: u32 = 512;
+/// Trying a cut visits every edge of the host. A function may spend this many visits for each edge that it has, which
+/// only huge switches and dense graphs reach; their coldest chains are then joined without cuts.
+const VISITS_PER_JUMP: usize = 1000;
 /// Cuts are sought near this many of the heaviest edges between two chains.
 const MAX_ANCHORS: usize = 6;
-/// How many blocks away from an edge a seam is still of interest.
-const MAX_SEAM_DISTANCE: usize = 32;
-/// A rearranged chain with more links than this does not have them estimated again.
+/// On each side of such an edge, this many seams are tried if they lie within this many blocks.
+const MAX_SEAMS: usize = 4;
+const MAX_SEAM_DISTANCE: usize = 64;
+/// A merged chain with more links than this does not have them estimated again.
 const MAX_REFRESHED_LINKS: u32 = 64;
 
 /// Returns the blocks in their new order. Block 0, the entry, stays first, and blocks that never ran come last.
@@ -122,6 +126,7 @@ struct Layout<'a> {
     blocks: Vec<Block>,
     chains: Vec<Chain>,
     inner_jumps: Lists,
+    visits_left: Cell<usize>,
 }
 
 impl<'a> Layout<'a> {
@@ -150,7 +155,8 @@ impl<'a> Layout<'a> {
             }
         }
         let blocks = (0..).zip(nodes).map(block).collect();
-        Layout { weights, jumps, blocks, chains, inner_jumps: Lists::new(jumps.len()) }
+        let visits_left = Cell::new(VISITS_PER_JUMP * jumps.len());
+        Layout { weights, jumps, blocks, chains, inner_jumps: Lists::new(jumps.len()), visits_left }
     }
 
     fn block(&self, id: u32) -> &Block {
@@ -278,6 +284,7 @@ impl<'a> Layout<'a> {
 
     /// How much more the host's own jumps earn; usually less than nothing.
     fn change_within(&self, placement: &Placement, host: &Chain) -> f64 {
+        self.visits_left.set(self.visits_left.get().saturating_sub(host.inner.len as usize));
         let mut change = 0.0;
         for jump in self.inner_jumps.iter(host.inner).map(|id| &self.jumps[id as usize]) {
             let (from, to) = (self.block(jump.from), self.block(jump.to));
@@ -291,15 +298,15 @@ impl<'a> Layout<'a> {
     }
 
     /// The blocks of `host` before which a cut is worth trying.
-    fn cuts(&self, host: u32, guest: &Chain, anchors: &[&Jump]) -> SmallVec<[u32; 3 * MAX_ANCHORS]> {
+    fn cuts(&self, host: u32, guest: &Chain, anchors: &[&Jump]) -> SmallVec<[u32; 32]> {
         let mut cuts = SmallVec::new();
         let mut add = |cut: u32| {
             if cut != NONE && cut != self.chain(host).run.first && !cuts.contains(&cut) {
                 cuts.push(cut);
             }
         };
-        let seam = |from: u32, step: fn(&Block) -> u32| {
-            self.walk(from, step).take(MAX_SEAM_DISTANCE).find(|&id| self.block(id).fall_in == 0.0).unwrap_or(NONE)
+        let seams = |from: u32, step: fn(&Block) -> u32| {
+            self.walk(from, step).take(MAX_SEAM_DISTANCE).filter(|&id| self.block(id).fall_in == 0.0).take(MAX_SEAMS)
         };
         for jump in anchors {
             let anchor = if self.block(jump.from).chain == host { jump.from } else { jump.to };
@@ -308,8 +315,8 @@ impl<'a> Layout<'a> {
             } else if jump.from == guest.run.last {
                 add(anchor);
             }
-            add(seam(anchor, |block| block.previous));
-            add(seam(self.block(anchor).next, |block| block.next));
+            seams(anchor, |block| block.previous).for_each(&mut add);
+            seams(self.block(anchor).next, |block| block.next).for_each(&mut add);
         }
         cuts
     }
@@ -317,7 +324,7 @@ impl<'a> Layout<'a> {
     /// Replaces `best` with any better plan that cuts `host_id`.
     fn try_cuts(&self, host_id: u32, guest_id: u32, between: &[&Jump], best: &mut (f64, Option<Plan>)) {
         let (host, guest) = (self.chain(host_id), self.chain(guest_id));
-        if host.inner.len == 0 || host.inner.len > MAX_HOST_JUMPS {
+        if host.inner.len == 0 || self.visits_left.get() == 0 {
             return;
         }
         let shapes: &[Shape] = match (host.is_entry(), guest.is_entry()) {
@@ -423,6 +430,6 @@ impl Chains for Layout<'_> {
             self.blocks[plan.cut as usize].fall_in = 0.0;
         }
         self.note_fall_throughs(kept, if was_cut { inner } else { between });
-        was_cut && neighbours <= MAX_REFRESHED_LINKS
+        neighbours <= MAX_REFRESHED_LINKS
     }
 }

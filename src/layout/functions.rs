@@ -15,8 +15,6 @@ const PAGE_BYTES: f64 = 2048.0;
 const MISS_WEIGHT: f64 = 0.25;
 /// Longer chains gain nothing measurable, and this bounds the cost of a merge.
 const MAX_CHAIN_FUNCTIONS: u32 = 128;
-/// A chain's links are all scored again once it has grown by this factor.
-const REFRESH_GROWTH: f64 = 1.5;
 
 /// Returns the functions in their new order. Those that never ran come last, in their original order.
 ///
@@ -39,7 +37,6 @@ struct Chain {
     size: f64,
     count: f64,
     misses: f64,
-    size_when_scored: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +75,7 @@ impl<'a> Layout<'a> {
             let count = entries.max(calling);
             total_count += entries;
             executed_size += if count > 0.0 { size } else { 0.0 };
-            chains.push(Chain { functions: List::of(id), size, count, misses: 0.0, size_when_scored: size });
+            chains.push(Chain { functions: List::of(id), size, count, misses: 0.0 });
         }
         let mut layout = Layout {
             calls,
@@ -137,8 +134,6 @@ impl Chains for Layout<'_> {
             }
         }
         let (size, count) = (front.size + back.size, front.count + back.count);
-        let last_scored = self.chains[kept as usize].size_when_scored;
-        let refresh = size >= REFRESH_GROWTH * last_scored;
         for id in pair {
             self.chains[id as usize].functions = List::EMPTY;
         }
@@ -147,8 +142,8 @@ impl Chains for Layout<'_> {
             size,
             count,
             misses: self.misses(count, size),
-            size_when_scored: if refresh { size } else { last_scored },
         };
-        refresh
+        // Gains depend on density, so all have changed. The limit on length bounds how often a link is scored.
+        true
     }
 }

@@ -14,7 +14,7 @@ use super::lists::{List, Lists};
 
 /// How often a link may go back into the queue before any positive gain is accepted. Without a bound, each merge at a
 /// hub would send all of its other links round again.
-const PATIENCE: u8 = 8;
+const PATIENCE: u8 = 16;
 
 /// Smaller gains are rounding errors.
 pub const MIN_GAIN: f64 = 1e-8;
