@@ -1,0 +1,129 @@
+//! Telling formats apart by their content, and choosing one to write.
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::*;
+
+/// Reads a profile of any format. An empty file is an empty profile, since a process may die before it writes one.
+pub fn read(path: &Path) -> Result<Profile> {
+    let read = || {
+        let mut file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            // SAFETY: a running program may still be adding to the counts; no length or index is read twice.
+            return parse(&unsafe { memmap2::Mmap::map(&file) }?);
+        }
+        let mut bytes = Vec::new();
+        (&mut file).take(MAX_STREAM).read_to_end(&mut bytes)?;
+        ensure!((bytes.len() as u64) < MAX_STREAM, "a profile of over {} GiB must be a file", MAX_STREAM >> 30);
+        parse(&bytes)
+    };
+    read().with_context(|| format!("cannot read the profile {}", path.display()))
+}
+
+/// The most that is read from a pipe or a device, which may have no end.
+const MAX_STREAM: u64 = 2 << 30;
+
+/// Parses the content of a profile file of any format. The result is tidy.
+pub fn parse(bytes: &[u8]) -> Result<Profile> {
+    let mut profile = parser_for(bytes)?(bytes)?;
+    profile.tidy();
+    let (is_exact, is_sampled) = (profile.has_exact_counts(), profile.has_sampled_counts());
+    for (emphasis, is_present) in [(&mut profile.exact_emphasis, is_exact), (&mut profile.sampled_emphasis, is_sampled)]
+    {
+        if is_present && emphasis.inputs == 0 {
+            *emphasis = Emphasis { inputs: 1, weight: 1 };
+        }
+    }
+    Ok(profile)
+}
+
+type Parser = fn(&[u8]) -> Result<Profile>;
+
+fn parser_for(bytes: &[u8]) -> Result<Parser> {
+    Ok(match bytes {
+        _ if bytes.starts_with(native::MAGIC) => native::parse,
+        _ if bytes.starts_with(perf::MAGIC) => perf::parse,
+        [_, _, _, _, version @ ..]
+            if bytes.starts_with(gcov::MAGIC) && version.iter().take(8).any(|&byte| byte == 0) =>
+        {
+            gcov::parse
+        }
+        _ if llvm_samples::is_binary(bytes) => {
+            bail!("this is a binary LLVM profile; convert it with `llvm-profdata merge --sample --text`")
+        }
+        [0x7f, b'E', b'L', b'F', ..] => bail!("this is a program, not a profile"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("this text is UTF-16; save it as UTF-8"),
+        _ => match text::lines(bytes).find(|(_, line)| !text::is_comment(line)) {
+            None => |_| Ok(Profile::default()),
+            Some((_, line)) if fdata::recognises(line) => fdata::parse,
+            Some((_, line)) if preaggregated::recognises(line) => preaggregated::parse,
+            Some((_, line)) if llvm_samples::recognises(line) => llvm_samples::parse,
+            Some((_, line)) if yaml::recognises(line) => yaml::parse,
+            Some((_, line)) if propeller::recognises(line) => propeller::parse,
+            Some((number, line)) => {
+                bail!("line {number}: {} does not start any known kind of profile", text::quoted(line))
+            }
+        },
+    })
+}
+
+/// A format that can be written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Native,
+    Fdata,
+    Yaml,
+    Propeller,
+}
+
+impl Format {
+    /// Whether a tidy profile can be written in this format as it is, with no binary to convert it.
+    pub fn can_hold(self, profile: &Profile) -> bool {
+        let Profile { functions, offsets, bolt, recordings, propeller, source, .. } = profile;
+        let records = functions.len() + offsets.len() + bolt.len() + recordings.len() + propeller.len() + source.len();
+        match self {
+            Format::Native => true,
+            Format::Fdata => records == offsets.len() && fdata::can_hold(offsets),
+            Format::Yaml => records == bolt.len() && yaml::can_hold(bolt),
+            Format::Propeller => records == propeller.len() && propeller::can_hold(propeller),
+        }
+    }
+
+    /// The text format that a profile's inputs were all in, or else the native one, which holds anything.
+    pub fn natural(profile: &Profile) -> Format {
+        let mut formats = [Format::Fdata, Format::Yaml, Format::Propeller].into_iter();
+        formats.find(|format| format.can_hold(profile)).unwrap_or(Format::Native)
+    }
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(match self {
+            Format::Native => "native",
+            Format::Fdata => "fdata",
+            Format::Yaml => "yaml",
+            Format::Propeller => "propeller",
+        })
+    }
+}
+
+/// Writes a tidy profile. Fails before the first byte if the format cannot hold it.
+pub fn write(profile: &Profile, format: Format, out: impl Write) -> Result<()> {
+    ensure!(
+        format.can_hold(profile),
+        "these profiles are of other kinds or of several builds; only a binary can turn them into {format}: give --binary"
+    );
+    let mut out = BufWriter::with_capacity(1 << 20, out);
+    match format {
+        Format::Native => native::write(profile, &mut out),
+        Format::Fdata => fdata::write(profile, &mut out),
+        Format::Yaml => yaml::write(profile, &mut out),
+        Format::Propeller => propeller::write(profile, &mut out),
+    }?;
+    Ok(out.flush()?)
+}

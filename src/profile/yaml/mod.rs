@@ -1,0 +1,148 @@
+//! BOLT's YAML: counts on its own blocks, with its hashes. Pseudo-probes are not kept.
+
+mod syntax;
+mod write;
+
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use super::{BoltBlock, BoltCall, BoltEdge, BoltFunction, BoltProfile, Collection, Profile, UNKNOWN_FUNCTION, text};
+use syntax::Parser;
+pub(super) use write::{can_hold, write};
+
+pub(super) fn recognises(line: &[u8]) -> bool {
+    [&b"---"[..], b"%YAML", b"header:", b"functions:"].iter().any(|start| line.starts_with(start))
+}
+
+pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
+    let mut parser = Parser::new(bytes);
+    let part = document(&mut parser).with_context(|| format!("line {}", parser.line_number()))?;
+    let bolt = if part.functions.is_empty() { Vec::new() } else { vec![part] };
+    Ok(Profile { bolt, ..Profile::default() })
+}
+
+fn document(parser: &mut Parser) -> Result<BoltProfile> {
+    let mut profile = BoltProfile { depth_first: true, ..BoltProfile::default() };
+    let mut indices: FxHashMap<u32, u32> = FxHashMap::default();
+    let mut has_header = false;
+    parser.mapping(|parser, key| match key {
+        b"header" => {
+            has_header = true;
+            header(parser, &mut profile)
+        }
+        b"functions" => parser.sequence(|parser| {
+            let (id, function) = function(parser)?;
+            indices.insert(id, profile.functions.len() as u32);
+            profile.functions.push(function);
+            Ok(())
+        }),
+        _ => parser.skip_value(),
+    })?;
+    parser.finish()?;
+    ensure!(has_header, "this YAML has no header, so it is not a BOLT profile");
+
+    indices.remove(&0);
+    for call in profile.functions.iter_mut().flat_map(|function| &mut function.calls) {
+        call.callee = indices.get(&call.callee).copied().unwrap_or(UNKNOWN_FUNCTION);
+    }
+    let mut edges = profile.functions.iter().flat_map(|function| &function.edges);
+    if profile.collection == Collection::Counters && edges.any(|edge| edge.mispredicted > 0) {
+        profile.collection = Collection::BranchStacks;
+    }
+    Ok(profile)
+}
+
+fn header(parser: &mut Parser, profile: &mut BoltProfile) -> Result<()> {
+    parser.mapping(|parser, key| {
+        match key {
+            b"profile-version" => {
+                let version: u64 = parser.number()?;
+                ensure!(version == 1, "profile-version {version} is unknown; 1 can be read");
+            }
+            b"profile-flags" => parser.sequence(|parser| {
+                if *parser.scalar()? == *b"sample" {
+                    profile.collection = Collection::Samples;
+                }
+                Ok(())
+            })?,
+            b"profile-events" => {
+                let events = text::string(&parser.scalar()?);
+                profile.events.extend(events.split(',').filter(|event| !event.is_empty()).map(str::to_owned));
+            }
+            b"dfs-order" => profile.depth_first = !parser.scalar()?.eq_ignore_ascii_case(b"false"),
+            b"hash-func" => profile.xxh3 = *parser.scalar()? == *b"xxh3",
+            _ => parser.skip_value()?,
+        }
+        Ok(())
+    })
+}
+
+/// A function and its id. Its calls still name their callees by id.
+fn function(parser: &mut Parser) -> Result<(u32, BoltFunction)> {
+    let (mut id, mut function) = (0, BoltFunction::default());
+    parser.mapping(|parser, key| {
+        match key {
+            b"name" => {
+                let name = parser.scalar()?;
+                // `(*2)` counts the function's aliases.
+                function.name = text::string(&name[..memchr::memmem::find(&name, b"(*").unwrap_or(name.len())]);
+            }
+            b"fid" => id = parser.number()?,
+            b"hash" => function.hash = parser.number()?,
+            b"exec" => function.entries = parser.number()?,
+            b"extern" => function.external_entries = parser.number()?,
+            b"nblocks" => function.block_count = parser.number()?,
+            b"blocks" => parser.sequence(|parser| block(parser, &mut function))?,
+            _ => parser.skip_value()?,
+        }
+        Ok(())
+    })?;
+    ensure!(!function.name.is_empty(), "a function has no name");
+    Ok((id, function))
+}
+
+fn block(parser: &mut Parser, function: &mut BoltFunction) -> Result<()> {
+    let (first_edge, first_call) = (function.edges.len(), function.calls.len());
+    let mut block = BoltBlock::default();
+    parser.mapping(|parser, key| {
+        match key {
+            b"bid" => block.id = parser.number()?,
+            b"insns" => block.instructions = parser.number()?,
+            b"hash" => block.hash = parser.number()?,
+            b"exec" => block.entries = parser.number()?,
+            b"events" => block.samples = parser.number()?,
+            b"succ" => parser.sequence(|parser| edge(parser).map(|edge| function.edges.push(edge)))?,
+            b"calls" => parser.sequence(|parser| call(parser).map(|call| function.calls.push(call)))?,
+            _ => parser.skip_value()?,
+        }
+        Ok(())
+    })?;
+    function.edges[first_edge..].iter_mut().for_each(|edge| edge.from = block.id);
+    function.calls[first_call..].iter_mut().for_each(|call| call.block = block.id);
+    function.blocks.push(block);
+    Ok(())
+}
+
+fn edge(parser: &mut Parser) -> Result<BoltEdge> {
+    let mut edge = BoltEdge::default();
+    parser.mapping(|parser, key| match key {
+        b"bid" => parser.number().map(|id| edge.to = id),
+        b"cnt" => parser.number().map(|count| edge.count = count),
+        b"mis" => parser.number().map(|count| edge.mispredicted = count),
+        _ => parser.skip_value(),
+    })?;
+    Ok(edge)
+}
+
+fn call(parser: &mut Parser) -> Result<BoltCall> {
+    let mut call = BoltCall::default();
+    parser.mapping(|parser, key| match key {
+        b"off" => parser.number().map(|offset| call.offset = offset),
+        b"fid" => parser.number().map(|id| call.callee = id),
+        b"disc" => parser.number().map(|entry| call.entry = entry),
+        b"cnt" => parser.number().map(|count| call.count = count),
+        b"mis" => parser.number().map(|count| call.mispredicted = count),
+        _ => parser.skip_value(),
+    })?;
+    Ok(call)
+}
