@@ -8,24 +8,28 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::*;
 
+/// The most that is read from a pipe or a device, which may have no end.
+const MAX_STREAM: u64 = 2 << 30;
+
 /// Reads a profile of any format. An empty file is an empty profile, since a process may die before it writes one.
 pub fn read(path: &Path) -> Result<Profile> {
+    with_content(path, parse)
+}
+
+pub(super) fn with_content<T>(path: &Path, consume: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let read = || {
-        let mut file = File::open(path)?;
+        let file = File::open(path)?;
         if file.metadata()?.is_file() {
-            // SAFETY: a running program may still be adding to the counts; no length or index is read twice.
-            return parse(&unsafe { memmap2::Mmap::map(&file) }?);
+            // SAFETY: like a linker, we rely on nobody cutting an input short while it is being read.
+            return consume(&unsafe { memmap2::Mmap::map(&file) }?);
         }
         let mut bytes = Vec::new();
-        (&mut file).take(MAX_STREAM).read_to_end(&mut bytes)?;
+        file.take(MAX_STREAM).read_to_end(&mut bytes)?;
         ensure!((bytes.len() as u64) < MAX_STREAM, "a profile of over {} GiB must be a file", MAX_STREAM >> 30);
-        parse(&bytes)
+        consume(&bytes)
     };
     read().with_context(|| format!("cannot read the profile {}", path.display()))
 }
-
-/// The most that is read from a pipe or a device, which may have no end.
-const MAX_STREAM: u64 = 2 << 30;
 
 /// Parses the content of a profile file of any format. The result is tidy.
 pub fn parse(bytes: &[u8]) -> Result<Profile> {
@@ -41,23 +45,26 @@ pub fn parse(bytes: &[u8]) -> Result<Profile> {
     Ok(profile)
 }
 
+fn first_line(bytes: &[u8]) -> Option<(usize, &[u8])> {
+    text::lines(bytes).find(|(_, line)| !text::is_comment(line))
+}
+
+pub(super) fn is_fdata(bytes: &[u8]) -> bool {
+    first_line(bytes).is_some_and(|(_, line)| fdata::recognises(line))
+}
+
 type Parser = fn(&[u8]) -> Result<Profile>;
 
 fn parser_for(bytes: &[u8]) -> Result<Parser> {
     Ok(match bytes {
         _ if bytes.starts_with(native::MAGIC) => native::parse,
         _ if bytes.starts_with(perf::MAGIC) => perf::parse,
-        [_, _, _, _, version @ ..]
-            if bytes.starts_with(gcov::MAGIC) && version.iter().take(8).any(|&byte| byte == 0) =>
-        {
-            gcov::parse
-        }
+        _ if gcov::recognises(bytes) => gcov::parse,
         _ if llvm_samples::is_binary(bytes) => {
             bail!("this is a binary LLVM profile; convert it with `llvm-profdata merge --sample --text`")
         }
         [0x7f, b'E', b'L', b'F', ..] => bail!("this is a program, not a profile"),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("this text is UTF-16; save it as UTF-8"),
-        _ => match text::lines(bytes).find(|(_, line)| !text::is_comment(line)) {
+        _ => match first_line(bytes) {
             None => |_| Ok(Profile::default()),
             Some((_, line)) if fdata::recognises(line) => fdata::parse,
             Some((_, line)) if preaggregated::recognises(line) => preaggregated::parse,

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::cursor::Cursor;
 use super::{Place, Profile, SourceBody, SourceFunction, add, text};
 
-pub(super) const MAGIC: &[u8] = b"adcg";
+const MAGIC: &[u8] = b"adcg";
 const SUMMARY: u32 = 0xa800_0000;
 const NAMES: u32 = 0xaa00_0000;
 const FUNCTIONS: u32 = 0xac00_0000;
@@ -17,6 +17,11 @@ const DEFAULT_VERSION: u32 = 0x3430_372a;
 enum Unit {
     Bytes = 1,
     Words = 4,
+}
+
+/// The magic could start a function's name in a text profile, but the header's zeros could not.
+pub(super) fn recognises(bytes: &[u8]) -> bool {
+    bytes.starts_with(MAGIC) && bytes.iter().take(16).any(|&byte| byte == 0)
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {

@@ -1,14 +1,14 @@
 //! Summing any number of profile files in memory that follows the result.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use walkdir::WalkDir;
 
-use super::{Profile, read};
+use super::files::{is_fdata, parse, with_content};
+use super::{Profile, fdata};
 
 /// A profile file, or a folder of them, and how many times it counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,37 +28,31 @@ impl Input {
 pub fn merge(inputs: &[Input]) -> Result<Profile> {
     let files = list_files(inputs)?;
     let next = AtomicUsize::new(0);
-    let first_failure = Mutex::new(None::<(usize, anyhow::Error)>);
     // A sum per thread, and not per piece of work, is what bounds the memory.
     let sum_some_files = |_| {
         let mut sum = Sum::default();
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
-            let Some(file) = files.get(index) else { return sum };
-            match read(&file.path) {
-                Ok(mut profile) => {
-                    profile.multiply(file.weight);
-                    sum.add(profile);
-                }
-                Err(error) => {
-                    next.store(files.len(), Ordering::Relaxed);
-                    let mut failure = first_failure.lock().expect("no thread panics holding the lock");
-                    if failure.as_ref().is_none_or(|(earlier, _)| index < *earlier) {
-                        *failure = Some((index, error));
-                    }
-                }
+            let Some(file) = files.get(index) else { return Ok(sum.finish()) };
+            if let Err(error) = with_content(&file.path, |bytes| sum.add_file(bytes, file.weight)) {
+                next.store(files.len(), Ordering::Relaxed);
+                return Err((index, error));
             }
         }
     };
+    let add_sums = |a: Result<Profile, (usize, anyhow::Error)>, b| match (a, b) {
+        (Ok(mut sum), Ok(other)) => {
+            sum.append(other);
+            sum.tidy();
+            Ok(sum)
+        }
+        // The error is that of the first bad file, whichever thread met it.
+        (Err(first), Err(second)) => Err(std::cmp::min_by_key(first, second, |(index, _)| *index)),
+        (Err(error), _) | (_, Err(error)) => Err(error),
+    };
     let threads = rayon::current_num_threads().min(files.len());
-    let sum = (0..threads).into_par_iter().map(sum_some_files).reduce(Sum::default, |mut sum, other| {
-        sum.add(other.finish());
-        sum
-    });
-    match first_failure.into_inner().expect("no thread panics holding the lock") {
-        Some((_, error)) => Err(error),
-        None => Ok(sum.finish()),
-    }
+    let sum = (0..threads).into_par_iter().map(sum_some_files).reduce_with(add_sums);
+    sum.unwrap_or_else(|| Ok(Profile::default())).map_err(|(_, error)| error)
 }
 
 fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
@@ -84,7 +78,7 @@ fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
     Ok(files)
 }
 
-/// A running sum of tidy profiles.
+/// A running sum.
 ///
 /// Tidying costs as much as the whole sum, so it waits until as much again has come in. That keeps the time linear
 /// for thousands of small inputs, and the memory within a small multiple of the result.
@@ -93,25 +87,29 @@ struct Sum {
     profile: Profile,
     tidy_volume: usize,
     pending_volume: usize,
+    fdata: fdata::Reader,
 }
 
 impl Sum {
-    fn add(&mut self, profile: Profile) {
-        let volume = profile.volume();
-        self.profile.append(profile);
-        if self.tidy_volume == 0 {
-            self.tidy_volume = volume;
-            return;
+    fn add_file(&mut self, bytes: &[u8], weight: u64) -> Result<()> {
+        if is_fdata(bytes) {
+            return self.fdata.add(bytes, weight);
         }
-        self.pending_volume += volume;
+        let mut profile = parse(bytes)?;
+        profile.multiply(weight);
+        *if self.tidy_volume == 0 { &mut self.tidy_volume } else { &mut self.pending_volume } += profile.volume();
+        self.profile.append(profile);
         if self.pending_volume >= self.tidy_volume {
             self.profile.tidy();
             (self.tidy_volume, self.pending_volume) = (self.profile.volume(), 0);
         }
+        Ok(())
     }
 
     fn finish(mut self) -> Profile {
-        if self.pending_volume > 0 {
+        let fdata = self.fdata.finish();
+        if self.pending_volume > 0 || !fdata.is_empty() {
+            self.profile.append(fdata);
             self.profile.tidy();
         }
         self.profile

@@ -1,0 +1,409 @@
+//! Reading, writing and merging profiles, with no binary at hand.
+
+#[macro_use]
+mod common;
+
+use std::fs;
+
+use common::*;
+use relayout::profile::*;
+
+const TEXT_FILES: [&str; 7] = [
+    "branches.fdata",
+    "samples.fdata",
+    "blocks.yaml",
+    "records.preagg",
+    "clusters-v0.propeller",
+    "clusters-v1.propeller",
+    "lines.txt",
+];
+
+fn fixture(name: &str) -> Vec<u8> {
+    fs::read(testbin("profiles/formats").join(name)).unwrap()
+}
+
+fn parsed(name: &str) -> Profile {
+    parse(&fixture(name)).unwrap()
+}
+
+fn written(profile: &Profile, format: Format) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    write(profile, format, &mut bytes).unwrap();
+    bytes
+}
+
+fn text(profile: &Profile, format: Format) -> String {
+    String::from_utf8(written(profile, format)).unwrap()
+}
+
+fn error(bytes: &[u8]) -> String {
+    format!("{:#}", parse(bytes).unwrap_err())
+}
+
+fn merged(inputs: &[(&[u8], u64)]) -> Profile {
+    let dir = Scratch::new();
+    let input = |(index, &(bytes, weight)): (usize, &(&[u8], u64))| {
+        let path = dir.join(index.to_string());
+        fs::write(&path, bytes).unwrap();
+        Input { path, weight }
+    };
+    merge(&inputs.iter().enumerate().map(input).collect::<Vec<_>>()).unwrap()
+}
+
+fn place(line: u16, discriminator: u32) -> Place {
+    Place { line, discriminator }
+}
+
+fn spans(spans: &[Span]) -> Vec<(u64, u64, u64)> {
+    spans.iter().map(|span| (span.from, span.to, span.count)).collect()
+}
+
+/// Two functions, of which `run` calls `step`.
+fn graphs(build: u64, count: u64) -> Profile {
+    let block = |offset, count| {
+        let hash = BlockHash { strict: 0xdead_0000 + offset, loose: 7, anchor: build as u16 };
+        BlockProfile { offset, instructions: 3, hash, count }
+    };
+    let function = |name: &str, file: &str, address| FunctionProfile {
+        identity: Identity { name: name.into(), file: file.into(), hash: address * build, address },
+        build,
+        entries: count,
+        blocks: vec![block(0, count), block(9, 0), block(300, count)],
+        edges: vec![EdgeProfile { from: 0, to: 1, count: 0 }, EdgeProfile { from: 0, to: 2, count }],
+        ..FunctionProfile::default()
+    };
+    let calls = vec![CallProfile { block: 2, offset: 4, callee: 0, count }];
+    let functions = vec![function("step", "left.c", 0x1000), FunctionProfile { calls, ..function("run", "", 0x2000) }];
+    Profile { functions, exact_emphasis: Emphasis { inputs: 1, weight: 1 }, ..Profile::default() }
+}
+
+/// One input of every kind.
+fn all_inputs() -> Vec<Vec<u8>> {
+    let binary = [written(&graphs(1, 5), Format::Native), gcov(2), perf::recording(false)];
+    TEXT_FILES.map(fixture).into_iter().chain(binary).collect()
+}
+
+#[test]
+fn fdata_lines_add_up_and_names_are_unescaped() {
+    let profile = parsed("branches.fdata");
+    assert_eq!(profile.offsets[0].collection, Collection::Counters);
+    assert!(profile.offsets[0].symbols.iter().any(|symbol| symbol.name == "a b\\c/1"));
+    let expected = "0 [unknown] 0 1 run 0 0 1\n1 a\\ b\\\\c/1 8 1 run 0 0 7\n1 run 1d 1 step/1 0 0 1024\n\
+                    1 step/1 4 1 step/1 6 0 600\n1 step/1 4 1 step/1 21 0 400\n4 run 8 3 [unknown] 7f00 5\n";
+    assert_eq!(text(&profile, Format::Fdata), expected);
+    let samples = "no_lbr cpu-clock:u:\n1 run 1c 5\n1 step/left.c/1 15 6\n";
+    assert_eq!(text(&parsed("samples.fdata"), Format::Fdata), samples);
+    let other_order = parse(b"no_lbr\nboltedcollection\n1 f 0 1\n").unwrap();
+    assert!(other_order.offsets[0].translated && other_order.offsets[0].collection == Collection::Samples);
+}
+
+#[test]
+fn yaml_keeps_blocks_edges_and_callees() {
+    let profile = parsed("blocks.yaml");
+    let [callee, caller] = &profile.bolt[0].functions[..] else { panic!("{profile:?}") };
+    assert_eq!((&*callee.name, &*caller.name), ("callee", "it's/1"));
+    assert_eq!((caller.hash, caller.entries, caller.external_entries), (0x1E65C75134F5EA9C, 4, 1));
+    assert_eq!(caller.blocks.iter().map(|block| block.hash & 0xffff).collect::<Vec<_>>(), [0, 0x3b]);
+    assert_eq!(caller.edges.iter().map(|edge| (edge.to, edge.count)).collect::<Vec<_>>(), [(1, 1), (2, 3)]);
+    let calls: Vec<_> = caller.calls.iter().map(|call| (call.offset, call.callee, call.entry)).collect();
+    assert_eq!(calls, [(8, 0, 0), (0x1b, UNKNOWN_FUNCTION, 1)]);
+}
+
+#[test]
+fn yaml_survives_a_general_parser_and_its_style() {
+    let profile = parsed("blocks.yaml");
+    let documents = yaml_rust2::YamlLoader::load_from_str(&text(&profile, Format::Yaml)).unwrap();
+    assert_eq!(documents[0]["functions"][1]["blocks"][0]["succ"][1]["cnt"].as_i64(), Some(3));
+    let mut restyled = String::new();
+    yaml_rust2::YamlEmitter::new(&mut restyled).dump(&documents[0]).unwrap();
+    assert_eq!(parse(restyled.as_bytes()).unwrap(), profile);
+
+    let unindented = b"functions:\n- blocks:\n  - succ:\n    - {bid: 1, cnt: 2}\n    bid: 5\n  name: f\nheader: {}\n";
+    let edges = &parse(unindented).unwrap().bolt[0].functions[0].edges;
+    assert_eq!(edges[..], [BoltEdge { from: 5, to: 1, count: 2, mispredicted: 0 }]);
+}
+
+#[test]
+fn preaggregated_records_stay_with_their_binary() {
+    let profile = parsed("records.preagg");
+    let [program, library] = &profile.recordings[..] else { panic!("{profile:?}") };
+    let branches = [(0x1010, 0x1040, 9), (0x1020, OUTSIDE, 4), (0x1050, 0x1000, 3), (OUTSIDE, 0x1000, 1)];
+    assert_eq!(spans(&program.branches), branches);
+    assert_eq!(spans(&program.runs), [(0x1000, 0x1010, 3), (0x1015, 0x1020, 2), (0x1040, 0x1050, 8)]);
+    assert_eq!(program.samples, [Sample { at: 0x1044, count: 6 }]);
+    assert_eq!((&library.build_id[..], spans(&library.branches)), (&[0xbe, 0xef][..], vec![(OUTSIDE, 0x500, 4)]));
+}
+
+#[test]
+fn propeller_is_written_as_clang_wants_it() {
+    let expected = "v1\nf run\nc 0\nm left.c\nf step alias\np 0 2\nc 0 2.1 1\nc 2\nt 1,0\n\
+                    g 0:9,1:1,2:8 1:1 2:8\nh 0:9cbd18e3de400000 1:c403c48d95ab0046\n";
+    assert_eq!(text(&parsed("clusters-v1.propeller"), Format::Propeller), expected);
+    let upgraded = "v1\nf run\nc 0\nm left.c\nf step alias\nc 0 1\nc 2\n";
+    assert_eq!(text(&parsed("clusters-v0.propeller"), Format::Propeller), upgraded);
+    let vote = merged(&[(b"v1\nf f\nc 0 1 2\n", 1), (b"v1\nf f\nc 0 2 1\n", 1), (b"v1\nf f\nc 0 1 2\n", 1)]);
+    assert_eq!(text(&vote, Format::Propeller), "v1\nf f\nc 0 1 2\n");
+}
+
+#[test]
+fn llvm_samples_nest_by_indentation() {
+    let profile = parsed("lines.txt");
+    let [step] = &profile.source[..] else { panic!("{profile:?}") };
+    assert_eq!((&*step.name, step.entries, step.body.total), ("ns::step", 4, 130));
+    assert_eq!(step.body.counts, [(place(5, 1), 25), (place(6, 0), 40), (place(65524, 0), 1)].into());
+    assert_eq!(step.body.targets[&(place(6, 0), "operator new".into())], 10);
+    let mix = &step.body.inlined[&(place(9, 0), "mix".into())];
+    assert_eq!(mix.inlined[&(place(2, 0), "inner".into())].counts, [(place(0, 0), 2)].into());
+}
+
+/// `step` has 3 entries, 20 samples that call `mix`, and 6 in an inlined `mix`.
+fn gcov(version: u32) -> Vec<u8> {
+    let words = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>();
+    let string = |text: &str| match version {
+        2 | 3 => [&words(&[text.len() as u32 + 1]), text.as_bytes(), b"\0"].concat(),
+        _ => [&words(&[text.len() as u32 / 4 + 1]), text.as_bytes(), &[0; 4][text.len() % 4..]].concat(),
+    };
+    let in_version_3 = |bytes: Vec<u8>| if version == 3 { bytes } else { Vec::new() };
+    let name = |text| [string(text), in_version_3(words(&[0]))].concat();
+    [
+        words(&[0x67636461, version, 0]),
+        in_version_3([words(&[0xa8000000]), vec![0; 40], words(&[1, 0]), vec![0; 20]].concat()),
+        words(&[0xaa000000, 0]),
+        in_version_3([words(&[1]), string("left.c")].concat()),
+        [words(&[3]), name(""), name("step"), name("mix")].concat(),
+        words(&[0xac000000, 0, 1, 3, 0]),
+        in_version_3(vec![0; 8]),
+        words(&[1, 1, 1, 5 << 16 | 2, 1, 20, 0, 7, 2, 0, 19, 0]),
+        words(&[9 << 16, 2, 1, 0, 1 << 16, 0, 6, 0]),
+    ]
+    .concat()
+}
+
+#[test]
+fn every_gcov_version_reads_the_same() {
+    let mut renumbered = gcov(1);
+    renumbered[4] = 2;
+    for (bytes, file) in [(gcov(1), ""), (gcov(0x3430372a), ""), (gcov(2), ""), (gcov(3), "left.c"), (renumbered, "")] {
+        let mut expected = parse(b"step:26:3\n 5.2: 20 mix:19\n 9: mix:6\n  1: 6\n").unwrap();
+        expected.source[0].file = file.into();
+        assert_eq!(parse(&bytes).unwrap(), expected);
+    }
+}
+
+mod perf {
+    fn words(words: &[u64]) -> Vec<u8> {
+        words.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    fn record(kind: u32, flags: u16, body: &[u8]) -> Vec<u8> {
+        [&kind.to_le_bytes()[..], &flags.to_le_bytes(), &(body.len() as u16 + 8).to_le_bytes(), body].concat()
+    }
+
+    fn map(time: u64, process: u64, start: u64, path: &[u8; 8]) -> Vec<u8> {
+        let fields = words(&[process, start, 0x1000, 0x2000, 0, 0, 0, 5]);
+        record(10, 0, &[&fields[..], path, &words(&[process, time])].concat())
+    }
+
+    fn sample(time: u64, process: u64, address: u64, branches: &[(u64, u64)]) -> Vec<u8> {
+        let mut fields = vec![address, process, time, 2, 0xca11, 0xca11, branches.len() as u64];
+        fields.extend(branches.iter().flat_map(|&(from, to)| [from, to, 0]));
+        record(9, 0, &words(&fields))
+    }
+
+    /// Process 1 forks 2, which executes another program; 3 runs the first one elsewhere. Records are out of order.
+    pub fn recording(is_piped: bool) -> Vec<u8> {
+        let data = [
+            sample(9, 2, 0x50010, &[]),
+            sample(4, 2, 0x50020, &[]),
+            map(1, 1, 0x50000, b"/prog\0\0\0"),
+            record(7, 0, &words(&[2 | 1 << 32, 2 | 1 << 32, 2, 2, 2])),
+            record(3, 1 << 13, &words(&[2, 0, 2, 5])),
+            sample(6, 2, 0x50030, &[]),
+            map(7, 2, 0x50000, b"/other\0\0"),
+            map(1, 3, 0x90000, b"/prog\0\0\0"),
+            map(2, 3, 0x90000, b"//anon\0\0"),
+            sample(8, 3, 0x90020, &[]),
+            sample(8, 3, 0x90000, &[(0x90048, 0x777), (0x90008, 0x90040), (0x777, 0x90000)]),
+        ]
+        .concat();
+        // Samples have an address, a process, a time, a call chain and a branch stack.
+        let event = words(&[80 << 32, 0, 0, 0b1000_0010_0111, 0, 1 << 18, 0, 0, 0, 0]);
+        if is_piped {
+            let compressed = zstd::bulk::compress(&data, 1).unwrap();
+            let (first, second) = compressed.split_at(20);
+            let records = [record(64, 0, &event), record(81, 0, first), record(81, 0, second)].concat();
+            return [&b"PERFILE2"[..], &words(&[16]), &records].concat();
+        }
+        let size = data.len() as u64;
+        let header = words(&[104, 96, 104, 96, 200, size, 0, 0, 1 << 2, 0, 0, 0]);
+        let build_id = record(0, 1 << 15, &[&[0; 4][..], &[0xab; 20], &[2, 0, 0, 0], b"/prog\0\0\0"].concat());
+        let features = words(&[200 + size + 16, build_id.len() as u64]);
+        [&b"PERFILE2"[..], &header, &event, &[0; 16], &data, &features, &build_id].concat()
+    }
+}
+
+#[test]
+fn perf_samples_follow_each_process_through_fork_and_exec() {
+    for is_piped in [false, true] {
+        let profile = parse(&perf::recording(is_piped)).unwrap();
+        let [other, program] = &profile.recordings[..] else { panic!("{profile:?}") };
+        assert_eq!((&*other.path, &other.samples[..]), ("/other", &[Sample { at: 0x2010, count: 1 }][..]));
+        assert_eq!((&*program.path, &program.samples[..]), ("/prog", &[Sample { at: 0x2020, count: 2 }][..]));
+        assert_eq!(program.build_id, if is_piped { &[][..] } else { &[0xab; 2] });
+        assert_eq!(spans(&program.branches), [(0x2008, 0x2040, 1), (0x2048, OUTSIDE, 1), (OUTSIDE, 0x2000, 1)]);
+        assert_eq!(spans(&program.runs), [(0x2000, 0x2008, 1), (0x2040, 0x2048, 1)]);
+    }
+}
+
+#[test]
+fn text_reads_the_same_however_it_was_saved() {
+    for name in TEXT_FILES {
+        let clean = String::from_utf8(fixture(name)).unwrap();
+        let variants = [
+            clean.replace('\n', "\r\n"),
+            format!("\u{feff}{clean}"),
+            format!("\n{}", clean.replace('\n', "\n  \n\n")),
+            clean.replace('\n', " \n"),
+            clean.trim_end().into(),
+        ];
+        for variant in variants {
+            assert_eq!(parse(variant.as_bytes()).unwrap(), parsed(name), "{variant:?}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_line_is_named() {
+    for (bytes, message) in [
+        (&b"1 f 0 1 g 0 0 1\n\n1 f 0 1 g zz 0 1\n"[..], "line 3: \"zz\" is not a hex number"),
+        (b"1 f 0 1 g 0 0 99999999999999999999\n", "line 1: \"99999999999999999999\" is not a decimal number"),
+        (b"1 f 10 4\n", "no_lbr"),
+        (b"B 10 20 1 0\nB 10 20\n", "line 2:"),
+        (b"v1\nf f\nc 0 1\nc 1\n", "line 4: block 1 is in the clusters twice"),
+        (b"v2\n", "line 1: Propeller version 2"),
+        (b"f main\nc 0\n", "starts with v1"),
+        (b"f:1:1\n   1: 2\n", "line 2: the line is indented too far"),
+        (b"f:1:1\n 1: 2\n !CFGChecksum: 5\n", "line 3: this profile counts pseudo-probes"),
+        (b"---\nheader: {}\nfunctions:\n  - name: f\n    exec: many\n    fid: 1\n", "line 5: \"many\""),
+        (b"---\nheader: {}\nfunctions:\n  - name: f\n     exec: 1\n", "line 5: unexpected text"),
+        (b"---\nname: x\n", "not a BOLT profile"),
+        (b"hello\n", "line 1: \"hello\" does not start any known kind of profile"),
+    ] {
+        assert!(error(bytes).contains(message), "{}", error(bytes));
+    }
+    let dir = Scratch::new();
+    fs::write(dir.join("bad.fdata"), "1 f 0 1 g 0 0 1\n7\n").unwrap();
+    let message = format!("{:#}", merge(&[Input::new(&*dir)]).unwrap_err());
+    assert!(message.contains("bad.fdata: line 2"), "{message}");
+}
+
+#[test]
+fn damaged_files_never_panic() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for input in all_inputs() {
+        for _ in 0..1500 {
+            let mut bytes = input.clone();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..bytes.len());
+                match random.u8(..4) {
+                    0 => bytes.truncate(at + 1),
+                    1 => bytes[at] = random.u8(..),
+                    2 => bytes[at] = 0xff,
+                    _ => bytes.insert(at, random.choice(*b" \n:,[]{}-'\"\\#0").unwrap()),
+                }
+            }
+            if let Ok(profile) = parse(&bytes) {
+                written(&profile, Format::natural(&profile));
+            }
+        }
+    }
+}
+
+fn everything() -> Profile {
+    merged(&all_inputs().iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>())
+}
+
+#[test]
+fn the_native_format_holds_everything_and_notices_damage() {
+    let profile = everything();
+    let bytes = written(&profile, Format::natural(&profile));
+    assert_eq!(parse(&bytes).unwrap(), profile);
+    for at in 12..bytes.len() {
+        let mut damaged = bytes.clone();
+        damaged[at] ^= 1;
+        assert!(error(&damaged).contains("checksum"));
+    }
+    let mut newer = bytes;
+    newer[8] = 9;
+    assert!(error(&newer).contains("needs a newer relayout"));
+    let refusal = write(&profile, Format::Fdata, Vec::new()).unwrap_err();
+    assert!(refusal.to_string().contains("--binary"));
+}
+
+#[test]
+fn a_version_1_file_stays_readable() {
+    assert_eq!(parsed("version-1.profile"), everything());
+}
+
+#[test]
+fn merging_is_blind_to_order_and_grouping() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut pool = all_inputs();
+    pool.extend([graphs(1, u64::MAX / 2), graphs(2, 3)].map(|profile| written(&profile, Format::Native)));
+    pool.extend([b"1 run 1d 1 other 0 2 9\n".to_vec(), b"1 run 1d 1 other 0 0 9\n".to_vec(), Vec::new()]);
+    for _ in 0..30 {
+        let mut pick = || (&pool[random.usize(..pool.len())][..], random.u64(1..4));
+        let mut inputs: Vec<_> = std::iter::repeat_with(&mut pick).take(20).collect();
+        let at_once = written(&merged(&inputs), Format::Native);
+        random.shuffle(&mut inputs);
+        let shard = |inputs| written(&merged(inputs), Format::Native);
+        let shards: Vec<_> = inputs.chunks(random.usize(1..9)).map(shard).collect();
+        assert!(at_once == shard(&shards.iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>()));
+    }
+}
+
+#[test]
+fn a_weight_is_a_number_of_repeats_and_sums_saturate() {
+    let counts =
+        |profile| Profile { exact_emphasis: Emphasis::default(), sampled_emphasis: Emphasis::default(), ..profile };
+    for input in all_inputs() {
+        assert_eq!(counts(merged(&[(&input, 3)])), counts(merged(&[(&input[..], 1); 3])));
+        assert_ne!(counts(merged(&[(&input, 3)])), counts(merged(&[(&input, 1)])));
+    }
+    let big = written(&graphs(1, u64::MAX - 1), Format::Native);
+    assert_eq!(merged(&[(&big, 1), (&big, 1)]).functions, graphs(1, u64::MAX).functions);
+    let line = merged(&[(b"1 f 0 1 g 0 0 9223372036854775807\n", 5)]);
+    assert_eq!(text(&line, Format::Fdata), "1 f 0 1 g 0 0 9223372036854775807\n");
+}
+
+#[test]
+fn builds_are_kept_apart() {
+    let [first, again, second] =
+        [graphs(1, 5), graphs(1, 2), graphs(2, 9)].map(|graph| written(&graph, Format::Native));
+    let mut expected = graphs(1, 7);
+    expected.append(graphs(2, 9));
+    let profile = merged(&[(&first, 1), (&second, 1), (&again, 1)]);
+    assert_eq!(profile.functions, expected.functions);
+    assert_eq!(profile.functions[3].calls[0].callee, 2);
+}
+
+#[test]
+fn exact_counts_do_not_drown_samples() {
+    let (exact, sampled) = (b"1 f 0 1 f 8 0 1000000\n", b"1 g 0 1 g 8 1 10\n");
+    let equal = "1 f 0 1 f 8 0 1000000\n1 g 0 1 g 8 100000 1000000\n";
+    assert_eq!(text(&merged(&[(exact, 1), (sampled, 1)]), Format::Fdata), equal);
+    let weighted = "1 f 0 1 f 8 0 1000000\n1 g 0 1 g 8 300000 3000000\n";
+    assert_eq!(text(&merged(&[(exact, 1), (sampled, 3)]), Format::Fdata), weighted);
+}
+
+#[test]
+fn folders_are_walked() {
+    let dir = Scratch::new();
+    fs::write(dir.folder("a/b").join("one"), "1 f 0 1 g 0 0 1\n").unwrap();
+    fs::write(dir.join("a/two"), "1 f 0 1 g 0 0 2\n").unwrap();
+    fs::write(dir.join("a/cut-off"), "").unwrap();
+    fs::write(dir.join("a/.gitignore"), "*\n").unwrap();
+    let profile = merge(&[Input { path: dir.join("a"), weight: 2 }]).unwrap();
+    assert_eq!(text(&profile, Format::Fdata), "1 f 0 1 g 0 0 6\n");
+    assert!(merge(&[Input::new(dir.folder("empty"))]).unwrap_err().to_string().contains("holds no files"));
+}
