@@ -1,0 +1,37 @@
+//! Hashes of single instructions that stay the same when code or data moves or registers are renamed.
+
+use std::ops::Range;
+
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+
+use crate::arch::{Flow, InstHash};
+
+fn mix(hash: u64, value: u64) -> u64 {
+    (hash.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+#[inline]
+pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<u64>) -> InstHash {
+    // A compiler adds jumps and flips conditions whenever it orders blocks anew.
+    let mnemonic = match flow {
+        Flow::Nop | Flow::Jump => return InstHash::default(),
+        Flow::Branch => Mnemonic::Jmp,
+        _ => instruction.mnemonic(),
+    };
+    let operation = mix(1, mnemonic as u64);
+    let (mut strict, mut constant) = (operation, 0);
+    for operand in 0..instruction.op_count() {
+        let (kind, number) = match instruction.op_kind(operand) {
+            OpKind::Register => (1, instruction.op_register(operand).size() as u64),
+            OpKind::Memory if matches!(instruction.memory_base(), Register::RIP | Register::RSP) => (2, 0),
+            OpKind::Memory => (3, instruction.memory_displacement64()),
+            _ => instruction.try_immediate(operand).map_or((4, 0), |value| (5, value)),
+        };
+        let number = if addresses.contains(&number) { 0 } else { number };
+        if kind == 5 && number.wrapping_add(2) > 66 {
+            constant = (mix(0, number) >> 48) as u16;
+        }
+        strict = mix(strict, number << 3 | kind);
+    }
+    InstHash { strict: (strict >> 32) as u32, operation: (operation >> 48) as u16, constant }
+}

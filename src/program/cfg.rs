@@ -1,0 +1,430 @@
+//! The control-flow graph of a function and its fragments.
+//!
+//! A call does not end a block, and we never assume that one does not return. A block holds a range of old bytes
+//! and a list of the few instructions in it that cannot simply be copied.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::dispatch::{self, Dispatches};
+use super::{Callee, Function, FunctionId, Pin, Program, hash};
+use crate::arch::{ALL_FLAGS, Decoded, Flags, Flow, Inst, Reference, TableKind};
+use crate::elf::encoding::INDIRECT;
+use crate::elf::lsda::Handlers;
+use crate::profile::BlockHash;
+
+/// An index into [`Cfg::blocks`]. The entry is 0.
+pub type BlockId = u32;
+
+/// Stands for a target that is no block of the function.
+pub const OUTSIDE: BlockId = BlockId::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// Runs on into `next`.
+    Fall,
+    /// Jumps to `taken`.
+    Jump,
+    /// Goes to `taken` or `next`.
+    Branch,
+    /// The only jump through the table with the index `taken`.
+    Table,
+    /// Any other indirect jump: to a label of this function, or a tail call.
+    Indirect,
+    Return,
+    Stop,
+}
+
+/// The ways into a block other than the graph's edges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Arrivals(u8);
+
+impl Arrivals {
+    /// Other functions jump here or call here. True of the entry.
+    pub const ENTERED: Self = Self(1);
+    pub const LANDING_PAD: Self = Self(2);
+    /// Any [`Exit::Indirect`] of the function may come here.
+    pub const LABEL: Self = Self(4);
+    /// The address is held outside the function's tables, so it has to keep its value.
+    pub const HELD: Self = Self(8);
+
+    pub fn has(self, kind: Self) -> bool {
+        self.0 & kind.0 != 0
+    }
+
+    pub fn any(self) -> bool {
+        self.0 != 0
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub address: u64,
+    /// Without the padding that follows.
+    pub len: u32,
+    /// Bytes from the entry, counting the fragments as if they followed the function without gaps.
+    pub offset: u32,
+    pub instructions: u32,
+    first_site: u32,
+    pub taken: BlockId,
+    pub next: BlockId,
+    pub hash: BlockHash,
+    pub exit: Exit,
+    pub arrivals: Arrivals,
+    /// The flags whose values on entry may be read.
+    pub live_flags: Flags,
+    /// Whether anything but running on from the block before leads here.
+    pub is_target: bool,
+}
+
+impl Block {
+    pub fn end(&self) -> u64 {
+        self.address + u64::from(self.len)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub address: u64,
+    pub kind: TableKind,
+    /// The block of each entry, or [`OUTSIDE`].
+    pub entries: Vec<BlockId>,
+    /// The distinct blocks among the entries, sorted.
+    pub targets: Vec<BlockId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cfg {
+    pub function: FunctionId,
+    /// Region by region, in address order within each.
+    pub blocks: Vec<Block>,
+    pub tables: Vec<Table>,
+    pub handlers: Option<Box<Handlers>>,
+    pub hash: u64,
+    /// The flags that may be read after an [`Exit::Indirect`].
+    pub live_after_indirect: Flags,
+    sites: Vec<Inst>,
+    /// The code of each region, and the offset of its start.
+    regions: SmallVec<[(Range<u64>, u32); 2]>,
+}
+
+impl Cfg {
+    pub fn block(&self, id: BlockId) -> &Block {
+        &self.blocks[id as usize]
+    }
+
+    pub fn ids(&self) -> Range<BlockId> {
+        0..self.blocks.len() as BlockId
+    }
+
+    /// The block's calls, its instructions with a pc-relative operand, and the jump or return that ends it.
+    pub fn sites(&self, id: BlockId) -> &[Inst] {
+        let end = self.blocks.get(id as usize + 1).map_or(self.sites.len(), |next| next.first_site as usize);
+        &self.sites[self.block(id).first_site as usize..end]
+    }
+
+    /// The instruction that ends the block, unless it runs on.
+    pub fn terminator(&self, id: BlockId) -> Option<&Inst> {
+        self.sites(id).last().filter(|_| self.block(id).exit != Exit::Fall)
+    }
+
+    /// The distinct blocks that the block's own edges lead to, the fall-through last.
+    pub fn successors(&self, id: BlockId) -> impl Iterator<Item = BlockId> + Clone {
+        let block = self.block(id);
+        let (table, taken) = match block.exit {
+            Exit::Table => (&self.tables[block.taken as usize].targets[..], OUTSIDE),
+            _ => (&[][..], if block.taken == block.next { OUTSIDE } else { block.taken }),
+        };
+        table.iter().copied().chain([taken, block.next].into_iter().filter(|&to| to != OUTSIDE))
+    }
+
+    /// The offset of an address of the function, as [`Block::offset`] counts.
+    pub fn offset_of(&self, address: u64) -> Option<u32> {
+        let (code, offset) = self.regions.iter().find(|(code, _)| code.contains(&address))?;
+        Some(offset + (address - code.start) as u32)
+    }
+
+    /// The block that holds `address`, or that the padding there follows.
+    pub fn block_containing(&self, address: u64) -> Option<BlockId> {
+        let offset = self.offset_of(address)?;
+        Some(self.blocks.partition_point(|block| block.offset <= offset).checked_sub(1)? as BlockId)
+    }
+
+    pub fn block_at(&self, address: u64) -> Option<BlockId> {
+        self.block_containing(address).filter(|&id| self.block(id).address == address)
+    }
+
+    /// The landing pads that exceptions in the block go to.
+    pub fn landing_pads(&self, id: BlockId) -> impl Iterator<Item = BlockId> {
+        let (block, sites) = (self.block(id), self.handlers.as_ref().map_or(&[][..], |handlers| &handlers.call_sites));
+        let later = &sites[sites.partition_point(|site| site.code.end <= block.address)..];
+        later.iter().take_while(|site| site.code.start < block.end()).filter_map(|site| self.block_at(site.pad))
+    }
+}
+
+/// Buffers that a thread reuses from one function to the next.
+#[derive(Default)]
+struct Scratch {
+    decoded: Decoded,
+    /// For each byte of the function: [`LEADER`] and the kinds of arrival.
+    marks: Vec<u8>,
+    /// For each byte that starts a block, its number.
+    numbers: Vec<BlockId>,
+    /// For each block, the flags that pass through it untouched.
+    kept_flags: Vec<Flags>,
+}
+
+const LEADER: u8 = 0x80;
+/// A tracing probe, whose `nop` is no padding.
+const PROBE: u8 = 0x40;
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+impl Program<'_> {
+    pub fn cfg(&self, id: FunctionId) -> Result<Cfg, Pin> {
+        let function = self.function(id);
+        if let Some(pin) = function.pinned {
+            return Err(pin);
+        }
+        SCRATCH.with_borrow_mut(|scratch| self.build_cfg(id, function, scratch))
+    }
+
+    fn build_cfg(&self, id: FunctionId, function: &Function, scratch: &mut Scratch) -> Result<Cfg, Pin> {
+        let mut cfg = Cfg {
+            function: id,
+            blocks: Vec::new(),
+            tables: Vec::new(),
+            handlers: self.handlers(function)?,
+            hash: 0,
+            live_after_indirect: 0,
+            sites: Vec::new(),
+            regions: SmallVec::new(),
+        };
+        scratch.decoded.insts.clear();
+        scratch.decoded.hashes.clear();
+        let mut size = 0u32;
+        for &region in &function.regions {
+            let code = self.region(region).code.clone();
+            self.isa.decode(self.bytes(code.clone()), code.start, &self.absolute_addresses(), &mut scratch.decoded);
+            let len = (code.end - code.start) as u32;
+            cfg.regions.push((code, size));
+            size += len;
+        }
+        let dispatches = dispatch::resolve(self, function, &scratch.decoded.insts)?;
+        scratch.marks.clear();
+        scratch.marks.resize(size as usize, 0);
+        scratch.numbers.resize(scratch.numbers.len().max(size as usize), 0);
+        self.mark_leaders(&cfg, function, &dispatches, scratch)?;
+        self.cut_blocks(&mut cfg, scratch);
+        connect(&mut cfg, &dispatches, &scratch.numbers);
+        self.find_live_flags(&mut cfg, function, &scratch.kept_flags);
+        cfg.hash = hash::of_function(&cfg.blocks);
+        Ok(cfg)
+    }
+
+    fn handlers(&self, function: &Function) -> Result<Option<Box<Handlers>>, Pin> {
+        let mut fdes: SmallVec<[_; 2]> = function.regions.iter().filter_map(|&region| self.fde(region)).collect();
+        if fdes.iter().all(|fde| fde.lsda == 0) {
+            return Ok(None);
+        }
+        fdes.sort_by_key(|fde| fde.code.start);
+        let mut handlers = Box::<Handlers>::default();
+        for fde in fdes {
+            if let Some(routine) = self.frames.cie(fde).personality {
+                let name = if routine.encoding & INDIRECT == 0 { self.name_at(routine.value) } else { self.name_behind(routine.value) };
+                let is_known = |name: &[u8]| {
+                    let families: [&[u8]; 2] = [b"_personality_v0", b"_eh_personality"];
+                    name.is_empty() || families.iter().any(|family| memchr::memmem::find(name, family).is_some())
+                };
+                if !is_known(name) {
+                    return Err(Pin::UnknownPersonality);
+                }
+            }
+            handlers.add(self.elf, fde).map_err(|_| Pin::OddExceptionTable)?;
+        }
+        Ok(Some(handlers))
+    }
+
+    fn mark_leaders(&self, cfg: &Cfg, function: &Function, dispatches: &Dispatches, scratch: &mut Scratch) -> Result<(), Pin> {
+        let marks = &mut scratch.marks;
+        for &probe in cfg.regions.iter().flat_map(|(code, _)| super::within(&self.references.probes, code, |&at| at)) {
+            cfg.offset_of(probe).into_iter().for_each(|offset| marks[offset as usize] |= PROBE);
+        }
+        let mut mark = |address: u64, arrivals: u8| {
+            if let Some(offset) = cfg.offset_of(address) {
+                marks[offset as usize] |= LEADER | arrivals;
+            }
+        };
+        mark(function.address, Arrivals::ENTERED.0);
+        for (code, _) in &cfg.regions {
+            mark(code.start, 0);
+            let foreign = self.references.links_into(code).iter().filter(|link| self.owner(link.from) != cfg.function);
+            foreign.for_each(|link| mark(link.to, Arrivals::ENTERED.0));
+            let symbols = super::within(&self.code.names, &(code.start + 1..code.end), |name| name.address);
+            let entries = symbols.iter().filter(|name| name.is_function && self.references.instruction_starts.contains(name.address));
+            entries.for_each(|name| mark(name.address, Arrivals::ENTERED.0));
+        }
+        let jumps = scratch.decoded.insts.iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
+        jumps.for_each(|inst| mark(inst.target, 0));
+        for table in &dispatches.tables {
+            let arrivals = if table.only_jump.is_some() { 0 } else { Arrivals::LABEL.0 };
+            table.targets.iter().for_each(|&target| mark(target, arrivals));
+        }
+        dispatches.loose_labels.iter().for_each(|&label| mark(label, Arrivals::LABEL.0 | Arrivals::HELD.0));
+        for site in cfg.handlers.iter().flat_map(|handlers| &handlers.call_sites).filter(|site| site.pad != 0) {
+            if !self.references.instruction_starts.contains(site.pad) {
+                return Err(Pin::OddExceptionTable);
+            }
+            mark(site.pad, Arrivals::LANDING_PAD.0);
+        }
+        Ok(())
+    }
+
+    fn cut_blocks(&self, cfg: &mut Cfg, scratch: &mut Scratch) {
+        let Scratch { decoded: Decoded { insts, hashes }, marks, numbers, kept_flags } = scratch;
+        kept_flags.clear();
+        let (mut index, mut offset) = (0, 0);
+        while let Some(first) = insts.get(index) {
+            let is_padding = |inst: &Inst, offset: usize| inst.flow == Flow::Nop && marks[offset] & PROBE == 0;
+            if is_padding(first, offset) && marks[offset] & LEADER == 0 {
+                (index, offset) = (index + 1, offset + usize::from(first.len));
+                continue;
+            }
+            numbers[offset] = cfg.blocks.len() as BlockId;
+            let mut block = Block {
+                address: first.address,
+                len: first.len.into(),
+                offset: offset as u32,
+                instructions: 1,
+                first_site: cfg.sites.len() as u32,
+                taken: OUTSIDE,
+                next: OUTSIDE,
+                hash: BlockHash::default(),
+                exit: Exit::Fall,
+                arrivals: Arrivals(marks[offset] & !(LEADER | PROBE)),
+                live_flags: 0,
+                is_target: marks[offset] & LEADER != 0,
+            };
+            let (start, mut kept) = (index, ALL_FLAGS);
+            for inst in &insts[start..] {
+                if index > start && marks[offset] & LEADER != 0 {
+                    break;
+                }
+                if !is_padding(inst, offset) {
+                    (block.len, block.instructions) = ((inst.end() - block.address) as u32, (index - start) as u32 + 1);
+                }
+                (index, offset) = (index + 1, offset + usize::from(inst.len));
+                block.live_flags |= inst.flags_read() & kept;
+                kept &= !inst.flags_overwritten();
+                if !matches!(inst.flow, Flow::Next | Flow::Nop) || inst.reference != Reference::None {
+                    cfg.sites.push(*inst);
+                }
+                if kept != 0 && matches!(inst.flow, Flow::Call | Flow::IndirectCall) {
+                    block.live_flags |= kept & self.flags_needed_by(self.callee(inst));
+                    kept = 0;
+                }
+                if inst.flow.ends_block() {
+                    block.exit = exit_of(inst.flow);
+                    break;
+                }
+            }
+            block.hash = hash::of_block(self, &hashes[start..index], &cfg.sites[block.first_site as usize..]);
+            kept_flags.push(kept);
+            cfg.blocks.push(block);
+        }
+        cfg.blocks.shrink_to_fit();
+        cfg.sites.shrink_to_fit();
+    }
+
+    /// By the calling convention a function needs no flags, but assembly code has conventions of its own.
+    pub fn flags_needed_by(&self, callee: Callee) -> Flags {
+        let Callee::Known(address) = callee else { return 0 };
+        let is_entry = |&region: &_| self.region(region).code.start == address && self.fde(region).is_some();
+        match self.region_at(address).filter(is_entry) {
+            Some(region) if !self.conduct(region).habits.reads_flags && self.references.called.contains(address) => 0,
+            Some(region) if !self.conduct(region).habits.reads_flags && self.has_function_name(region) => 0,
+            _ => ALL_FLAGS,
+        }
+    }
+
+    /// The flags that may be read after control leaves the function from the end of a block.
+    pub fn flags_needed_outside(&self, cfg: &Cfg, id: BlockId) -> Flags {
+        let block = cfg.block(id);
+        let own = self.function(cfg.function).regions[0];
+        let by_callers = if self.references.returning_flags.binary_search(&own).is_ok() { ALL_FLAGS } else { 0 };
+        let runs_off = matches!(block.exit, Exit::Fall | Exit::Branch) && block.next == OUTSIDE;
+        match (block.exit, cfg.terminator(id)) {
+            _ if runs_off => ALL_FLAGS,
+            (Exit::Return, _) => by_callers,
+            (Exit::Indirect, _) => by_callers | cfg.live_after_indirect,
+            (Exit::Jump | Exit::Branch, Some(jump)) if block.taken == OUTSIDE => {
+                by_callers | self.flags_needed_by(self.callee(jump))
+            }
+            _ => 0,
+        }
+    }
+
+    fn find_live_flags(&self, cfg: &mut Cfg, function: &Function, kept: &[Flags]) {
+        let has_indirect = function.regions.iter().any(|&region| self.conduct(region).has_indirect_jump);
+        let mut open: Vec<_> = cfg.ids().rev().filter(|&id| kept[id as usize] & !cfg.block(id).live_flags != 0).collect();
+        // Liveness only grows. Chains of blocks that keep the flags are short, but a hostile one must not cost
+        // quadratic time, so after a few rounds whatever is undecided counts as live.
+        const ROUNDS: usize = 12;
+        for round in 0..=ROUNDS {
+            if has_indirect {
+                let labels = cfg.blocks.iter().filter(|block| block.arrivals.has(Arrivals::LABEL));
+                cfg.live_after_indirect = labels.fold(0, |live, block| live | block.live_flags);
+            }
+            let mut has_changed = false;
+            open.retain(|&id| {
+                let unknown = if round >= ROUNDS - 1 { ALL_FLAGS } else { self.flags_needed_outside(cfg, id) };
+                let after = cfg.successors(id).fold(unknown, |live, to| live | cfg.block(to).live_flags);
+                let block = &mut cfg.blocks[id as usize];
+                has_changed |= after & kept[id as usize] & !block.live_flags != 0;
+                block.live_flags |= after & kept[id as usize];
+                kept[id as usize] & !block.live_flags != 0
+            });
+            if !has_changed {
+                break;
+            }
+        }
+    }
+}
+
+fn exit_of(flow: Flow) -> Exit {
+    match flow {
+        Flow::Jump => Exit::Jump,
+        Flow::Branch => Exit::Branch,
+        Flow::IndirectJump => Exit::Indirect,
+        Flow::Return => Exit::Return,
+        _ => Exit::Stop,
+    }
+}
+
+fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[BlockId]) {
+    // Every target inside the function was marked as a leader, so its number is fresh.
+    let number = |cfg: &Cfg, address: u64| cfg.offset_of(address).map_or(OUTSIDE, |offset| numbers[offset as usize]);
+    for id in cfg.ids() {
+        let (exit, target) = (cfg.block(id).exit, cfg.terminator(id).map_or(0, |last| last.target));
+        if matches!(exit, Exit::Jump | Exit::Branch) {
+            cfg.blocks[id as usize].taken = number(cfg, target);
+        }
+        let starts_region = |next: &Block| cfg.regions.iter().any(|region| region.1 == next.offset);
+        let has_next = cfg.blocks.get(id as usize + 1).is_some_and(|next| !starts_region(next));
+        if matches!(exit, Exit::Fall | Exit::Branch) && has_next {
+            cfg.blocks[id as usize].next = id + 1;
+        }
+    }
+    for table in &dispatches.tables {
+        let entries: Vec<_> = table.targets.iter().map(|&target| number(cfg, target)).collect();
+        let mut targets: Vec<_> = entries.iter().copied().filter(|&entry| entry != OUTSIDE).collect();
+        targets.sort_unstable();
+        targets.dedup();
+        if let Some(id) = table.only_jump.and_then(|jump| cfg.block_containing(jump)) {
+            (cfg.blocks[id as usize].exit, cfg.blocks[id as usize].taken) = (Exit::Table, cfg.tables.len() as u32);
+        }
+        cfg.tables.push(Table { address: table.found.address, kind: table.found.kind, entries, targets });
+    }
+}

@@ -1,0 +1,136 @@
+//! Works out where a function's indirect jumps can go.
+//!
+//! Patching a table entry does not depend on which jump uses it, since old and new targets are equivalent. Knowing
+//! the jump matters only for counting: a table with a single known jump gives ordinary edges. In every other case
+//! the targets are *labels*, which any indirect jump of the function may reach.
+
+use super::tables::FoundTable;
+use super::{Callee, Function, Pin, Program};
+use crate::arch::{Dispatch, Flow, Inst, TableKind};
+
+/// How many instructions before a jump may take part in computing its target.
+const WINDOW: usize = 24;
+
+pub struct UsedTable<'p> {
+    pub found: &'p FoundTable,
+    /// The entries that the function can use.
+    pub targets: &'p [u64],
+    /// The address of the only jump through it.
+    pub only_jump: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Dispatches<'p> {
+    pub tables: Vec<UsedTable<'p>>,
+    /// Addresses inside the function that are held outside its tables.
+    pub loose_labels: Vec<u64>,
+}
+
+struct Jump {
+    address: u64,
+    dispatch: Dispatch,
+}
+
+pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) -> Result<Dispatches<'p>, Pin> {
+    let mut jumps = find_jumps(program, insts);
+    let mut found: Vec<_> = function.regions.iter().flat_map(|&region| program.tables.used_by(region)).collect();
+    found.sort_by_key(|table| table.address);
+    found.dedup_by_key(|table| table.address);
+    let index_of = |dispatch: Dispatch| match dispatch {
+        Dispatch::Table { kind, address: Some(address), .. } => {
+            found.binary_search_by_key(&address, |table| table.address).ok().filter(|&at| found[at].kind == kind)
+        }
+        _ => None,
+    };
+    // Each table's known jumps, and the most entries that any of them allows.
+    let mut claims = vec![(Vec::new(), 0); found.len()];
+    jumps.retain(|jump| {
+        let (Some(index), Dispatch::Table { len, .. }) = (index_of(jump.dispatch), jump.dispatch) else { return true };
+        claims[index].0.push(jump.address);
+        claims[index].1 = claims[index].1.max(len.unwrap_or(u32::MAX));
+        false
+    });
+    let is_relative = |jump: &&Jump| matches!(jump.dispatch, Dispatch::Table { kind: TableKind::Relative, .. });
+    let relative_jumps: Vec<_> = jumps.iter().filter(is_relative).collect();
+    let has_pointer_jump = jumps.len() > relative_jumps.len();
+    let loose_labels = loose_labels(program, function, has_pointer_jump)?;
+    let relative_tables = found.iter().filter(|table| table.kind == TableKind::Relative).count();
+    let is_unexplained = |jump: &Jump| match jump.dispatch {
+        Dispatch::Computed => true,
+        Dispatch::Table { kind: TableKind::Relative, address, .. } => {
+            relative_tables == 0 || address.is_some_and(|base| program.code.section_at(base).is_some())
+        }
+        _ => false,
+    };
+    if jumps.iter().any(is_unexplained) {
+        return Err(Pin::ComputedJump);
+    }
+
+    let unclaimed = found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
+    let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1;
+    let mut tables = Vec::new();
+    for (found, (known, len)) in found.into_iter().zip(claims) {
+        let has_unknown_jumps = match found.kind {
+            TableKind::Relative => !relative_jumps.is_empty(),
+            TableKind::Absolute => has_pointer_jump,
+        };
+        let (only_jump, len) = match known[..] {
+            [] if !has_unknown_jumps => return Err(Pin::InteriorAddress),
+            [] if is_paired && found.kind == TableKind::Relative => (Some(relative_jumps[0].address), u32::MAX),
+            [only] if !has_unknown_jumps || (is_paired && found.kind == TableKind::Relative) => (Some(only), len),
+            _ => (None, if has_unknown_jumps { u32::MAX } else { len }),
+        };
+        tables.push(UsedTable { found, targets: &found.targets[..found.targets.len().min(len as usize)], only_jump });
+    }
+    Ok(Dispatches { tables, loose_labels })
+}
+
+fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<Jump> {
+    let mut jumps = Vec::new();
+    for (index, jump) in insts.iter().enumerate() {
+        if jump.flow != Flow::IndirectJump || !matches!(program.callee(jump), Callee::Unknown) {
+            continue;
+        }
+        let pairs = insts[index.saturating_sub(WINDOW)..=index].windows(2).rev();
+        let run = pairs.take_while(|pair| pair[0].flow.falls_through() && pair[0].end() == pair[1].address).count();
+        let mut start = index - run;
+        // What comes before a place where paths join holds on one of them only.
+        if let Some(join) = last_join(insts, start..index) {
+            start = join;
+        }
+        let code = insts[start].address..jump.end();
+        jumps.push(Jump { address: jump.address, dispatch: program.isa.dispatch(program.bytes(code.clone()), code.start) });
+    }
+    jumps
+}
+
+/// The last instruction after the first of `window`, its end included, that a nearby branch goes to.
+fn last_join(insts: &[Inst], window: std::ops::Range<usize>) -> Option<usize> {
+    const NEARBY: usize = 2048;
+    let inside = insts[window.start].address + 1..=insts[window.end].address;
+    let around = &insts[window.start.saturating_sub(NEARBY)..insts.len().min(window.end + NEARBY)];
+    let targets = around.iter().filter(|inst| inst.flow.is_direct() && inside.contains(&inst.target));
+    let last = targets.map(|inst| inst.target).max()?;
+    (window.start..=window.end).find(|&index| insts[index].address == last)
+}
+
+/// An address inside a function is a label if the function can jump to one. Otherwise it is there to be compared
+/// with a program counter, which a copy would never equal.
+fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) -> Result<Vec<u64>, Pin> {
+    let mut labels = Vec::new();
+    for &region in &function.regions {
+        let code = &program.region(region).code;
+        let inside = code.start + u64::from(code.start == function.address)..code.end;
+        for holders in program.references.holders(&inside).chunk_by(|a, b| a.target == b.target) {
+            let address = holders[0].target;
+            let is_instruction = program.references.instruction_starts.contains(address);
+            if Program::is_surely_held(holders) && !(is_instruction && has_pointer_jump) {
+                return Err(if is_instruction { Pin::InteriorAddress } else { Pin::DataInCode });
+            }
+            if is_instruction && has_pointer_jump {
+                labels.push(address);
+            }
+        }
+    }
+    Ok(labels)
+}

@@ -1,0 +1,149 @@
+//! The proofs that allow a write to the old image. A reference that analysis missed lands in old code, which
+//! still works; a wrong write breaks the program.
+
+use std::ops::Range;
+
+use super::references::{AddressHolder, Held};
+use super::{Arrivals, BlockId, Cfg, FunctionId, Program};
+use crate::arch::AddressUse;
+
+/// Room for a jump in old code.
+#[derive(Clone, Debug)]
+pub struct Overwrite {
+    pub address: u64,
+    /// The end of the last instruction that the jump damages.
+    pub end: u64,
+}
+
+impl Program<'_> {
+    /// Where a jump to the copy of a block can go: at the entry, or at a label that keeps its old address.
+    pub fn room_for_jump(&self, cfg: &Cfg, id: BlockId) -> Option<Overwrite> {
+        let (references, block) = (&self.references, cfg.block(id));
+        let region = self.region_at(block.address)?;
+        let code = &self.region(region).code;
+        if id == 0 && !self.is_proven_entry(cfg.function) {
+            return None;
+        }
+        let address = block.address + self.isa.landing_marker(self.bytes(block.address..code.end)) as u64;
+        let end = address + self.isa.abi().jump_size as u64;
+        if end > code.end {
+            let gap = self.code.gap_after(region);
+            let is_free = end <= gap.end
+                && !self.conduct(region).is_open_ended
+                && self.isa.is_padding(self.bytes(gap.clone()))
+                && !references.named.contains_any(gap.start..gap.end.min(end + 64));
+            if !is_free {
+                return None;
+            }
+        }
+        let later = (id + 1..cfg.ids().end).take_while(|&later| (block.address..end).contains(&cfg.block(later).address));
+        let is_target = |later: &super::Block| later.address > address && later.is_target;
+        let is_entered = references.named.contains_any(address + 1..end) || later.map(|id| cfg.block(id)).any(is_target);
+        let is_read = !super::within(&references.reads, &(block.address..end), |&at| at).is_empty();
+        if is_entered || is_read || self.is_probe(address) {
+            return None;
+        }
+        let mut boundaries = (end..code.end).filter(|&at| references.instruction_starts.contains(at));
+        Some(Overwrite { address, end: boundaries.next().unwrap_or(code.end.max(end)) })
+    }
+
+    fn is_probe(&self, address: u64) -> bool {
+        self.references.probes.binary_search(&address).is_ok()
+    }
+
+    /// In a stripped file an unwind entry may also start a fragment or a cluster of landing pads.
+    fn is_proven_entry(&self, id: FunctionId) -> bool {
+        let (function, references) = (self.function(id), &self.references);
+        let start = function.address..function.address + 1;
+        let has_evidence = references.called.contains(function.address)
+            || self.has_function_name(function.regions[0])
+            || references.suspected.contains(function.address)
+            || !references.holders(&start).is_empty()
+            || references.links_into(&start).iter().any(|link| link.is_jump);
+        has_evidence && self.starts_like_function(function.regions[0])
+    }
+
+    /// Whether a table's entry for this block may name its copy: nothing else holds the label to compare it with.
+    pub fn may_move_label(&self, cfg: &Cfg, id: BlockId) -> bool {
+        id != 0 && !cfg.block(id).arrivals.has(Arrivals::HELD)
+    }
+
+    /// Whether code may build addresses from 64-bit offsets, which no scan can follow.
+    pub fn has_large_code_model(&self) -> bool {
+        let offset_table = self.elf.section(".got.plt").or(self.elf.section(".got")).map(|section| section.address);
+        let forms_own_address = |held: &Held| {
+            matches!(held.holder, AddressHolder::Instruction(inst, AddressUse::Arithmetic) if inst.target == inst.address)
+        };
+        self.references.held.iter().any(forms_own_address)
+            || self.elf.section(".ltext").is_some()
+            || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
+    }
+
+    /// Everything that holds the function's address, if all of it is known and can be changed.
+    pub fn address_holders(&self, id: FunctionId) -> Option<impl Iterator<Item = AddressHolder>> {
+        let (function, references) = (self.function(id), &self.references);
+        let region = function.regions[0];
+        let holders = references.holders(&(function.address..function.address + 1));
+        let is_changeable = |held: &Held| match held.holder {
+            AddressHolder::Instruction(inst, usage) => {
+                usage == AddressUse::Pointer && self.region_at(inst.address).is_some_and(|at| self.may_patch_operands(at))
+            }
+            AddressHolder::Relocation(index) => {
+                self.code.section_at(self.relocations[index as usize].place).is_none()
+            }
+            AddressHolder::DynamicSymbol(..) => true,
+            AddressHolder::Word(_) | AddressHolder::Immediate | AddressHolder::Other => false,
+        };
+        // A label such as `__start_x` or `table_end` may share the address, and code may look just before an entry.
+        let gap = self.code.gap_before(region);
+        let is_proven = self.elf.is_position_independent()
+            && !references.suspected.contains(function.address)
+            && holders.iter().all(is_changeable)
+            && references.holders(&(function.address + 1..function.address + function.size)).iter().all(|held| !matches!(held.holder, AddressHolder::Other))
+            && self.names(region).iter().all(|name| name.is_function)
+            && self.code.section_at(function.address).is_some_and(|section| section.start != function.address)
+            && self.isa.is_padding(self.bytes(gap))
+            && !self.follows_prefix(region)
+            && !self.is_end_of_range(region, holders)
+            && self.is_proven_entry(id);
+        is_proven.then(|| holders.iter().map(|held| held.holder))
+    }
+
+    /// Whether the code before the region is there to be read by its callers, as the type hash of kCFI is.
+    fn follows_prefix(&self, region: super::RegionId) -> bool {
+        let previous = self.region_at(self.region(region).code.start.wrapping_sub(1));
+        previous.is_some_and(|previous| self.fde(previous).is_none())
+    }
+
+    /// Whether the address may be meant as the end of the code before it: something holds both that code's start
+    /// and this address, side by side.
+    fn is_end_of_range(&self, region: super::RegionId, holders: &[Held]) -> bool {
+        const NEAR: u64 = 32;
+        let Some(previous) = self.region_at(self.region(region).code.start.wrapping_sub(1)) else { return false };
+        let start = self.region(previous).code.start;
+        let formed_at = |held: &Held| match held.holder {
+            AddressHolder::Instruction(inst, _) => Some(inst.address),
+            _ => None,
+        };
+        let others = self.references.holders(&(start..start + 1));
+        holders.len().saturating_mul(others.len()) < 4096
+            && holders.iter().filter_map(formed_at).any(|at| others.iter().filter_map(formed_at).any(|other| at.abs_diff(other) <= NEAR))
+    }
+
+    /// Whether the region's instructions are surely instructions, and nothing else reads or writes their bytes.
+    pub fn may_patch_operands(&self, region: super::RegionId) -> bool {
+        let code = &self.region(region).code;
+        let pin = self.function(self.owner(region)).pinned;
+        self.conduct(region).is_clean
+            && matches!(pin, None | Some(super::Pin::SystemCall))
+            && super::within(&self.references.reads, code, |&at| at).is_empty()
+    }
+
+    /// Whether the program itself, rather than the loader, may read this table of the linker's. A static
+    /// program hands `.eh_frame` to its unwinder by an address inside it.
+    pub fn reads_linker_table(&self, table: Range<u64>) -> bool {
+        self.elf.dynamic_value(object::elf::DT_NEEDED).is_none()
+            || self.references.address_formed.binary_search(&table.start).is_ok()
+            || self.relocations.iter().any(|relocation| table.contains(&relocation.addend) || table.contains(&relocation.place))
+    }
+}
