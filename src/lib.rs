@@ -2,7 +2,11 @@
 
 pub mod arch;
 pub mod elf;
+pub mod emit;
+pub mod instrument;
 pub mod layout;
+pub mod matching;
 pub mod names;
+pub mod optimize;
 pub mod profile;
 pub mod program;

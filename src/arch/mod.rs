@@ -205,6 +205,8 @@ pub struct Abi {
     /// A byte that traps when code filled with it runs.
     pub trap: u8,
     pub instruction_align: u32,
+    /// `O_NOFOLLOW`, which Linux numbers differently from one machine to the next.
+    pub open_no_follow: i64,
 }
 
 pub trait Isa: Sync {

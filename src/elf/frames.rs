@@ -52,6 +52,8 @@ pub struct Fde<'a> {
 pub struct Frames<'a> {
     /// The records, without the terminator.
     pub records: &'a [u8],
+    /// The offset of each record that terminators follow before the next one, and its length with them.
+    pub padded_records: Vec<(u32, u32)>,
     pub cies: Vec<Cie<'a>>,
     /// By start address.
     pub fdes: Vec<Fde<'a>>,
@@ -64,12 +66,15 @@ impl<'a> Frames<'a> {
         };
         let mut frames = Self::default();
         let mut cursor = Cursor::new(section.data, section.address);
-        let mut end = 0;
+        let (mut previous, mut end) = (None, 0);
         while cursor.rest.len() >= 4 {
             let offset = (cursor.address() - section.address) as u32;
             let length = cursor.rest.read_u32()?;
             if length == 0 {
                 continue;
+            }
+            if let Some(previous) = previous.replace(offset).filter(|_| offset as usize > end) {
+                frames.padded_records.push((previous, offset - previous - 4));
             }
             let record = cursor.take(length.into());
             record
@@ -117,7 +122,11 @@ impl<'a> Frames<'a> {
             let cie = self.cie(fde);
             let start = PointerField { offset: fde.offset + 8, encoding: cie.address_encoding, value: fde.code.start };
             let lsda = cie.lsda_encoding.filter(|_| fde.lsda != 0);
-            [start].into_iter().chain(lsda.map(|encoding| PointerField { offset: fde.lsda_offset, encoding, value: fde.lsda }))
+            [start].into_iter().chain(lsda.map(|encoding| PointerField {
+                offset: fde.lsda_offset,
+                encoding,
+                value: fde.lsda,
+            }))
         });
         self.cies.iter().filter_map(|cie| cie.personality).chain(of_fdes)
     }

@@ -184,7 +184,8 @@ impl Handlers {
     }
 
     fn add_type(&mut self, elf: &Elf, table: &Table, number: u64) -> Result<()> {
-        let size = encoding::fixed_size(table.type_encoding).filter(|_| number < MAX_TYPES).context("an unknown type")?;
+        let size =
+            encoding::fixed_size(table.type_encoding).filter(|_| number < MAX_TYPES).context("an unknown type")?;
         let place = table.types_end.wrapping_sub(number * size as u64);
         let pointer = cursor_at(elf, place)?.pointer(table.type_encoding)?;
         ensure!(*self.types.entry(number).or_insert(pointer) == pointer, "fragments number their types differently");

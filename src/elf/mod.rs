@@ -271,8 +271,11 @@ impl<'a> Elf<'a> {
         let sections = self.sections.iter().filter(|section| section.kind == abi::SHT_NOTE);
         sections.filter_map(|section| NoteIterator::<Header>::new(LE, section.align, section.data).ok()).flat_map(
             |mut notes| {
-                std::iter::from_fn(move || notes.next().ok()?)
-                    .map(|note| Note { owner: note.name(), kind: note.n_type(LE).0, body: note.desc() })
+                std::iter::from_fn(move || notes.next().ok()?).map(|note| Note {
+                    owner: note.name(),
+                    kind: note.n_type(LE).0,
+                    body: note.desc(),
+                })
             },
         )
     }

@@ -1,5 +1,6 @@
 //! Execution profiles: one model, a file per format, and merging. Knows no binary.
 
+pub mod counters;
 pub(crate) mod cursor;
 mod fdata;
 mod files;

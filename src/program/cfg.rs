@@ -93,6 +93,8 @@ pub struct Table {
     pub entries: Vec<BlockId>,
     /// The distinct blocks among the entries, sorted.
     pub targets: Vec<BlockId>,
+    /// Whether an [`Exit::Table`] is the only jump through it. Otherwise its targets are labels.
+    pub has_one_jump: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -233,7 +235,11 @@ impl Program<'_> {
         let mut handlers = Box::<Handlers>::default();
         for fde in fdes {
             if let Some(routine) = self.frames.cie(fde).personality {
-                let name = if routine.encoding & INDIRECT == 0 { self.name_at(routine.value) } else { self.name_behind(routine.value) };
+                let name = if routine.encoding & INDIRECT == 0 {
+                    self.name_at(routine.value)
+                } else {
+                    self.name_behind(routine.value)
+                };
                 let is_known = |name: &[u8]| {
                     let families: [&[u8]; 2] = [b"_personality_v0", b"_eh_personality"];
                     name.is_empty() || families.iter().any(|family| memchr::memmem::find(name, family).is_some())
@@ -247,7 +253,13 @@ impl Program<'_> {
         Ok(Some(handlers))
     }
 
-    fn mark_leaders(&self, cfg: &Cfg, function: &Function, dispatches: &Dispatches, scratch: &mut Scratch) -> Result<(), Pin> {
+    fn mark_leaders(
+        &self,
+        cfg: &Cfg,
+        function: &Function,
+        dispatches: &Dispatches,
+        scratch: &mut Scratch,
+    ) -> Result<(), Pin> {
         let marks = &mut scratch.marks;
         for &probe in cfg.regions.iter().flat_map(|(code, _)| super::within(&self.references.probes, code, |&at| at)) {
             cfg.offset_of(probe).into_iter().for_each(|offset| marks[offset as usize] |= PROBE);
@@ -263,7 +275,9 @@ impl Program<'_> {
             let foreign = self.references.links_into(code).iter().filter(|link| self.owner(link.from) != cfg.function);
             foreign.for_each(|link| mark(link.to, Arrivals::ENTERED.0));
             let symbols = super::within(&self.code.names, &(code.start + 1..code.end), |name| name.address);
-            let entries = symbols.iter().filter(|name| name.is_function && self.references.instruction_starts.contains(name.address));
+            let entries = symbols
+                .iter()
+                .filter(|name| name.is_function && self.references.instruction_starts.contains(name.address));
             entries.for_each(|name| mark(name.address, Arrivals::ENTERED.0));
         }
         let jumps = scratch.decoded.insts.iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
@@ -349,11 +363,15 @@ impl Program<'_> {
         }
     }
 
+    /// Whether callers read the flags that the code at `address` returns with.
+    pub fn returns_flags(&self, address: u64) -> bool {
+        self.region_at(address).is_some_and(|region| self.references.returning_flags.binary_search(&region).is_ok())
+    }
+
     /// The flags that may be read after control leaves the function from the end of a block.
     pub fn flags_needed_outside(&self, cfg: &Cfg, id: BlockId) -> Flags {
         let block = cfg.block(id);
-        let own = self.function(cfg.function).regions[0];
-        let by_callers = if self.references.returning_flags.binary_search(&own).is_ok() { ALL_FLAGS } else { 0 };
+        let by_callers = if self.returns_flags(cfg.blocks[0].address) { ALL_FLAGS } else { 0 };
         let runs_off = matches!(block.exit, Exit::Fall | Exit::Branch) && block.next == OUTSIDE;
         match (block.exit, cfg.terminator(id)) {
             _ if runs_off => ALL_FLAGS,
@@ -368,7 +386,8 @@ impl Program<'_> {
 
     fn find_live_flags(&self, cfg: &mut Cfg, function: &Function, kept: &[Flags]) {
         let has_indirect = function.regions.iter().any(|&region| self.conduct(region).has_indirect_jump);
-        let mut open: Vec<_> = cfg.ids().rev().filter(|&id| kept[id as usize] & !cfg.block(id).live_flags != 0).collect();
+        let mut open: Vec<_> =
+            cfg.ids().rev().filter(|&id| kept[id as usize] & !cfg.block(id).live_flags != 0).collect();
         // Liveness only grows. Chains of blocks that keep the flags are short, but a hostile one must not cost
         // quadratic time, so after a few rounds whatever is undecided counts as live.
         const ROUNDS: usize = 12;
@@ -418,13 +437,22 @@ fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[BlockId]) {
         }
     }
     for table in &dispatches.tables {
-        let entries: Vec<_> = table.targets.iter().map(|&target| number(cfg, target)).collect();
+        // An absolute entry that names the function itself is a pointer like any other.
+        let is_pointer = |entry: BlockId| entry == 0 && table.found.kind == TableKind::Absolute;
+        let entries = table.targets.iter().map(|&target| number(cfg, target));
+        let entries: Vec<_> = entries.map(|entry| if is_pointer(entry) { OUTSIDE } else { entry }).collect();
         let mut targets: Vec<_> = entries.iter().copied().filter(|&entry| entry != OUTSIDE).collect();
         targets.sort_unstable();
         targets.dedup();
         if let Some(id) = table.only_jump.and_then(|jump| cfg.block_containing(jump)) {
             (cfg.blocks[id as usize].exit, cfg.blocks[id as usize].taken) = (Exit::Table, cfg.tables.len() as u32);
         }
-        cfg.tables.push(Table { address: table.found.address, kind: table.found.kind, entries, targets });
+        cfg.tables.push(Table {
+            address: table.found.address,
+            kind: table.found.kind,
+            entries,
+            targets,
+            has_one_jump: table.only_jump.is_some(),
+        });
     }
 }

@@ -66,7 +66,8 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
         return Err(Pin::ComputedJump);
     }
 
-    let unclaimed = found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
+    let unclaimed =
+        found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
     let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1;
     let mut tables = Vec::new();
     for (found, (known, len)) in found.into_iter().zip(claims) {
@@ -99,7 +100,10 @@ fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<Jump> {
             start = join;
         }
         let code = insts[start].address..jump.end();
-        jumps.push(Jump { address: jump.address, dispatch: program.isa.dispatch(program.bytes(code.clone()), code.start) });
+        jumps.push(Jump {
+            address: jump.address,
+            dispatch: program.isa.dispatch(program.bytes(code.clone()), code.start),
+        });
     }
     jumps
 }

@@ -101,7 +101,8 @@ pub fn join<'a>(program: &Program<'a>) -> (Vec<Function<'a>>, Vec<FunctionId>) {
             _ => None,
         }
     };
-    let parents: Vec<_> = program.code.ids().map(|id| is_fragment[id.0 as usize].then(|| parent_of(id)).flatten()).collect();
+    let parents: Vec<_> =
+        program.code.ids().map(|id| is_fragment[id.0 as usize].then(|| parent_of(id)).flatten()).collect();
 
     let mut functions = Vec::with_capacity(parents.len());
     let mut owners = vec![FunctionId(0); parents.len()];
@@ -168,7 +169,9 @@ fn parents_by_name(program: &Program, is_fragment: &[bool]) -> FxHashMap<RegionI
         match (candidates, in_file.next(), in_file.next()) {
             ([only], ..) => Some((only.0, Rule::Unique)),
             (_, Some(only), None) => Some((only.0, Rule::File)),
-            _ if own.is_local => candidates.iter().rfind(|(_, name)| name.is_local).map(|last| (last.0, Rule::LastLocal)),
+            _ if own.is_local => {
+                candidates.iter().rfind(|(_, name)| name.is_local).map(|last| (last.0, Rule::LastLocal))
+            }
             _ => None,
         }
     };

@@ -32,5 +32,10 @@ pub fn of_block(program: &Program, insts: &[InstHash], sites: &[Inst]) -> BlockH
 
 /// Never 0. Names play no part, so stripping a binary changes nothing.
 pub fn of_function(blocks: &[Block]) -> u64 {
-    blocks.iter().fold(1, |hash, block| mix(mix(hash, block.hash.strict.into()), u64::from(block.taken) << 32 | u64::from(block.next))).max(1)
+    blocks
+        .iter()
+        .fold(1, |hash, block| {
+            mix(mix(hash, block.hash.strict.into()), u64::from(block.taken) << 32 | u64::from(block.next))
+        })
+        .max(1)
 }

@@ -38,7 +38,8 @@ pub struct Imports<'a> {
 impl<'a> Imports<'a> {
     pub fn find(elf: &Elf<'a>, isa: &dyn Isa, relocations: &[Relocation]) -> Self {
         let table = elf.symbol_table(abi::SHT_DYNSYM).map(|index| &elf.sections[index]);
-        let names = table.into_iter().flat_map(|table| elf.symbols(table).map(|symbol| elf.symbol_name(table, &symbol)));
+        let names =
+            table.into_iter().flat_map(|table| elf.symbols(table).map(|symbol| elf.symbol_name(table, &symbol)));
         let symbol_names: Vec<_> = names.collect();
         let offset_tables = elf.sections.iter().filter(|section| matches!(section.name, ".got" | ".got.plt"));
         let offset_tables: Vec<_> = offset_tables.map(|section| section.addresses()).collect();
@@ -49,7 +50,10 @@ impl<'a> Imports<'a> {
                 RelocationKind::Indirect => None,
                 RelocationKind::Symbolic(index) => symbol_names.get(index as usize).copied(),
             };
-            by_slot.insert(relocation.place, Import { name: name.unwrap_or_default(), slot: relocation.place, is_pure: true });
+            by_slot.insert(
+                relocation.place,
+                Import { name: name.unwrap_or_default(), slot: relocation.place, is_pure: true },
+            );
         }
         let mut by_stub = FxHashMap::default();
         for section in elf.sections.iter().filter(|section| holds_stubs(section)) {
@@ -78,7 +82,11 @@ impl<'a> Program<'a> {
     pub fn name_at(&self, address: u64) -> &[u8] {
         match self.callee_at(address) {
             Callee::Import(import) => import.name,
-            _ => self.code.starting_at(address).and_then(|id| self.names(id).first()).map_or(&[], |name| name.text.as_bytes()),
+            _ => self
+                .code
+                .starting_at(address)
+                .and_then(|id| self.names(id).first())
+                .map_or(&[], |name| name.text.as_bytes()),
         }
     }
 
@@ -115,18 +123,47 @@ impl Import<'_> {
     /// unless the program is failing anyway.
     pub fn is_plain(&self) -> bool {
         const PREFIXES: [&str; 12] = [
-            "mem", "str", "__mem", "__str", "__ctype_", "_Zn", "_Zd", "__cxa_guard_", "pthread_mutex_", "pthread_getspecific",
-            "_ZNSt7__cxx1112basic_string", "_ZSt18_Rb_tree_",
+            "mem",
+            "str",
+            "__mem",
+            "__str",
+            "__ctype_",
+            "_Zn",
+            "_Zd",
+            "__cxa_guard_",
+            "pthread_mutex_",
+            "pthread_getspecific",
+            "_ZNSt7__cxx1112basic_string",
+            "_ZSt18_Rb_tree_",
         ];
         const NAMES: [&str; 20] = [
-            "malloc", "calloc", "realloc", "free", "aligned_alloc", "posix_memalign", "malloc_usable_size", "bcmp", "toupper",
-            "tolower", "abort", "__assert_fail", "__stack_chk_fail", "__errno_location", "__tls_get_addr", "pow", "log",
-            "exp", "sqrt", "fmod",
+            "malloc",
+            "calloc",
+            "realloc",
+            "free",
+            "aligned_alloc",
+            "posix_memalign",
+            "malloc_usable_size",
+            "bcmp",
+            "toupper",
+            "tolower",
+            "abort",
+            "__assert_fail",
+            "__stack_chk_fail",
+            "__errno_location",
+            "__tls_get_addr",
+            "pow",
+            "log",
+            "exp",
+            "sqrt",
+            "fmod",
         ];
         // Other libraries have names such as `stream_close`, so a short prefix must be followed by letters alone.
         let has_prefix = |prefix: &&str| {
             self.name.strip_prefix(prefix.as_bytes()).is_some_and(|rest| {
-                prefix.len() > 3 || prefix.starts_with('_') || (rest.len() <= 6 && rest.iter().all(u8::is_ascii_lowercase))
+                prefix.len() > 3
+                    || prefix.starts_with('_')
+                    || (rest.len() <= 6 && rest.iter().all(u8::is_ascii_lowercase))
             })
         };
         PREFIXES.iter().any(has_prefix) || NAMES.iter().any(|name| name.as_bytes() == self.name)

@@ -21,6 +21,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::arch::{self, Isa};
 use crate::elf::frames::{Fde, Frames};
@@ -158,14 +159,40 @@ impl<'a> Program<'a> {
         self.elf.bytes(code).unwrap_or_default()
     }
 
+    /// Pins the functions that the user wants left alone.
+    pub fn skip(&mut self, is_skipped: impl Fn(&Self, FunctionId) -> bool) {
+        for id in self.function_ids() {
+            if is_skipped(self, id) {
+                self.functions[id.0 as usize].pinned = Some(Pin::Skipped);
+            }
+        }
+    }
+
+    /// A number that tells this build from any other, and that stripping does not change.
+    pub fn build(&self) -> u64 {
+        let code = || self.code.sections.iter().fold(0, |seed, code| xxh3_64_with_seed(self.bytes(code.clone()), seed));
+        self.elf.build_id().map_or_else(code, |id| xxh3_64_with_seed(id, 0)).max(1)
+    }
+
+    /// The alignment that the program may expect of a function's address.
+    pub fn alignment(&self, id: FunctionId) -> u32 {
+        let address = self.function(id).address;
+        let section =
+            self.elf.sections.iter().find(|section| section.is_code() && section.addresses().contains(&address));
+        section.map_or(1, |section| 1 << (address | section.align).trailing_zeros())
+    }
+
     /// The numbers that may be addresses without a relocation saying so.
     fn absolute_addresses(&self) -> Range<u64> {
         let end = self.elf.loads().last().map_or(0, |load| load.addresses().end);
         if self.elf.is_position_independent() { 0..0 } else { self.elf.image().start.max(1)..end + 1 }
     }
 
-    fn relocation_at(&self, place: u64) -> Option<&Relocation> {
-        self.relocations.binary_search_by_key(&place, |relocation| relocation.place).ok().map(|at| &self.relocations[at])
+    pub fn relocation_at(&self, place: u64) -> Option<&Relocation> {
+        self.relocations
+            .binary_search_by_key(&place, |relocation| relocation.place)
+            .ok()
+            .map(|at| &self.relocations[at])
     }
 
     /// The address within this binary that the word at `place` holds when the program starts.

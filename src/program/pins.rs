@@ -89,7 +89,10 @@ impl Program<'_> {
         if let trailing @ 1.. = elf.trailing_bytes() {
             bail!("{trailing} unexplained bytes follow the ELF data; optimize before appending a payload or signature");
         }
-        ensure!(!exports(elf, &["_rtld_global", "_dl_debug_state", "__dls2b"]), "the dynamic loader cannot be rewritten");
+        ensure!(
+            !exports(elf, &["_rtld_global", "_dl_debug_state", "__dls2b"]),
+            "the dynamic loader cannot be rewritten"
+        );
         let self_checks = ["BORINGSSL_bcm_text_hash", "BORINGSSL_integrity_test", "FIPS_signature", "FIPS_text_start"];
         let is_fips_provider = exports(elf, &["OSSL_provider_init"])
             && elf.section(".rodata").is_some_and(|data| memchr::memmem::find(data.data, b"module-mac").is_some());
@@ -114,7 +117,9 @@ impl Program<'_> {
     fn pin_by_name(&self, region: RegionId) -> Option<Pin> {
         let name = self.names(region).first()?.text.as_ref();
         let is_ocaml = name.strip_prefix("caml").is_some_and(|rest| rest.starts_with(char::is_uppercase))
-            || ["caml_apply", "caml_curry", "caml_tuplify", "caml_send", "caml_program"].iter().any(|p| name.starts_with(p));
+            || ["caml_apply", "caml_curry", "caml_tuplify", "caml_send", "caml_program"]
+                .iter()
+                .any(|p| name.starts_with(p));
         if name.starts_with("Builtins_") || name.starts_with("v8_Default_embedded_blob_") {
             Some(Pin::V8Builtin)
         } else {
@@ -134,10 +139,18 @@ impl Program<'_> {
             .or(self.frames.cie(fde).is_signal_frame.then_some(Pin::SignalFrame))
             .or((code.end - code.start > MAX_FUNCTION_SIZE).then_some(Pin::TooLarge))
             .or((!super::within(&self.references.reads, &interior, |&at| at).is_empty()).then_some(Pin::DataInCode))
-            .or(super::within(&self.code.names, &interior, |name| name.address).iter().any(is_data_symbol).then_some(Pin::DataInCode))
+            .or(super::within(&self.code.names, &interior, |name| name.address)
+                .iter()
+                .any(is_data_symbol)
+                .then_some(Pin::DataInCode))
             .or(conduct.flaw)
             .or((!conduct.is_clean).then_some(Pin::DataInCode))
-            .or(self.references.links_into(code).iter().any(|link| lands_between(link.to)).then_some(Pin::OverlappingInstructions))
+            .or(self
+                .references
+                .links_into(code)
+                .iter()
+                .any(|link| lands_between(link.to))
+                .then_some(Pin::OverlappingInstructions))
     }
 
     /// Whether something that is surely a pointer holds this address. Without relocations, numbers and
@@ -177,11 +190,14 @@ pub fn find(program: &Program) -> Vec<(FunctionId, Pin)> {
 /// The regions that the loader or a run-time patcher writes to, or looks up.
 fn listed_places(program: &Program) -> impl Iterator<Item = RegionId> {
     let relocated = super::within(&program.relocations, &program.code.span, |relocation| relocation.place);
-    let lists = program.elf.sections.iter().filter(|section| section.is_loaded() && PLACE_LISTS.contains(&section.name));
-    let listed = lists.flat_map(|section| (section.address..section.address + section.data.len() as u64).step_by(4)).flat_map(|place| {
-        let relative = program.elf.i32_at(place).map(|distance| place.wrapping_add_signed(distance.into()));
-        [program.pointer_at(place), relative].into_iter().flatten()
-    });
+    let lists =
+        program.elf.sections.iter().filter(|section| section.is_loaded() && PLACE_LISTS.contains(&section.name));
+    let listed = lists
+        .flat_map(|section| (section.address..section.address + section.data.len() as u64).step_by(4))
+        .flat_map(|place| {
+            let relative = program.elf.i32_at(place).map(|distance| place.wrapping_add_signed(distance.into()));
+            [program.pointer_at(place), relative].into_iter().flatten()
+        });
     // Patchable space may lie just before a function's entry.
     const PREFIX: u64 = 64;
     let region_near = |address: u64| (address..address.saturating_add(PREFIX)).find_map(|at| program.region_at(at));

@@ -36,9 +36,11 @@ impl Program<'_> {
                 return None;
             }
         }
-        let later = (id + 1..cfg.ids().end).take_while(|&later| (block.address..end).contains(&cfg.block(later).address));
+        let later =
+            (id + 1..cfg.ids().end).take_while(|&later| (block.address..end).contains(&cfg.block(later).address));
         let is_target = |later: &super::Block| later.address > address && later.is_target;
-        let is_entered = references.named.contains_any(address + 1..end) || later.map(|id| cfg.block(id)).any(is_target);
+        let is_entered =
+            references.named.contains_any(address + 1..end) || later.map(|id| cfg.block(id)).any(is_target);
         let is_read = !super::within(&references.reads, &(block.address..end), |&at| at).is_empty();
         if is_entered || is_read || self.is_probe(address) {
             return None;
@@ -65,15 +67,13 @@ impl Program<'_> {
 
     /// Whether a table's entry for this block may name its copy: nothing else holds the label to compare it with.
     pub fn may_move_label(&self, cfg: &Cfg, id: BlockId) -> bool {
-        id != 0 && !cfg.block(id).arrivals.has(Arrivals::HELD)
+        !cfg.block(id).arrivals.has(Arrivals::HELD)
     }
 
     /// Whether code may build addresses from 64-bit offsets, which no scan can follow.
     pub fn has_large_code_model(&self) -> bool {
         let offset_table = self.elf.section(".got.plt").or(self.elf.section(".got")).map(|section| section.address);
-        let forms_own_address = |held: &Held| {
-            matches!(held.holder, AddressHolder::Instruction(inst, AddressUse::Arithmetic) if inst.target == inst.address)
-        };
+        let forms_own_address = |held: &Held| matches!(held.holder, AddressHolder::Instruction(inst, AddressUse::Arithmetic) if inst.target == inst.address);
         self.references.held.iter().any(forms_own_address)
             || self.elf.section(".ltext").is_some()
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
@@ -86,11 +86,10 @@ impl Program<'_> {
         let holders = references.holders(&(function.address..function.address + 1));
         let is_changeable = |held: &Held| match held.holder {
             AddressHolder::Instruction(inst, usage) => {
-                usage == AddressUse::Pointer && self.region_at(inst.address).is_some_and(|at| self.may_patch_operands(at))
+                usage == AddressUse::Pointer
+                    && self.region_at(inst.address).is_some_and(|at| self.may_patch_operands(at))
             }
-            AddressHolder::Relocation(index) => {
-                self.code.section_at(self.relocations[index as usize].place).is_none()
-            }
+            AddressHolder::Relocation(index) => self.code.section_at(self.relocations[index as usize].place).is_none(),
             AddressHolder::DynamicSymbol(..) => true,
             AddressHolder::Word(_) | AddressHolder::Immediate | AddressHolder::Other => false,
         };
@@ -99,7 +98,10 @@ impl Program<'_> {
         let is_proven = self.elf.is_position_independent()
             && !references.suspected.contains(function.address)
             && holders.iter().all(is_changeable)
-            && references.holders(&(function.address + 1..function.address + function.size)).iter().all(|held| !matches!(held.holder, AddressHolder::Other))
+            && references
+                .holders(&(function.address + 1..function.address + function.size))
+                .iter()
+                .all(|held| !matches!(held.holder, AddressHolder::Other))
             && self.names(region).iter().all(|name| name.is_function)
             && self.code.section_at(function.address).is_some_and(|section| section.start != function.address)
             && self.isa.is_padding(self.bytes(gap))
@@ -127,7 +129,10 @@ impl Program<'_> {
         };
         let others = self.references.holders(&(start..start + 1));
         holders.len().saturating_mul(others.len()) < 4096
-            && holders.iter().filter_map(formed_at).any(|at| others.iter().filter_map(formed_at).any(|other| at.abs_diff(other) <= NEAR))
+            && holders
+                .iter()
+                .filter_map(formed_at)
+                .any(|at| others.iter().filter_map(formed_at).any(|other| at.abs_diff(other) <= NEAR))
     }
 
     /// Whether the region's instructions are surely instructions, and nothing else reads or writes their bytes.
@@ -144,6 +149,9 @@ impl Program<'_> {
     pub fn reads_linker_table(&self, table: Range<u64>) -> bool {
         self.elf.dynamic_value(object::elf::DT_NEEDED).is_none()
             || self.references.address_formed.binary_search(&table.start).is_ok()
-            || self.relocations.iter().any(|relocation| table.contains(&relocation.addend) || table.contains(&relocation.place))
+            || self
+                .relocations
+                .iter()
+                .any(|relocation| table.contains(&relocation.addend) || table.contains(&relocation.place))
     }
 }

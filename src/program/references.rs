@@ -123,7 +123,10 @@ impl References {
             named: AddressSet::new(&image),
             suspected: AddressSet::new(&code.span),
             called: AddressSet::new(&code.span),
-            linker_tables: [".eh_frame", ".eh_frame_hdr", ".got", ".got.plt"].iter().filter_map(|name| Some(program.elf.section(name)?.addresses())).collect(),
+            linker_tables: [".eh_frame", ".eh_frame_hdr", ".got", ".got.plt"]
+                .iter()
+                .filter_map(|name| Some(program.elf.section(name)?.addresses()))
+                .collect(),
             probes: program.elf.probes().map(|probe| probe.0).collect(),
             ..Self::default()
         };
@@ -197,7 +200,8 @@ impl References {
                 self.named.insert(constant.value);
             }
         }
-        let pads = program.fde(id).filter(|fde| fde.lsda != 0).and_then(|fde| lsda::landing_pads(program.elf, fde).ok());
+        let pads =
+            program.fde(id).filter(|fde| fde.lsda != 0).and_then(|fde| lsda::landing_pads(program.elf, fde).ok());
         for pad in pads.into_iter().flatten().filter(|pad| !code.contains(pad)) {
             self.named.insert(pad);
             out.links.push(Link { from: id, to: pad, is_jump: false });
@@ -315,7 +319,11 @@ impl References {
         let exported: Vec<_> = table.map(|table| elf.symbols(table).collect()).unwrap_or_default();
         for (&symbol, index) in exported.iter().zip(0..) {
             if symbol.section_index().is_some() && symbol.kind() != abi::STT_TLS {
-                let holder = if symbol.is_function() { AddressHolder::DynamicSymbol(index, symbol) } else { AddressHolder::Other };
+                let holder = if symbol.is_function() {
+                    AddressHolder::DynamicSymbol(index, symbol)
+                } else {
+                    AddressHolder::Other
+                };
                 self.hold(program, symbol.address, holder);
             }
         }
@@ -357,7 +365,10 @@ impl References {
             words.par_extend(places.filter_map(|(index, word)| {
                 let place = start + index as u64 * 4;
                 let target = place.wrapping_add_signed(i32::from_le_bytes(*word).into());
-                if span.contains(&target) && self.instruction_starts.contains(target) && program.code.starting_at(target).is_some() {
+                if span.contains(&target)
+                    && self.instruction_starts.contains(target)
+                    && program.code.starting_at(target).is_some()
+                {
                     self.suspected.insert(target);
                 }
                 let value = u64::from_le_bytes(*data[index * 4..].first_chunk()?);
@@ -387,7 +398,9 @@ impl References {
         for table in &tables.tables {
             for &target in &table.targets {
                 self.named.insert(target);
-                if code.at(target).is_some_and(|region| !table.users.contains(&region)) && code.regions[table.users[0].0 as usize].code.end != target {
+                if code.at(target).is_some_and(|region| !table.users.contains(&region))
+                    && code.regions[table.users[0].0 as usize].code.end != target
+                {
                     self.links.push(Link { from: table.users[0], to: target, is_jump: false });
                 }
             }

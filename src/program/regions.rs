@@ -84,7 +84,9 @@ impl<'a> Regions<'a> {
     }
 
     pub fn section_at(&self, address: u64) -> Option<&Range<u64>> {
-        self.sections.get(self.sections.partition_point(|section| section.end <= address)).filter(|s| s.start <= address)
+        self.sections
+            .get(self.sections.partition_point(|section| section.end <= address))
+            .filter(|s| s.start <= address)
     }
 
     fn read_names(&mut self, elf: &Elf<'a>) {
@@ -96,7 +98,8 @@ impl<'a> Regions<'a> {
             if symbol.kind() == abi::STT_FILE {
                 (file, group) = (elf.symbol_name(table, &symbol), index);
             }
-            let in_code = symbol.section_index().and_then(|index| elf.sections.get(index)).is_some_and(Section::is_code);
+            let in_code =
+                symbol.section_index().and_then(|index| elf.sections.get(index)).is_some_and(Section::is_code);
             if in_code && symbol.kind() != abi::STT_SECTION && self.section_at(symbol.address).is_some() {
                 found.push(if symbol.is_local() { (symbol, file, group) } else { (symbol, &[][..], 0) });
             }
@@ -125,7 +128,9 @@ impl<'a> Regions<'a> {
                 Some(last) if fde.code.start < last.code.end => {
                     (last.code.end, last.is_contested) = (last.code.end.max(end), true);
                 }
-                _ => self.regions.push(Region { code: fde.code.start..end, fde: Some(index), is_contested, names: 0..0 }),
+                _ => {
+                    self.regions.push(Region { code: fde.code.start..end, fde: Some(index), is_contested, names: 0..0 })
+                }
             }
         }
     }
@@ -141,7 +146,8 @@ impl<'a> Regions<'a> {
                 continue;
             }
             let mut later = functions[index..].iter().map(|other| other.address).filter(|&other| other > name.address);
-            let end = if name.size > 0 { name.address.saturating_add(name.size) } else { later.next().unwrap_or(u64::MAX) };
+            let end =
+                if name.size > 0 { name.address.saturating_add(name.size) } else { later.next().unwrap_or(u64::MAX) };
             let end = end.min(limit).min(self.section_at(name.address).map_or(0, |section| section.end));
             added.push(Region { code: name.address..end, fde: None, is_contested: false, names: 0..0 });
         }

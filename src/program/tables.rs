@@ -73,10 +73,13 @@ impl Tables {
 fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (Option<FoundTable>, Vec<u64>) {
     let is_absolute = program.pointer_at(address).is_some_and(|target| program.code.span.contains(&target));
     let kind = if is_absolute { TableKind::Absolute } else { TableKind::Relative };
-    let is_end = |target: u64| program.region_at(target.wrapping_sub(1)).filter(|&id| program.region(id).code.end == target);
+    let is_end =
+        |target: u64| program.region_at(target.wrapping_sub(1)).filter(|&id| program.region(id).code.end == target);
     let places = (address..).step_by(kind.entry_size() as usize);
     let mut targets: Vec<_> = places
-        .take_while(|&place| place == address || !program.references.named.contains_any(place..place + kind.entry_size()))
+        .take_while(|&place| {
+            place == address || !program.references.named.contains_any(place..place + kind.entry_size())
+        })
         .map_while(|place| match kind {
             TableKind::Absolute => program.pointer_at(place),
             TableKind::Relative => Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())),
@@ -89,11 +92,13 @@ fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (
     let kinship = |target: u64| {
         let inside = program.region_at(target).map_or(Kinship::None, |region| kinship(program, &users, region, target));
         // Clang points the entries for impossible cases at the end of the function.
-        let ends_relative = is_end(target).is_some_and(|region| kinship(program, &users, region, target) > Kinship::None);
+        let ends_relative =
+            is_end(target).is_some_and(|region| kinship(program, &users, region, target) > Kinship::None);
         if ends_relative { inside.max(Kinship::Possible) } else { inside }
     };
     let is_eligible = users.len() <= MAX_USERS && program.elf.is_read_only(address);
-    let kin: Vec<_> = targets.iter().map(|&target| kinship(target)).take_while(|&kin| is_eligible && kin > Kinship::None).collect();
+    let kin: Vec<_> =
+        targets.iter().map(|&target| kinship(target)).take_while(|&kin| is_eligible && kin > Kinship::None).collect();
     let len = if kin.contains(&Kinship::Certain) { kin.len() } else { 0 };
     // Absolute words are already known as holders of addresses.
     let strays = if is_absolute { Vec::new() } else { targets[len..].to_vec() };

@@ -35,6 +35,7 @@ impl Isa for X86 {
             jump_size: 5,
             trap: 0xcc,
             instruction_align: 1,
+            open_no_follow: 0o400000,
         }
     }
 

@@ -130,20 +130,35 @@ impl<'a> Output<'a> {
         self.new_segments.last().map_or(0, |segment| segment.addresses().end).next_multiple_of(align)
     }
 
-    fn place(&mut self, mut header: Section<'a>, pieces: Vec<Cow<'a, [u8]>>) -> OutputSection<'a> {
-        if header.kind != abi::SHT_NOBITS {
-            header.size = pieces.iter().map(|piece| piece.len() as u64).sum();
-        }
+    fn place(&mut self, header: Section<'a>, pieces: Vec<Cow<'a, [u8]>>) -> OutputSection<'a> {
+        let size = pieces.iter().map(|piece| piece.len() as u64).sum();
+        OutputSection { header: self.locate(Section { size, ..header }), content: Content::Pieces(pieces) }
+    }
+
+    fn locate(&mut self, mut header: Section<'a>) -> Section<'a> {
         header.align = header.align.max(1);
         if header.is_loaded() {
             header.address = self.next_address(header.align);
             self.grow_segment(header.addresses().end, header.kind != abi::SHT_NOBITS);
         }
-        OutputSection { header, content: Content::Pieces(pieces) }
+        header
+    }
+
+    /// Adds a section of the header's size that is zero-filled, or whose content [`Output::fill_section`] gives.
+    pub fn reserve_section(&mut self, header: Section<'a>) -> usize {
+        let header = self.locate(header);
+        self.sections.push(OutputSection { header, content: Content::Pieces(Vec::new()) });
+        self.sections.len() - 1
+    }
+
+    pub fn fill_section(&mut self, index: usize, pieces: Vec<Cow<'a, [u8]>>) {
+        let section = &mut self.sections[index];
+        debug_assert_eq!(pieces.iter().map(|piece| piece.len() as u64).sum::<u64>(), section.header.size);
+        section.content = Content::Pieces(pieces);
     }
 
     /// Adds a section and returns its index. A loaded one extends the current segment.
-    /// The header's address and offset are filled in here, and so is its size unless it is zero-filled.
+    /// The header's address, offset and size are filled in here.
     pub fn add_section(&mut self, header: Section<'a>, pieces: Vec<Cow<'a, [u8]>>) -> usize {
         let section = self.place(header, pieces);
         self.sections.push(section);
@@ -183,9 +198,16 @@ impl<'a> Output<'a> {
 
     /// Drops a section that is not loaded, with the symbols that it defines.
     pub fn remove_section(&mut self, index: usize) {
-        if !self.sections[index].header.is_loaded() {
-            self.sections[index].content = Content::Removed;
+        let precedes_loaded = self.elf.sections.iter().skip(index).any(Section::is_loaded);
+        let section = &mut self.sections[index];
+        if section.header.is_loaded() {
+            return;
         }
+        // `.dynsym` numbers the loaded sections, so one before them leaves an inactive header behind.
+        *section = OutputSection {
+            header: Section::default(),
+            content: if precedes_loaded { Content::InPlace } else { Content::Removed },
+        };
     }
 
     /// The header of a section as it stands now.

@@ -55,7 +55,8 @@ impl Room {
             end = end.max(notes.offset + notes.file_size);
         }
         let is_in_the_way = |section: &Section| section.is_loaded() && !section.data.is_empty() && section.offset < end;
-        let mut sections: Vec<_> = elf.sections.iter().enumerate().filter(|(_, section)| is_in_the_way(section)).collect();
+        let mut sections: Vec<_> =
+            elf.sections.iter().enumerate().filter(|(_, section)| is_in_the_way(section)).collect();
         if !sections.iter().all(|(_, section)| is_movable(elf, section)) {
             return None;
         }
@@ -93,7 +94,9 @@ pub fn cut(elf: &Elf, page_size: u64, superseded: &[usize]) -> Range<u64> {
         section.is_loaded() && !section.data.is_empty() && overlaps && !superseded.contains(&index)
     };
     let load = elf.loads().iter().find(|load| load.address < cut.start && cut.end <= load.addresses().end);
-    let Some(load) = load.filter(|load| !load.has(abi::PF_W) && load.file_size == load.memory_size) else { return 0..0 };
+    let Some(load) = load.filter(|load| !load.has(abi::PF_W) && load.file_size == load.memory_size) else {
+        return 0..0;
+    };
     let align = elf.loads().iter().map(|load| load.align).fold(page_size, u64::max);
     if elf.sections.iter().enumerate().any(holds_other) || cut.end - cut.start < 2 * align {
         return 0..0;

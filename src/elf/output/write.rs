@@ -45,7 +45,8 @@ impl<'a> Output<'a> {
         let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: 0 };
         self.write_headers(&mut sink, &segments, section_table, &numbers, order.len())?;
         let gap = self.gap();
-        for old in [self.room.cleared..gap.start.max(self.room.cleared), gap.end.max(self.room.cleared)..self.old_end()] {
+        for old in [self.room.cleared..gap.start.max(self.room.cleared), gap.end.max(self.room.cleared)..self.old_end()]
+        {
             sink.pad_to(self.new_offset(old.start))?;
             self.write_old(&mut sink, old)?;
         }
@@ -95,7 +96,8 @@ impl<'a> Output<'a> {
         }
         // Patches to `.dynsym` name sections by input index.
         let Some(table) = self.elf.symbol_table(abi::SHT_DYNSYM).map(|index| &self.elf.sections[index]) else { return };
-        let is_entry = |patch: &Patch| table.addresses().contains(&patch.address) && u64::from(patch.len) == Symbol::SIZE;
+        let is_entry =
+            |patch: &Patch| table.addresses().contains(&patch.address) && u64::from(patch.len) == Symbol::SIZE;
         for patch in self.patches.iter_mut().filter(|patch| is_entry(patch)) {
             let section = usize::from(u16::from_le_bytes([patch.bytes[6], patch.bytes[7]]));
             if let Some(&number) = numbers.get(section) {
@@ -141,14 +143,21 @@ impl<'a> Output<'a> {
             added.extend(name.bytes().chain([0]));
             header.size as usize + added.len() - name.len() - 1
         };
-        let offsets: Result<_, _> = order.iter().map(|&index| offset_of(self.sections[index].header.name).try_into()).collect();
+        let offsets: Result<_, _> =
+            order.iter().map(|&index| offset_of(self.sections[index].header.name).try_into()).collect();
         pieces.push(Cow::Owned(added));
         self.replace_section(table, header, pieces);
         offsets.context("too many section names")
     }
 
     fn old_end(&self) -> u64 {
-        self.elf.loads().iter().filter(|load| load.file_size > 0).map(|load| load.offset + load.file_size).max().unwrap_or(0)
+        self.elf
+            .loads()
+            .iter()
+            .filter(|load| load.file_size > 0)
+            .map(|load| load.offset + load.file_size)
+            .max()
+            .unwrap_or(0)
     }
 
     /// The old file offsets that are left out. What follows them keeps its place within a page.
@@ -256,7 +265,14 @@ impl<'a> Output<'a> {
         }
     }
 
-    fn write_headers(&self, sink: &mut Sink, segments: &[Segment], table: u64, numbers: &[u32], count: usize) -> Result<()> {
+    fn write_headers(
+        &self,
+        sink: &mut Sink,
+        segments: &[Segment],
+        table: u64,
+        numbers: &[u32],
+        count: usize,
+    ) -> Result<()> {
         let mut header = *self.elf.header;
         header.e_entry.set(LE, self.entry);
         header.e_phoff.set(LE, HEADER_SIZE);
@@ -298,8 +314,10 @@ impl<'a> Output<'a> {
 
     /// Writes the input's bytes at these file offsets, patched.
     fn write_old(&self, sink: &mut Sink, offsets: Range<u64>) -> io::Result<()> {
-        let located = self.patches.iter().filter_map(|patch| Some((self.elf.file_offset(patch.address)?, patch.bytes())));
-        let mut patches: Vec<_> = located.filter(|(at, bytes)| offsets.start <= *at && at + bytes.len() as u64 <= offsets.end).collect();
+        let located =
+            self.patches.iter().filter_map(|patch| Some((self.elf.file_offset(patch.address)?, patch.bytes())));
+        let mut patches: Vec<_> =
+            located.filter(|(at, bytes)| offsets.start <= *at && at + bytes.len() as u64 <= offsets.end).collect();
         patches.sort_by_key(|patch| patch.0);
         let mut next = offsets.start as usize;
         for (at, bytes) in patches {

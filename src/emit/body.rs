@@ -1,0 +1,185 @@
+//! The new code of one function, as a list of pieces with labels in place of addresses.
+//!
+//! Every piece says which old address it stands for. That is the invariant in working form: unwind rows, exception
+//! tables, debug information and the verifier all derive from it.
+
+use std::ops::Range;
+
+use crate::arch::{Code, Condition, Flow, Inst, Reference, Space};
+use crate::elf::address_map::SpanKind;
+use crate::program::{BlockId, Cfg, OUTSIDE, Program};
+
+/// A place in a [`Body`]. The first ones are the function's blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Label(Label),
+    /// The code that does what this old address does: another function, or a block that was not copied.
+    Old(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Item {
+    Label(Label),
+    /// Pads to a multiple of `to`, if that takes at most `limit` bytes.
+    Align {
+        to: u8,
+        limit: u8,
+        old: u64,
+    },
+    /// A range of [`Body::code`].
+    Bytes {
+        code: Range<u32>,
+        old: u64,
+        kind: SpanKind,
+    },
+    /// Stands for the jump of this length at `old`; a length of 0 is for one that has no original.
+    Jump {
+        to: Destination,
+        old: u64,
+        len: u8,
+    },
+    /// Stands for the branch at `old`, and is followed by a jump for the other side.
+    Branch {
+        condition: Condition,
+        to: Destination,
+        old: u64,
+        len: u8,
+        prefers_opposite: bool,
+        is_opposite: bool,
+    },
+    /// The rest is the cold part.
+    Split,
+}
+
+pub struct Body<'p> {
+    pub(super) program: &'p Program<'p>,
+    pub(super) cfg: &'p Cfg,
+    pub(super) code: Code,
+    pub(super) items: Vec<Item>,
+    /// The old address that each label stands for.
+    pub(super) origins: Vec<u64>,
+}
+
+impl<'p> Body<'p> {
+    pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
+        let origins = cfg.blocks.iter().map(|block| block.address).collect();
+        let code = Code { bytes: Vec::with_capacity(program.function(cfg.function).size as usize), ..Code::default() };
+        Self { program, cfg, code, items: Vec::with_capacity(4 * cfg.blocks.len()), origins }
+    }
+
+    /// A new label, for a place where the program is about to do what `old` does.
+    pub fn label(&mut self, old: u64) -> Label {
+        self.origins.push(old);
+        Label(self.origins.len() as u32 - 1)
+    }
+
+    pub fn origin(&self, destination: Destination) -> u64 {
+        match destination {
+            Destination::Label(label) => self.origins[label.0 as usize],
+            Destination::Old(address) => address,
+        }
+    }
+
+    /// Puts `label` here. A destination whose label is put nowhere means the old code.
+    pub fn place(&mut self, label: Label) {
+        self.items.push(Item::Label(label));
+    }
+
+    pub fn align(&mut self, to: u8, limit: u8, before: Label) {
+        self.items.push(Item::Align { to, limit, old: self.origins[before.0 as usize] });
+    }
+
+    pub fn start_cold_part(&mut self) {
+        self.items.push(Item::Split);
+    }
+
+    /// Where the jump or branch that ends a block goes.
+    pub fn taken(&self, id: BlockId) -> Destination {
+        match self.cfg.block(id).taken {
+            OUTSIDE => Destination::Old(self.cfg.terminator(id).map_or(0, |jump| jump.target)),
+            taken => Destination::Label(Label(taken)),
+        }
+    }
+
+    /// Where a block runs on to.
+    pub fn next(&self, id: BlockId) -> Destination {
+        match self.cfg.block(id).next {
+            OUTSIDE => Destination::Old(self.cfg.block(id).end()),
+            next => Destination::Label(Label(next)),
+        }
+    }
+
+    fn push_bytes(&mut self, start: u32, old: u64, kind: SpanKind) {
+        if start < self.code.offset() {
+            self.items.push(Item::Bytes { code: start..self.code.offset(), old, kind });
+        }
+    }
+
+    /// Copies old instructions, of which `sites` are the calls and those with a pc-relative operand.
+    pub fn copy(&mut self, old: Range<u64>, sites: &[Inst]) {
+        let (start, bytes) = (self.code.offset(), self.program.bytes(old.clone()));
+        let mut done = 0;
+        for site in sites {
+            let target = match (site.flow, site.reference) {
+                (Flow::Call, _) => Space::Code.at(site.target),
+                (_, Reference::Address) => Space::Function.at(site.target),
+                (_, Reference::Memory) => Space::Fixed.at(site.target),
+                (_, Reference::None) => continue,
+            };
+            let at = (site.address - old.start) as usize;
+            self.code.put(&bytes[done..at]);
+            done = at + usize::from(site.len);
+            self.program.isa.relocate(&mut self.code, site, &bytes[at..done], target);
+        }
+        self.code.put(&bytes[done..]);
+        self.push_bytes(start, old.start, SpanKind::Copy);
+    }
+
+    /// Appends code that does what the instruction at `old` does.
+    pub fn recode(&mut self, old: u64, write: impl FnOnce(&mut Code)) {
+        let start = self.code.offset();
+        write(&mut self.code);
+        self.push_bytes(start, old, SpanKind::Recoded);
+    }
+
+    /// Appends code that leaves the program about to run `old`, as it finds it.
+    pub fn add<T>(&mut self, old: u64, write: impl FnOnce(&mut Code) -> T) -> T {
+        let start = self.code.offset();
+        let result = write(&mut self.code);
+        self.push_bytes(start, old, SpanKind::Added);
+        result
+    }
+
+    /// A label at `offset` in the code that the last call of [`Body::add`] wrote, as its [`Code`] counts.
+    pub fn label_inside_added(&mut self, offset: u32) -> Label {
+        let Some(Item::Bytes { code, old, kind }) = self.items.pop() else { unreachable!("code was just added") };
+        let label = self.label(old);
+        self.items.push(Item::Bytes { code: code.start..offset, old, kind });
+        self.place(label);
+        self.push_bytes(offset, old, kind);
+        label
+    }
+
+    /// Goes on at `to`, for the jump `original` if there is one. It costs nothing if `to` comes next.
+    pub fn jump(&mut self, to: Destination, original: Option<&Inst>) {
+        let (old, len) = original.map_or((self.origin(to), 0), |jump| (jump.address, jump.len));
+        self.items.push(Item::Jump { to, old, len });
+    }
+
+    /// The branch `original` with new destinations. If neither comes next, the likelier one gets the branch
+    /// and the other a jump behind it.
+    pub fn branch(&mut self, original: &Inst, taken: Destination, next: Destination, is_next_likelier: bool) {
+        self.items.push(Item::Branch {
+            condition: original.condition(),
+            to: taken,
+            old: original.address,
+            len: original.len,
+            prefers_opposite: is_next_likelier,
+            is_opposite: false,
+        });
+        self.jump(next, None);
+    }
+}

@@ -1,0 +1,308 @@
+//! Gives the new code its addresses and builds the output around it.
+
+use std::borrow::Cow;
+
+use anyhow::{Result, ensure};
+use object::elf as abi;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::assemble::Assembled;
+use super::unwind::{self, FrameTable};
+use super::{debug, probes, symbols};
+use crate::arch::{Code, Space, Target};
+use crate::elf::address_map::{self, AddressMap};
+use crate::elf::lsda::CallSite;
+use crate::elf::{NEW_CODE_SECTION, Output, Section};
+use crate::program::{FunctionId, Pin, Program};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The output gets an address map and debug information, and function addresses move where that is proven safe.
+    Release { moves_addresses: bool },
+    /// The output gets writable data.
+    Training,
+}
+
+/// What the tool adds besides the functions.
+#[derive(Default)]
+pub struct Extras<'a> {
+    pub runtime: Code,
+    /// Stored one after another.
+    pub constants: Vec<Cow<'a, [u8]>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Placement {
+    hot: u64,
+    cold: u64,
+    moves_address: bool,
+}
+
+/// Methods that take the index of a function count in the order given to [`Linker::new`].
+pub struct Linker<'a> {
+    pub(super) program: &'a Program<'a>,
+    pub(super) functions: Vec<Assembled>,
+    /// The output's index of the section with the new code.
+    pub(super) section: usize,
+    purpose: Purpose,
+    output: Output<'a>,
+    placements: Vec<Placement>,
+    indices: Vec<Option<u32>>,
+    /// By old address: the copy, and whether the function's address moves there.
+    entrances: FxHashMap<u64, (u64, bool)>,
+    start: u64,
+    runtime: u64,
+    constants: u64,
+    variables: u64,
+}
+
+impl<'a> Linker<'a> {
+    /// Places the entry parts of `functions` in this order, and then their cold parts.
+    pub fn new(program: &'a Program<'a>, mut functions: Vec<Assembled>, purpose: Purpose) -> Result<Self> {
+        let (elf, page_size) = (program.elf, program.isa.abi().page_size);
+        let unwind_tables = [".eh_frame", ".eh_frame_hdr"].into_iter().filter_map(|name| elf.section_index(name));
+        let mut superseded: Vec<_> = unwind_tables.collect();
+        if superseded.iter().any(|&index| program.reads_linker_table(elf.sections[index].addresses())) {
+            superseded.clear();
+        }
+        let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 }, &superseded)?;
+        let may_move = purpose == Purpose::Release { moves_addresses: true } && !program.has_large_code_model();
+        let place = |function: &mut Assembled| {
+            let holders = may_move.then(|| program.address_holders(function.function)).flatten().map(Iterator::count);
+            if holders.is_some_and(|count| count > 0) {
+                function.align(program.alignment(function.function));
+            }
+            Placement { moves_address: holders.is_some(), ..Placement::default() }
+        };
+        let mut placements: Vec<_> = functions.par_iter_mut().map(place).collect();
+
+        let align = functions.iter().map(|function| u64::from(function.parts[0].align)).max().unwrap_or(0);
+        let start = output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_X.0), align);
+        let mut next = start;
+        for index in 0..2 {
+            for (function, placement) in functions.iter().zip(&mut placements) {
+                let Some(part) = function.parts.get(index) else { continue };
+                // A cold part's symbol starts on a trap before it, where a breakpoint on the function is never hit.
+                let address = (next + index as u64).next_multiple_of(part.align.into());
+                *[&mut placement.hot, &mut placement.cold][index] = address;
+                next = address + u64::from(part.code.offset());
+            }
+        }
+        let mut linker = Self {
+            program,
+            section: elf.sections.len(),
+            purpose,
+            output,
+            placements,
+            indices: vec![None; program.functions.len()],
+            entrances: FxHashMap::default(),
+            start,
+            runtime: (next + 1).next_multiple_of(64),
+            constants: 0,
+            variables: 0,
+            functions,
+        };
+        for (index, function) in linker.functions.iter().enumerate() {
+            linker.indices[function.function.0 as usize] = Some(index as u32);
+            for &(old, new) in &function.entrances {
+                let is_entry = old == program.function(function.function).address;
+                linker.entrances.insert(old, (linker.resolve(new, index), is_entry && linker.moves_address(index)));
+            }
+        }
+        Ok(linker)
+    }
+
+    pub fn index_of(&self, function: FunctionId) -> Option<usize> {
+        self.indices[function.0 as usize].map(|index| index as usize)
+    }
+
+    /// The start of a function's first part.
+    pub fn entry_of(&self, index: usize) -> u64 {
+        self.placements[index].hot
+    }
+
+    pub(super) fn moves_address(&self, index: usize) -> bool {
+        self.placements[index].moves_address
+    }
+
+    /// Whether the user has asked that no byte of the function change.
+    pub(super) fn is_left_alone(&self, function: FunctionId) -> bool {
+        self.program.function(function).pinned == Some(Pin::Skipped)
+    }
+
+    /// The address of a target in the code of the function with this index.
+    pub(super) fn resolve(&self, Target { space, value }: Target, index: usize) -> u64 {
+        let entrance = || self.entrances.get(&value);
+        match space {
+            Space::Fixed => value,
+            Space::Code => entrance().map_or(value, |entrance| entrance.0),
+            Space::Function => entrance().filter(|entrance| entrance.1).map_or(value, |entrance| entrance.0),
+            Space::Hot => self.placements[index].hot + value,
+            Space::Cold => self.placements[index].cold + value,
+            Space::Runtime => self.runtime + value,
+            Space::Constants => self.constants + value,
+            Space::Variables => self.variables + self.functions.get(index).map_or(0, |own| own.variables) + value,
+        }
+    }
+
+    pub(super) fn fill(&self, code: &mut Code, address: u64, index: usize) -> Result<()> {
+        for fixup in &code.fixups {
+            let (place, target) = (address + u64::from(fixup.offset), self.resolve(fixup.target(), index));
+            ensure!(
+                self.program.isa.fill(fixup.field, &mut code.bytes[fixup.offset as usize..], place, target),
+                "new code at {place:#x} cannot reach {target:#x}; the program and its zero-filled data span too much"
+            );
+        }
+        Ok(())
+    }
+
+    /// Each part in address order: its function's index, its own index there, and its address.
+    fn parts(&self) -> Vec<(usize, usize, u64)> {
+        let placed = self.placements.iter().enumerate();
+        let hot = placed.clone().map(|(index, placement)| (index, 0, placement.hot));
+        hot.chain(placed.filter(|part| part.1.cold != 0).map(|(index, placement)| (index, 1, placement.cold))).collect()
+    }
+
+    fn reserve_code(&mut self, runtime_size: u64) {
+        let size = self.runtime + runtime_size - self.start;
+        let flags = abi::SectionFlags(abi::SHF_ALLOC.0 | abi::SHF_EXECINSTR.0);
+        let header =
+            Section { name: NEW_CODE_SECTION, kind: abi::SHT_PROGBITS, flags, size, align: 64, ..Section::default() };
+        self.section = self.output.reserve_section(header);
+    }
+
+    /// For [`Purpose::Training`]: adds `size` zero-filled bytes after runtime code of this size, and returns their address.
+    pub fn place_variables(&mut self, runtime_size: u64, size: u64) -> u64 {
+        self.reserve_code(runtime_size);
+        self.variables = self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0), 0);
+        let flags = abi::SectionFlags(abi::SHF_ALLOC.0 | abi::SHF_WRITE.0);
+        self.output.reserve_section(Section {
+            name: ".relayout.counters",
+            kind: abi::SHT_NOBITS,
+            flags,
+            size,
+            align: 64,
+            ..Section::default()
+        });
+        self.variables
+    }
+
+    pub fn finish(mut self, mut extras: Extras<'a>) -> Result<Output<'a>> {
+        if self.variables == 0 {
+            self.reserve_code(extras.runtime.offset().into());
+        }
+        self.output.start_read_only_segment();
+        if !extras.constants.is_empty() {
+            self.constants = self.output.add_data(".relayout.constants", 8, std::mem::take(&mut extras.constants));
+        }
+        self.add_unwind_tables(&extras.runtime)?;
+        let redirects = self.redirect()?;
+        self.output.patch(redirects.patches);
+        let map = self.address_map(redirects.overwritten);
+        if self.purpose != Purpose::Training {
+            self.output.add_data(address_map::SECTION, 1, vec![map.encode().into()]);
+        }
+        self.write_code(extras.runtime)?;
+
+        let Self { program, mut output, section, purpose, functions, .. } = self;
+        drop(functions);
+        // Static relocations describe bytes that are no longer the whole truth.
+        for (index, section) in program.elf.sections.iter().enumerate() {
+            if matches!(section.kind, abi::SHT_RELA | abi::SHT_REL | abi::SHT_CREL) {
+                output.remove_section(index);
+            }
+        }
+        symbols::update(program, &map, section, &mut output);
+        if purpose != Purpose::Training {
+            probes::update(program.elf, &map, &mut output);
+            debug::update(program, &map, &mut output)?;
+        }
+        Ok(output)
+    }
+
+    fn add_unwind_tables(&mut self, runtime: &Code) -> Result<()> {
+        let (parts, base) = (self.parts(), self.output.next_address(4));
+        let (mut exception_tables, mut lsdas) = (Vec::new(), Vec::new());
+        for &(index, part, address) in &parts {
+            let function = &self.functions[index];
+            lsdas.push(function.handlers.as_ref().map_or(0, |_| base + exception_tables.len() as u64));
+            let Some(handlers) = &function.handlers else { continue };
+            let sites = function.parts[part].unwind.call_sites.iter().map(|site| CallSite {
+                code: address + u64::from(site.code.start)..address + u64::from(site.code.end),
+                pad: site.pad.map_or(0, |pad| self.resolve(pad, index)),
+                action: site.action,
+            });
+            handlers.push_table(&mut exception_tables, base, address, &sites.collect::<Vec<_>>())?;
+        }
+        if !exception_tables.is_empty() {
+            self.output.add_data(".relayout.except_table", 4, vec![exception_tables.into()]);
+        }
+
+        let mut table = FrameTable::new(&self.program.frames, self.output.next_address(8))?;
+        for (&(index, part, address), lsda) in parts.iter().zip(lsdas) {
+            let (function, part) = (&self.functions[index], &self.functions[index].parts[part]);
+            table.add(
+                function.cie,
+                address..address + u64::from(part.code.offset()),
+                lsda,
+                &part.unwind.instructions,
+            )?;
+        }
+        let cies = &self.program.frames.cies;
+        let plain =
+            self.functions.iter().map(|function| function.cie).find(|&cie| cies[cie as usize].personality.is_none());
+        if let Some(cie) = plain.filter(|_| !runtime.bytes.is_empty()) {
+            let rows = unwind::describe_routines(self.program, &cies[cie as usize], runtime);
+            table.add(cie, self.runtime..self.runtime + u64::from(runtime.offset()), 0, &rows)?;
+        }
+        let (records, index) = table.finish()?;
+        self.output.supersede(".eh_frame", ".relayout.old_eh_frame", 8, records);
+        self.output.supersede(".eh_frame_hdr", ".relayout.old_eh_frame_hdr", 4, index);
+        Ok(())
+    }
+
+    fn address_map(&self, overwritten: Vec<std::ops::Range<u64>>) -> AddressMap {
+        let original_build_id = self.program.elf.build_id().unwrap_or_default().to_vec();
+        let mut map = AddressMap { original_build_id, overwritten, ..AddressMap::default() };
+        for (index, number, address) in self.parts() {
+            let (function, first) = (&self.functions[index], map.spans.len());
+            let part = &function.parts[number];
+            map.spans.extend(part.spans.iter().map(|span| address_map::Span {
+                new: address + u64::from(span.offset),
+                old: span.old,
+                len: span.len,
+                kind: span.kind,
+            }));
+            map.parts.push(address_map::Part {
+                code: address..address + u64::from(part.code.offset()),
+                function: self.program.function(function.function).address,
+                is_entry: number == 0,
+                spans: first..map.spans.len(),
+            });
+        }
+        map
+    }
+
+    fn write_code(&mut self, mut runtime: Code) -> Result<()> {
+        let places = self.parts();
+        let take = |(index, part, address): (usize, usize, u64)| {
+            (std::mem::take(&mut self.functions[index].parts[part].code), address, index)
+        };
+        let mut parts: Vec<_> = places.into_iter().map(take).collect();
+        let ends: Vec<_> = parts.iter().skip(1).map(|part| part.1).chain([self.runtime]).collect();
+        let trap = self.program.isa.abi().trap;
+        parts.par_iter_mut().zip(ends).try_for_each(|((code, address, index), end)| {
+            self.fill(code, *address, *index)?;
+            code.fixups = Vec::new();
+            code.bytes.reserve_exact((end - *address) as usize - code.bytes.len());
+            code.bytes.resize((end - *address) as usize, trap);
+            anyhow::Ok(())
+        })?;
+        self.fill(&mut runtime, self.runtime, usize::MAX)?;
+        let before = vec![trap; (parts.first().map_or(self.runtime, |part| part.1) - self.start) as usize];
+        let pieces = [before].into_iter().chain(parts.into_iter().map(|part| part.0.bytes)).chain([runtime.bytes]);
+        self.output.fill_section(self.section, pieces.map(Cow::Owned).collect());
+        Ok(())
+    }
+}

@@ -1,0 +1,19 @@
+//! Turns planned function bodies into a finished output.
+//!
+//! 1. A [`Body`] lists a function's new code in order, with labels in place of addresses.
+//! 2. [`Body::assemble`] picks branch sizes and writes its unwind rows. Functions do this in parallel.
+//! 3. A [`Linker`] gives each part its address, fills in references, and redirects the old image.
+
+mod assemble;
+mod body;
+pub mod debug;
+mod link;
+mod probes;
+mod redirect;
+mod relax;
+mod symbols;
+mod unwind;
+
+pub use assemble::{Assembled, Door};
+pub use body::{Body, Destination, Label};
+pub use link::{Extras, Linker, Purpose};

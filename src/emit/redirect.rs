@@ -1,0 +1,162 @@
+//! The writes to the old image. Each sends control, or an address, to an equivalent place in new code, and each
+//! rests on a proof from `program`.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use smallvec::SmallVec;
+
+use super::assemble::Door;
+use super::link::Linker;
+use crate::arch::{Code, Decoded, Flow, Inst, Space, TableKind, Target};
+use crate::elf::{Patch, Symbol};
+use crate::program::{AddressHolder, Arrivals, BlockId, Cfg, OUTSIDE, Overwrite, Program};
+
+pub enum Redirect {
+    Jump { room: Overwrite, to: Target },
+    TableEntry { place: u64, table: u64, kind: TableKind, to: Target },
+}
+
+/// The redirects of one function. `way_in` gives the copy of a block, if it has one.
+pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
+    let mut redirects = SmallVec::new();
+    let mut free_from = 0..0;
+    for id in cfg.ids().filter(|&id| id == 0 || cfg.block(id).arrivals.has(Arrivals::HELD)) {
+        if let Some((to, room)) = way_in(Door::Foreign, id).zip(program.room_for_jump(cfg, id))
+            && !free_from.contains(&room.address)
+        {
+            free_from = room.address..room.end;
+            redirects.push(Redirect::Jump { room, to });
+        }
+    }
+    for (table, index) in cfg.tables.iter().zip(0..) {
+        let places = (table.address..).step_by(table.kind.entry_size() as usize);
+        for (&id, place) in table.entries.iter().zip(places).filter(|entry| *entry.0 != OUTSIDE) {
+            let may_move = table.kind == TableKind::Relative || program.may_move_label(cfg, id);
+            if let Some(to) = way_in(Door::Table(index), id).filter(|_| may_move) {
+                redirects.push(Redirect::TableEntry { place, table: table.address, kind: table.kind, to });
+            }
+        }
+    }
+    redirects
+}
+
+/// The changes to the old image, and the old instructions that jumps have damaged.
+pub struct Redirects {
+    pub patches: Vec<Patch>,
+    pub overwritten: Vec<Range<u64>>,
+}
+
+impl Linker<'_> {
+    pub(super) fn redirect(&self) -> Result<Redirects> {
+        let mut out = Redirects { patches: Vec::new(), overwritten: Vec::new() };
+        let mut lacks_jump = vec![false; self.program.functions.len()];
+        for (index, function) in self.functions.iter().enumerate() {
+            let entry = self.program.function(function.function).address;
+            let is_entry_jump =
+                |redirect: &Redirect| matches!(redirect, Redirect::Jump { to, .. } if *to == Space::Hot.at(0));
+            lacks_jump[function.function.0 as usize] = entry != 0 && !function.redirects.iter().any(is_entry_jump);
+            for redirect in &function.redirects {
+                self.apply(redirect, index, &mut out)?;
+            }
+        }
+        out.overwritten.sort_by_key(|range| range.start);
+        for index in (0..self.functions.len()).filter(|&index| self.moves_address(index)) {
+            self.move_address(index, &mut out)?;
+        }
+        self.redirect_calls(&lacks_jump, &mut out)?;
+        Ok(out)
+    }
+
+    fn apply(&self, redirect: &Redirect, function: usize, out: &mut Redirects) -> Result<()> {
+        match *redirect {
+            Redirect::Jump { ref room, to } => {
+                let (isa, mut code) = (self.program.isa, Code::default());
+                isa.branch(&mut code, None, isa.abi().jump_size as u8, to);
+                self.fill(&mut code, room.address, function)?;
+                out.patches.push(Patch::new(room.address, &code.bytes));
+                out.overwritten.push(room.address..room.end);
+            }
+            Redirect::TableEntry { place, table, kind: TableKind::Relative, to } => {
+                let distance = i32::try_from(self.resolve(to, function).wrapping_sub(table) as i64);
+                out.patches.extend(distance.map(|distance| Patch::new(place, &distance.to_le_bytes())));
+            }
+            Redirect::TableEntry { place, to, .. } => self.store_pointer(place, self.resolve(to, function), out),
+        }
+        Ok(())
+    }
+
+    /// Changes the word at `place`, and its relocation if it has one.
+    fn store_pointer(&self, place: u64, address: u64, out: &mut Redirects) {
+        let relocation = self.program.relocation_at(place);
+        let addend = relocation.map(|relocation| relocation.addend_place).filter(|&addend| addend != place);
+        // Some linkers leave the word zero, as the loader overwrites it anyway.
+        let is_filled = relocation.is_none_or(|relocation| self.program.elf.u64_at(place) == Some(relocation.addend));
+        let places = addend.into_iter().chain(is_filled.then_some(place));
+        out.patches.extend(places.map(|place| Patch::new(place, &address.to_le_bytes())));
+    }
+
+    /// Makes an old instruction name `address`, unless a jump has made it unreachable.
+    fn retarget(&self, inst: &Inst, address: u64, out: &mut Redirects) -> Result<()> {
+        let damage = out.overwritten.partition_point(|range| range.end <= inst.address);
+        if out.overwritten.get(damage).is_none_or(|range| range.start >= inst.end()) {
+            let mut code = Code::default();
+            self.program.isa.relocate(
+                &mut code,
+                inst,
+                self.program.bytes(inst.address..inst.end()),
+                Space::Fixed.at(address),
+            );
+            self.fill(&mut code, inst.address, 0)?;
+            out.patches.push(Patch::new(inst.address, &code.bytes));
+        }
+        Ok(())
+    }
+
+    fn move_address(&self, index: usize, out: &mut Redirects) -> Result<()> {
+        let (program, function) = (self.program, &self.functions[index]);
+        let address = self.entry_of(index);
+        for holder in program.address_holders(function.function).into_iter().flatten() {
+            match holder {
+                AddressHolder::Instruction(inst, _) => self.retarget(&inst, address, out)?,
+                AddressHolder::Relocation(index) => {
+                    self.store_pointer(program.relocations[index as usize].place, address, out);
+                }
+                AddressHolder::DynamicSymbol(number, symbol) => {
+                    let table = program
+                        .elf
+                        .symbol_table(object::elf::SHT_DYNSYM)
+                        .map_or(0, |at| program.elf.sections[at].address);
+                    let moved =
+                        Symbol { address, size: function.hot_size().into(), section: self.section as u16, ..symbol };
+                    out.patches.push(Patch::new(table + u64::from(number) * Symbol::SIZE, &moved.to_bytes()));
+                }
+                AddressHolder::Word(_) | AddressHolder::Immediate | AddressHolder::Other => {
+                    unreachable!("such a holder keeps the address where it is")
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Old code reaches a function whose entry had no room for a jump only if its calls are changed.
+    fn redirect_calls(&self, lacks_jump: &[bool], out: &mut Redirects) -> Result<()> {
+        let program = self.program;
+        let mut decoded = Decoded::default();
+        for call in program.direct_calls().filter(|call| lacks_jump[program.owner(call.callee).0 as usize]) {
+            let address = program.elf.image().start + u64::from(call.offset);
+            let end = program.region(call.caller).code.end.min(address + 15);
+            decoded.insts.clear();
+            decoded.hashes.clear();
+            program.isa.decode(program.bytes(address..end), address, &(0..0), &mut decoded);
+            if let Some(inst) = decoded.insts.first().filter(|inst| inst.flow == Flow::Call)
+                && let Some(index) = self.index_of(program.owner(call.callee))
+                && program.may_patch_operands(call.caller)
+                && !self.is_left_alone(program.owner(call.caller))
+            {
+                self.retarget(inst, self.entry_of(index), out)?;
+            }
+        }
+        Ok(())
+    }
+}
