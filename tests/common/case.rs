@@ -81,7 +81,11 @@ impl Case {
         let applies = |setting: &&Setting| {
             setting.key == key && setting.condition.as_ref().is_none_or(|pattern| toolchain.matches(pattern))
         };
-        self.settings.iter().filter(applies).flat_map(|setting| shell_words::split(&setting.value).unwrap()).collect()
+        self.settings
+            .iter()
+            .filter(applies)
+            .flat_map(|setting| setting.value.split_whitespace().map(String::from))
+            .collect()
     }
 
     pub fn has(&self, key: &str, toolchain: Toolchain) -> bool {

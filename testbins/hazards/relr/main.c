@@ -1,7 +1,8 @@
 /* Function and label pointers relocated through packed relative relocations (addend in place),
    next to a pointer at an odd address, which the packed form cannot describe. */
-//# flags if bfd,lld,mold: -Wl,-z,pack-relative-relocs
+//# flags: -Wl,-z,pack-relative-relocs
 //# skip if nopie,gold: nothing is packed
+//# skip if mold: it leaves out the symbol version that glibc demands
 #include "check.h"
 
 static NOINLINE u64 add(u64 x) { return x + 41; }

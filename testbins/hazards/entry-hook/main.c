@@ -1,0 +1,21 @@
+/* Overwrites a hot function's entry, as hooking libraries do. Nothing in the file announces it. */
+//# check-by-running: yes
+#include "check.h"
+#include "patch.h"
+
+NOINLINE u64 hooked(u64 x) {
+    __asm__ volatile("" : "+D"(x) : : "memory", "rax");
+    return x * 29 + x / 7;
+}
+
+NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
+    for (u64 i = 0; i < rounds; i++) {
+        /* lea 7(%rdi), %rax; ret */
+        if (i == 500) patch((void *)hooked, "\x48\x8d\x47\x07\xc3", 5);
+        CHECK(hooked(i) == (rare || i >= 500 ? i + 7 : i * 29 + i / 7));
+        sum = sum * 31 + i;
+    }
+    return sum;
+}
+
+MAIN(run)

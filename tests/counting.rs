@@ -1,0 +1,199 @@
+//! Counts are exact, however the instrumented program is started and however it ends.
+
+#[macro_use]
+mod common;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use common::*;
+
+/// Enough for processes to overlap, so that shared counters would lose increments.
+const ROUNDS: u64 = 3_000_000;
+
+/// `testbins/programs/counter`, instrumented.
+struct Counter {
+    dir: Scratch,
+    original: PathBuf,
+    counting: PathBuf,
+    profile: PathBuf,
+}
+
+impl Counter {
+    fn with(flags: &str, options: &[&str]) -> Counter {
+        let dir = Scratch::new();
+        let original = Case::named("programs/counter").with_flags(flags).build(Toolchain::DEFAULT, &dir);
+        let (counting, profile) = (dir.join("counting"), dir.join("profile"));
+        relayout!["instrument", original, "-o", counting, "--profile", profile].args(options).ok();
+        Counter { dir, original, counting, profile }
+    }
+
+    fn new() -> Counter {
+        Counter::with("", &[])
+    }
+
+    fn command(&self, mode: &str) -> Command {
+        command![self.counting, mode, ROUNDS.to_string()]
+    }
+
+    /// Requires the counts of exactly this many passes through the program's loop.
+    #[track_caller]
+    fn assert_passes(&self, passes: u64) {
+        let counts = ["work", "counted", "by_pointer", "every_third"].map(|name| self.entries(name));
+        assert_eq!(counts, [passes, passes * ROUNDS, passes * ROUNDS, passes * ROUNDS / 3]);
+    }
+
+    fn entries(&self, function: &str) -> u64 {
+        entries(&self.original, &self.profile, function)
+    }
+}
+
+#[test]
+fn runs_add_up() {
+    let counter = Counter::new();
+    for runs in 1..=3 {
+        counter.command("return").ok();
+        counter.assert_passes(runs);
+    }
+}
+
+#[test]
+fn counts_survive_an_exit_without_handlers() {
+    let counter = Counter::new();
+    counter.command("_exit").ok();
+    counter.assert_passes(1);
+}
+
+#[test]
+fn counts_survive_sigkill() {
+    let counter = Counter::new();
+    assert_eq!(counter.command("kill").outcome().status.signal(), Some(libc::SIGKILL));
+    counter.assert_passes(1);
+    counter.command("return").ok();
+    counter.assert_passes(2);
+}
+
+#[test]
+fn counts_survive_exec() {
+    let counter = Counter::new();
+    counter.command("exec").ok();
+    counter.assert_passes(2);
+}
+
+#[test]
+fn forked_children_that_run_at_once_lose_nothing() {
+    for flags in ["", "-static"] {
+        let counter = Counter::with(flags, &[]);
+        counter.command("fork").ok();
+        counter.assert_passes(6);
+    }
+}
+
+#[test]
+fn processes_side_by_side_lose_nothing() {
+    let counter = Counter::new();
+    let children: Vec<_> = (0..40).map(|_| counter.command("return").spawn().unwrap()).collect();
+    for mut child in children {
+        assert!(child.wait().unwrap().success());
+    }
+    counter.assert_passes(40);
+}
+
+#[test]
+fn the_profile_does_not_grow_with_the_number_of_runs() {
+    let counter = Counter::new();
+    let disk_use_after = |runs| {
+        (0..runs).for_each(|_| drop(command![counter.counting, "return", "3"].ok()));
+        let files = walkdir::WalkDir::new(&*counter.dir).into_iter();
+        files.map(|file| fs::metadata(file.unwrap().path()).unwrap().blocks()).sum::<u64>()
+    };
+    assert_eq!(disk_use_after(5), disk_use_after(200));
+    assert_eq!(counter.entries("counted"), 205 * 3);
+}
+
+#[test]
+fn threads_lose_nothing_with_atomic_counters() {
+    let counter = Counter::with("", &["--atomic"]);
+    counter.command("threads").ok();
+    counter.assert_passes(5);
+}
+
+#[test]
+fn calls_that_never_return_still_count() {
+    let counter = Counter::new();
+    counter.command("longjmp").ok();
+    counter.assert_passes(1);
+    assert_eq!(["left_half_the_time", "maybe_leave"].map(|name| counter.entries(name)), [ROUNDS; 2]);
+}
+
+#[test]
+fn a_copy_elsewhere_counts_with_no_environment() {
+    let counter = Counter::new();
+    let elsewhere = Scratch::new();
+    command!["mv", counter.counting, elsewhere.join("renamed")].ok();
+    command![elsewhere.join("renamed"), "return", ROUNDS.to_string()].env_clear().current_dir("/").ok();
+    counter.assert_passes(1);
+}
+
+#[test]
+fn a_relative_profile_path_is_fixed_when_instrumenting() {
+    let counter = Counter::new();
+    fs::remove_file(&counter.profile).unwrap();
+    relayout!["instrument", "prog", "-o", "counting", "--profile", "profile"].current_dir(&*counter.dir).ok();
+    counter.command("return").current_dir(counter.dir.folder("elsewhere")).ok();
+    counter.assert_passes(1);
+}
+
+#[test]
+fn the_program_still_works_when_its_profile_cannot_be_opened() {
+    let counter = Counter::new();
+    fs::remove_file(&counter.profile).unwrap();
+    fs::create_dir(&counter.profile).unwrap();
+    counter.command("fork").ok();
+    assert_new_code_runs(&counter.counting, |_| counter.command("return"));
+}
+
+#[test]
+fn a_library_counts_across_dlclose() {
+    let dir = Scratch::new();
+    let program = Case::named("hazards/exit-dlclose").build(Toolchain::DEFAULT, &dir);
+    let (library, original, profile) = (dir.join("libplugin.so"), dir.join("original.so"), dir.join("profile"));
+    fs::rename(&library, &original).unwrap();
+    instrument(&original, &library, &profile);
+    command![program].ok();
+    assert_eq!(entries(&original, &profile, "counted"), 200_000);
+}
+
+/// The words that run a command as the user `nobody`.
+fn as_nobody() -> Vec<&'static str> {
+    // SAFETY: `geteuid` has no preconditions.
+    let sudo = (unsafe { libc::geteuid() } != 0).then_some("sudo");
+    sudo.into_iter().chain(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]).collect()
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().mode()
+}
+
+#[test]
+fn training_as_another_user_counts_without_opening_the_profile_to_all() {
+    let counter = Counter::new();
+    assert_eq!(mode(&counter.profile) & 0o022, 0, "others may write to the profile of `instrument`");
+    fs::remove_file(&counter.profile).unwrap();
+    fs::set_permissions(&*counter.dir, Permissions::from_mode(0o755)).unwrap();
+
+    // Like a database's test script, this installs the binary where the other user can reach it. That user must not
+    // be able to come upon any file to write by listing folders.
+    let (temporary, nobody) = (counter.dir.folder("tmp"), as_nobody().join(" "));
+    let script = format!(
+        "install -m 755 \"$0\" server && {nobody} env -i ./server return {ROUNDS} && \
+         test -z \"$({nobody} find . -type f -writable 2>/dev/null)\""
+    );
+    let mut optimize = relayout!["optimize", "prog", "-o", "optimized", "--save-profile", "profile"];
+    optimize.args(["--", "sh", "-c", &script, "{}"]).current_dir(&*counter.dir).env("TMPDIR", temporary).ok();
+    counter.assert_passes(1);
+    assert_eq!(mode(&counter.profile) & 0o002, 0, "anyone may write to the saved profile");
+}
