@@ -28,7 +28,7 @@ const WALL_SECONDS: u32 = 900;
 
 /// The tool under test: `$RELAYOUT` if that is set, or else the one that Cargo built.
 pub fn relayout_path() -> PathBuf {
-    env::var_os("RELAYOUT").or_else(|| env::var_os("CARGO_BIN_EXE_relayout")).expect("run this through Cargo").into()
+    env::var_os("RELAYOUT").unwrap_or_else(|| env!("CARGO_BIN_EXE_relayout").into()).into()
 }
 
 /// How a command ended and what it printed.
