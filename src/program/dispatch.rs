@@ -72,7 +72,8 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     let mut tables = Vec::new();
     for (found, (known, len)) in found.into_iter().zip(claims) {
         let has_unknown_jumps = match found.kind {
-            TableKind::Relative => !relative_jumps.is_empty(),
+            // The sum may be formed on the way to a jump that several tables share.
+            TableKind::Relative => !relative_jumps.is_empty() || (known.is_empty() && has_pointer_jump),
             TableKind::Absolute => has_pointer_jump,
         };
         let (only_jump, len) = match known[..] {

@@ -175,6 +175,8 @@ pub fn habits(code: &[u8]) -> Habits {
         let changes_top = instruction.op0_kind() == OpKind::Memory
             && instruction.memory_base() == Register::RSP
             && instruction.memory_displacement64() == 0
+            // A locked addition of zero is a memory barrier.
+            && !instruction.has_lock_prefix()
             && matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Add | Mnemonic::Inc | Mnemonic::Xchg);
         habits.takes_return_address |= is_stack_untouched && (changes_top || instruction.mnemonic() == Mnemonic::Pop);
         is_stack_untouched &= !instruction.is_stack_instruction() && instruction.op0_register() != Register::RSP;

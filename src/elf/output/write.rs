@@ -175,6 +175,10 @@ impl<'a> Output<'a> {
     /// Returns the offset of the section headers.
     fn assign_offsets(&mut self, order: &[usize]) -> u64 {
         let mut end = self.new_offset(self.old_end());
+        // perf turns the addresses of zero-filled variables into file offsets too, and would name new code after them.
+        let with_zeros = self.elf.loads().iter().map(|load| self.new_offset(load.offset) + load.memory_size).max();
+        let is_affordable = |&padded: &u64| padded > end && padded - end <= (end / 8).max(1 << 20);
+        end = with_zeros.filter(is_affordable).unwrap_or(end);
         for segment in &mut self.new_segments {
             segment.offset = end.next_multiple_of(segment.align);
             end = segment.offset + segment.file_size;
