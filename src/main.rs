@@ -9,7 +9,7 @@ use relayout::elf::{Elf, MappedFile};
 use relayout::instrument::{Destination, instrument};
 use relayout::matching::Matching;
 use relayout::optimize::{Settings, optimize};
-use relayout::profile::{self, counters};
+use relayout::profile;
 use relayout::program::Program;
 
 #[derive(Parser)]
@@ -40,10 +40,7 @@ fn main() -> Result<()> {
         path => {
             let matching = match path {
                 None => Matching::assume_hot(&program),
-                Some(path) => {
-                    let profile = counters::read(&MappedFile::open(path)?)?.pop();
-                    Matching::new(&program, &profile.map_or_else(|| profile::read(path), Ok)?)
-                }
+                Some(path) => Matching::new(&program, &profile::read(path)?, None)?,
             };
             let optimized = optimize(&program, matching, &Settings::default())?;
             let summary = optimized.summary;

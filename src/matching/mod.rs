@@ -1,10 +1,14 @@
 //! Puts a profile's counts onto a program's functions and blocks.
 
+mod report;
+
+use anyhow::Result;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::profile::{EdgeProfile, Profile};
+use crate::profile::{EdgeProfile, Format, Profile};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Program};
+pub use report::{Report, Stage, StageShare, Unmatched};
 
 /// A call or tail call, direct or not, of a function of this binary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +50,7 @@ pub struct Matching {
     pub pinned: Vec<PinnedHot>,
     /// The share of the profile's executed instructions that found their code, from 0 to 1.
     pub share_matched: f64,
+    pub report: Report,
 }
 
 impl Annotated {
@@ -72,14 +77,16 @@ impl Matching {
         }))
     }
 
-    pub fn new(program: &Program, profile: &Profile) -> Self {
+    /// Fails if nothing matches. `profiled` is the binary that the profile was taken on, if it is another one; it
+    /// may be an optimized binary.
+    pub fn new(program: &Program, profile: &Profile, _profiled: Option<&Program>) -> Result<Self> {
         let ids: Vec<_> =
             profile.functions.iter().map(|function| program.function_at(function.identity.address)).collect();
         let by_id: FxHashMap<_, _> =
             ids.iter().zip(&profile.functions).filter_map(|(id, counts)| Some(((*id)?, counts))).collect();
         let mut found: Vec<_> = by_id.into_iter().collect();
         found.sort_by_key(|found| found.0);
-        Self::collect(found.into_par_iter().filter_map(|(id, counts)| {
+        Ok(Self::collect(found.into_par_iter().filter_map(|(id, counts)| {
             let cfg = match program.cfg(id) {
                 Ok(cfg) => cfg,
                 Err(pin) => return Some(Err(pinned(program, id, pin, counts.entries))),
@@ -103,13 +110,18 @@ impl Matching {
                 calls: calls.collect(),
                 cfg,
             }))
-        }))
+        })))
+    }
+
+    /// The counts as a tidy profile that `format` can hold.
+    pub fn export(&self, _program: &Program, format: Format) -> Result<Profile> {
+        anyhow::bail!("counts cannot be turned into {format} yet")
     }
 
     fn collect(results: impl ParallelIterator<Item = Result<Annotated, PinnedHot>>) -> Self {
         let (functions, pinned) =
             results.partition_map(|result| result.map_or_else(rayon::iter::Either::Right, rayon::iter::Either::Left));
-        Self { functions, pinned, share_matched: 1.0 }
+        Self { functions, pinned, share_matched: 1.0, report: Report::default() }
     }
 }
 

@@ -53,11 +53,18 @@ pub(super) fn is_fdata(bytes: &[u8]) -> bool {
     first_line(bytes).is_some_and(|(_, line)| fdata::recognises(line))
 }
 
+fn parse_counters(bytes: &[u8]) -> Result<Profile> {
+    let mut sum = Profile::default();
+    counters::read(bytes)?.into_iter().for_each(|profile| sum.append(profile));
+    Ok(sum)
+}
+
 type Parser = fn(&[u8]) -> Result<Profile>;
 
 fn parser_for(bytes: &[u8]) -> Result<Parser> {
     Ok(match bytes {
         _ if bytes.starts_with(native::MAGIC) => native::parse,
+        _ if counters::is_counter_file(bytes) => parse_counters,
         _ if bytes.starts_with(perf::MAGIC) => perf::parse,
         _ if gcov::recognises(bytes) => gcov::parse,
         _ if llvm_samples::is_binary(bytes) => {
