@@ -1,6 +1,7 @@
 //! A post-link optimizer for Linux ELF binaries.
 
 pub mod arch;
+pub mod compare;
 pub mod elf;
 pub mod emit;
 pub mod instrument;

@@ -1,0 +1,4 @@
+//! Before and after: figures, timing and the report.
+
+mod statistics;
+pub mod timing;
