@@ -5,9 +5,12 @@ pub mod compare;
 pub mod elf;
 pub mod emit;
 pub mod instrument;
+pub mod job;
 pub mod layout;
 pub mod matching;
 pub mod names;
 pub mod optimize;
 pub mod profile;
 pub mod program;
+
+pub use job::*;

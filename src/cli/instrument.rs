@@ -1,0 +1,54 @@
+//! `relayout instrument`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use relayout::Instrument;
+
+use super::Console;
+use super::options::Skips;
+use super::text::{HumanCount, count, row};
+
+const EXAMPLES: &str = "\
+Examples:
+  relayout instrument ./app -o app.counting --profile app.profile
+  ./app.counting --bench input.txt
+  relayout optimize ./app -o app.fast -p app.profile";
+
+/// Make a copy of a binary that counts what it runs
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// An executable or a shared library
+    binary: PathBuf,
+    /// Where to write the copy
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// The file that every run of the copy adds its counts to
+    #[arg(short, long, value_name = "FILE")]
+    profile: PathBuf,
+    /// Lose no counts when threads run the same code; several times slower
+    #[arg(long)]
+    atomic: bool,
+    #[command(flatten)]
+    skip: Skips,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+    let mut job = Instrument::new(arguments.binary, arguments.output, arguments.profile);
+    job.atomic = arguments.atomic;
+    job.skip = arguments.skip.patterns.into();
+    let summary = job.run(&console.monitor)?;
+    console.summarize(&summary, arguments.json, |out| {
+        writeln!(out, "Wrote {}; every run adds to {}", job.output.display(), job.profile.display())?;
+        let functions = format!("{} of {}", count(summary.functions_instrumented), count(summary.functions));
+        row(out, "functions counted", functions)?;
+        row(out, "counters", HumanCount(summary.counters))
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
