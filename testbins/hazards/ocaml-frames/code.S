@@ -1,5 +1,7 @@
 /* OCaml lists each return address, with the frame's size and live slots, in a table for each module. */
 //# sources: programs/collector
+//# flags: -Dmanaged=camlMain__work_81
+//# stays: camlMain__work_81
 #include "managed.h"
 
 	.data

@@ -1,4 +1,5 @@
 /* A cryptographic module that is hashed at start-up, between the symbols that BoringSSL's FIPS build uses. */
+//# refused: FIPS
 #include "asm.h"
 
 	.globl BORINGSSL_bcm_text_start, BORINGSSL_bcm_text_end
@@ -16,3 +17,8 @@ function scramble_twice
 	jmp scramble
 endfunction scramble_twice
 BORINGSSL_bcm_text_end:
+
+	.section .rodata
+	.globl BORINGSSL_bcm_text_hash
+BORINGSSL_bcm_text_hash:
+	.fill 32, 1, 0

@@ -1,14 +1,15 @@
-/* `asm goto` with a no-op that the program later turns into a jump, from a table of its own. */
+/* `asm goto` with a no-op that the program later turns into a jump, from a table in the style of Linux. */
+//# stays: keyed
 #include "check.h"
 #include "patch.h"
 
 struct Key { int site, target; };
-extern const struct Key __start_keys[], __stop_keys[];
+extern const struct Key __start___jump_table[], __stop___jump_table[];
 
 NOINLINE u64 keyed(u64 x) {
     x = x * 29 + x / 7;
     __asm__ goto("1: .byte 0x0f, 0x1f, 0x44, 0, 0\n"
-                 ".pushsection keys, \"aR\"; .long 1b - ., %l0 - .; .popsection" : : : : enabled);
+                 ".pushsection __jump_table, \"aR\"; .long 1b - ., %l0 - .; .popsection" : : : : enabled);
     return x;
 enabled:
     return x + 1000;
@@ -21,7 +22,7 @@ static void enable(const struct Key *key) {
 }
 
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
-    for (const struct Key *key = __start_keys; rare && key < __stop_keys; key++) enable(key);
+    for (const struct Key *key = __start___jump_table; rare && key < __stop___jump_table; key++) enable(key);
     for (u64 i = 0; i < rounds; i++) sum = keyed(sum + i);
     return sum;
 }
