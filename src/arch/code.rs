@@ -1,7 +1,7 @@
 //! Machine code whose addresses are not known yet.
 
 /// What a [`Target`]'s value counts from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Space {
     /// Exactly this old address.
     Fixed,
@@ -17,6 +17,8 @@ pub enum Space {
     Runtime,
     /// An offset in the added read-only data.
     Constants,
+    /// An offset in the function's mirrors of jump tables.
+    Mirrors,
     /// An offset in the added writable data.
     Variables,
 }
@@ -67,6 +69,13 @@ impl Code {
 
     pub fn put(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Appends code that leaves the stack pointer alone.
+    pub fn append(&mut self, other: &Code) {
+        let start = self.offset();
+        self.fixups.extend(other.fixups.iter().map(|&fixup| Fixup { offset: start + fixup.offset, ..fixup }));
+        self.put(&other.bytes);
     }
 
     /// Makes the field that starts `back` bytes before the end name `target`.

@@ -4,7 +4,9 @@
 //! Everything else is copied as bytes. Calls on the trait work on whole stretches of code, so the dynamic
 //! dispatch costs nothing that can be measured.
 
+pub mod aarch64;
 mod code;
+mod reach;
 pub mod routine;
 pub mod x86;
 
@@ -14,11 +16,13 @@ use anyhow::{Result, bail};
 use object::elf as abi;
 
 pub use code::{Code, Field, Fixup, Space, Target};
+pub use reach::{Scratch, Switch, Veneers};
 
 pub fn for_machine(machine: abi::Machine) -> Result<&'static dyn Isa> {
     match machine {
         abi::EM_X86_64 => Ok(&x86::X86),
-        _ => bail!("built for another architecture (ELF machine {}); only x86-64 is supported", machine.0),
+        abi::EM_AARCH64 => Ok(&aarch64::AArch64),
+        _ => bail!("built for another architecture (ELF machine {}); only x86-64 and AArch64 are supported", machine.0),
     }
 }
 
@@ -65,11 +69,24 @@ pub enum Reference {
     Address,
     /// Reads or writes there.
     Memory,
+    /// Puts the start of a page in a register, for other instructions to add to.
+    Page,
+    /// Stands for all the instructions of a switch that has a mirror; `form` is the index of its table.
+    Dispatch,
+}
+
+/// What a mapping symbol says about the bytes from its address on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mapping {
+    Code,
+    Data,
 }
 
 /// A set of condition flags, in groups that the instruction set chooses.
 pub type Flags = u8;
 pub const ALL_FLAGS: Flags = 0b11;
+/// Tracked like a flag: an exclusive load sets it, the matching store needs it, and any store between may clear it.
+pub const RESERVATION: Flags = 0b100;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Inst {
@@ -139,6 +156,7 @@ pub struct Scanned {
     /// A call counts as reading the flags that are read after it.
     pub insts: Vec<Inst>,
     pub constants: Vec<Constant>,
+    pub switches: Vec<Switch>,
     /// A bit for each byte that starts an instruction, from the code's address rounded down to 64.
     pub starts: Vec<u64>,
     /// Whether control can run off the end.
@@ -167,6 +185,8 @@ pub enum TableKind {
     Absolute,
     /// 32-bit distances from the start of the table.
     Relative,
+    /// The table of a [`Switch`], with the size of an entry.
+    Offsets(u8),
 }
 
 impl TableKind {
@@ -174,6 +194,7 @@ impl TableKind {
         match self {
             Self::Absolute => 8,
             Self::Relative => 4,
+            Self::Offsets(size) => size.into(),
         }
     }
 }
@@ -207,6 +228,14 @@ pub struct Abi {
     pub instruction_align: u32,
     /// `O_NOFOLLOW`, which Linux numbers differently from one machine to the next.
     pub open_no_follow: i64,
+    /// The flags that added code may disturb.
+    pub tracked_flags: Flags,
+    /// The size of a [`Reference::Page`]. With such references, no scan can be sure of every address that code names.
+    pub reference_page: Option<u64>,
+    /// The DWARF register that the added routines return through, unless they return as functions do.
+    pub routine_return_register: Option<u8>,
+    /// Whether [`Isa::is_misplaced`] and [`Isa::must_not_follow`] are worth asking.
+    pub has_errata: bool,
 }
 
 pub trait Isa: Sync {
@@ -229,18 +258,40 @@ pub trait Isa: Sync {
     /// `code` runs straight into the indirect jump that it ends with.
     fn dispatch(&self, code: &[u8], address: u64) -> Dispatch;
 
+    /// If the switch in the function `code` can go through a mirror: where the instructions start that
+    /// [`Isa::dispatch_by_mirror`] replaces, and the values of entries that the mirror has to cover, 0 among them.
+    fn mirror_plan(&self, _code: &[u8], _address: u64, _: &Switch, _targets: &[u64]) -> Option<(u64, Range<i64>)> {
+        None
+    }
+
+    /// Appends what replaces those instructions. `mirror` is the word for an entry of 0.
+    fn dispatch_by_mirror(&self, _: &mut Code, _code: &[u8], _address: u64, _entries: Range<i64>, _mirror: Target) {
+        unreachable!("no mirror was planned")
+    }
+
     /// If `code` starts with a linker's stub that jumps through a slot: the slot, and whether the stub does nothing else.
     fn stub_slot(&self, code: &[u8], address: u64) -> Option<(u64, bool)>;
 
     /// The length of the instruction at the start of `code` that marks a legal target of indirect transfers, or 0.
     fn landing_marker(&self, code: &[u8]) -> usize;
 
+    /// If the marker at the start of `code` does more than mark, and so must run only once: what undoes that.
+    fn undo_marker(&self, _code: &[u8]) -> &'static [u8] {
+        &[]
+    }
+
+    /// What a symbol of this name says, if it is there to tell code from data.
+    fn mapping(&self, _name: &[u8]) -> Option<Mapping> {
+        None
+    }
+
     fn is_padding(&self, code: &[u8]) -> bool;
 
     /// The first instruction of `code` as text, and its length.
     fn disassemble(&self, code: &[u8], address: u64) -> (String, usize);
 
-    /// Appends a copy of `inst` whose pc-relative operand names `target`.
+    /// Appends a copy of `inst` whose pc-relative operand names `target`. It is longer if the original form
+    /// cannot reach far.
     fn relocate(&self, out: &mut Code, inst: &Inst, bytes: &[u8], target: Target);
 
     /// The size of the shortest jump or branch that reaches `distance` bytes from its own start; with no distance,
@@ -261,6 +312,21 @@ pub trait Isa: Sync {
 
     /// Makes the field at the start of `bytes`, loaded at `place`, name `address`. False if it is out of reach.
     fn fill(&self, field: Field, bytes: &mut [u8], place: u64, address: u64) -> bool;
+
+    /// For instruction sets whose jumps do not reach across every binary that we accept.
+    fn veneers(&self) -> Option<&'static dyn Veneers> {
+        None
+    }
+
+    /// Whether some processor would run `code` wrongly at this address.
+    fn is_misplaced(&self, _code: &[u8], _address: u64) -> bool {
+        false
+    }
+
+    /// Whether some processor would run `code` wrongly right after `before`, with no padding between.
+    fn must_not_follow(&self, _before: &[u8], _code: &[u8]) -> bool {
+        false
+    }
 
     /// Appends code that adds one to the 64-bit `counter`.
     fn count(&self, out: &mut Code, counter: Target, live: Flags, is_atomic: bool);

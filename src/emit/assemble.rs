@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::body::{Body, Destination, Item, Label};
+use super::mirrors::MirrorTable;
 use super::redirect::Redirect;
 use super::relax::{Relaxed, Size, detour};
 use super::unwind::{self, PartUnwind};
@@ -54,6 +55,7 @@ pub struct Assembled {
     /// The old addresses that other functions go to, each with its copy.
     pub(super) entrances: SmallVec<[(u64, Target); 1]>,
     pub(super) redirects: SmallVec<[Redirect; 1]>,
+    pub(super) mirrors: Box<[MirrorTable]>,
 }
 
 impl Assembled {
@@ -95,6 +97,7 @@ impl Body<'_> {
         let way_in = |kind, block| relaxed.labels[door(kind, block).0 as usize];
         let pad =
             |old: u64| cfg.block_at(old).and_then(|block| way_in(Door::Foreign, block)).unwrap_or(Space::Fixed.at(old));
+        super::veneers::ensure_reach(program, cfg, &parts)?;
         let describer = unwind::Describer::new(program, cfg)?;
         for part in &mut parts {
             part.unwind = describer.describe(&part.spans, pad)?;
@@ -110,6 +113,7 @@ impl Body<'_> {
             handlers: cfg.handlers.clone(),
             entrances: entered.filter_map(|id| Some((cfg.block(id).address, way_in(Door::Direct, id)?))).collect(),
             redirects: super::redirect::plan(program, cfg, way_in),
+            mirrors: self.mirrors(way_in),
         };
         Ok((assembled, relaxed.labels))
     }

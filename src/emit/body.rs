@@ -61,13 +61,15 @@ pub struct Body<'p> {
     pub(super) items: Vec<Item>,
     /// The old address that each label stands for.
     pub(super) origins: Vec<u64>,
+    /// The index of each table that has got a mirror, and the mirror's offset.
+    pub(super) mirrored: Vec<(u32, u64)>,
 }
 
 impl<'p> Body<'p> {
     pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
         let origins = cfg.blocks.iter().map(|block| block.address).collect();
         let code = Code { bytes: Vec::with_capacity(program.function(cfg.function).size as usize), ..Code::default() };
-        Self { program, cfg, code, items: Vec::with_capacity(4 * cfg.blocks.len()), origins }
+        Self { program, cfg, code, items: Vec::with_capacity(4 * cfg.blocks.len()), origins, mirrored: Vec::new() }
     }
 
     /// A new label, for a place where the program is about to do what `old` does.
@@ -120,22 +122,47 @@ impl<'p> Body<'p> {
 
     /// Copies old instructions, of which `sites` are the calls and those with a pc-relative operand.
     pub fn copy(&mut self, old: Range<u64>, sites: &[Inst]) {
-        let (start, bytes) = (self.code.offset(), self.program.bytes(old.clone()));
-        let mut done = 0;
+        let bytes = self.program.bytes(old.clone());
+        if self.program.isa.abi().has_errata {
+            self.keep_apart(old.start, bytes);
+        }
+        let (mut start, mut origin, mut done) = (self.code.offset(), old.start, 0);
         for site in sites {
             let target = match (site.flow, site.reference) {
                 (Flow::Call, _) => Space::Code.at(site.target),
                 (_, Reference::Address) => Space::Function.at(site.target),
-                (_, Reference::Memory) => Space::Fixed.at(site.target),
+                (_, Reference::Memory | Reference::Page | Reference::Dispatch) => Space::Fixed.at(site.target),
                 (_, Reference::None) => continue,
             };
             let at = (site.address - old.start) as usize;
             self.code.put(&bytes[done..at]);
             done = at + usize::from(site.len);
-            self.program.isa.relocate(&mut self.code, site, &bytes[at..done], target);
+            let offset = self.code.offset();
+            match site.reference {
+                Reference::Dispatch => self.write_dispatch(site, &bytes[at..done]),
+                _ => self.program.isa.relocate(&mut self.code, site, &bytes[at..done], target),
+            }
+            if self.code.offset() - offset != site.len.into() {
+                self.items.extend((start < offset).then_some(Item::Bytes {
+                    code: start..offset,
+                    old: origin,
+                    kind: SpanKind::Copy,
+                }));
+                self.push_bytes(offset, site.address, SpanKind::Recoded);
+                (start, origin) = (self.code.offset(), site.end());
+            }
         }
         self.code.put(&bytes[done..]);
-        self.push_bytes(start, old.start, SpanKind::Copy);
+        self.push_bytes(start, origin, SpanKind::Copy);
+    }
+
+    /// Adds padding if the old instructions `code` must not run straight after what was written last.
+    fn keep_apart(&mut self, old: u64, code: &[u8]) {
+        let isa = self.program.isa;
+        let last = || self.items.iter().rfind(|item| matches!(item, Item::Bytes { .. } | Item::Branch { .. }));
+        if isa.must_not_follow(&self.code.bytes, code) && matches!(last(), Some(Item::Bytes { .. })) {
+            self.add(old, |code| isa.pad(code, isa.abi().instruction_align as usize));
+        }
     }
 
     /// Appends code that does what the instruction at `old` does.

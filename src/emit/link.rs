@@ -2,18 +2,19 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use object::elf as abi;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::assemble::Assembled;
+use super::assemble::{Assembled, Part};
 use super::unwind::{self, FrameTable};
-use super::{debug, probes, symbols};
-use crate::arch::{Code, Space, Target};
+use super::veneers::{self, Group};
+use super::{debug, mirrors, probes, symbols};
+use crate::arch::{Code, Mapping, Space, Target};
 use crate::elf::address_map::{self, AddressMap};
 use crate::elf::lsda::CallSite;
-use crate::elf::{NEW_CODE_SECTION, Output, Section};
+use crate::elf::{NEW_CODE_SECTION, Output, Section, Symbol};
 use crate::program::{FunctionId, Pin, Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,7 @@ pub struct Extras<'a> {
 struct Placement {
     hot: u64,
     cold: u64,
+    mirrors: u64,
     moves_address: bool,
 }
 
@@ -45,6 +47,7 @@ pub struct Linker<'a> {
     pub(super) functions: Vec<Assembled>,
     /// The output's index of the section with the new code.
     pub(super) section: usize,
+    pub(super) groups: Vec<Group>,
     purpose: Purpose,
     output: Output<'a>,
     placements: Vec<Placement>,
@@ -80,18 +83,26 @@ impl<'a> Linker<'a> {
         let align = functions.iter().map(|function| u64::from(function.parts[0].align)).max().unwrap_or(0);
         let start = output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_X.0), align);
         let mut next = start;
-        for index in 0..2 {
-            for (function, placement) in functions.iter().zip(&mut placements) {
-                let Some(part) = function.parts.get(index) else { continue };
-                // A cold part's symbol starts on a trap before it, where a breakpoint on the function is never hit.
-                let address = (next + index as u64).next_multiple_of(part.align.into());
-                *[&mut placement.hot, &mut placement.cold][index] = address;
-                next = address + u64::from(part.code.offset());
+        let mut groups = veneers::groups(program, &functions, start);
+        for group in &mut groups {
+            for index in 0..2 {
+                for (function, placement) in
+                    functions.iter().zip(&mut placements).take(group.functions.end).skip(group.functions.start)
+                {
+                    let Some(part) = function.parts.get(index) else { continue };
+                    // A cold part's symbol starts on a trap before it, where a breakpoint on the function is never hit.
+                    let address = first_place(program, function, part, next + index as u64)?;
+                    *[&mut placement.hot, &mut placement.cold][index] = address;
+                    next = address + u64::from(part.code.offset());
+                }
             }
+            group.island = next;
+            next += u64::from(group.code.offset());
         }
         let mut linker = Self {
             program,
             section: elf.sections.len(),
+            groups,
             purpose,
             output,
             placements,
@@ -142,6 +153,7 @@ impl<'a> Linker<'a> {
             Space::Cold => self.placements[index].cold + value,
             Space::Runtime => self.runtime + value,
             Space::Constants => self.constants + value,
+            Space::Mirrors => self.placements[index].mirrors + value,
             Space::Variables => self.variables + self.functions.get(index).map_or(0, |own| own.variables) + value,
         }
     }
@@ -149,8 +161,10 @@ impl<'a> Linker<'a> {
     pub(super) fn fill(&self, code: &mut Code, address: u64, index: usize) -> Result<()> {
         for fixup in &code.fixups {
             let (place, target) = (address + u64::from(fixup.offset), self.resolve(fixup.target(), index));
+            let mut fill =
+                |target| self.program.isa.fill(fixup.field, &mut code.bytes[fixup.offset as usize..], place, target);
             ensure!(
-                self.program.isa.fill(fixup.field, &mut code.bytes[fixup.offset as usize..], place, target),
+                fill(target) || self.veneer(fixup.target(), index).is_some_and(fill),
                 "new code at {place:#x} cannot reach {target:#x}; the program and its zero-filled data span too much"
             );
         }
@@ -161,7 +175,10 @@ impl<'a> Linker<'a> {
     fn parts(&self) -> Vec<(usize, usize, u64)> {
         let placed = self.placements.iter().enumerate();
         let hot = placed.clone().map(|(index, placement)| (index, 0, placement.hot));
-        hot.chain(placed.filter(|part| part.1.cold != 0).map(|(index, placement)| (index, 1, placement.cold))).collect()
+        let cold = placed.filter(|part| part.1.cold != 0).map(|(index, placement)| (index, 1, placement.cold));
+        let mut parts: Vec<_> = hot.chain(cold).collect();
+        parts.sort_by_key(|part| part.2);
+        parts
     }
 
     fn reserve_code(&mut self, runtime_size: u64) {
@@ -196,6 +213,7 @@ impl<'a> Linker<'a> {
         if !extras.constants.is_empty() {
             self.constants = self.output.add_data(".relayout.constants", 8, std::mem::take(&mut extras.constants));
         }
+        self.add_mirrors();
         self.add_unwind_tables(&extras.runtime)?;
         let redirects = self.redirect()?;
         self.output.patch(redirects.patches);
@@ -214,11 +232,23 @@ impl<'a> Linker<'a> {
             }
         }
         symbols::update(program, &map, section, &mut output);
+        mark_as_code(program, section, &mut output);
         if purpose != Purpose::Training {
             probes::update(program.elf, &map, &mut output);
             debug::update(program, &map, &mut output)?;
         }
         Ok(output)
+    }
+
+    fn add_mirrors(&mut self) {
+        let mut pieces = Vec::new();
+        for (index, address, bytes) in self.write_mirrors(self.output.next_address(4)) {
+            self.placements[index].mirrors = address;
+            pieces.push(Cow::Owned(bytes));
+        }
+        if !pieces.is_empty() {
+            self.output.add_data(mirrors::SECTION, 4, pieces);
+        }
     }
 
     fn add_unwind_tables(&mut self, runtime: &Code) -> Result<()> {
@@ -252,9 +282,12 @@ impl<'a> Linker<'a> {
         let cies = &self.program.frames.cies;
         let plain =
             self.functions.iter().map(|function| function.cie).find(|&cie| cies[cie as usize].personality.is_none());
-        if let Some(cie) = plain.filter(|_| !runtime.bytes.is_empty()) {
-            let rows = unwind::describe_routines(self.program, &cies[cie as usize], runtime);
-            table.add(cie, self.runtime..self.runtime + u64::from(runtime.offset()), 0, &rows)?;
+        if !runtime.bytes.is_empty() {
+            let own = self.program.isa.abi().routine_return_register.map(|register| table.add_cie(register));
+            if let Some(cie) = own.as_ref().or(plain.map(|cie| &cies[cie as usize])) {
+                let rows = unwind::describe_routines(self.program, cie, runtime);
+                table.add_under(cie, self.runtime..self.runtime + u64::from(runtime.offset()), 0, &rows)?;
+            }
         }
         let (records, index) = table.finish()?;
         self.output.supersede(".eh_frame", ".relayout.old_eh_frame", 8, records);
@@ -290,6 +323,9 @@ impl<'a> Linker<'a> {
             (std::mem::take(&mut self.functions[index].parts[part].code), address, index)
         };
         let mut parts: Vec<_> = places.into_iter().map(take).collect();
+        let islands = self.groups.iter_mut().filter(|group| !group.code.bytes.is_empty());
+        parts.extend(islands.map(|group| (std::mem::take(&mut group.code), group.island, usize::MAX)));
+        parts.sort_by_key(|part| part.1);
         let ends: Vec<_> = parts.iter().skip(1).map(|part| part.1).chain([self.runtime]).collect();
         let trap = self.program.isa.abi().trap;
         parts.par_iter_mut().zip(ends).try_for_each(|((code, address, index), end)| {
@@ -304,5 +340,28 @@ impl<'a> Linker<'a> {
         let pieces = [before].into_iter().chain(parts.into_iter().map(|part| part.0.bytes)).chain([runtime.bytes]);
         self.output.fill_section(self.section, pieces.map(Cow::Owned).collect());
         Ok(())
+    }
+}
+
+/// The lowest address from `from` on that suits the part.
+fn first_place(program: &Program, function: &Assembled, part: &Part, from: u64) -> Result<u64> {
+    let (isa, align) = (program.isa, u64::from(part.align));
+    let first = from.next_multiple_of(align);
+    let mut places = (first..first + isa.abi().page_size).step_by(align as usize);
+    places.find(|&address| !isa.is_misplaced(&part.code.bytes, address)).with_context(|| {
+        let name = program.function(function.function).label();
+        format!("wherever it is put, {name} would meet an erratum of the processor; leave it out with --skip")
+    })
+}
+
+/// Gives the new code a mapping symbol, if the old has one to take the name from.
+fn mark_as_code(program: &Program, section: usize, output: &mut Output) {
+    let elf = program.elf;
+    let Some(table) = elf.symbol_table(abi::SHT_SYMTAB).map(|index| &elf.sections[index]) else { return };
+    let mut untyped = elf.symbols(table).filter(|symbol| symbol.kind() == abi::STT_NOTYPE && symbol.is_local());
+    if let Some(mark) =
+        untyped.find(|symbol| program.isa.mapping(elf.symbol_name(table, symbol)) == Some(Mapping::Code))
+    {
+        output.symbols.push(Symbol { section: section as u16, address: output.section(section).address, ..mark });
     }
 }

@@ -8,11 +8,13 @@ mod assemble;
 mod body;
 pub mod debug;
 mod link;
+mod mirrors;
 mod probes;
 mod redirect;
 mod relax;
 mod symbols;
 mod unwind;
+mod veneers;
 
 pub use assemble::{Assembled, Door};
 pub use body::{Body, Destination, Label};

@@ -8,28 +8,56 @@ use smallvec::SmallVec;
 
 use super::assemble::Door;
 use super::link::Linker;
-use crate::arch::{Code, Decoded, Flow, Inst, Space, TableKind, Target};
+use crate::arch::{Code, Decoded, Flow, Inst, Scratch, Space, TableKind, Target};
 use crate::elf::{Patch, Symbol};
-use crate::program::{AddressHolder, Arrivals, BlockId, Cfg, OUTSIDE, Overwrite, Program};
+use crate::program::{AddressHolder, Arrivals, BlockId, Cfg, OUTSIDE, Overwrite, Program, Table};
 
 pub enum Redirect {
-    Jump { room: Overwrite, to: Target },
-    TableEntry { place: u64, table: u64, kind: TableKind, to: Target },
+    /// `far` is what takes its place if it does not reach.
+    Jump {
+        room: Overwrite,
+        to: Target,
+        is_entry: bool,
+        far: Option<Box<FarJump>>,
+    },
+    TableEntry {
+        place: u64,
+        table: u64,
+        kind: TableKind,
+        to: Target,
+    },
+}
+
+pub struct FarJump {
+    room: Overwrite,
+    scratch: Scratch,
 }
 
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
 pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
     let mut free_from = 0..0;
-    for id in cfg.ids().filter(|&id| id == 0 || cfg.block(id).arrivals.has(Arrivals::HELD)) {
-        if let Some((to, room)) = way_in(Door::Foreign, id).zip(program.room_for_jump(cfg, id))
+    // A table of offsets keeps its entries, so old code comes back to the new through their targets.
+    let keeps_entries = |table: &Table| matches!(table.kind, TableKind::Offsets(_));
+    let mut labels: Vec<_> = cfg.tables.iter().filter(|table| keeps_entries(table)).flat_map(|t| &t.targets).collect();
+    labels.sort_unstable();
+    let is_held = |id| cfg.block(id).arrivals.has(Arrivals::HELD) || labels.binary_search(&&id).is_ok();
+    for id in cfg.ids().filter(|&id| id == 0 || is_held(id)) {
+        if let Some((mut to, room)) =
+            way_in(Door::Foreign, id).zip(program.room_for_jump(cfg, id, program.isa.abi().jump_size))
             && !free_from.contains(&room.address)
         {
+            // The copy starts with the marker too, which must not run twice if it signs the return address.
+            let marker = cfg.block(id).address..room.address;
+            if !program.isa.undo_marker(program.bytes(marker.clone())).is_empty() {
+                to.value += marker.end - marker.start;
+            }
             free_from = room.address..room.end;
-            redirects.push(Redirect::Jump { room, to });
+            let far = if id == 0 { far_jump(program, cfg) } else { None };
+            redirects.push(Redirect::Jump { room, to, is_entry: id == 0, far });
         }
     }
-    for (table, index) in cfg.tables.iter().zip(0..) {
+    for (table, index) in cfg.tables.iter().zip(0..).filter(|table| !keeps_entries(table.0)) {
         let places = (table.address..).step_by(table.kind.entry_size() as usize);
         for (&id, place) in table.entries.iter().zip(places).filter(|entry| *entry.0 != OUTSIDE) {
             let may_move = table.kind == TableKind::Relative || program.may_move_label(cfg, id);
@@ -39,6 +67,12 @@ pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Opti
         }
     }
     redirects
+}
+
+fn far_jump(program: &Program, cfg: &Cfg) -> Option<Box<FarJump>> {
+    let veneers = program.possible_veneers()?;
+    let room = program.room_for_jump(cfg, 0, veneers.size())?;
+    Some(Box::new(FarJump { scratch: program.scratch_at(veneers, room.address)?, room }))
 }
 
 /// The changes to the old image, and the old instructions that jumps have damaged.
@@ -53,8 +87,7 @@ impl Linker<'_> {
         let mut lacks_jump = vec![false; self.program.functions.len()];
         for (index, function) in self.functions.iter().enumerate() {
             let entry = self.program.function(function.function).address;
-            let is_entry_jump =
-                |redirect: &Redirect| matches!(redirect, Redirect::Jump { to, .. } if *to == Space::Hot.at(0));
+            let is_entry_jump = |redirect: &Redirect| matches!(redirect, Redirect::Jump { is_entry: true, .. });
             lacks_jump[function.function.0 as usize] = entry != 0 && !function.redirects.iter().any(is_entry_jump);
             for redirect in &function.redirects {
                 self.apply(redirect, index, &mut out)?;
@@ -70,9 +103,22 @@ impl Linker<'_> {
 
     fn apply(&self, redirect: &Redirect, function: usize, out: &mut Redirects) -> Result<()> {
         match *redirect {
-            Redirect::Jump { ref room, to } => {
-                let (isa, mut code) = (self.program.isa, Code::default());
-                isa.branch(&mut code, None, isa.abi().jump_size as u8, to);
+            Redirect::Jump { ref room, to, ref far, .. } => {
+                let (program, isa, mut code) = (self.program, self.program.isa, Code::default());
+                let room = match (self.is_beyond_jump(room.address, self.resolve(to, function)), far) {
+                    (None, _) => {
+                        isa.branch(&mut code, None, isa.abi().jump_size as u8, to);
+                        room
+                    }
+                    (Some(veneers), Some(far)) => {
+                        let has_marker = isa.landing_marker(self.functions[function].code_at(to)) > 0;
+                        if !veneers.write(&mut code, program.elf, far.scratch, to, has_marker) {
+                            return Ok(());
+                        }
+                        &far.room
+                    }
+                    (Some(_), None) => return Ok(()),
+                };
                 self.fill(&mut code, room.address, function)?;
                 out.patches.push(Patch::new(room.address, &code.bytes));
                 out.overwritten.push(room.address..room.end);
@@ -152,6 +198,7 @@ impl Linker<'_> {
             if let Some(inst) = decoded.insts.first().filter(|inst| inst.flow == Flow::Call)
                 && let Some(index) = self.index_of(program.owner(call.callee))
                 && program.may_patch_operands(call.caller)
+                && self.is_beyond_jump(address, self.entry_of(index)).is_none()
                 && !self.is_left_alone(program.owner(call.caller))
             {
                 self.retarget(inst, self.entry_of(index), out)?;

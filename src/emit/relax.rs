@@ -3,6 +3,8 @@
 //! Jumps to the next instruction vanish. The others start as short as they come and grow until all reach, which
 //! ends because nothing ever shrinks.
 
+use std::collections::BTreeMap;
+
 use super::body::{Body, Destination, Item, Label};
 use crate::arch::{Condition, Isa, Space, Target};
 
@@ -32,6 +34,10 @@ pub fn detour(isa: &dyn Isa, condition: Condition) -> [u8; 3] {
 
 impl Body<'_> {
     pub(super) fn relax(&mut self) -> Relaxed {
+        let mut is_needed = self.orient_branches();
+        if self.program.isa.veneers().is_some() {
+            self.add_relays(&mut is_needed);
+        }
         let mut labels = vec![None; self.origins.len()];
         let mut sizes: Vec<_> = (self.items.iter())
             .map(|item| Size {
@@ -39,7 +45,6 @@ impl Body<'_> {
                 has_detour: false,
             })
             .collect();
-        let is_needed = self.orient_branches();
         self.place_labels(&mut sizes, &mut labels);
         for round in 1.. {
             let has_grown = self.grow(&mut sizes, &labels, &is_needed, round >= MAX_ROUNDS);
@@ -80,6 +85,49 @@ impl Body<'_> {
             }
         }
         is_needed
+    }
+
+    /// Where branches are short, one that leaves its part goes by way of a jump that lies out of the way. A detour
+    /// on the spot would make the usual path take a branch.
+    fn add_relays(&mut self, is_needed: &mut Vec<bool>) {
+        let isa = self.program.isa;
+        let (mut homes, mut part) = (vec![None; self.origins.len()], 0);
+        for item in &self.items {
+            match *item {
+                Item::Label(label) => homes[label.0 as usize] = Some(part),
+                Item::Split => part += 1,
+                _ => {}
+            }
+        }
+        let old_items = std::mem::take(&mut self.items).into_iter().zip(std::mem::take(is_needed));
+        // The relay of each label that waits for a place, and how many bytes may still come before them.
+        let (mut relays, mut room, mut part) = (BTreeMap::new(), i64::MAX, 0);
+        for (mut item, needed) in old_items.chain([(Item::Split, true)]) {
+            match &mut item {
+                Item::Bytes { code, .. } => room -= code.len() as i64,
+                Item::Branch { condition, to: Destination::Label(to), .. } if homes[to.0 as usize] != Some(part) => {
+                    let old = self.origins[to.0 as usize];
+                    *to = *relays.entry(to.0).or_insert_with(|| self.label(old));
+                    let reaches = |bits: &u32| isa.branch_size(Some(*condition), Some(1 << bits)).is_some();
+                    room = room.min(1 << (12..20).step_by(2).take_while(reaches).last().unwrap_or(0));
+                }
+                _ => {}
+            }
+            let ends_part = matches!(item, Item::Split);
+            let is_due = ends_part || (room < 0 && needed && matches!(item, Item::Jump { .. }));
+            let (before, after) = if ends_part { (None, Some(item)) } else { (Some(item), None) };
+            let due = if is_due { std::mem::take(&mut relays) } else { BTreeMap::new() };
+            let jumps = due.into_iter().flat_map(|(to, relay)| {
+                let old = self.origins[to as usize];
+                [Item::Label(relay), Item::Jump { to: Destination::Label(Label(to)), old, len: 0 }]
+            });
+            self.items.extend(before.into_iter().chain(jumps).chain(after));
+            is_needed.push(needed);
+            is_needed.resize(self.items.len(), true);
+            (room, part) = (if is_due { i64::MAX } else { room }, part + usize::from(ends_part));
+        }
+        self.items.pop();
+        is_needed.pop();
     }
 
     fn place_labels(&self, sizes: &mut [Size], labels: &mut [Option<Target>]) {

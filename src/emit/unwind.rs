@@ -194,7 +194,40 @@ impl<'f> FrameTable<'f> {
     }
 
     pub fn add(&mut self, cie: u32, code: Range<u64>, lsda: u64, instructions: &[u8]) -> Result<()> {
-        let (cie, out) = (&self.frames.cies[cie as usize], &mut self.bytes);
+        self.add_under(&self.frames.cies[cie as usize], code, lsda, instructions)
+    }
+
+    /// Adds a CIE for code whose return address is in this register.
+    pub fn add_cie(&mut self, return_register: u8) -> Cie<'static> {
+        let offset = self.bytes.len() as u32;
+        // Length, id, version, augmentation, both alignment factors, the register, the encoding, and padding.
+        self.bytes.extend([
+            16,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            1,
+            b'z',
+            b'R',
+            0,
+            1,
+            1,
+            return_register,
+            1,
+            PC_RELATIVE_32,
+            0,
+            0,
+            0,
+        ]);
+        Cie { offset, code_factor: 1, has_augmentation_data: true, address_encoding: PC_RELATIVE_32, ..Cie::default() }
+    }
+
+    pub fn add_under(&mut self, cie: &Cie, code: Range<u64>, lsda: u64, instructions: &[u8]) -> Result<()> {
+        let out = &mut self.bytes;
         let start = out.len();
         self.index.push((code.start, start as u32));
         out.extend([0; 4]);

@@ -3,7 +3,7 @@
 use super::callees::Callees;
 use super::flow::FlowGraph;
 use super::runtime;
-use crate::arch::{Flags, Flow, Inst, Space};
+use crate::arch::{Flags, Flow, Inst, RESERVATION, Space};
 use crate::emit::{Assembled, Body, Destination, Door, Label};
 use crate::profile::BlockProfile;
 use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
@@ -125,6 +125,14 @@ impl Writer<'_> {
         self.program.isa.landing_marker(bytes) as u64
     }
 
+    /// Starts a way into the block at `old` that indirect transfers may take. The block's own marker follows later.
+    fn write_marker(&mut self, old: u64) {
+        let marker = old..old + self.marker(old);
+        let undo = self.program.isa.undo_marker(self.program.bytes(marker.clone()));
+        self.body.copy(marker.clone(), &[]);
+        self.body.add(marker.end, |code| code.put(undo));
+    }
+
     fn is_counted(&self, arc: u32) -> bool {
         self.graph.arcs[arc as usize].is_counted
     }
@@ -139,6 +147,10 @@ impl Writer<'_> {
     }
 
     fn count(&mut self, arc: u32, old: u64, live: Flags) {
+        // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
+        if live & RESERVATION != 0 {
+            return;
+        }
         let counter = Space::Variables.at(8 * u64::from(self.counters[arc as usize]));
         self.body.add(old, |code| self.program.isa.count(code, counter, live, self.is_atomic));
     }
@@ -158,7 +170,7 @@ impl Writer<'_> {
         let block = self.cfg.block(0);
         let (foreign, direct) = (self.body.label(block.address), self.body.label(block.address));
         self.body.place(foreign);
-        self.body.copy(block.address..block.address + self.marker(block.address), &[]);
+        self.write_marker(block.address);
         if block.live_flags == 0 {
             self.check_process(block.address);
         }
@@ -187,7 +199,7 @@ impl Writer<'_> {
             let old = self.body.origin(stub.to);
             self.body.place(stub.label);
             if stub.is_indirect_target {
-                self.body.copy(old..old + self.marker(old), &[]);
+                self.write_marker(old);
             }
             self.count(stub.arc, old, stub.live);
             self.body.jump(stub.to, None);

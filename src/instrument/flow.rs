@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::callees::Callees;
-use crate::arch::Flow;
+use crate::arch::{Flow, RESERVATION};
 use crate::profile::counters::Arc;
 use crate::program::{BlockId, Cfg, Exit, OUTSIDE};
 
@@ -65,6 +65,9 @@ impl FlowGraph {
                 arc.from != outside && (cfg.block(arc.from).next == arc.to || cfg.block(arc.from).exit == Exit::Jump);
             let needs_stub = !is_direct && graph.inflows[arc.to as usize] > 1;
             *cost *= if needs_stub { 2.5 } else { 1.0 } * if cfg.block(arc.to).live_flags != 0 { 4.0 } else { 1.0 };
+            if cfg.block(arc.to).live_flags & RESERVATION != 0 {
+                *cost = f32::MAX;
+            }
         }
         graph.span(&costs);
         graph

@@ -9,7 +9,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::dispatch::{self, Dispatches};
-use super::{Callee, Function, FunctionId, Pin, Program, hash};
+use super::{Callee, Function, FunctionId, Mirror, Pin, Program, hash};
 use crate::arch::{ALL_FLAGS, Decoded, Flags, Flow, Inst, Reference, TableKind};
 use crate::elf::encoding::INDIRECT;
 use crate::elf::lsda::Handlers;
@@ -95,6 +95,7 @@ pub struct Table {
     pub targets: Vec<BlockId>,
     /// Whether an [`Exit::Table`] is the only jump through it. Otherwise its targets are labels.
     pub has_one_jump: bool,
+    pub mirror: Option<Box<Mirror>>,
 }
 
 #[derive(Clone, Debug)]
@@ -214,11 +215,12 @@ impl Program<'_> {
             cfg.regions.push((code, size));
             size += len;
         }
-        let dispatches = dispatch::resolve(self, function, &scratch.decoded.insts)?;
+        let mut dispatches = dispatch::resolve(self, function, &scratch.decoded.insts)?;
         scratch.marks.clear();
         scratch.marks.resize(size as usize, 0);
         scratch.numbers.resize(scratch.numbers.len().max(size as usize), 0);
         self.mark_leaders(&cfg, function, &dispatches, scratch)?;
+        settle_mirrors(&cfg, &mut dispatches, scratch);
         self.cut_blocks(&mut cfg, scratch);
         connect(&mut cfg, &dispatches, &scratch.numbers);
         self.find_live_flags(&mut cfg, function, &scratch.kept_flags);
@@ -281,7 +283,13 @@ impl Program<'_> {
             entries.for_each(|name| mark(name.address, Arrivals::ENTERED.0));
         }
         let jumps = scratch.decoded.insts.iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
-        jumps.for_each(|inst| mark(inst.target, 0));
+        jumps.clone().for_each(|inst| mark(inst.target, 0));
+        if self.isa.abi().has_errata {
+            // A linker avoids an erratum by moving an instruction out to a stub, which jumps back into old code.
+            let is_stub = |address| self.region_at(address).is_none_or(|region| self.fde(region).is_none());
+            let detours = jumps.filter(|inst| self.references.suspected.contains(inst.end()) && is_stub(inst.target));
+            detours.for_each(|inst| mark(inst.end(), Arrivals::ENTERED.0 | Arrivals::HELD.0));
+        }
         for table in &dispatches.tables {
             let arrivals = if table.only_jump.is_some() { 0 } else { Arrivals::LABEL.0 };
             table.targets.iter().for_each(|&target| mark(target, arrivals));
@@ -299,6 +307,7 @@ impl Program<'_> {
     fn cut_blocks(&self, cfg: &mut Cfg, scratch: &mut Scratch) {
         let Scratch { decoded: Decoded { insts, hashes }, marks, numbers, kept_flags } = scratch;
         kept_flags.clear();
+        let tracked_flags = self.isa.abi().tracked_flags;
         let (mut index, mut offset) = (0, 0);
         while let Some(first) = insts.get(index) {
             let is_padding = |inst: &Inst, offset: usize| inst.flow == Flow::Nop && marks[offset] & PROBE == 0;
@@ -321,7 +330,7 @@ impl Program<'_> {
                 live_flags: 0,
                 is_target: marks[offset] & LEADER != 0,
             };
-            let (start, mut kept) = (index, ALL_FLAGS);
+            let (start, mut kept) = (index, tracked_flags);
             for inst in &insts[start..] {
                 if index > start && marks[offset] & LEADER != 0 {
                     break;
@@ -412,6 +421,23 @@ impl Program<'_> {
     }
 }
 
+/// The instructions that a mirror replaces become one site. If something jumps among them, the switch does without.
+fn settle_mirrors(cfg: &Cfg, dispatches: &mut Dispatches, Scratch { marks, decoded, .. }: &mut Scratch) {
+    for table in &mut dispatches.tables {
+        let Some(mirror) = &table.mirror else { continue };
+        let Some((start, jump)) = cfg.offset_of(mirror.start).zip(cfg.offset_of(mirror.switch.jump)) else { continue };
+        if marks[start as usize + 1..=jump as usize].iter().all(|&mark| mark == 0) {
+            let first = decoded.insts.partition_point(|inst| cfg.offset_of(inst.address) < Some(start));
+            let replaced = decoded.insts[first..].iter_mut().take_while(|inst| inst.address < mirror.switch.jump);
+            replaced.for_each(|inst| inst.reference = Reference::None);
+        } else {
+            (table.mirror, table.only_jump) = (None, None);
+            let labels = table.targets.iter().filter_map(|&target| cfg.offset_of(target));
+            labels.for_each(|offset| marks[offset as usize] |= Arrivals::LABEL.0);
+        }
+    }
+}
+
 fn exit_of(flow: Flow) -> Exit {
     match flow {
         Flow::Jump => Exit::Jump,
@@ -446,6 +472,12 @@ fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[BlockId]) {
         targets.dedup();
         if let Some(id) = table.only_jump.and_then(|jump| cfg.block_containing(jump)) {
             (cfg.blocks[id as usize].exit, cfg.blocks[id as usize].taken) = (Exit::Table, cfg.tables.len() as u32);
+            if let Some(mirror) = &table.mirror {
+                let last = cfg.block(id).first_site as usize + cfg.sites(id).len() - 1;
+                let site = &mut cfg.sites[last];
+                (site.address, site.len) = (mirror.start, (site.end() - mirror.start) as u8);
+                (site.reference, site.form) = (Reference::Dispatch, cfg.tables.len() as u32);
+            }
         }
         cfg.tables.push(Table {
             address: table.found.address,
@@ -453,6 +485,7 @@ fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[BlockId]) {
             entries,
             targets,
             has_one_jump: table.only_jump.is_some(),
+            mirror: table.mirror.clone(),
         });
     }
 }

@@ -5,7 +5,7 @@
 //! the targets are *labels*, which any indirect jump of the function may reach.
 
 use super::tables::FoundTable;
-use super::{Callee, Function, Pin, Program};
+use super::{Callee, Function, Mirror, Pin, Program};
 use crate::arch::{Dispatch, Flow, Inst, TableKind};
 
 /// How many instructions before a jump may take part in computing its target.
@@ -17,6 +17,7 @@ pub struct UsedTable<'p> {
     pub targets: &'p [u64],
     /// The address of the only jump through it.
     pub only_jump: Option<u64>,
+    pub mirror: Option<Box<Mirror>>,
 }
 
 #[derive(Default)]
@@ -33,6 +34,8 @@ struct Jump {
 
 pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) -> Result<Dispatches<'p>, Pin> {
     let mut jumps = find_jumps(program, insts);
+    let switches = function.regions.iter().flat_map(|&region| program.tables.switches_in(&program.region(region).code));
+    let mut tables: Vec<_> = switches.map(|switch| switch.plan(program)).collect();
     let mut found: Vec<_> = function.regions.iter().flat_map(|&region| program.tables.used_by(region)).collect();
     found.sort_by_key(|table| table.address);
     found.dedup_by_key(|table| table.address);
@@ -52,7 +55,7 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     });
     let is_relative = |jump: &&Jump| matches!(jump.dispatch, Dispatch::Table { kind: TableKind::Relative, .. });
     let relative_jumps: Vec<_> = jumps.iter().filter(is_relative).collect();
-    let has_pointer_jump = jumps.len() > relative_jumps.len();
+    let has_pointer_jump = jumps.len() > relative_jumps.len() || tables.iter().any(|table| table.mirror.is_none());
     let loose_labels = loose_labels(program, function, has_pointer_jump)?;
     let relative_tables = found.iter().filter(|table| table.kind == TableKind::Relative).count();
     let is_unexplained = |jump: &Jump| match jump.dispatch {
@@ -69,12 +72,11 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     let unclaimed =
         found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
     let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1;
-    let mut tables = Vec::new();
     for (found, (known, len)) in found.into_iter().zip(claims) {
         let has_unknown_jumps = match found.kind {
             // The sum may be formed on the way to a jump that several tables share.
             TableKind::Relative => !relative_jumps.is_empty() || (known.is_empty() && has_pointer_jump),
-            TableKind::Absolute => has_pointer_jump,
+            _ => has_pointer_jump,
         };
         let (only_jump, len) = match known[..] {
             [] if !has_unknown_jumps => return Err(Pin::InteriorAddress),
@@ -82,7 +84,12 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
             [only] if !has_unknown_jumps || (is_paired && found.kind == TableKind::Relative) => (Some(only), len),
             _ => (None, if has_unknown_jumps { u32::MAX } else { len }),
         };
-        tables.push(UsedTable { found, targets: &found.targets[..found.targets.len().min(len as usize)], only_jump });
+        tables.push(UsedTable {
+            found,
+            targets: &found.targets[..found.targets.len().min(len as usize)],
+            only_jump,
+            mirror: None,
+        });
     }
     Ok(Dispatches { tables, loose_labels })
 }
@@ -91,6 +98,9 @@ fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<Jump> {
     let mut jumps = Vec::new();
     for (index, jump) in insts.iter().enumerate() {
         if jump.flow != Flow::IndirectJump || !matches!(program.callee(jump), Callee::Unknown) {
+            continue;
+        }
+        if !program.tables.switches_in(&(jump.address..jump.end())).is_empty() {
             continue;
         }
         let pairs = insts[index.saturating_sub(WINDOW)..=index].windows(2).rev();

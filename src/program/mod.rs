@@ -14,6 +14,7 @@ mod pins;
 mod proofs;
 mod references;
 mod regions;
+mod switches;
 mod tables;
 
 use std::borrow::Cow;
@@ -34,6 +35,7 @@ pub use pins::Pin;
 pub use proofs::Overwrite;
 pub use references::{AddressHolder, Conduct, DirectCall};
 pub use regions::{Name, Region, RegionId};
+pub use switches::Mirror;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FunctionId(pub u32);
@@ -95,7 +97,7 @@ impl<'a> Program<'a> {
         let mut program = Self {
             elf,
             isa,
-            code: regions::Regions::find(elf, &frames),
+            code: regions::Regions::find(elf, isa, &frames),
             imports: imports::Imports::find(elf, isa, &relocations),
             frames,
             relocations,

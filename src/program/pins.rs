@@ -30,6 +30,7 @@ pub enum Pin {
     ComputedJump,
     PatchedAtRunTime,
     TooLarge,
+    OutOfReach,
 }
 
 impl fmt::Display for Pin {
@@ -54,6 +55,7 @@ impl fmt::Display for Pin {
             Self::ComputedJump => "jumps to a computed address that no table explains",
             Self::PatchedAtRunTime => "is patched or looked up by address at run time",
             Self::TooLarge => "is larger than 64 MiB",
+            Self::OutOfReach => "jumps too far for a copy, with no register free for a veneer",
         })
     }
 }

@@ -17,7 +17,7 @@ pub struct Overwrite {
 
 impl Program<'_> {
     /// Where a jump to the copy of a block can go: at the entry, or at a label that keeps its old address.
-    pub fn room_for_jump(&self, cfg: &Cfg, id: BlockId) -> Option<Overwrite> {
+    pub fn room_for_jump(&self, cfg: &Cfg, id: BlockId, size: usize) -> Option<Overwrite> {
         let (references, block) = (&self.references, cfg.block(id));
         let region = self.region_at(block.address)?;
         let code = &self.region(region).code;
@@ -25,7 +25,7 @@ impl Program<'_> {
             return None;
         }
         let address = block.address + self.isa.landing_marker(self.bytes(block.address..code.end)) as u64;
-        let end = address + self.isa.abi().jump_size as u64;
+        let end = address + size as u64;
         if end > code.end {
             let gap = self.code.gap_after(region);
             let is_free = end <= gap.end
@@ -86,7 +86,9 @@ impl Program<'_> {
         let holders = references.holders(&(function.address..function.address + 1));
         let is_changeable = |held: &Held| match held.holder {
             AddressHolder::Instruction(inst, usage) => {
+                // Where addresses come in pages, no single instruction reaches the new code.
                 usage == AddressUse::Pointer
+                    && self.isa.abi().reference_page.is_none()
                     && self.region_at(inst.address).is_some_and(|at| self.may_patch_operands(at))
             }
             AddressHolder::Relocation(index) => self.code.section_at(self.relocations[index as usize].place).is_none(),
@@ -97,6 +99,7 @@ impl Program<'_> {
         let gap = self.code.gap_before(region);
         let is_proven = self.elf.is_position_independent()
             && !references.suspected.contains(function.address)
+            && !references.is_page_named(self, function.address)
             && holders.iter().all(is_changeable)
             && references
                 .holders(&(function.address + 1..function.address + function.size))

@@ -13,7 +13,7 @@ use super::bits::AddressSet;
 use super::regions::Regions;
 use super::tables::Tables;
 use super::{Callee, Pin, Program, RegionId};
-use crate::arch::{AddressUse, Flow, Habits, Inst, Reference, Scanned};
+use crate::arch::{AddressUse, Flow, Habits, Inst, Reference, Scanned, Switch};
 use crate::elf::{RelocationKind, Section, Symbol, lsda};
 
 /// Regions per parallel task.
@@ -83,6 +83,7 @@ struct Findings {
     reads: Vec<u64>,
     returning_flags: Vec<RegionId>,
     table_candidates: Vec<(u64, RegionId)>,
+    switches: Vec<(RegionId, Switch)>,
     address_formed: Vec<u64>,
 }
 
@@ -96,6 +97,8 @@ pub struct References {
     /// Addresses of code that bytes of unknown meaning may name.
     pub suspected: AddressSet,
     pub called: AddressSet,
+    /// The numbers of the pages in which code may form any address.
+    pages: AddressSet,
     /// By target.
     pub links: Vec<Link>,
     pub calls: Vec<Vec<DirectCall>>,
@@ -107,6 +110,8 @@ pub struct References {
     pub returning_flags: Vec<RegionId>,
     /// Read-only data whose first word could be an entry of a jump table, with the region that names it; sorted.
     pub table_candidates: Vec<(u64, RegionId)>,
+    /// By the address of the jump.
+    pub switches: Vec<(RegionId, Switch)>,
     /// The starts of the linker's own tables whose addresses code forms; sorted.
     pub address_formed: Vec<u64>,
     /// Sorted.
@@ -123,6 +128,9 @@ impl References {
             named: AddressSet::new(&image),
             suspected: AddressSet::new(&code.span),
             called: AddressSet::new(&code.span),
+            pages: (program.isa.abi().reference_page)
+                .map_or_else(AddressSet::default, |page| AddressSet::new(&(image.start / page..image.end / page + 1))),
+            reads: code.data_marks.clone(),
             linker_tables: [".eh_frame", ".eh_frame_hdr", ".got", ".got.plt"]
                 .iter()
                 .filter_map(|name| Some(program.elf.section(name)?.addresses()))
@@ -147,6 +155,7 @@ impl References {
             this.reads.extend(findings.reads);
             this.returning_flags.extend(findings.returning_flags);
             this.table_candidates.extend(findings.table_candidates);
+            this.switches.extend(findings.switches);
             this.address_formed.extend(findings.address_formed);
         }
         this.add_headers(program);
@@ -168,8 +177,18 @@ impl References {
             program.isa.scan_blindly(bytes, code.start, &program.absolute_addresses(), &mut |address| {
                 self.named.insert(address);
                 self.suspected.insert(address);
+                self.note_page(program, address);
             });
         }
+    }
+
+    fn note_page(&self, program: &Program, address: u64) {
+        program.isa.abi().reference_page.into_iter().for_each(|page| self.pages.insert(address / page));
+    }
+
+    /// Whether some instruction names the page of `address`, which a partner that the scan missed may complete.
+    pub fn is_page_named(&self, program: &Program, address: u64) -> bool {
+        program.isa.abi().reference_page.is_some_and(|page| self.pages.contains(address / page))
     }
 
     fn scan_region(&self, program: &Program, id: RegionId, scanned: &mut Scanned, out: &mut Findings) {
@@ -187,10 +206,13 @@ impl References {
             if inst.flow != Flow::Next {
                 self.note_transfer(program, id, inst, &mut conduct, out);
             }
-            if inst.reference != Reference::None {
-                self.note_operand(program, id, inst, &mut conduct, out);
+            match inst.reference {
+                Reference::None => {}
+                Reference::Page => self.note_page(program, inst.target),
+                _ => self.note_operand(program, id, inst, &mut conduct, out),
             }
         }
+        out.switches.extend(scanned.switches.iter().map(|&switch| (id, switch)));
         for constant in &scanned.constants {
             if program.code.section_at(constant.value).is_none() {
                 self.note_data(program, id, constant.value, out);
@@ -262,6 +284,14 @@ impl References {
             }
             Callee::Import(import) if import.is_plain() => {}
             Callee::Unknown if inst.flow == Flow::IndirectJump => conduct.has_indirect_jump = true,
+            // Data that only looks like a jump may point anywhere, even out of the reach of a copy.
+            Callee::Unknown
+                if inst.flow.is_direct()
+                    && program.isa.veneers().is_some()
+                    && !program.elf.image().contains(&inst.target) =>
+            {
+                flaw(Pin::Undecodable, false);
+            }
             _ => {
                 conduct.calls_out = true;
                 conduct.returns_from_outside |= !is_call;
@@ -395,7 +425,7 @@ impl References {
             index += 1;
             is_entry.next_if_eq(&(index - 1)).is_none()
         });
-        for table in &tables.tables {
+        for table in tables.tables.iter().chain(tables.switches.iter().map(|found| &found.table)) {
             for &target in &table.targets {
                 self.named.insert(target);
                 if code.at(target).is_some_and(|region| !table.users.contains(&region))
@@ -433,6 +463,8 @@ impl Program<'_> {
 
     /// Whether the region has an indirect jump that no jump table explains.
     pub fn may_jump_anywhere(&self, region: RegionId) -> bool {
-        self.conduct(region).has_indirect_jump && self.tables.used_by(region).next().is_none()
+        self.conduct(region).has_indirect_jump
+            && self.tables.used_by(region).next().is_none()
+            && self.tables.switches_in(&self.region(region).code).is_empty()
     }
 }

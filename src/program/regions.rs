@@ -9,6 +9,7 @@ use std::ops::Range;
 use object::elf as abi;
 use rayon::prelude::*;
 
+use crate::arch::{Isa, Mapping};
 use crate::elf::frames::Frames;
 use crate::elf::{Elf, Section};
 
@@ -46,6 +47,8 @@ pub struct Regions<'a> {
     pub regions: Vec<Region>,
     /// By address.
     pub names: Vec<Name<'a>>,
+    /// Where mapping symbols say that data starts.
+    pub data_marks: Vec<u64>,
     /// The executable sections, less the linker's stubs; by address.
     pub sections: Vec<Range<u64>>,
     /// From the start of the first of them to the end of the last.
@@ -59,14 +62,15 @@ pub fn holds_stubs(section: &Section) -> bool {
 }
 
 impl<'a> Regions<'a> {
-    pub fn find(elf: &Elf<'a>, frames: &Frames) -> Self {
+    pub fn find(elf: &Elf<'a>, isa: &dyn Isa, frames: &Frames) -> Self {
         let code = elf.sections.iter().filter(|section| section.is_code() && !holds_stubs(section));
         let mut sections: Vec<_> = code.map(Section::addresses).collect();
         sections.sort_by_key(|section| section.start);
         sections.dedup_by(|next, kept| next.start < kept.end);
         let span = sections.first().zip(sections.last()).map_or(0..0, |(first, last)| first.start..last.end);
-        let mut this = Self { regions: Vec::new(), names: Vec::new(), sections, span, index: Vec::new() };
-        this.read_names(elf);
+        let mut this =
+            Self { regions: Vec::new(), names: Vec::new(), data_marks: Vec::new(), sections, span, index: Vec::new() };
+        this.read_names(elf, isa);
         this.add_described(frames);
         this.add_undescribed();
         let mut name = 0;
@@ -89,7 +93,7 @@ impl<'a> Regions<'a> {
             .filter(|s| s.start <= address)
     }
 
-    fn read_names(&mut self, elf: &Elf<'a>) {
+    fn read_names(&mut self, elf: &Elf<'a>, isa: &dyn Isa) {
         let Some(table) = elf.symbol_table(abi::SHT_SYMTAB).or(elf.symbol_table(abi::SHT_DYNSYM)) else { return };
         let table = &elf.sections[table];
         let (mut file, mut group) = (&[][..], 0);
@@ -101,7 +105,12 @@ impl<'a> Regions<'a> {
             let in_code =
                 symbol.section_index().and_then(|index| elf.sections.get(index)).is_some_and(Section::is_code);
             if in_code && symbol.kind() != abi::STT_SECTION && self.section_at(symbol.address).is_some() {
-                found.push(if symbol.is_local() { (symbol, file, group) } else { (symbol, &[][..], 0) });
+                match (symbol.kind() == abi::STT_NOTYPE).then(|| isa.mapping(elf.symbol_name(table, &symbol))).flatten()
+                {
+                    Some(Mapping::Data) => self.data_marks.push(symbol.address),
+                    Some(Mapping::Code) => {}
+                    None => found.push(if symbol.is_local() { (symbol, file, group) } else { (symbol, &[][..], 0) }),
+                }
             }
         }
         found.par_sort_by_key(|(symbol, ..)| (symbol.address, !symbol.is_function(), symbol.is_local()));

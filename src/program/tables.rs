@@ -4,10 +4,13 @@
 //! names, for as long as they lead to instructions of that region or its relatives, and stop at the next address
 //! that anything names. Whether the region really jumps through the table is settled with its graph.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::references::AddressHolder;
+use super::switches::{self, FoundSwitch};
 use super::{Program, RegionId};
 use crate::arch::TableKind;
 
@@ -23,6 +26,8 @@ pub struct FoundTable {
 pub struct Tables {
     /// By address.
     pub tables: Vec<FoundTable>,
+    /// By the address of the jump.
+    pub switches: Vec<FoundSwitch>,
     /// Each user with the index of its table; sorted.
     uses: Vec<(RegionId, u32)>,
     /// Instructions that relative words lead to, though they belong to no table.
@@ -39,7 +44,9 @@ impl Tables {
             let (address, users) = (group[0].0, group.iter().map(|candidate| candidate.1).collect());
             examine(program, address, users)
         });
-        let mut this = Self::default();
+        let switches = references.switches.par_iter();
+        let switches = switches.filter_map(|&(region, switch)| switches::read(program, region, switch)).collect();
+        let mut this = Self { switches, ..Self::default() };
         for (table, strays) in found.collect::<Vec<_>>() {
             this.stray_targets.extend(strays);
             if let Some(table) = table {
@@ -62,6 +69,10 @@ impl Tables {
         this
     }
 
+    pub fn switches_in(&self, code: &Range<u64>) -> &[FoundSwitch] {
+        super::within(&self.switches, code, |found| found.switch.jump)
+    }
+
     pub fn used_by(&self, region: RegionId) -> impl Iterator<Item = &FoundTable> {
         let key = u64::from(region.0);
         let uses = super::within(&self.uses, &(key..key + 1), |entry| entry.0.0.into());
@@ -82,7 +93,7 @@ fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (
         })
         .map_while(|place| match kind {
             TableKind::Absolute => program.pointer_at(place),
-            TableKind::Relative => Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())),
+            _ => Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())),
         })
         .take_while(|&target| program.references.instruction_starts.contains(target) || is_end(target).is_some())
         .collect();
@@ -96,7 +107,9 @@ fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (
             is_end(target).is_some_and(|region| kinship(program, &users, region, target) > Kinship::None);
         if ends_relative { inside.max(Kinship::Possible) } else { inside }
     };
-    let is_eligible = users.len() <= MAX_USERS && program.elf.is_read_only(address);
+    // Relative words mean something else in the next table, whose start a scan of page references may miss.
+    let has_sure_end = is_absolute || program.isa.abi().reference_page.is_none();
+    let is_eligible = users.len() <= MAX_USERS && program.elf.is_read_only(address) && has_sure_end;
     let kin: Vec<_> =
         targets.iter().map(|&target| kinship(target)).take_while(|&kin| is_eligible && kin > Kinship::None).collect();
     let len = if kin.contains(&Kinship::Certain) { kin.len() } else { 0 };

@@ -36,6 +36,10 @@ impl Isa for X86 {
             trap: 0xcc,
             instruction_align: 1,
             open_no_follow: 0o400000,
+            tracked_flags: CARRY | OTHER_FLAGS,
+            reference_page: None,
+            routine_return_register: None,
+            has_errata: false,
         }
     }
 

@@ -1,0 +1,115 @@
+//! Assembles the portable routines.
+
+use super::counting::{RETURN, land};
+use super::encode::{self, BRANCH_19, BTI_C, pop, push, put};
+use super::word::STACK;
+use crate::arch::routine::{STACK_WORDS, Step, Syscall, Test, VARIABLES, Value, Variable};
+use crate::arch::{Code, Target};
+
+/// None is an argument of a system call, so arguments can be set in any order.
+const VARIABLE_REGISTERS: [u32; VARIABLES as usize] = [9, 10, 11, 12, 13, 14];
+const FLAGS: u32 = 15;
+const SCRATCH: [u32; 2] = [6, 7];
+const CALL_NUMBER: u32 = 8;
+
+pub fn assemble(out: &mut Code, guard: Target, steps: &[Step]) {
+    put(out, BTI_C);
+    encode::address(out, 16, guard);
+    put(out, 0xf940_0210); // ldr x16, [x16]
+    let is_unset = out.offset();
+    put(out, 0xb400_0010); // cbz x16, over
+    put(out, RETURN);
+    land(out, is_unset);
+    let saved = || (0..16).step_by(2).map(|register| [register, register + 1]);
+    let room = 8 * u32::from(STACK_WORDS);
+    saved().for_each(|pair| push(out, pair, 16));
+    put(out, 0xd100_03ff | room << 10); // sub sp, sp, #room
+    out.pushed(room as i32);
+    put(out, 0xd53b_4200 | FLAGS); // mrs flags, nzcv
+    assemble_steps(out, steps);
+    put(out, 0xd51b_4200 | FLAGS); // msr nzcv, flags
+    put(out, 0x9100_03ff | room << 10); // add sp, sp, #room
+    out.pushed(-(room as i32));
+    saved().rev().for_each(|pair| pop(out, pair, 16));
+    put(out, RETURN);
+}
+
+fn register(variable: Variable) -> u32 {
+    VARIABLE_REGISTERS[usize::from(variable.0)]
+}
+
+fn assemble_steps(out: &mut Code, steps: &[Step]) {
+    let [first, second] = SCRATCH;
+    let mut labels = [0u32; 256];
+    let mut jumps = Vec::new();
+    let mut jump = |out: &mut Code, condition: u32, label: u8| {
+        jumps.push((out.offset(), label));
+        put(out, 0x5400_0000 | condition);
+    };
+    for step in steps {
+        match *step {
+            Step::Label(label) => labels[usize::from(label)] = out.offset(),
+            Step::Goto(label) => jump(out, 0xe, label),
+            Step::GotoIf(variable, test, value, label) => {
+                set(out, first, value);
+                put(out, 0xeb00_001f | first << 16 | register(variable) << 5); // cmp
+                let condition = match test {
+                    Test::Equal => 0x0,
+                    Test::NotEqual => 0x1,
+                    Test::NotLess => 0xa,
+                    Test::Less => 0xb,
+                };
+                jump(out, condition, label);
+            }
+            Step::Set(variable, value) => set(out, register(variable), value),
+            Step::Add(variable, value) => {
+                set(out, first, value);
+                put(out, 0x8b00_0000 | first << 16 | register(variable) << 5 | register(variable)); // add
+            }
+            Step::Load(variable, address) => {
+                set(out, first, address);
+                put(out, 0xf940_0000 | first << 5 | register(variable)); // ldr
+            }
+            Step::Store(address, value) => {
+                set(out, first, address);
+                set(out, second, value);
+                put(out, 0xf900_0000 | first << 5 | second); // str
+            }
+            Step::System(call, ref arguments) => {
+                arguments.iter().zip(0..).for_each(|(&value, register)| set(out, register, value));
+                encode::number(out, CALL_NUMBER, number(call));
+                put(out, 0xd400_0001); // svc #0
+                put(out, 0xaa00_03e0 | VARIABLE_REGISTERS[0]); // mov result, x0
+            }
+        }
+    }
+    for (from, label) in jumps {
+        encode::fill(BRANCH_19, &mut out.bytes[from as usize..], from.into(), labels[usize::from(label)].into());
+    }
+}
+
+fn set(out: &mut Code, to: u32, value: Value) {
+    match value {
+        Value::Of(variable) => put(out, 0xaa00_03e0 | register(variable) << 16 | to), // mov
+        Value::Number(number) => encode::number(out, to, number),
+        Value::Address(target) => encode::address(out, to, target),
+        Value::Stack(word) => put(out, 0x9100_0000 | (8 * u32::from(word)) << 10 | STACK << 5 | to), // add
+    }
+}
+
+fn number(call: Syscall) -> i64 {
+    match call {
+        Syscall::Fcntl => 25,
+        Syscall::Mkdirat => 34,
+        Syscall::Ftruncate => 46,
+        Syscall::Fallocate => 47,
+        Syscall::Fchmod => 52,
+        Syscall::Fchmodat => 53,
+        Syscall::Openat => 56,
+        Syscall::Close => 57,
+        Syscall::Pread => 67,
+        Syscall::Pwrite => 68,
+        Syscall::Mmap => 222,
+        Syscall::Madvise => 233,
+    }
+}

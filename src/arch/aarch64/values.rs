@@ -1,0 +1,290 @@
+//! Follows values from one instruction to another.
+//!
+//! An address takes two instructions: `adrp` gives its page, and an `add`, load or store the rest. Compilers hoist
+//! the first out of loops and share it, so its partners may be anywhere in the function. A copy needs none of this,
+//! as each `adrp` keeps its page; the pairs only tell us what the code names.
+
+use super::decode::forms_page;
+use super::switch;
+use super::word::{ALL_REGISTERS, CALLER_SAVED, LINK, LINKER_REGISTERS, Registers, STACK, Word, Words, only};
+use crate::arch::{AddressUse, Dispatch, Flow, Habits, Inst, Reference, Scanned};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// How many instructions may be visited for each one of a region, which keeps the time linear.
+const STEPS_PER_INSTRUCTION: usize = 48;
+/// What each search still gets once those are spent.
+const SHORT_SEARCH: usize = 32;
+
+/// An address that the instruction at `index` has left in a register.
+#[derive(Clone, Copy)]
+struct Held {
+    index: usize,
+    register: u32,
+    value: u64,
+    is_page: bool,
+    /// How many copies and additions lie behind it.
+    depth: u8,
+}
+
+struct Tracer<'a> {
+    words: Words<'a>,
+    /// The instructions that only an indirect jump can reach; empty if there is no such jump.
+    orphans: Vec<usize>,
+    /// For each instruction, the last search that came by.
+    visits: Vec<u32>,
+    search: u32,
+    steps: usize,
+    open: Vec<usize>,
+}
+
+impl Tracer<'_> {
+    /// Visits each instruction that may read the value.
+    fn follow(&mut self, held: Held, mut visit: impl FnMut(usize, Word)) {
+        let (words, register) = (self.words, only(held.register));
+        self.search += 1;
+        self.steps += SHORT_SEARCH;
+        self.open.clear();
+        self.open.push(held.index + 1);
+        let mut has_jumped = false;
+        while let Some(mut index) = self.open.pop() {
+            while let Some(word) = words.get(index).filter(|_| self.steps > 0 && self.visits[index] != self.search) {
+                (self.visits[index], self.steps) = (self.search, self.steps - 1);
+                let (effects, flow) = (word.effects(), word.flow());
+                if effects.reads & register != 0 {
+                    visit(index, word);
+                }
+                match flow {
+                    _ if effects.writes & register != 0 => break,
+                    Flow::Call if register & CALLER_SAVED != 0 => break,
+                    Flow::IndirectCall if register & CALLER_SAVED != 0 && !is_descriptor_call(words, index) => break,
+                    Flow::Jump | Flow::Branch => self.open.extend(words.index_of(words.target(index))),
+                    Flow::IndirectJump if !std::mem::replace(&mut has_jumped, true) => {
+                        self.open.extend(self.orphans.iter().take(self.steps));
+                    }
+                    _ => {}
+                }
+                if !flow.falls_through() {
+                    break;
+                }
+                index += 1;
+            }
+        }
+    }
+}
+
+/// Whether the `blr` at `index` may end a TLS descriptor sequence, whose callee keeps nearly every register.
+fn is_descriptor_call(words: Words, index: usize) -> bool {
+    let sets_argument = |word: Word| word.added_constant().is_some() && word.rd() == 0;
+    index.checked_sub(1).is_some_and(|before| sets_argument(words.at(before)))
+}
+
+fn orphans(words: Words, insts: &[Inst]) -> Vec<usize> {
+    let targets: FxHashSet<_> = insts.iter().filter(|inst| inst.flow.is_direct()).map(|inst| inst.target).collect();
+    let after_barriers = insts.iter().filter(|inst| !inst.flow.falls_through()).filter_map(|barrier| {
+        (words.index_of(barrier.end())?..words.len()).find(|&index| words.at(index).flow() != Flow::Nop)
+    });
+    after_barriers.filter(|&index| !targets.contains(&words.address_of(index))).collect()
+}
+
+/// The stack slot and register of each 64-bit value that `word` loads or stores in the frame.
+fn frame_slots(word: Word, is_load: bool) -> impl Iterator<Item = ((u32, u64), u32)> {
+    let load = u32::from(is_load) << 22;
+    let offsets = match word {
+        _ if word.rn() != STACK && word.rn() != 29 => [None, None],
+        _ if word.is(0xffc0_0000, 0xf900_0000 | load) => [word.unsigned_offset(), None],
+        _ if word.is(0xffc0_0000, 0xa900_0000 | load) => {
+            [0, 1].map(|half| Some(8 * u64::from(word.bits(15, 7) + half)))
+        }
+        _ => [None, None],
+    };
+    let slots = offsets.into_iter().zip([word.rd(), word.ra()]);
+    slots.filter_map(move |(offset, register)| Some(((word.rn(), offset?), register)))
+}
+
+/// Adds to `out` each instruction that completes an address, and the switches.
+pub fn complete_references(words: Words, out: &mut Scanned) {
+    const MAX_DEPTH: u8 = 3;
+    let jumps = out.insts.iter().filter(|inst| inst.flow == Flow::IndirectJump);
+    let jumps: Vec<_> = jumps.filter_map(|jump| words.index_of(jump.address)).collect();
+    let forms_address = |inst: &&Inst| matches!(inst.reference, Reference::Page | Reference::Address);
+    let mut pending: std::collections::VecDeque<_> = (out.insts.iter().filter(forms_address))
+        .filter_map(|inst| {
+            let (index, is_page) = (words.index_of(inst.address)?, inst.reference == Reference::Page);
+            Some(Held { index, register: words.at(index).rd(), value: inst.target, is_page, depth: 0 })
+        })
+        .collect();
+    if pending.is_empty() {
+        return;
+    }
+    let mut tracer = Tracer {
+        words,
+        orphans: if jumps.is_empty() { Vec::new() } else { orphans(words, &out.insts) },
+        visits: vec![0; words.len()],
+        search: 0,
+        steps: STEPS_PER_INSTRUCTION * words.len(),
+        open: Vec::new(),
+    };
+    // Whole addresses are followed only for the sake of tables: the first one that reaches each instruction as its base.
+    let mut bases: FxHashMap<usize, u64> = FxHashMap::default();
+    let mut reloads = None;
+    while let Some(held) = pending.pop_front() {
+        if !held.is_page && jumps.is_empty() {
+            continue;
+        }
+        tracer.follow(held, |index, word| {
+            let mut pass_on = |index, register, value, is_page| {
+                if held.depth < MAX_DEPTH && register != STACK {
+                    pending.push_back(Held { index, register, value, is_page, depth: held.depth + 1 });
+                }
+            };
+            let mut name = |offset: u64, reference| {
+                let (address, target) = (words.address_of(index), held.value.wrapping_add(offset));
+                out.insts.push(Inst { address, target, form: 0, len: 4, flow: Flow::Next, reference, flags: 0 });
+            };
+            let is_base = word.rn() == held.register;
+            if let Some(offset) = word.added_constant().filter(|_| is_base) {
+                // GCC reaches several variables from one anchor.
+                if held.is_page || words.index_of(held.value).is_none() {
+                    name(offset, Reference::Address);
+                }
+                pass_on(index, word.rd(), held.value.wrapping_add(offset), false);
+            } else if let Some(offset) = word.unsigned_offset().filter(|_| is_base && held.is_page) {
+                name(offset, Reference::Memory);
+            } else if word.moved_register().is_some() {
+                pass_on(index, word.rd(), held.value, held.is_page);
+            } else if is_base && !held.is_page {
+                bases.entry(index).or_insert(held.value);
+            } else if !jumps.is_empty() && !held.is_page {
+                for (slot, _) in frame_slots(word, false).filter(|slot| slot.1 == held.register) {
+                    let loads = reloads.get_or_insert_with(|| loads_by_slot(words)).remove(&slot);
+                    loads.into_iter().flatten().for_each(|(at, register)| pass_on(at, register, held.value, false));
+                }
+            }
+        });
+    }
+    let mut anchors = FxHashSet::default();
+    for (switch, anchor) in jumps.iter().filter_map(|&jump| switch::recognize(words, jump, &bases)) {
+        anchors.extend(anchor);
+        out.switches.push(switch);
+    }
+    // The label that a table's entries count from is no address that the program holds.
+    out.insts.retain(|inst| !anchors.contains(&inst.address));
+}
+
+fn loads_by_slot(words: Words) -> FxHashMap<(u32, u64), Vec<(usize, u32)>> {
+    let mut loads: FxHashMap<_, Vec<_>> = FxHashMap::default();
+    for (index, word) in words.iter().enumerate() {
+        frame_slots(word, true).for_each(|(slot, register)| loads.entry(slot).or_default().push((index, register)));
+    }
+    loads
+}
+
+/// The last instruction before `index` that writes `register`, if control runs straight from there.
+pub fn last_write(words: Words, index: usize, register: u32) -> Option<usize> {
+    const WINDOW: usize = 24;
+    let earlier = (index.saturating_sub(WINDOW)..index).rev();
+    let mut straight = earlier.take_while(|&at| matches!(words.at(at).flow(), Flow::Next | Flow::Nop | Flow::Branch));
+    straight.find(|&at| words.at(at).effects().writes & only(register) != 0)
+}
+
+pub fn dispatch(words: Words) -> Dispatch {
+    let Some(mut index) = words.len().checked_sub(1) else { return Dispatch::Computed };
+    let mut register = words.at(index).rn();
+    while let Some(at) = last_write(words, index, register) {
+        let word = words.at(at);
+        if let Some(source) = word.moved_register() {
+            (index, register) = (at, source);
+            continue;
+        }
+        let is_page = |at: usize| forms_page(words.at(at), words.address_of(at));
+        let completes_address =
+            word.added_constant().is_some() && last_write(words, at, word.rn()).is_some_and(is_page);
+        let is_sum = word.is(0x1f00_0000, 0x0b00_0000) || word.is(0x1f80_0000, 0x1100_0000);
+        return if is_sum && !completes_address { Dispatch::Computed } else { Dispatch::Pointer };
+    }
+    Dispatch::Pointer
+}
+
+const LOOK_AHEAD: usize = 8;
+
+/// What the first instruction that reads `register` as a base or for a sum does with it.
+fn first_use(words: impl Iterator<Item = Word>, register: u32) -> AddressUse {
+    for word in words.take(LOOK_AHEAD) {
+        let effects = word.effects();
+        if effects.reads & only(register) != 0 {
+            let is_sum = word.is(0x1f00_0000, 0x0b00_0000) || word.is(0x1f80_0000, 0x1100_0000);
+            if word.is_memory_access() && word.rn() == register {
+                return AddressUse::Read;
+            } else if is_sum && effects.writes != 0 {
+                return AddressUse::Arithmetic;
+            }
+        }
+        if effects.writes & only(register) != 0 || !matches!(word.flow(), Flow::Next | Flow::Nop | Flow::Branch) {
+            break;
+        }
+    }
+    AddressUse::Pointer
+}
+
+pub fn address_use(words: Words) -> AddressUse {
+    words.get(0).map_or(AddressUse::Arithmetic, |first| first_use(words.iter().skip(1), first.rd()))
+}
+
+pub fn habits(words: Words) -> Habits {
+    Habits { reads_flags: false, takes_return_address: first_use(words.iter(), LINK) != AddressUse::Pointer }
+}
+
+/// What counts as read where control goes out of sight.
+#[derive(Clone, Copy)]
+pub enum Beyond {
+    Nothing,
+    /// Everything that the calling convention does not give to linkers.
+    AllThatMayMatter,
+}
+
+/// Those of `registers` that some path from one of `starts` may read before it writes them.
+pub fn live(words: Words, starts: impl IntoIterator<Item = usize>, registers: Registers, beyond: Beyond) -> Registers {
+    let outside = match beyond {
+        Beyond::Nothing => 0,
+        Beyond::AllThatMayMatter => ALL_REGISTERS & !LINKER_REGISTERS,
+    };
+    let mut open: Vec<_> = starts.into_iter().map(|index| (index, registers)).collect();
+    let (mut seen, mut live, mut read_anywhere) = (FxHashMap::<usize, Registers>::default(), 0, None);
+    while let Some((mut index, mut unsettled)) = open.pop() {
+        let known = seen.entry(index).or_default();
+        unsettled &= !*known & !live;
+        *known |= unsettled;
+        while unsettled != 0 {
+            let Some(word) = words.get(index) else {
+                live |= unsettled & outside;
+                break;
+            };
+            let (effects, flow) = (word.effects(), word.flow());
+            live |= unsettled & effects.reads;
+            unsettled &= !effects.reads & !effects.writes;
+            let inside = flow.is_direct().then(|| words.index_of(words.target(index))).flatten();
+            match (flow, inside, beyond) {
+                (Flow::Next | Flow::Nop | Flow::System, ..) => {}
+                (Flow::Jump | Flow::Branch, Some(target), _) => open.push((target, unsettled)),
+                // A table, a fragment or a linker's stub may lead back anywhere.
+                (Flow::IndirectJump | Flow::Jump | Flow::Branch, _, Beyond::AllThatMayMatter) => {
+                    let all = || words.iter().fold(0, |all, word| all | word.effects().reads);
+                    live |= unsettled & (outside | *read_anywhere.get_or_insert_with(all));
+                }
+                _ => live |= unsettled & outside,
+            }
+            if flow == Flow::Call || (flow == Flow::IndirectCall && !is_descriptor_call(words, index)) {
+                unsettled &= !CALLER_SAVED;
+            }
+            index += 1;
+            match flow {
+                // Each stretch is walked once for each register.
+                Flow::Branch | Flow::Call | Flow::IndirectCall => open.push((index, unsettled)),
+                _ if flow.falls_through() => continue,
+                _ => {}
+            }
+            break;
+        }
+    }
+    live
+}
