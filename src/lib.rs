@@ -14,3 +14,4 @@ pub mod profile;
 pub mod program;
 
 pub use job::*;
+pub mod verify;

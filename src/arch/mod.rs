@@ -5,6 +5,7 @@
 //! dispatch costs nothing that can be measured.
 
 pub mod aarch64;
+pub mod check;
 mod code;
 mod reach;
 pub mod routine;
@@ -240,6 +241,11 @@ pub struct Abi {
 
 pub trait Isa: Sync {
     fn abi(&self) -> &'static Abi;
+
+    /// The verifier's view of the instruction set, if there is one.
+    fn checker(&self) -> Option<&'static dyn check::Checker> {
+        None
+    }
 
     /// Appends every instruction of `code`. Constants within `addresses` are taken for addresses.
     fn decode(&self, code: &[u8], address: u64, addresses: &Range<u64>, out: &mut Decoded);

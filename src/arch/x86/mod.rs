@@ -1,5 +1,6 @@
 //! x86-64. Instructions are decoded by `iced-x86`; the few that we add are encoded by hand.
 
+mod check;
 mod counting;
 mod decode;
 mod encode;
@@ -41,6 +42,10 @@ impl Isa for X86 {
             routine_return_register: None,
             has_errata: false,
         }
+    }
+
+    fn checker(&self) -> Option<&'static dyn super::check::Checker> {
+        Some(&X86)
     }
 
     fn decode(&self, code: &[u8], address: u64, addresses: &Range<u64>, out: &mut Decoded) {

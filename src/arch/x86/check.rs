@@ -1,0 +1,229 @@
+//! x86-64 as the verifier sees it.
+
+use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
+
+use super::X86;
+use super::decode::decoder;
+use crate::arch::check::{Action, Checker, Sighting, Sightings, Step, Sweep, Watched};
+
+/// The conditions of `jcc` are the numbers below this, in pairs of opposites.
+const CONDITIONS: u128 = 16;
+
+impl Checker for X86 {
+    fn step(&self, code: &[u8], address: u64) -> Step {
+        common_transfer(code, address).unwrap_or_else(|| {
+            let mut decoder = decoder(code, address);
+            let instruction = decoder.decode();
+            describe(&decoder, &instruction, code)
+        })
+    }
+
+    fn sweep(&self, code: &[u8], len: usize, address: u64, out: &mut Sweep) {
+        out.reset(address, len);
+        let (mut decoder, mut instruction) = (decoder(code, address), Instruction::default());
+        while decoder.position() < len && decoder.can_decode() {
+            let offset = decoder.position();
+            out.mark_start(address + offset as u64);
+            decoder.decode_out(&mut instruction);
+            if instruction.flow_control() != FlowControl::Next
+                || instruction.is_ip_rel_memory_operand()
+                || instruction.code() == Code::Hlt
+            {
+                let step = describe(&decoder, &instruction, &code[offset..]);
+                if !matches!(step.action, Action::Plain | Action::Nop) {
+                    out.steps.push(step);
+                }
+            }
+        }
+    }
+
+    fn are_opposite(&self, one: &Step, other: &Step) -> bool {
+        one.operation < CONDITIONS && one.operation ^ 1 == other.operation
+    }
+
+    fn sight(&self, code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) {
+        sight_far(code, address, watched, out);
+        sight_near(code, address, watched, &mut out.intrusions);
+    }
+
+    fn unwind_vendor(&self) -> gimli::Vendor {
+        gimli::Vendor::Default
+    }
+}
+
+/// Calls, jumps and branches without prefixes. Most single instructions that are asked for are these, and setting
+/// up a decoder takes longer than reading them.
+#[inline]
+fn common_transfer(code: &[u8], address: u64) -> Option<Step> {
+    let far = |bytes| i64::from(i32::from_le_bytes(bytes));
+    let (action, condition, len, distance) = match *code {
+        [opcode @ 0x70..=0x7f, distance, ..] => (Action::Branch, opcode & 0xf, 2, i64::from(distance as i8)),
+        [0xeb, distance, ..] => (Action::Jump, 0, 2, i64::from(distance as i8)),
+        [0xe8, a, b, c, d, ..] => (Action::Call, 0, 5, far([a, b, c, d])),
+        [0xe9, a, b, c, d, ..] => (Action::Jump, 0, 5, far([a, b, c, d])),
+        [0x0f, opcode @ 0x80..=0x8f, a, b, c, d, ..] => (Action::Branch, opcode & 0xf, 6, far([a, b, c, d])),
+        _ => return None,
+    };
+    let end = address.wrapping_add(len);
+    Some(Step { address, end, action, target: end.wrapping_add_signed(distance), operation: condition.into() })
+}
+
+#[inline]
+fn action(instruction: &Instruction) -> Action {
+    let is_relative = instruction.memory_base() == Register::RIP;
+    // With a segment prefix the operand is no address in this file.
+    let is_slot = is_relative && !matches!(instruction.segment_prefix(), Register::FS | Register::GS);
+    match instruction.code() {
+        _ if instruction.mnemonic() == Mnemonic::Nop => Action::Nop,
+        _ if instruction.memory_base() == Register::EIP => Action::Unknown,
+        Code::Call_rel32_64 => Action::Call,
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => Action::Jump,
+        Code::Call_rm64 if is_slot => Action::CallThrough,
+        Code::Jmp_rm64 if is_slot => Action::JumpThrough,
+        Code::Jmp_rm64 if is_relative => Action::Unknown,
+        Code::Jmp_rm64 | Code::Retnq | Code::Retnq_imm16 | Code::Hlt => Action::Leave,
+        Code::Endbr64 => Action::Marker,
+        Code::Syscall | Code::Sysenter => Action::Plain,
+        Code::INVALID => Action::Unknown,
+        code => match instruction.flow_control() {
+            FlowControl::ConditionalBranch => Action::Branch,
+            FlowControl::Exception => Action::Leave,
+            FlowControl::Interrupt => Action::Plain,
+            flow if flow != FlowControl::Next && code != Code::Call_rm64 => Action::Unknown,
+            _ if !is_relative => Action::Plain,
+            _ if instruction.mnemonic() == Mnemonic::Lea => Action::Address,
+            _ => Action::Memory,
+        },
+    }
+}
+
+/// `code` starts with `instruction`, the last that `decoder` has read.
+#[inline]
+fn describe(decoder: &Decoder, instruction: &Instruction, code: &[u8]) -> Step {
+    let (address, len, action) = (instruction.ip(), instruction.len(), action(instruction));
+    let bytes = || {
+        let mut bytes = [0; 16];
+        bytes[..len].copy_from_slice(&code[..len]);
+        u128::from_le_bytes(bytes)
+    };
+    let (target, operation) = match action {
+        Action::Call | Action::Jump => (instruction.near_branch64(), 0),
+        Action::Branch if instruction.is_jcc_short() => (instruction.near_branch64(), (code[len - 2] & 0xf).into()),
+        Action::Branch if instruction.is_jcc_near() => (instruction.near_branch64(), (code[len - 5] & 0xf).into()),
+        Action::Branch => (instruction.near_branch64(), CONDITIONS + instruction.code() as u128),
+        Action::Address | Action::Memory | Action::CallThrough | Action::JumpThrough => {
+            let field = u128::from(u32::MAX) << (8 * decoder.get_constant_offsets(instruction).displacement_offset());
+            (instruction.memory_displacement64(), bytes() & !field)
+        }
+        Action::Leave => (0, bytes()),
+        Action::Plain | Action::Nop | Action::Marker | Action::Unknown => (0, 0),
+    };
+    Step { address, end: address.wrapping_add(len.max(1) as u64), action, target, operation }
+}
+
+/// Whether a 32-bit displacement can follow these two bytes: `call`, `jmp`, `jcc`, or a `%rip` operand.
+#[inline]
+fn precedes_displacement(previous: u8, byte: u8) -> bool {
+    (byte & 0xfe == 0xe8) | (previous == 0x0f) & (byte & 0xf0 == 0x80) | is_rip_operand(byte)
+}
+
+#[inline]
+fn is_rip_operand(mode: u8) -> bool {
+    mode & 0xc7 == 0x05
+}
+
+/// A bit for each of the last 64 of these bytes that [`precedes_displacement`]. Written for the vectorizer.
+#[inline]
+fn candidates(bytes: &[u8; 65]) -> u64 {
+    const GATHER_LOW_BITS: u64 = 0x0102_0408_1020_4080;
+    let flags: [u8; 64] = std::array::from_fn(|index| precedes_displacement(bytes[index], bytes[index + 1]).into());
+    let eighths = flags.as_chunks::<8>().0.iter().map(|&flags| u64::from_le_bytes(flags).wrapping_mul(GATHER_LOW_BITS));
+    eighths.fold(0, |mask, eighth| mask >> 8 | eighth & 0xff << 56)
+}
+
+fn sight_far(code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) {
+    const LEA: u8 = 0x8d;
+    let mut examine = |offset: usize| {
+        let Some(&[byte, a, b, c, d]) = code[offset..].first_chunk() else { return };
+        let at = address + offset as u64;
+        let target = (at + 5).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into());
+        // An immediate of up to four bytes may follow an operand's displacement, which counts from behind it.
+        let farthest = target.wrapping_add(4 * u64::from(is_rip_operand(byte)));
+        if is_rip_operand(byte) & (code[offset.saturating_sub(1)] == LEA) {
+            out.addresses.push(Sighting { target, at });
+        } else if watched.contains(target) || watched.contains(farthest) {
+            out.intrusions.push(Sighting { target, at });
+        }
+    };
+    let mut done = 0;
+    while let Some(block) = code[done..].first_chunk() {
+        let mut mask = candidates(block);
+        while mask != 0 {
+            examine(done + 1 + mask.trailing_zeros() as usize);
+            mask &= mask - 1;
+        }
+        done += 64;
+    }
+    let rest = [0].into_iter().chain(done + 1..code.len()).filter(|&offset| offset < code.len());
+    rest.filter(|&offset| precedes_displacement(code[offset.saturating_sub(1)], code[offset])).for_each(examine);
+}
+
+/// Branches with 8-bit displacements, looked for only within their reach of watched bytes.
+fn sight_near(code: &[u8], address: u64, watched: &Watched, out: &mut Vec<Sighting>) {
+    const REACH: u64 = 130;
+    let end = address + code.len() as u64;
+    let is_branch = |opcode: u8| opcode & 0xf0 == 0x70 || opcode & 0xfc == 0xe0 || opcode == 0xeb;
+    for range in watched.touching(address.saturating_sub(REACH)..end + REACH) {
+        let window = range.start.saturating_sub(REACH).max(address)..(range.end + REACH).min(end);
+        let bytes = &code[(window.start - address) as usize..(window.end - address) as usize];
+        for (pair, at) in bytes.windows(2).zip(window) {
+            let target = (at + 2).wrapping_add_signed((pair[1] as i8).into());
+            if target.wrapping_sub(range.start) < range.end - range.start && is_branch(pair[0]) {
+                out.push(Sighting { target, at });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_code(random: &mut fastrand::Rng) -> Vec<u8> {
+        // Many zeros and ones make displacements that stay inside the code.
+        let byte =
+            |random: &mut fastrand::Rng| [0, 0, 0xff, 0x0f, 0x8d, random.u8(..), random.u8(..)][random.usize(..7)];
+        (0..random.usize(..3000)).map(|_| byte(random)).collect()
+    }
+
+    #[test]
+    fn single_steps_agree_with_the_sweep() {
+        let (mut random, mut sweep) = (fastrand::Rng::with_seed(1), Sweep::default());
+        for _ in 0..100 {
+            let code = random_code(&mut random);
+            X86.sweep(&code, code.len(), 0x1003, &mut sweep);
+            for step in &sweep.steps {
+                assert_eq!(X86.step(&code[step.address as usize - 0x1003..], step.address), *step);
+            }
+        }
+    }
+
+    #[test]
+    fn sighting_finds_what_decoding_finds() {
+        let (mut random, mut sweep, mut found) = (fastrand::Rng::with_seed(2), Sweep::default(), 0);
+        let watched = Watched::new((0x1000..0x2000).step_by(16).map(|start| start + 1..start + 5).collect());
+        for _ in 0..200 {
+            let (code, mut sightings) = (random_code(&mut random), Sightings::default());
+            X86.sweep(&code, code.len(), 0x1000, &mut sweep);
+            X86.sight(&code, 0x1000, &watched, &mut sightings);
+            let all: Vec<_> = sightings.addresses.iter().chain(&sightings.intrusions).collect();
+            for step in
+                sweep.steps.iter().filter(|step| step.action == Action::Address || watched.contains(step.target))
+            {
+                assert!(all.iter().any(|sighting| (step.address..step.end).contains(&sighting.at)), "{step:x?}");
+                found += 1;
+            }
+        }
+        assert!(found > 500);
+    }
+}

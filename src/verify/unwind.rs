@@ -1,0 +1,251 @@
+//! Proves that unwinding from each new instruction does what unwinding from its origin does.
+//!
+//! The unwind rules and the exception cover of a function are step functions of the address. Along a span it is
+//! enough to compare them wherever either side steps.
+
+use anyhow::{Context, Result, ensure};
+use gimli::{CfaRule, Pointer, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindTableRow};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Tally;
+use super::claims::Claims;
+use super::findings::{Finding, Flaw};
+use super::frames::{Frames, Record};
+use super::handlers::{Cover, Table};
+use crate::elf::Elf;
+use crate::elf::address_map::{Part, Span, SpanKind};
+
+/// Room for any number of remembered rows, where `gimli`'s default has four.
+struct Storage;
+
+impl gimli::UnwindContextStorage<usize> for Storage {
+    type Rules = Vec<(Register, RegisterRule<usize>)>;
+    type Stack = Vec<UnwindTableRow<usize, Self>>;
+}
+
+/// How to find the caller's frame and registers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Row {
+    frame_register: Option<Register>,
+    /// A digest, if an expression gives the frame address.
+    frame_offset: i64,
+    arguments_size: u64,
+    /// A digest of the rules for the registers.
+    rules: u64,
+}
+
+/// What one record says.
+#[derive(Default)]
+struct Description {
+    start: u64,
+    end: u64,
+    /// The register of the return address, and whether the frame is a signal's.
+    kind: (u16, bool),
+    personality: Option<Pointer>,
+    has_handlers: bool,
+    rows: Vec<(u64, Row)>,
+    covers: Vec<(u64, Cover)>,
+}
+
+impl Description {
+    fn read(
+        &mut self,
+        elf: &Elf,
+        frames: &Frames,
+        record: &Record,
+        context: &mut UnwindContext<usize, Storage>,
+    ) -> Result<()> {
+        let fde = frames.fde(record).context("unreadable")?;
+        (self.start, self.end, self.personality) = (record.start, record.end(), fde.personality());
+        self.kind = (fde.cie().return_address_register().0, fde.is_signal_trampoline());
+        self.rows.clear();
+        let mut rows = fde.rows(&frames.section, &frames.bases, context)?;
+        while let Some(row) = rows.next_row()? {
+            if row.start_address() < row.end_address() {
+                self.rows.push((row.start_address(), summarize(frames, row)?));
+            }
+        }
+        ensure!(self.rows.first().is_some_and(|row| row.0 == self.start), "no rows");
+        self.covers.clear();
+        self.has_handlers = frames.lsda(&fde).is_some();
+        let Some(lsda) = frames.lsda(&fde) else {
+            self.covers.push((self.start, Cover::Pass));
+            return Ok(());
+        };
+        let mut table = Table::new(elf, record, lsda)?;
+        table.read_covers(&mut self.covers)?;
+        ensure!(table.is_read_to_its_end() || elf.section(crate::elf::address_map::SECTION).is_none(), "out of order");
+        Ok(())
+    }
+}
+
+fn summarize(frames: &Frames, row: &UnwindTableRow<usize, Storage>) -> Result<Row> {
+    let digest = |expression: &UnwindExpression<usize>| anyhow::Ok(xxh3_64(expression.get(&frames.section)?.0.slice()));
+    let (frame_register, frame_offset) = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => (Some(*register), *offset),
+        CfaRule::Expression(expression) => (None, digest(expression)? as i64),
+    };
+    let mut rules = 0u64;
+    for (register, rule) in row.registers() {
+        let (kind, value) = match rule {
+            RegisterRule::Offset(offset) => (1, *offset as u64),
+            RegisterRule::Undefined => (2, 0),
+            RegisterRule::SameValue => (3, 0),
+            RegisterRule::ValOffset(offset) => (4, *offset as u64),
+            RegisterRule::Register(other) => (5, other.0.into()),
+            RegisterRule::Expression(expression) => (6, digest(expression)?),
+            RegisterRule::ValExpression(expression) => (7, digest(expression)?),
+            RegisterRule::Constant(value) => (8, *value),
+            RegisterRule::Architectural => (9, 0),
+        };
+        // A sum, since the rules come in the order in which they were set.
+        rules =
+            rules.wrapping_add(xxh3_64(&(u128::from(value) << 64 | kind << 16 | u128::from(register.0)).to_le_bytes()));
+    }
+    Ok(Row { frame_register, frame_offset, arguments_size: row.saved_args_size(), rules })
+}
+
+/// The steps from the one that holds at `address` on.
+fn steps_from<T>(steps: &[(u64, T)], address: u64) -> &[(u64, T)] {
+    &steps[steps.partition_point(|step| step.0 <= address).saturating_sub(1)..]
+}
+
+/// New code, and old code that all has one record.
+#[derive(Clone, Copy)]
+struct Stretch {
+    new: u64,
+    old: u64,
+    len: u64,
+    /// Whether the old address advances with the new one.
+    is_copy: bool,
+}
+
+impl Stretch {
+    fn compare<T>(
+        &self,
+        new: &[(u64, T)],
+        old: &[(u64, T)],
+        mut check: impl FnMut(&T, &T) -> Result<(), Flaw>,
+    ) -> Result<(), Finding> {
+        let (mut new, mut old, mut offset) = (steps_from(new, self.new), steps_from(old, self.old), 0);
+        while offset < self.len {
+            let origin = self.old + if self.is_copy { offset } else { 0 };
+            check(&new[0].1, &old[0].1).map_err(|flaw| flaw.at(self.new + offset).of(origin))?;
+            let next_new = new.get(1).map_or(u64::MAX, |step| step.0 - self.new);
+            let next_old = old.get(1).filter(|_| self.is_copy).map_or(u64::MAX, |step| step.0 - self.old);
+            offset = next_new.min(next_old);
+            new = &new[usize::from(next_new == offset)..];
+            old = &old[usize::from(next_old == offset)..];
+        }
+        Ok(())
+    }
+}
+
+/// Checks parts one after another. It keeps the old descriptions while the parts belong to the same function.
+pub struct Unwinding<'c> {
+    claims: &'c Claims<'c>,
+    old_frames: &'c Frames<'c>,
+    new_frames: &'c Frames<'c>,
+    context: UnwindContext<usize, Storage>,
+    new: Description,
+    /// The first `known` are those of `function`; the others are kept for their memory.
+    old: Vec<Description>,
+    known: usize,
+    function: u64,
+}
+
+impl<'c> Unwinding<'c> {
+    pub fn new(claims: &'c Claims<'c>, old_frames: &'c Frames<'c>, new_frames: &'c Frames<'c>) -> Self {
+        let (context, new) = (UnwindContext::new_in(), Description::default());
+        Self { claims, old_frames, new_frames, context, new, old: Vec::new(), known: 0, function: 0 }
+    }
+
+    /// `record` is the one for `part`.
+    pub fn check_part(&mut self, part: &Part, record: &Record, tally: &mut Tally) -> Result<(), Finding> {
+        if std::mem::replace(&mut self.function, part.function) != part.function {
+            self.known = 0;
+        }
+        let read = self.new.read(self.claims.after.elf, self.new_frames, record, &mut self.context);
+        read.map_err(|_| Flaw::UnwindRecord.at(part.code.start).of(part.function))?;
+        tally.report.unwind_rows += self.new.rows.len() as u64;
+        tally.report.landing_pads +=
+            self.new.covers.iter().filter(|cover| matches!(cover.1, Cover::Pad { .. })).count() as u64;
+        let mut previous = None;
+        for span in &self.claims.map.spans[part.spans.clone()] {
+            match (span.kind, previous) {
+                (SpanKind::Added, Some(previous)) if self.keeps_rules_of(previous, span) => {}
+                _ => previous = Some(self.check_span(span)?),
+            }
+        }
+        Ok(())
+    }
+
+    /// A jump that was added to leave the function has no origin inside it, and what follows a call that never
+    /// returns may be anything. Such a jump may keep the rules of the old instruction at `previous`, which it follows.
+    fn keeps_rules_of(&self, previous: (usize, u64), span: &Span) -> bool {
+        let (old, stretch) =
+            (&self.old[previous.0], Stretch { new: span.new, old: previous.1, len: span.len.into(), is_copy: false });
+        !(old.start..old.end).contains(&span.old) && stretch.compare(&self.new.rows, &old.rows, same_row).is_ok()
+    }
+
+    /// Returns the description and the old address that were last compared.
+    fn check_span(&mut self, span: &Span) -> Result<(usize, u64), Finding> {
+        let is_copy = span.kind == SpanKind::Copy;
+        let mut rest = Stretch { new: span.new, old: span.old, len: span.len.into(), is_copy };
+        loop {
+            let index = self.describe(rest.old).ok_or(Flaw::UnwindRecord.at(rest.new).of(rest.old))?;
+            let len = if is_copy { rest.len.min(self.old[index].end - rest.old) } else { rest.len };
+            self.check_stretch(Stretch { len, ..rest }, &self.old[index])?;
+            if len == rest.len {
+                return Ok((index, if is_copy { rest.old + len - 1 } else { rest.old }));
+            }
+            rest = Stretch { new: rest.new + len, old: rest.old + len, len: rest.len - len, is_copy };
+        }
+    }
+
+    /// The index of the description of the old code at `address`.
+    fn describe(&mut self, address: u64) -> Option<usize> {
+        self.old[..self.known].iter().rposition(|old| (old.start..old.end).contains(&address)).or_else(|| {
+            let record = self.old_frames.covering(address)?;
+            self.old.resize_with(self.old.len().max(self.known + 1), Description::default);
+            self.old[self.known].read(self.claims.before.elf, self.old_frames, record, &mut self.context).ok()?;
+            self.known += 1;
+            Some(self.known - 1)
+        })
+    }
+
+    fn check_stretch(&self, stretch: Stretch, old: &Description) -> Result<(), Finding> {
+        let new = &self.new;
+        // A function may have a routine for the sake of another of its fragments. Without a table it does nothing.
+        let needs_same_routine = old.has_handlers || (old.personality.is_some() && old.start == self.function);
+        if new.kind != old.kind {
+            return Err(Flaw::UnwindRow.at(stretch.new).of(stretch.old));
+        } else if needs_same_routine && new.personality != old.personality {
+            return Err(Flaw::Personality.at(stretch.new).of(stretch.old));
+        }
+        stretch.compare(&new.rows, &old.rows, same_row)?;
+        if !new.has_handlers && !old.has_handlers {
+            return Ok(());
+        }
+        stretch.compare(&new.covers, &old.covers, |new, old| match (*new, *old) {
+            (Cover::Pad { address: new, actions }, Cover::Pad { address: old, actions: old_actions }) => {
+                self.claims.check_landing(new, old, Flaw::LandingPad)?;
+                if actions == old_actions { Ok(()) } else { Err(Flaw::Actions) }
+            }
+            _ if new == old => Ok(()),
+            _ => Err(Flaw::CallSite),
+        })
+    }
+}
+
+fn same_row(new: &Row, old: &Row) -> Result<(), Flaw> {
+    if new == old { Ok(()) } else { Err(Flaw::UnwindRow) }
+}
+
+/// Old exception tables stay in use, so their landing pads must not have been overwritten.
+pub fn check_old_pads(claims: &Claims, frames: &Frames, record: &Record) -> Result<(), Finding> {
+    let lsda = frames.fde(record).and_then(|fde| frames.lsda(&fde));
+    let table = lsda.and_then(|lsda| Table::new(claims.before.elf, record, lsda).ok());
+    let damaged = table.and_then(|table| table.landing_pads().find(|&pad| claims.tails.contains(pad)));
+    damaged.map_or(Ok(()), |pad| Err(Flaw::EntersJump.at(pad).of(pad)))
+}
