@@ -167,11 +167,11 @@ fn a_library_counts_across_dlclose() {
     assert_eq!(entries(&original, &profile, "counted"), 200_000);
 }
 
-/// The words that run a command as the user `nobody`.
-fn as_nobody() -> Vec<&'static str> {
+/// The start of a shell command that runs as a user with no files and no rights.
+fn as_user(id: u32) -> String {
     // SAFETY: `geteuid` has no preconditions.
-    let sudo = (unsafe { libc::geteuid() } != 0).then_some("sudo");
-    sudo.into_iter().chain(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]).collect()
+    let sudo = if unsafe { libc::geteuid() } == 0 { "" } else { "sudo" };
+    format!("{sudo} setpriv --reuid={id} --regid={id} --clear-groups")
 }
 
 fn mode(path: &Path) -> u32 {
@@ -185,12 +185,12 @@ fn training_as_another_user_counts_without_opening_the_profile_to_all() {
     fs::remove_file(&counter.profile).unwrap();
     fs::set_permissions(&*counter.dir, Permissions::from_mode(0o755)).unwrap();
 
-    // Like a database's test script, this installs the binary where the other user can reach it. That user must not
+    // Like a database's test script, this installs the binary where the other user can reach it. A third user must not
     // be able to come upon any file to write by listing folders.
-    let (temporary, nobody) = (counter.dir.folder("tmp"), as_nobody().join(" "));
+    let (temporary, server, stranger) = (counter.dir.folder("tmp"), as_user(65534), as_user(65533));
     let script = format!(
-        "install -m 755 \"$0\" server && {nobody} env -i ./server return {ROUNDS} && \
-         test -z \"$({nobody} find . -type f -writable 2>/dev/null)\""
+        "install -m 755 \"$0\" server && {server} env -i ./server return {ROUNDS} && \
+         test -z \"$({stranger} find . /var/tmp/relayout-* -type f -writable 2>/dev/null)\""
     );
     let mut optimize = relayout!["optimize", "prog", "-o", "optimized", "--save-profile", "profile"];
     optimize.args(["--", "sh", "-c", &script, "{}"]).current_dir(&*counter.dir).env("TMPDIR", temporary).ok();
