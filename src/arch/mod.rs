@@ -311,8 +311,10 @@ pub trait Isa: Sync {
 
     fn call(&self, out: &mut Code, target: Target);
 
-    /// Appends a call or a jump through the pointer at `slot`, if one instruction can do that.
-    fn transfer_through(&self, out: &mut Code, slot: u64, is_call: bool) -> bool;
+    /// The means for the passes that only timing can justify, if they have been timed on this instruction set.
+    fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {
+        None
+    }
 
     fn pad(&self, out: &mut Code, len: usize);
 
@@ -349,4 +351,25 @@ pub trait Isa: Sync {
 
     /// Appends a routine that runs `steps` unless the word at `guard` is set, and keeps all registers.
     fn guarded_routine(&self, out: &mut Code, guard: Target, steps: &[routine::Step]);
+}
+
+/// Rewrites that go beyond ordering code.
+pub trait Shortcuts: Sync {
+    /// Whether `code` leaves alone the stack pointer and every register that a callee must keep, so that it runs
+    /// and unwinds alike with and without a call before it.
+    fn is_frameless(&self, code: &[u8]) -> bool;
+
+    /// Appends a call or a jump through the pointer at `slot`.
+    fn transfer_through(&self, out: &mut Code, slot: u64, is_call: bool);
+
+    /// Appends the indirect jump `inst` as a call.
+    fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
+
+    /// Appends a comparison of the target of the indirect call or jump `inst` with an address below 2 GiB, and
+    /// returns the condition that says they are equal. It changes nothing but the flags.
+    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) -> Condition;
+
+    /// Appends a start-up routine that asks the kernel for huge pages for each start and length, and then goes on at
+    /// `then` with its stack and arguments.
+    fn advise_huge_pages(&self, out: &mut Code, ranges: &[(u64, u32)], then: u64);
 }

@@ -11,7 +11,9 @@ use gimli::Reader;
 use super::Elf;
 use super::encoding::{bytes, push_sleb, push_uleb};
 
-pub const SECTION: &str = ".relayout.map";
+pub const SECTION: &str = ".map.relayout";
+/// In place of a span's kind: the spans from here on belong to another inlined call, or to none.
+const NEW_CALL: u64 = 3;
 const MAGIC: &[u8; 8] = b"RLYMAP\0\x01";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,9 @@ pub enum SpanKind {
 pub struct Span {
     pub new: u64,
     pub old: u64,
+    /// If `old` is in an inlined callee, the old address of the call; otherwise 0. The state then lacks the return
+    /// address that the call would have pushed, and the code unwinds as the call does.
+    pub call: u64,
     pub len: u32,
     pub kind: SpanKind,
 }
@@ -84,8 +89,12 @@ impl AddressMap {
             push_uleb(&mut out, part.code.start - end);
             push_uleb(&mut out, part.function);
             push_uleb(&mut out, (part.spans.len() as u64) << 1 | u64::from(part.is_entry));
-            let mut expected = part.function;
+            let (mut expected, mut call) = (part.function, 0);
             for span in &self.spans[part.spans.clone()] {
+                if span.call != call {
+                    call = span.call;
+                    push_uleb(&mut out, call << 2 | NEW_CALL);
+                }
                 let jumps = span.old != expected;
                 push_uleb(&mut out, u64::from(span.len) << 3 | u64::from(jumps) << 2 | span.kind as u64);
                 if jumps {
@@ -118,9 +127,12 @@ impl AddressMap {
             let (start, first_span) = (new, map.spans.len());
             let function = advance(0, data.read_uleb128()?)?;
             let count_and_entry = data.read_uleb128()?;
-            let mut expected = function;
+            let (mut expected, mut call) = (function, 0);
             for _ in 0..count_and_entry >> 1 {
-                let word = data.read_uleb128()?;
+                let mut word = data.read_uleb128()?;
+                if word & 3 == NEW_CALL {
+                    (call, word) = (advance(0, word >> 2)?, data.read_uleb128()?);
+                }
                 let kind = match word & 3 {
                     0 => SpanKind::Copy,
                     1 => SpanKind::Recoded,
@@ -129,7 +141,7 @@ impl AddressMap {
                 };
                 let jump = if word & 4 == 0 { 0 } else { data.read_sleb128()? };
                 let old = advance(0, expected.wrapping_add_signed(jump))?;
-                let span = Span { new, old, len: (word >> 3).try_into()?, kind };
+                let span = Span { new, old, call, len: (word >> 3).try_into()?, kind };
                 ensure!(span.len > 0, "an empty span");
                 new = advance(new, span.len.into())?;
                 expected = span.old_end();
@@ -166,7 +178,8 @@ mod tests {
             let (start, first) = (new, map.spans.len());
             for _ in 0..random.usize(1..9) {
                 let kind = [SpanKind::Copy, SpanKind::Recoded, SpanKind::Added][random.usize(..3)];
-                let span = Span { new, old: random.u64(0x1000..0x1100), len: random.u32(1..300), kind };
+                let call = random.u64(..2) * 0x2000;
+                let span = Span { new, old: random.u64(0x1000..0x1100), call, len: random.u32(1..300), kind };
                 new += u64::from(span.len);
                 map.spans.push(span);
             }

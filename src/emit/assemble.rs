@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::body::{Body, Destination, Item, Label};
+use super::body::{Body, Destination, Item, Label, Origin};
 use super::mirrors::MirrorTable;
 use super::redirect::Redirect;
 use super::relax::{Relaxed, Size, detour};
@@ -28,7 +28,7 @@ pub enum Door {
 pub(super) struct Span {
     pub offset: u32,
     pub len: u32,
-    pub old: u64,
+    pub old: Origin,
     pub kind: SpanKind,
     /// The bytes that added code has pushed.
     pub depth: u32,
@@ -76,11 +76,11 @@ impl Assembled {
 
 impl Part {
     /// Notes what the bytes from `offset` to the end stand for.
-    fn note(&mut self, offset: u32, old: u64, kind: SpanKind, depth: u32) {
+    fn note(&mut self, offset: u32, old: Origin, kind: SpanKind, depth: u32) {
         let len = self.code.offset() - offset;
         match self.spans.last_mut() {
             _ if len == 0 => {}
-            Some(last) if kind == SpanKind::Copy && last.kind == kind && last.old + u64::from(last.len) == old => {
+            Some(last) if kind == SpanKind::Copy && last.kind == kind && last.old.after(last.len) == old => {
                 last.len += len;
             }
             _ => self.spans.push(Span { offset, len, old, kind, depth }),
@@ -89,8 +89,13 @@ impl Part {
 }
 
 impl Body<'_> {
-    /// `door` gives the label for each way into a block. Returns also where each label ended up.
-    pub fn assemble(mut self, door: impl Fn(Door, BlockId) -> Label) -> Result<(Assembled, Vec<Option<Target>>), Pin> {
+    /// `door` gives the label for each way into a block, and `called_blocks` are those that inlined copies of the
+    /// function may call. Returns also where each label ended up.
+    pub fn assemble(
+        mut self,
+        called_blocks: &[BlockId],
+        door: impl Fn(Door, BlockId) -> Label,
+    ) -> Result<(Assembled, Vec<Option<Target>>), Pin> {
         let relaxed = self.relax();
         let mut parts = self.write_parts(&relaxed);
         let (program, cfg) = (self.program, self.cfg);
@@ -105,6 +110,7 @@ impl Body<'_> {
             part.code.fixups.shrink_to_fit();
         }
         let entered = cfg.ids().filter(|&id| cfg.block(id).arrivals.has(Arrivals::ENTERED));
+        let entered = entered.chain(called_blocks.iter().copied());
         let assembled = Assembled {
             function: cfg.function,
             variables: 0,
@@ -154,7 +160,7 @@ impl Body<'_> {
                 _ if size.bytes == 0 => {}
                 Item::Label(_) => {}
                 Item::Jump { to, old, len } => {
-                    let kind = if len == 0 { SpanKind::Added } else { kind_of(len, *size, false) };
+                    let kind = kind_of(len, *size, false);
                     self.write_branch(&mut part, parts.len(), None, size.bytes as u8, self.target(to, relaxed));
                     part.note(start, old, kind, 0);
                 }
@@ -176,7 +182,7 @@ impl Body<'_> {
                     self.write_branch(&mut part, parts.len(), opposite.or(Some(condition)), short, near);
                     part.note(start, old, SpanKind::Recoded, 0);
                     for (size, target, old) in
-                        [(skip, end, old + u64::from(len)), (far, self.target(to, relaxed), self.origin(to))]
+                        [(skip, end, old.after(len.into())), (far, self.target(to, relaxed), self.origin(to))]
                     {
                         if size > 0 {
                             let offset = part.code.offset();
@@ -193,7 +199,9 @@ impl Body<'_> {
 
     fn target(&self, to: Destination, relaxed: &Relaxed) -> Target {
         match to {
-            Destination::Label(label) => relaxed.labels[label.0 as usize].unwrap_or(Space::Fixed.at(self.origin(to))),
+            Destination::Label(label) => {
+                relaxed.labels[label.0 as usize].unwrap_or(Space::Fixed.at(self.old_address(to)))
+            }
             Destination::Old(address) => Space::Code.at(address),
         }
     }
@@ -215,5 +223,9 @@ fn own_space(part: usize) -> Space {
 }
 
 fn kind_of(old_len: u8, size: Size, is_opposite: bool) -> SpanKind {
-    if u32::from(old_len) == size.bytes && !is_opposite { SpanKind::Copy } else { SpanKind::Recoded }
+    match u32::from(old_len) {
+        0 => SpanKind::Added,
+        len if len == size.bytes && !is_opposite => SpanKind::Copy,
+        _ => SpanKind::Recoded,
+    }
 }

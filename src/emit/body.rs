@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::arch::{Code, Condition, Flow, Inst, Reference, Space};
 use crate::elf::address_map::SpanKind;
-use crate::program::{BlockId, Cfg, OUTSIDE, Program};
+use crate::program::{BlockId, Cfg, Exit, OUTSIDE, Program};
 
 /// A place in a [`Body`]. The first ones are the function's blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,20 @@ pub enum Destination {
     Old(u64),
 }
 
+/// The place in the original program that new code stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Origin {
+    pub address: u64,
+    /// The address of the inlined call that leads there, or 0.
+    pub call: u64,
+}
+
+impl Origin {
+    pub fn after(self, bytes: u32) -> Self {
+        Self { address: self.address + u64::from(bytes), ..self }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) enum Item {
     Label(Label),
@@ -27,25 +41,25 @@ pub(super) enum Item {
     Align {
         to: u8,
         limit: u8,
-        old: u64,
+        old: Origin,
     },
     /// A range of [`Body::code`].
     Bytes {
         code: Range<u32>,
-        old: u64,
+        old: Origin,
         kind: SpanKind,
     },
     /// Stands for the jump of this length at `old`; a length of 0 is for one that has no original.
     Jump {
         to: Destination,
-        old: u64,
+        old: Origin,
         len: u8,
     },
     /// Stands for the branch at `old`, and is followed by a jump for the other side.
     Branch {
         condition: Condition,
         to: Destination,
-        old: u64,
+        old: Origin,
         len: u8,
         prefers_opposite: bool,
         is_opposite: bool,
@@ -59,34 +73,58 @@ pub struct Body<'p> {
     pub(super) cfg: &'p Cfg,
     pub(super) code: Code,
     pub(super) items: Vec<Item>,
-    /// The old address that each label stands for.
-    pub(super) origins: Vec<u64>,
+    /// The inlined call that the last label belongs to, or 0.
+    call: u64,
+    /// What each label stands for.
+    pub(super) origins: Vec<Origin>,
     /// The index of each table that has got a mirror, and the mirror's offset.
     pub(super) mirrored: Vec<(u32, u64)>,
 }
 
 impl<'p> Body<'p> {
     pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
-        let origins = cfg.blocks.iter().map(|block| block.address).collect();
+        let origins = cfg.blocks.iter().map(|block| Origin { address: block.address, call: 0 }).collect();
         let code = Code { bytes: Vec::with_capacity(program.function(cfg.function).size as usize), ..Code::default() };
-        Self { program, cfg, code, items: Vec::with_capacity(4 * cfg.blocks.len()), origins, mirrored: Vec::new() }
+        Self {
+            program,
+            cfg,
+            code,
+            items: Vec::with_capacity(4 * cfg.blocks.len()),
+            call: 0,
+            origins,
+            mirrored: Vec::new(),
+        }
     }
 
     /// A new label, for a place where the program is about to do what `old` does.
     pub fn label(&mut self, old: u64) -> Label {
-        self.origins.push(old);
+        self.inlined_label(old, 0)
+    }
+
+    /// The same in a callee that is inlined at `call`. What follows the label belongs to that call too.
+    pub fn inlined_label(&mut self, old: u64, call: u64) -> Label {
+        self.origins.push(Origin { address: old, call });
         Label(self.origins.len() as u32 - 1)
     }
 
-    pub fn origin(&self, destination: Destination) -> u64 {
+    pub fn old_address(&self, destination: Destination) -> u64 {
+        self.origin(destination).address
+    }
+
+    pub(super) fn origin(&self, destination: Destination) -> Origin {
         match destination {
             Destination::Label(label) => self.origins[label.0 as usize],
-            Destination::Old(address) => address,
+            Destination::Old(address) => Origin { address, call: 0 },
         }
+    }
+
+    fn here(&self, address: u64) -> Origin {
+        Origin { address, call: self.call }
     }
 
     /// Puts `label` here. A destination whose label is put nowhere means the old code.
     pub fn place(&mut self, label: Label) {
+        self.call = self.origins[label.0 as usize].call;
         self.items.push(Item::Label(label));
     }
 
@@ -116,7 +154,7 @@ impl<'p> Body<'p> {
 
     fn push_bytes(&mut self, start: u32, old: u64, kind: SpanKind) {
         if start < self.code.offset() {
-            self.items.push(Item::Bytes { code: start..self.code.offset(), old, kind });
+            self.items.push(Item::Bytes { code: start..self.code.offset(), old: self.here(old), kind });
         }
     }
 
@@ -145,7 +183,7 @@ impl<'p> Body<'p> {
             if self.code.offset() - offset != site.len.into() {
                 self.items.extend((start < offset).then_some(Item::Bytes {
                     code: start..offset,
-                    old: origin,
+                    old: self.here(origin),
                     kind: SpanKind::Copy,
                 }));
                 self.push_bytes(offset, site.address, SpanKind::Recoded);
@@ -183,27 +221,43 @@ impl<'p> Body<'p> {
     /// A label at `offset` in the code that the last call of [`Body::add`] wrote, as its [`Code`] counts.
     pub fn label_inside_added(&mut self, offset: u32) -> Label {
         let Some(Item::Bytes { code, old, kind }) = self.items.pop() else { unreachable!("code was just added") };
-        let label = self.label(old);
+        let label = self.label(old.address);
         self.items.push(Item::Bytes { code: code.start..offset, old, kind });
         self.place(label);
-        self.push_bytes(offset, old, kind);
+        self.push_bytes(offset, old.address, kind);
         label
+    }
+
+    /// Follows the copy of a block that ends in a trap: a signal handler may step over that.
+    pub fn resume_after_trap(&mut self, id: BlockId) {
+        let block = self.cfg.block(id);
+        if block.exit == Exit::Stop && self.cfg.offset_of(block.end()).is_some() {
+            let next = self.cfg.block_at(block.end()).map(|next| Destination::Label(Label(next)));
+            self.jump(next.unwrap_or(Destination::Old(block.end())), None);
+        }
     }
 
     /// Goes on at `to`, for the jump `original` if there is one. It costs nothing if `to` comes next.
     pub fn jump(&mut self, to: Destination, original: Option<&Inst>) {
-        let (old, len) = original.map_or((self.origin(to), 0), |jump| (jump.address, jump.len));
+        let (old, len) = original.map_or((self.origin(to), 0), |jump| (self.here(jump.address), jump.len));
         self.items.push(Item::Jump { to, old, len });
     }
 
-    /// The branch `original` with new destinations. If neither comes next, the likelier one gets the branch
-    /// and the other a jump behind it.
-    pub fn branch(&mut self, original: &Inst, taken: Destination, next: Destination, is_next_likelier: bool) {
+    /// A branch to `taken` that goes on at `next`. If neither comes next, the likelier one gets the branch and the
+    /// other a jump behind it. It stands for the branch of `len` bytes at `old`; with a length of 0 it has no original.
+    pub fn branch(
+        &mut self,
+        (old, len): (u64, u8),
+        condition: Condition,
+        ways: [Destination; 2],
+        is_next_likelier: bool,
+    ) {
+        let ([to, next], old) = (ways, self.here(old));
         self.items.push(Item::Branch {
-            condition: original.condition(),
-            to: taken,
-            old: original.address,
-            len: original.len,
+            condition,
+            to,
+            old,
+            len,
             prefers_opposite: is_next_likelier,
             is_opposite: false,
         });

@@ -20,7 +20,7 @@ use crate::program::{FunctionId, Pin, Program};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// The output gets an address map and debug information, and function addresses move where that is proven safe.
-    Release { moves_addresses: bool },
+    Release { moves_addresses: bool, code_align: u64 },
     /// The output gets writable data.
     Training,
 }
@@ -70,7 +70,8 @@ impl<'a> Linker<'a> {
             superseded.clear();
         }
         let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 }, &superseded)?;
-        let may_move = purpose == Purpose::Release { moves_addresses: true } && !program.has_large_code_model();
+        let may_move =
+            matches!(purpose, Purpose::Release { moves_addresses: true, .. }) && !program.has_large_code_model();
         let place = |function: &mut Assembled| {
             let holders = may_move.then(|| program.address_holders(function.function)).flatten().map(Iterator::count);
             if holders.is_some_and(|count| count > 0) {
@@ -80,7 +81,8 @@ impl<'a> Linker<'a> {
         };
         let mut placements: Vec<_> = functions.par_iter_mut().map(place).collect();
 
-        let align = functions.iter().map(|function| u64::from(function.parts[0].align)).max().unwrap_or(0);
+        let least = if let Purpose::Release { code_align, .. } = purpose { code_align } else { 0 };
+        let align = functions.iter().map(|function| u64::from(function.parts[0].align)).fold(least, u64::max);
         let start = output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_X.0), align);
         let mut next = start;
         let mut groups = veneers::groups(program, &functions, start);
@@ -122,6 +124,11 @@ impl<'a> Linker<'a> {
             }
         }
         Ok(linker)
+    }
+
+    /// The addresses of the functions' new code. The runtime code follows.
+    pub fn code(&self) -> std::ops::Range<u64> {
+        self.start..self.runtime
     }
 
     pub fn index_of(&self, function: FunctionId) -> Option<usize> {
@@ -195,7 +202,7 @@ impl<'a> Linker<'a> {
         self.variables = self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0), 0);
         let flags = abi::SectionFlags(abi::SHF_ALLOC.0 | abi::SHF_WRITE.0);
         self.output.reserve_section(Section {
-            name: ".relayout.counters",
+            name: ".bss.relayout",
             kind: abi::SHT_NOBITS,
             flags,
             size,
@@ -211,7 +218,7 @@ impl<'a> Linker<'a> {
         }
         self.output.start_read_only_segment();
         if !extras.constants.is_empty() {
-            self.constants = self.output.add_data(".relayout.constants", 8, std::mem::take(&mut extras.constants));
+            self.constants = self.output.add_data(".rodata.relayout", 8, std::mem::take(&mut extras.constants));
         }
         self.add_mirrors();
         self.add_unwind_tables(&extras.runtime)?;
@@ -266,7 +273,7 @@ impl<'a> Linker<'a> {
             handlers.push_table(&mut exception_tables, base, address, &sites.collect::<Vec<_>>())?;
         }
         if !exception_tables.is_empty() {
-            self.output.add_data(".relayout.except_table", 4, vec![exception_tables.into()]);
+            self.output.add_data(".gcc_except_table.relayout", 4, vec![exception_tables.into()]);
         }
 
         let mut table = FrameTable::new(&self.program.frames, self.output.next_address(8))?;
@@ -280,8 +287,11 @@ impl<'a> Linker<'a> {
             )?;
         }
         let cies = &self.program.frames.cies;
-        let plain =
-            self.functions.iter().map(|function| function.cie).find(|&cie| cies[cie as usize].personality.is_none());
+        let is_plain = |function: &&Assembled| {
+            let entry = self.program.function(function.function).regions[0];
+            cies[function.cie as usize].personality.is_none() && self.program.starts_like_function(entry)
+        };
+        let plain = self.functions.iter().find(is_plain).map(|function| function.cie);
         if !runtime.bytes.is_empty() {
             let own = self.program.isa.abi().routine_return_register.map(|register| table.add_cie(register));
             if let Some(cie) = own.as_ref().or(plain.map(|cie| &cies[cie as usize])) {
@@ -290,8 +300,8 @@ impl<'a> Linker<'a> {
             }
         }
         let (records, index) = table.finish()?;
-        self.output.supersede(".eh_frame", ".relayout.old_eh_frame", 8, records);
-        self.output.supersede(".eh_frame_hdr", ".relayout.old_eh_frame_hdr", 4, index);
+        self.output.supersede(".eh_frame", ".old.eh_frame", 8, records);
+        self.output.supersede(".eh_frame_hdr", ".old.eh_frame_hdr", 4, index);
         Ok(())
     }
 
@@ -303,7 +313,8 @@ impl<'a> Linker<'a> {
             let part = &function.parts[number];
             map.spans.extend(part.spans.iter().map(|span| address_map::Span {
                 new: address + u64::from(span.offset),
-                old: span.old,
+                old: span.old.address,
+                call: span.old.call,
                 len: span.len,
                 kind: span.kind,
             }));

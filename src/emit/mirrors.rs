@@ -11,7 +11,7 @@ use super::link::Linker;
 use crate::arch::{Inst, Space, Target};
 use crate::program::{BlockId, Cfg, Mirror};
 
-pub const SECTION: &str = ".relayout.tables";
+pub const SECTION: &str = ".rodata.relayout.tables";
 const WORD: u64 = 4;
 
 pub struct MirrorTable {

@@ -10,7 +10,7 @@ pub fn update<'a>(elf: &Elf<'a>, map: &AddressMap, output: &mut Output<'a>) {
     let mut probes: Vec<_> = elf.probes().collect();
     probes.sort_by_key(|probe| probe.0);
     let mut notes = elf.sections[index].data.to_vec();
-    for span in &map.spans {
+    for span in map.spans.iter().filter(|_| !probes.is_empty()) {
         let later = &probes[probes.partition_point(|probe| probe.0 < span.old)..];
         for (address, note) in later.iter().take_while(|probe| probe.0 < span.old_end()) {
             notes.resize(notes.len().next_multiple_of(4), 0);

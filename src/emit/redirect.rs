@@ -10,7 +10,7 @@ use super::assemble::Door;
 use super::link::Linker;
 use crate::arch::{Code, Decoded, Flow, Inst, Scratch, Space, TableKind, Target};
 use crate::elf::{Patch, Symbol};
-use crate::program::{AddressHolder, Arrivals, BlockId, Cfg, OUTSIDE, Overwrite, Program, Table};
+use crate::program::{AddressHolder, BlockId, Cfg, OUTSIDE, Overwrite, Program};
 
 pub enum Redirect {
     /// `far` is what takes its place if it does not reach.
@@ -36,28 +36,21 @@ pub struct FarJump {
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
 pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
-    let mut free_from = 0..0;
-    // A table of offsets keeps its entries, so old code comes back to the new through their targets.
-    let keeps_entries = |table: &Table| matches!(table.kind, TableKind::Offsets(_));
-    let mut labels: Vec<_> = cfg.tables.iter().filter(|table| keeps_entries(table)).flat_map(|t| &t.targets).collect();
-    labels.sort_unstable();
-    let is_held = |id| cfg.block(id).arrivals.has(Arrivals::HELD) || labels.binary_search(&&id).is_ok();
-    for id in cfg.ids().filter(|&id| id == 0 || is_held(id)) {
-        if let Some((mut to, room)) =
-            way_in(Door::Foreign, id).zip(program.room_for_jump(cfg, id, program.isa.abi().jump_size))
-            && !free_from.contains(&room.address)
-        {
+    for (id, room) in program.rooms_for_jumps(cfg) {
+        // A block that the jump damages must not be needed any more.
+        let is_copied = |damaged| way_in(Door::Direct, damaged).is_some();
+        if let Some(mut to) = way_in(Door::Foreign, id).filter(|_| cfg.blocks_in(id, room.end).all(is_copied)) {
             // The copy starts with the marker too, which must not run twice if it signs the return address.
             let marker = cfg.block(id).address..room.address;
             if !program.isa.undo_marker(program.bytes(marker.clone())).is_empty() {
                 to.value += marker.end - marker.start;
             }
-            free_from = room.address..room.end;
             let far = if id == 0 { far_jump(program, cfg) } else { None };
+            let far = far.filter(|far| cfg.blocks_in(id, far.room.end).all(is_copied));
             redirects.push(Redirect::Jump { room, to, is_entry: id == 0, far });
         }
     }
-    for (table, index) in cfg.tables.iter().zip(0..).filter(|table| !keeps_entries(table.0)) {
+    for (table, index) in cfg.tables.iter().zip(0..).filter(|table| !table.0.keeps_entries()) {
         let places = (table.address..).step_by(table.kind.entry_size() as usize);
         for (&id, place) in table.entries.iter().zip(places).filter(|entry| *entry.0 != OUTSIDE) {
             let may_move = table.kind == TableKind::Relative || program.may_move_label(cfg, id);

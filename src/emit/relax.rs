@@ -107,7 +107,7 @@ impl Body<'_> {
                 Item::Bytes { code, .. } => room -= code.len() as i64,
                 Item::Branch { condition, to: Destination::Label(to), .. } if homes[to.0 as usize] != Some(part) => {
                     let old = self.origins[to.0 as usize];
-                    *to = *relays.entry(to.0).or_insert_with(|| self.label(old));
+                    *to = *relays.entry(to.0).or_insert_with(|| self.label(old.address));
                     let reaches = |bits: &u32| isa.branch_size(Some(*condition), Some(1 << bits)).is_some();
                     room = room.min(1 << (12..20).step_by(2).take_while(reaches).last().unwrap_or(0));
                 }

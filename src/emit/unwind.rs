@@ -73,26 +73,25 @@ impl<'p> Describer<'p> {
         Ok(PartUnwind { instructions, call_sites: self.call_sites_of(spans, pad) })
     }
 
-    /// The old address whose row and call site hold for a span. A jump that leaves the function has no
-    /// such address of its own, and the state in front of it is that of its destination.
-    fn old_range(&self, span: &Span) -> Range<u64> {
-        span.old..span.old + if span.kind == SpanKind::Copy { span.len.into() } else { 1 }
+    /// The old addresses whose rows and call sites hold for a span, byte for byte if it is a plain copy.
+    fn old_range(span: &Span) -> (Range<u64>, bool) {
+        let is_plain = span.kind == SpanKind::Copy && span.old.call == 0;
+        let start = if span.old.call == 0 { span.old.address } else { span.old.call };
+        (start..start + if is_plain { span.len.into() } else { 1 }, is_plain)
     }
 
     fn rows_of(&self, spans: &[Span]) -> Result<Vec<u8>> {
         let cie = &self.program.frames.cies[self.cie as usize];
         let (mut out, mut change) = (Vec::new(), Vec::new());
         let (mut current, mut position) = (self.initial, 0);
-        let mut foreign = None;
         for span in spans {
-            let old = self.old_range(span);
-            let mut first = self.rows.index_at(old.start);
+            let (old, _) = Self::old_range(span);
+            // An added jump that leaves the function has no row of its own, and changes nothing.
             if self.cfg.offset_of(old.start).is_none() {
-                first = *foreign.get_or_insert(first);
+                continue;
             }
-            let later = self.rows.rows[first + 1..]
-                .iter()
-                .take_while(|row| old.contains(&row.0) && span.kind == SpanKind::Copy);
+            let first = self.rows.index_at(old.start);
+            let later = self.rows.rows[first + 1..].iter().take_while(|row| old.contains(&row.0));
             for &(address, mut row) in [&self.rows.rows[first]].into_iter().chain(later) {
                 if row.cfa_register == self.program.isa.abi().stack_pointer {
                     row.cfa_offset = row.cfa_offset.wrapping_add(span.depth.into());
@@ -107,8 +106,6 @@ impl<'p> Describer<'p> {
                 }
                 current = row;
             }
-            foreign =
-                Some(self.rows.index_at(old.end - 1)).filter(|_| self.cfg.offset_of(old.start).is_some()).or(foreign);
         }
         Ok(out)
     }
@@ -117,13 +114,14 @@ impl<'p> Describer<'p> {
         let Some(handlers) = &self.cfg.handlers else { return Vec::new() };
         let mut found: Vec<PartCallSite> = Vec::new();
         for span in spans {
-            let old = self.old_range(span);
+            let (old, is_plain) = Self::old_range(span);
             let later = &handlers.call_sites[handlers.call_sites.partition_point(|site| site.code.end <= old.start)..];
             for site in later.iter().take_while(|site| site.code.start < old.end).filter(|site| !site.code.is_empty()) {
                 let offset = |address: u64| span.offset + (address.clamp(old.start, old.end) - old.start) as u32;
-                let code = match span.kind {
-                    SpanKind::Copy => offset(site.code.start)..offset(site.code.end),
-                    _ => span.offset..span.offset + span.len,
+                let code = if is_plain {
+                    offset(site.code.start)..offset(site.code.end)
+                } else {
+                    span.offset..span.offset + span.len
                 };
                 let (pad, action) = ((site.pad != 0).then(|| pad(site.pad)), site.action);
                 match found.last_mut() {

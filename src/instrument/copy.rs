@@ -88,7 +88,7 @@ pub fn with_counters<'p>(
             found => found.copied().unwrap_or(Label(id)),
         }
     };
-    let (mut code, offsets) = body.assemble(door)?;
+    let (mut code, offsets) = body.assemble(&[], door)?;
     code.forget_origins();
     code.align(16);
     let offset_of = |label: Label| offsets[label.0 as usize].map_or(0, |target| target.value as u32);
@@ -181,7 +181,7 @@ impl Writer<'_> {
     }
 
     fn stub(&mut self, arc: u32, to: Destination, live: Flags, is_indirect_target: bool) -> Label {
-        let label = self.body.label(self.body.origin(to));
+        let label = self.body.label(self.body.old_address(to));
         self.stubs.push(Stub { label, arc, to, live, is_indirect_target });
         label
     }
@@ -196,7 +196,7 @@ impl Writer<'_> {
 
     fn write_stubs(&mut self) {
         for stub in std::mem::take(&mut self.stubs) {
-            let old = self.body.origin(stub.to);
+            let old = self.body.old_address(stub.to);
             self.body.place(stub.label);
             if stub.is_indirect_target {
                 self.write_marker(old);
@@ -222,7 +222,7 @@ impl Writer<'_> {
             sites.iter().enumerate().filter(|(_, site)| matches!(site.flow, Flow::Call | Flow::IndirectCall))
         {
             self.body.copy(done..call.address, &sites[first_site..index]);
-            self.note_transfer(id, call, None, 0);
+            self.note_transfer(id, call, None, self.program.flags_needed_by(self.program.callee(call)));
             self.body.copy(call.address..call.end(), &sites[index..=index]);
             (done, first_site) = (call.end(), index + 1);
             let returns_flags = call.flow == Flow::Call && self.program.returns_flags(call.target);
@@ -279,7 +279,7 @@ impl Writer<'_> {
                     taken = Destination::Label(self.stub(arc, taken, live_at(block.taken), false));
                 }
                 let next = self.body.label(last.end());
-                self.body.branch(last, taken, Destination::Label(next), false);
+                self.body.branch((last.address, last.len), last.condition(), [taken, Destination::Label(next)], false);
                 self.body.place(next);
                 self.run_on(id, counter_to(self, block.next));
             }
@@ -299,6 +299,7 @@ impl Writer<'_> {
                     Exit::Jump => self.body.jump(self.body.taken(id), Some(last)),
                     _ => self.body.copy(last.address..last.end(), std::slice::from_ref(last)),
                 }
+                self.body.resume_after_trap(id);
             }
         }
     }

@@ -1,9 +1,13 @@
-//! Writes the new body of one function.
+//! Runs the passes on one function.
 
-use super::{Settings, blocks};
-use crate::emit::{Assembled, Body, Label};
+use super::graph::{End, Graph, NodeId, To};
+use super::{Context, inline, order, promote, tails, write};
+use crate::emit::{Assembled, Label};
 use crate::matching::Annotated;
-use crate::program::{BlockId, Exit, FunctionId, OUTSIDE, Pin, Program};
+use crate::program::{Exit, FunctionId, Pin};
+
+/// Functions that are called this often in a billion instructions are aligned; the others are packed.
+const ALIGNED_RATE: f64 = 1000.0;
 
 pub struct Rewritten {
     pub code: Assembled,
@@ -11,63 +15,63 @@ pub struct Rewritten {
     pub instructions: u64,
     pub taken_before: u64,
     pub taken_after: u64,
+    pub calls_inlined: u64,
     /// The callee, the offset in the new code and the count of each call.
     pub calls: Vec<(FunctionId, u32, u64)>,
 }
 
-pub fn rewrite(program: &Program, function: &Annotated, settings: &Settings) -> Result<Rewritten, Pin> {
-    let cfg = &function.cfg;
-    let (hot, cold) = (blocks::order_hot(function, &settings.weights), blocks::cold_worth_copying(function));
-    let mut body = Body::new(program, cfg);
-    hot.iter().for_each(|&id| write_block(&mut body, function, id));
-    if !cold.is_empty() {
-        body.start_cold_part();
-        cold.iter().for_each(|&id| write_block(&mut body, function, id));
+pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<Rewritten, Pin> {
+    let (program, cfg, settings) = (context.program, &function.cfg, &context.settings);
+    let mut graph = Graph::new(program, function);
+    promote::run(context, function, &mut graph);
+    inline::run(context, &mut graph);
+    graph.thread_jumps(cfg.blocks.len());
+    let mut hot = order::of_hot_nodes(&graph, &settings.weights);
+    if tails::run(context, &mut graph, &hot) {
+        hot = order::of_hot_nodes(&graph, &settings.weights);
     }
-    let (mut code, offsets) = body.assemble(|_, id| Label(id))?;
-    code.align(16);
-    let calls = function.calls.iter().map(|call| {
-        let inside = call.site.saturating_sub(cfg.block(call.block).address);
-        (call.callee, offsets[call.block as usize].map_or(0, |block| block.value + inside) as u32, call.count)
+    let (cold, is_cold_part) = order::of_cold_blocks(program, function);
+    let body = write::body(context, cfg, &graph, &hot, &cold, is_cold_part);
+    let called_blocks = context.paths.get(cfg.blocks[0].address).map_or(&[][..], |path| &path.called_blocks);
+    let (mut code, places) = body.assemble(called_blocks, |_, id| Label(id))?;
+    if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
+        code.align(settings.function_align);
+    }
+
+    let offset = |node: NodeId| places[node as usize].map_or(0, |place| place.value as u32);
+    graph.inlined.sort_unstable();
+    let is_inlined =
+        |site, callee| graph.inlined.binary_search_by_key(&(site, callee), |call| (call.0, call.1)).is_ok();
+    let kept = function.calls.iter().filter(|call| !is_inlined(call.site, call.callee)).map(|call| {
+        (call.callee, offset(call.block) + call.site.saturating_sub(cfg.block(call.block).address) as u32, call.count)
     });
-    let mut followers = vec![OUTSIDE; cfg.blocks.len()];
-    hot.windows(2).for_each(|pair| followers[pair[0] as usize] = pair[1]);
+    let late = hot.iter().filter_map(|&id| match graph.node(id).end {
+        End::Call { target, original: None, .. } => {
+            Some((program.function_containing(target)?, offset(id), graph.node(id).count))
+        }
+        _ => None,
+    });
+    let is_indirect = |id| matches!(cfg.block(id).exit, Exit::Table | Exit::Indirect);
+    let taken = function.edges.iter().filter(|edge| edge.to != cfg.block(edge.from).next || is_indirect(edge.from));
     Ok(Rewritten {
         code,
         entries: function.entries,
         instructions: function.executed_instructions(),
-        taken_before: taken_branches(function, |id| cfg.block(id).next),
-        taken_after: taken_branches(function, |id| followers[id as usize]),
-        calls: calls.collect(),
+        taken_before: sum(taken.map(|edge| edge.count)),
+        taken_after: taken_branches(&graph, &hot),
+        calls_inlined: sum(graph.inlined.iter().map(|call| call.2)),
+        calls: kept.chain(late).collect(),
     })
 }
 
-/// How many transfers between blocks are taken if `follower` gives the block that lies behind each.
-fn taken_branches(function: &Annotated, follower: impl Fn(BlockId) -> BlockId) -> u64 {
-    let is_indirect = |id| matches!(function.cfg.block(id).exit, Exit::Table | Exit::Indirect);
-    let taken = function.edges.iter().filter(|edge| edge.to != follower(edge.from) || is_indirect(edge.from));
-    taken.map(|edge| edge.count).fold(0, u64::saturating_add)
+fn sum(counts: impl Iterator<Item = u64>) -> u64 {
+    counts.fold(0, u64::saturating_add)
 }
 
-fn write_block(body: &mut Body, function: &Annotated, id: BlockId) {
-    let (cfg, block) = (&function.cfg, function.cfg.block(id));
-    body.place(Label(id));
-    let sites = cfg.sites(id);
-    match (block.exit, sites.split_last()) {
-        (Exit::Jump, Some((jump, rest))) => {
-            body.copy(block.address..jump.address, rest);
-            body.jump(body.taken(id), Some(jump));
-        }
-        (Exit::Branch, Some((branch, rest))) => {
-            body.copy(block.address..branch.address, rest);
-            let is_next_likelier = function.edge(id, block.next) > function.blocks[id as usize] / 2;
-            body.branch(branch, body.taken(id), body.next(id), is_next_likelier);
-        }
-        (exit, _) => {
-            body.copy(block.address..block.end(), sites);
-            if exit == Exit::Fall {
-                body.jump(body.next(id), None);
-            }
-        }
-    }
+fn taken_branches(graph: &Graph, order: &[NodeId]) -> u64 {
+    let direct = order.iter().enumerate().flat_map(|(at, &id)| {
+        let (node, follower) = (graph.node(id), order.get(at + 1).copied());
+        node.end.ways(node.count).filter(move |way| matches!(way.to, To::Node(to) if Some(to) != follower))
+    });
+    sum(direct.map(|way| way.count).chain(graph.indirect.iter().map(|edge| edge.count)))
 }

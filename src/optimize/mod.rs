@@ -1,31 +1,31 @@
 //! Lays the code that ran out anew.
+//!
+//! Each function becomes a graph of nodes with counts. The passes reshape it, the nodes get their order, and the
+//! result is written as a body. Then the functions get theirs. Every pass has been timed on real programs and
+//! stays only because it paid.
 
-mod blocks;
 mod function;
+mod graph;
+mod huge_pages;
+mod inline;
+mod order;
+mod promote;
+mod settings;
+mod tails;
+mod write;
 
 use anyhow::Result;
 use rayon::prelude::*;
 
+pub use settings::Settings;
+
+use crate::arch::Shortcuts;
 use crate::elf::Output;
-use crate::emit::{Assembled, Extras, Linker, Purpose};
-use crate::layout;
+use crate::emit::{Extras, Linker, Purpose};
 use crate::matching::{Matching, PinnedHot};
 use crate::program::{FunctionId, Program};
 use function::Rewritten;
-
-/// The defaults are the fastest safe settings.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Whether `&f` may yield the copy of `f`, where every holder of the address is known.
-    pub moves_addresses: bool,
-    pub weights: layout::Weights,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { moves_addresses: true, weights: layout::Weights::default() }
-    }
-}
+use huge_pages::HugePages;
 
 /// Counts are those that the profile predicts.
 #[derive(Clone, Debug, Default)]
@@ -35,9 +35,11 @@ pub struct Summary {
     pub pinned: Vec<PinnedHot>,
     /// Of the instructions that ran in matched functions.
     pub executed_share_moved: f64,
-    /// Jumps and branches within moved functions.
+    /// Jumps and branches between the blocks of moved functions.
     pub taken_branches_before: u64,
     pub taken_branches_after: u64,
+    /// Executions of the calls that were inlined.
+    pub calls_inlined: u64,
     pub hot_bytes: u64,
 }
 
@@ -46,14 +48,41 @@ pub struct Optimized<'a> {
     pub summary: Summary,
 }
 
+/// What the passes know about the whole program.
+struct Context<'a> {
+    program: &'a Program<'a>,
+    settings: Settings,
+    shortcuts: Option<&'static dyn Shortcuts>,
+    paths: inline::FastPaths,
+    /// The instructions that the whole program ran.
+    instructions: f64,
+}
+
+impl Context<'_> {
+    /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.
+    /// A handful of runs never counts, however short the training was.
+    fn is_frequent(&self, count: f64, rate: f64) -> bool {
+        count >= (self.instructions * 1e-9 * rate).max(50.0)
+    }
+}
+
 pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Settings) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
     let mut summary = Summary { pinned: matching.pinned, ..Summary::default() };
+    let shortcuts = program.isa.shortcuts().filter(|_| std::env::var_os("RELAYOUT_SHORTCUTS").is_some());
+    let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
+    let mut context =
+        Context { program, settings: settings.clone(), shortcuts, paths: Default::default(), instructions };
+    context.paths = inline::FastPaths::find(&context, &matching.functions);
     let results = matching.functions.into_par_iter().map(|function| {
-        let (id, entries, instructions) = (function.cfg.function, function.entries, function.executed_instructions());
-        let pin = program.function(id).pinned.map_or(Ok(()), Err);
-        let rewritten = pin.and_then(|()| function::rewrite(program, &function, settings));
-        rewritten.map_err(|pin| PinnedHot { function: id, pin, entries, instructions })
+        let (id, entries) = (function.cfg.function, function.entries);
+        let rewritten = program.function(id).pinned.map_or_else(|| function::rewrite(&context, &function), Err);
+        rewritten.map_err(|pin| PinnedHot {
+            function: id,
+            pin,
+            entries,
+            instructions: function.executed_instructions(),
+        })
     });
     let mut rewritten = Vec::new();
     for result in results.collect::<Vec<_>>() {
@@ -63,9 +92,16 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
         }
     }
     summary.add(&rewritten);
-    let ordered = order_functions(program, rewritten);
-    let linker = Linker::new(program, ordered, Purpose::Release { moves_addresses: settings.moves_addresses })?;
-    Ok(Optimized { output: linker.finish(Extras::default())?, summary })
+
+    let huge_pages = HugePages::plan(&context, summary.hot_bytes);
+    let code_align = huge_pages.as_ref().map_or(0, HugePages::code_align);
+    let purpose = Purpose::Release { moves_addresses: settings.moves_addresses, code_align };
+    let linker = Linker::new(program, order::of_functions(program, rewritten), purpose)?;
+    let output = match huge_pages {
+        Some(huge_pages) => huge_pages.finish(linker)?,
+        None => linker.finish(Extras::default())?,
+    };
+    Ok(Optimized { output, summary })
 }
 
 impl Summary {
@@ -74,29 +110,11 @@ impl Summary {
         self.moved = functions.iter().map(|function| function.code.function).collect();
         self.taken_branches_before = sum(|function| function.taken_before);
         self.taken_branches_after = sum(|function| function.taken_after);
+        self.calls_inlined = sum(|function| function.calls_inlined);
         self.hot_bytes = sum(|function| function.code.hot_size().into());
         self.pinned.sort_by_key(|pinned| (std::cmp::Reverse(pinned.instructions), pinned.function));
         let moved = sum(|function| function.instructions) as f64;
         let total = moved + self.pinned.iter().map(|pinned| pinned.instructions as f64).sum::<f64>();
         self.executed_share_moved = if total > 0.0 { moved / total } else { 0.0 };
     }
-}
-
-fn order_functions(program: &Program, functions: Vec<Rewritten>) -> Vec<Assembled> {
-    let mut indices = vec![None; program.functions.len()];
-    for (function, index) in functions.iter().zip(0..) {
-        indices[function.code.function.0 as usize] = Some(index);
-    }
-    let nodes: Vec<_> = functions
-        .iter()
-        .map(|function| layout::Node { size: function.code.hot_size(), count: function.entries })
-        .collect();
-    let mut calls = Vec::new();
-    for (function, from) in functions.iter().zip(0..) {
-        calls.extend(function.calls.iter().filter_map(|&(callee, offset, count)| {
-            Some(layout::Call { from, to: indices[callee.0 as usize]?, offset, count })
-        }));
-    }
-    let mut functions: Vec<_> = functions.into_iter().map(|function| Some(function.code)).collect();
-    layout::order_functions(&nodes, &calls).into_iter().filter_map(|index| functions[index as usize].take()).collect()
 }

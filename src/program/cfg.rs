@@ -98,6 +98,13 @@ pub struct Table {
     pub mirror: Option<Box<Mirror>>,
 }
 
+impl Table {
+    /// Whether its entries cannot reach new code, so that old code comes back through jumps at their targets.
+    pub fn keeps_entries(&self) -> bool {
+        matches!(self.kind, TableKind::Offsets(_))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Cfg {
     pub function: FunctionId,
@@ -157,6 +164,12 @@ impl Cfg {
 
     pub fn block_at(&self, address: u64) -> Option<BlockId> {
         self.block_containing(address).filter(|&id| self.block(id).address == address)
+    }
+
+    /// `first`, and the blocks behind it that start before `end`.
+    pub fn blocks_in(&self, first: BlockId, end: u64) -> impl Iterator<Item = BlockId> {
+        (first..self.ids().end)
+            .take_while(move |&id| (self.block(first).address..end).contains(&self.block(id).address))
     }
 
     /// The landing pads that exceptions in the block go to.
@@ -363,13 +376,22 @@ impl Program<'_> {
 
     /// By the calling convention a function needs no flags, but assembly code has conventions of its own.
     pub fn flags_needed_by(&self, callee: Callee) -> Flags {
-        let Callee::Known(address) = callee else { return 0 };
+        let address = match callee {
+            Callee::Known(address) => address,
+            Callee::Unknown if self.passes_flags_by_pointer() => return ALL_FLAGS,
+            _ => return 0,
+        };
         let is_entry = |&region: &_| self.region(region).code.start == address && self.fde(region).is_some();
         match self.region_at(address).filter(is_entry) {
             Some(region) if !self.conduct(region).habits.reads_flags && self.references.called.contains(address) => 0,
             Some(region) if !self.conduct(region).habits.reads_flags && self.has_function_name(region) => 0,
             _ => ALL_FLAGS,
         }
+    }
+
+    /// Whether a function that reads flags on entry has its address taken, so that any indirect call may pass some.
+    pub fn passes_flags_by_pointer(&self) -> bool {
+        self.references.passes_flags_by_pointer
     }
 
     /// Whether callers read the flags that the code at `address` returns with.
@@ -385,7 +407,9 @@ impl Program<'_> {
         match (block.exit, cfg.terminator(id)) {
             _ if runs_off => ALL_FLAGS,
             (Exit::Return, _) => by_callers,
-            (Exit::Indirect, _) => by_callers | cfg.live_after_indirect,
+            (Exit::Indirect, Some(jump)) => {
+                by_callers | cfg.live_after_indirect | self.flags_needed_by(self.callee(jump))
+            }
             (Exit::Jump | Exit::Branch, Some(jump)) if block.taken == OUTSIDE => {
                 by_callers | self.flags_needed_by(self.callee(jump))
             }

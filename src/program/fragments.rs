@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Function, FunctionId, Name, Program, RegionId};
-use crate::elf::rows::Rows;
+use crate::elf::rows::{self, Rows};
 use crate::names;
 
 /// What decided a fragment's parent.
@@ -45,13 +45,15 @@ pub struct Fragment {
 
 impl Program<'_> {
     /// Whether the region's first unwind row is that of a function that has just been called.
-    pub(super) fn starts_like_function(&self, region: RegionId) -> bool {
+    pub fn starts_like_function(&self, region: RegionId) -> bool {
         let Some(fde) = self.fde(region) else { return false };
         let (abi, mut rows) = (self.isa.abi(), Rows::default());
         let Ok(initial) = rows.add(self.frames.cie(fde), fde, fde.code.start + 1) else { return false };
         let row = &rows.rows[0].1;
         let frame = (row.cfa_expression, row.cfa_register, row.cfa_offset);
-        frame == (None, abi.stack_pointer, abi.entry_frame_size) && rows.rules(row) == rows.rules(&initial)
+        frame == (None, abi.stack_pointer, abi.entry_frame_size)
+            && rows.rules(row) == rows.rules(&initial)
+            && rows.rules(row).iter().all(|rule| rule.1 != rows::Rule::Undefined)
     }
 
     /// The name of the parent that the region's own name proposes.

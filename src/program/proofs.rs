@@ -16,7 +16,17 @@ pub struct Overwrite {
 }
 
 impl Program<'_> {
-    /// Where a jump to the copy of a block can go: at the entry, or at a label that keeps its old address.
+    /// Where jumps to the copies of blocks can go: at the entry, and at labels that keep their old addresses.
+    pub fn rooms_for_jumps<'c>(&'c self, cfg: &'c Cfg) -> impl Iterator<Item = (BlockId, Overwrite)> + 'c {
+        let kept = cfg.tables.iter().filter(|table| table.keeps_entries());
+        let mut labels: Vec<_> = kept.flat_map(|table| &table.targets).collect();
+        labels.sort_unstable();
+        let is_held = move |id| cfg.block(id).arrivals.has(Arrivals::HELD) || labels.binary_search(&&id).is_ok();
+        let wanted = cfg.ids().filter(move |&id| id == 0 || is_held(id));
+        wanted.filter_map(|id| Some((id, self.room_for_jump(cfg, id, self.isa.abi().jump_size)?)))
+    }
+
+    /// Room for `size` bytes at the start of a block.
     pub fn room_for_jump(&self, cfg: &Cfg, id: BlockId, size: usize) -> Option<Overwrite> {
         let (references, block) = (&self.references, cfg.block(id));
         let region = self.region_at(block.address)?;
@@ -36,9 +46,8 @@ impl Program<'_> {
                 return None;
             }
         }
-        let later =
-            (id + 1..cfg.ids().end).take_while(|&later| (block.address..end).contains(&cfg.block(later).address));
-        let is_target = |later: &super::Block| later.address > address && later.is_target;
+        let later = cfg.blocks_in(id, end).skip(1);
+        let is_target = |later: &super::Block| later.address >= address && later.is_target;
         let is_entered =
             references.named.contains_any(address + 1..end) || later.map(|id| cfg.block(id)).any(is_target);
         let is_read = !super::within(&references.reads, &(block.address..end), |&at| at).is_empty();

@@ -114,6 +114,7 @@ pub struct References {
     pub switches: Vec<(RegionId, Switch)>,
     /// The starts of the linker's own tables whose addresses code forms; sorted.
     pub address_formed: Vec<u64>,
+    pub passes_flags_by_pointer: bool,
     /// Sorted.
     pub probes: Vec<u64>,
     /// The unwind tables and offset tables.
@@ -425,6 +426,10 @@ impl References {
             index += 1;
             is_entry.next_if_eq(&(index - 1)).is_none()
         });
+        let reads_flags = |held: &Held| {
+            code.starting_at(held.target).is_some_and(|id| self.conduct[id.0 as usize].habits.reads_flags)
+        };
+        self.passes_flags_by_pointer = self.held.iter().any(reads_flags);
         for table in tables.tables.iter().chain(tables.switches.iter().map(|found| &found.table)) {
             for &target in &table.targets {
                 self.named.insert(target);

@@ -152,10 +152,6 @@ impl Isa for AArch64 {
         encode::put_naming(out, encode::BL, encode::BRANCH_26, target);
     }
 
-    fn transfer_through(&self, _: &mut Code, _: u64, _: bool) -> bool {
-        false
-    }
-
     fn veneers(&self) -> Option<&'static dyn Veneers> {
         Some(&veneers::ThroughRegister)
     }

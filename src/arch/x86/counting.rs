@@ -5,11 +5,11 @@
 
 use iced_x86::Register;
 
-use super::OTHER_FLAGS;
 use super::decode::decoder;
 use super::encode::with_rel32;
+use super::{OTHER_FLAGS, indirect};
 use crate::arch::routine::PairTable;
-use crate::arch::{Code, Flags, Flow, Inst, Reference, Space, Target};
+use crate::arch::{Code, Flags, Flow, Inst, Space, Target};
 
 const LOCK: u8 = 0xf0;
 
@@ -51,30 +51,21 @@ pub fn count(out: &mut Code, counter: Target, live: Flags, is_atomic: bool) {
 
 pub fn record(out: &mut Code, inst: &Inst, bytes: &[u8], recorder: Target, live: Flags) -> Option<u32> {
     let is_call = inst.flow == Flow::IndirectCall;
-    if !is_call && decoder(bytes, 0).decode().memory_base() == Register::RSP {
+    if (!is_call || live != 0) && decoder(bytes, 0).decode().memory_base() == Register::RSP {
         return None;
     }
-    let opcode = bytes.iter().position(|&byte| byte == 0xff)?;
     let mut site = 0;
     let mut report = |out: &mut Code| {
-        // The same operand under the opcode of `push`, with the prefixes that matter to an address.
-        out.bytes.extend(bytes[..opcode].iter().filter(|prefix| matches!(prefix, 0x40..=0x4f | 0x64 | 0x65 | 0x67)));
-        let operation = [0xff, bytes[opcode + 1] & 0xc7 | 6 << 3];
-        if inst.reference == Reference::Memory {
-            with_rel32(out, &operation, Space::Fixed.at(inst.target));
-        } else {
-            out.put(&operation);
-            out.put(&bytes[opcode + 2..]);
-        }
+        indirect::push(out, inst, bytes);
         out.pushed(8);
         with_rel32(out, &[0xe8], recorder);
         site = out.offset();
         stack(out, b"\x48\x8d\x64\x24\x08", -8); // lea 8(%rsp),%rsp
     };
     match (is_call, live) {
-        (true, _) => report(out),
+        (true, 0) => report(out),
         (false, 0) => below_red_zone(out, report),
-        (false, _) => below_red_zone(out, |out| keeping_flags(out, report)),
+        _ => below_red_zone(out, |out| keeping_flags(out, report)),
     }
     Some(site)
 }

@@ -4,8 +4,10 @@ mod check;
 mod counting;
 mod decode;
 mod encode;
-mod hash;
+pub mod hash;
+mod indirect;
 mod routine;
+mod shortcuts;
 mod values;
 
 use std::ops::Range;
@@ -14,7 +16,9 @@ use iced_x86::{Formatter, GasFormatter};
 use object::elf as abi;
 
 use super::routine::{PairTable, Step};
-use super::{Abi, AddressUse, Code, Condition, Decoded, Dispatch, Field, Flags, Habits, Inst, Isa, Scanned, Target};
+use super::{
+    Abi, AddressUse, Code, Condition, Decoded, Dispatch, Field, Flags, Habits, Inst, Isa, Scanned, Shortcuts, Target,
+};
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
@@ -114,9 +118,8 @@ impl Isa for X86 {
         encode::with_rel32(out, &[0xe8], target);
     }
 
-    fn transfer_through(&self, out: &mut Code, slot: u64, is_call: bool) -> bool {
-        encode::with_rel32(out, &[0xff, if is_call { 0x15 } else { 0x25 }], super::Space::Fixed.at(slot));
-        true
+    fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {
+        Some(&X86)
     }
 
     fn pad(&self, out: &mut Code, len: usize) {

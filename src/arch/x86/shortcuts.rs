@@ -1,0 +1,59 @@
+//! The instructions behind inlining, promotion and the start-up routine.
+
+use iced_x86::{InstructionInfoFactory, Register};
+
+use super::counting::stack;
+use super::decode::decoder;
+use super::encode::with_rel32;
+use super::values::writes;
+use super::{ENDBR64, X86, indirect};
+use crate::arch::{Code, Condition, Inst, Shortcuts, Space};
+
+const EQUAL: Condition = Condition(4);
+
+impl Shortcuts for X86 {
+    fn is_frameless(&self, code: &[u8]) -> bool {
+        use Register::{R12, R13, R14, R15, RBP, RBX, RSP};
+        let mut factory = InstructionInfoFactory::new();
+        decoder(code, 0).into_iter().filter(|instruction| instruction.code() != iced_x86::Code::Retnq).all(
+            |instruction| {
+                factory.info(&instruction).used_registers().iter().all(|used| match used.register().full_register() {
+                    RSP => false,
+                    RBX | RBP | R12 | R13 | R14 | R15 => !writes(used.access()),
+                    _ => true,
+                })
+            },
+        )
+    }
+
+    fn transfer_through(&self, out: &mut Code, slot: u64, is_call: bool) {
+        with_rel32(out, &[0xff, if is_call { 0x15 } else { 0x25 }], Space::Fixed.at(slot));
+    }
+
+    fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]) {
+        indirect::call(out, inst, bytes);
+    }
+
+    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) -> Condition {
+        indirect::compare(out, inst, bytes, expected);
+        EQUAL
+    }
+
+    fn advise_huge_pages(&self, out: &mut Code, ranges: &[(u64, u32)], then: u64) {
+        out.put(&ENDBR64);
+        for push in [0x57, 0x56, 0x52] {
+            stack(out, &[push], 8); // push %rdi, %rsi, %rdx
+        }
+        for &(start, len) in ranges {
+            with_rel32(out, b"\x48\x8d\x3d", Space::Fixed.at(start)); // lea start,%rdi
+            out.put(b"\xbe"); // mov $len,%esi
+            out.put(&len.to_le_bytes());
+            out.put(b"\xba\x0e\0\0\0"); // mov $MADV_HUGEPAGE,%edx
+            out.put(b"\xb8\x1c\0\0\0\x0f\x05"); // mov $SYS_madvise,%eax; syscall
+        }
+        for pop in [0x5a, 0x5e, 0x5f] {
+            stack(out, &[pop], -8); // pop %rdx, %rsi, %rdi
+        }
+        with_rel32(out, &[0xe9], Space::Fixed.at(then));
+    }
+}

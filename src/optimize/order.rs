@@ -1,0 +1,96 @@
+//! Which code is copied, and in what order.
+
+use super::function::Rewritten;
+use super::graph::{End, Graph, NodeId, To};
+use crate::emit::Assembled;
+use crate::layout::{self, Weights};
+use crate::matching::Annotated;
+use crate::program::{BlockId, Exit, OUTSIDE, Program};
+
+/// A block that runs this many times for each call is in a loop that is worth returning to.
+const LOOP_ROUNDS: u64 = 16;
+/// The usual size of what ends a node.
+const BRANCH_SIZE: u32 = 3;
+
+/// The nodes that ran, in their new order.
+pub fn of_hot_nodes(graph: &Graph, weights: &Weights) -> Vec<NodeId> {
+    let hot: Vec<_> = graph.ids().filter(|&id| graph.node(id).count > 0).collect();
+    if hot.len() < 3 {
+        return hot;
+    }
+    let mut indices = vec![OUTSIDE; graph.nodes.len()];
+    for (&id, index) in hot.iter().zip(0..) {
+        indices[id as usize] = index;
+    }
+    let (mut nodes, mut edges) = (Vec::with_capacity(hot.len()), Vec::with_capacity(2 * hot.len()));
+    for (node, from) in hot.iter().map(|&id| graph.node(id)).zip(0..) {
+        nodes.push(layout::Node { size: (node.code.end - node.code.start) as u32 + BRANCH_SIZE, count: node.count });
+        let mut add = |to: NodeId, count| edges.push(layout::Edge { from, to: indices[to as usize], count });
+        for way in node.end.ways(node.count) {
+            if let To::Node(to) = way.to {
+                add(to, way.count);
+            }
+        }
+        if let End::Final(block) = node.end {
+            graph.indirect_from(block).iter().for_each(|edge| add(edge.to, edge.count));
+        }
+    }
+    edges.retain(|edge| edge.to != OUTSIDE);
+    layout::order_blocks(&nodes, &edges, weights).into_iter().map(|index| hot[index as usize]).collect()
+}
+
+/// The blocks that never ran and are copied all the same, in their old order, and whether they are enough
+/// for a part of their own.
+pub fn of_cold_blocks(program: &Program, function: &Annotated) -> (Vec<BlockId>, bool) {
+    let cfg = &function.cfg;
+    let mut cold = leading_back(function);
+    let is_part = !cold.is_empty();
+    // A jump in the old code destroys what it covers. Just behind it the old copy's symbol starts, where a
+    // breakpoint on the function would stop a second time.
+    let covered = program.rooms_for_jumps(cfg).flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
+    cold.extend(covered.filter(|&id| function.blocks[id as usize] == 0));
+    cold.sort_unstable();
+    cold.dedup();
+    (cold, is_part)
+}
+
+/// The blocks that never ran but lead back into a hot loop, in their old order. The others can stay in the old
+/// copy: a call that strays there soon returns, or comes back through a jump table.
+fn leading_back(function: &Annotated) -> Vec<BlockId> {
+    let cfg = &function.cfg;
+    let threshold = function.entries.max(4).saturating_mul(LOOP_ROUNDS);
+    let mut pending: Vec<_> = cfg.ids().filter(|&id| function.blocks[id as usize] >= threshold).collect();
+    if pending.is_empty() {
+        return Vec::new();
+    }
+    let direct = cfg.ids().filter(|&id| cfg.block(id).exit != Exit::Table);
+    let mut predecessors: Vec<_> = direct.flat_map(|from| cfg.successors(from).map(move |to| (to, from))).collect();
+    predecessors.sort_unstable();
+    let mut leads_back = vec![false; cfg.blocks.len()];
+    while let Some(id) = pending.pop() {
+        let later = &predecessors[predecessors.partition_point(|edge| edge.0 < id)..];
+        for &(_, from) in later.iter().take_while(|edge| edge.0 == id) {
+            if !std::mem::replace(&mut leads_back[from as usize], true) {
+                pending.push(from);
+            }
+        }
+    }
+    cfg.ids().filter(|&id| id != 0 && leads_back[id as usize] && function.blocks[id as usize] == 0).collect()
+}
+
+pub fn of_functions(program: &Program, functions: Vec<Rewritten>) -> Vec<Assembled> {
+    let mut indices = vec![None; program.functions.len()];
+    for (function, index) in functions.iter().zip(0..) {
+        indices[function.code.function.0 as usize] = Some(index);
+    }
+    let node = |function: &Rewritten| layout::Node { size: function.code.hot_size(), count: function.entries };
+    let nodes: Vec<_> = functions.iter().map(node).collect();
+    let mut calls = Vec::new();
+    for (function, from) in functions.iter().zip(0..) {
+        calls.extend(function.calls.iter().filter_map(|&(callee, offset, count)| {
+            Some(layout::Call { from, to: indices[callee.0 as usize]?, offset, count })
+        }));
+    }
+    let mut functions: Vec<_> = functions.into_iter().map(|function| Some(function.code)).collect();
+    layout::order_functions(&nodes, &calls).into_iter().filter_map(|index| functions[index as usize].take()).collect()
+}
