@@ -61,7 +61,7 @@ fn spans(spans: &[Span]) -> Vec<(u64, u64, u64)> {
 /// Two functions, of which `run` calls `step`.
 fn graphs(build: u64, count: u64) -> Profile {
     let block = |offset, count| {
-        let hash = BlockHash { strict: 0xdead_0000 + offset, loose: 7, anchor: build as u16 };
+        let hash = BlockHash { strict: 0xd000 + offset as u16, loose: 7, test: 9, anchor: build as u16 };
         BlockProfile { offset, instructions: 3, hash, count }
     };
     let function = |name: &str, file: &str, address| FunctionProfile {

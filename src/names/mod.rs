@@ -9,7 +9,7 @@ mod suffix;
 
 use std::borrow::Cow;
 
-pub use readable::{base_name, demangle};
+pub use readable::{base_name, demangle, identifiers};
 pub use suffix::{Lineage, fragment_parent, lineage};
 
 /// The name that stays the same from build to build: no clone, fragment or renaming suffix and no Rust hash.
@@ -17,6 +17,17 @@ pub use suffix::{Lineage, fragment_parent, lineage};
 /// `.__uniq.N` is part of a function's identity and stays. The result is a key, not always a valid symbol.
 pub fn canonical(name: &str) -> Cow<'_, str> {
     without_rust_hashes(suffix::stem(name))
+}
+
+/// Whether a name is mangled C++ with external linkage, so that it means one function in every file.
+pub fn is_external(name: &str) -> bool {
+    // An `L` before the length of an identifier marks a static function. Other `L`s only cause a cautious answer.
+    let marks_static = |at: usize| name.as_bytes().get(at + 1).is_some_and(u8::is_ascii_digit);
+    name.starts_with("_Z")
+        && legacy_rust_path(name).is_none()
+        && memchr::memchr2(b'.', b'$', name.as_bytes()).is_none()
+        && !name.contains("_GLOBAL__N")
+        && !memchr::memchr_iter(b'L', name.as_bytes()).any(marks_static)
 }
 
 fn without_rust_hashes(stem: &str) -> Cow<'_, str> {

@@ -22,6 +22,20 @@ pub fn base_name(name: &str) -> Option<String> {
     Some(last_component(&text)).filter(|base| !base.is_empty())
 }
 
+/// The identifiers that a mangled name spells out, with a few false ones. Far quicker than demangling, and a base
+/// name that is no operator is always among them.
+pub fn identifiers(name: &str) -> impl Iterator<Item = &str> {
+    let bytes = if name.starts_with("_Z") || name.starts_with("_R") { name.as_bytes() } else { &[] };
+    // An identifier may end in digits, so every digit could start the next length.
+    (0..bytes.len()).filter(|&start| matches!(bytes[start], b'1'..=b'9')).filter_map(move |start| {
+        let end = start + bytes[start..].iter().take(4).take_while(|byte| byte.is_ascii_digit()).count();
+        let length: usize = name[start..end].parse().ok()?;
+        // Rust's v0 names put a separator before an identifier that starts with one.
+        let end = end + usize::from(name.starts_with("_R") && bytes.get(end) == Some(&b'_'));
+        name.get(end..end + length)
+    })
+}
+
 fn split_symbol(name: &str) -> (&str, &str) {
     let stem = suffix::stem(name);
     name.split_at(stem.find(".__uniq.").unwrap_or(stem.len()))

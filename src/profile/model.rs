@@ -15,11 +15,29 @@ pub const OUTSIDE: u64 = u64::MAX;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockHash {
     /// Operations, operand kinds and constants, in order.
-    pub strict: u32,
-    /// Operations alone, in any order.
+    pub strict: u16,
+    /// Operations alone, in any order, less those that only move values about.
     pub loose: u16,
-    /// Callee names and telling constants; 0 if the block has none.
+    /// The comparison that decides the block's branch; 0 if it has none.
+    pub test: u16,
+    /// Callee names, strings and telling constants; 0 if the block has none.
     pub anchor: u16,
+}
+
+impl BlockHash {
+    pub fn bits(self) -> u64 {
+        u64::from(self.strict) << 48 | self.loose_bits()
+    }
+
+    /// All but the strict part.
+    pub fn loose_bits(self) -> u64 {
+        u64::from(self.loose) << 32 | u64::from(self.test) << 16 | u64::from(self.anchor)
+    }
+
+    pub fn from_bits(bits: u64) -> Self {
+        let [strict, loose, test, anchor] = [48, 32, 16, 0].map(|shift| (bits >> shift) as u16);
+        BlockHash { strict, loose, test, anchor }
+    }
 }
 
 /// Who a function is: never its rank among functions of the same name.

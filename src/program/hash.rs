@@ -1,41 +1,76 @@
 //! Hashes of blocks and functions, by which a profile finds its code in another build.
+//!
+//! Stored profiles depend on them: any change here makes every function of an old profile look edited.
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Block, Callee, Program};
-use crate::arch::{Flow, Inst, InstHash};
+use crate::arch::{Flow, Inst, InstHash, Reference};
+use crate::names;
 use crate::profile::BlockHash;
 
 fn mix(hash: u64, value: u64) -> u64 {
     (hash.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
+/// All zeros for a block that only jumps.
 pub fn of_block(program: &Program, insts: &[InstHash], sites: &[Inst]) -> BlockHash {
-    let (mut strict, mut loose, mut anchor) = (0, 0u16, 0u16);
+    let (mut strict, mut hash) = (0, BlockHash::default());
+    // The last two instructions that do more than move values.
+    let mut last = [0; 2];
     for inst in insts.iter().filter(|inst| inst.strict != 0) {
         strict = mix(strict, inst.strict.into());
-        loose = loose.wrapping_add(inst.operation);
-        anchor = anchor.wrapping_add(inst.constant);
-    }
-    for call in sites.iter().filter(|site| matches!(site.flow, Flow::Call | Flow::IndirectCall)) {
-        let name = match program.callee(call) {
-            Callee::Known(address) => program.name_at(address),
-            Callee::Import(import) => import.name,
-            Callee::Unknown => &[],
-        };
-        if !name.is_empty() {
-            anchor = anchor.wrapping_add(xxh3_64(name) as u16);
+        hash.loose = hash.loose.wrapping_add(inst.operation);
+        hash.anchor = hash.anchor.wrapping_add(inst.constant);
+        if inst.operation != 0 {
+            last = [last[1], inst.strict];
         }
     }
-    BlockHash { strict: (strict >> 32) as u32, loose, anchor }
+    hash.strict = (strict >> 48) as u16;
+    if sites.last().is_some_and(|site| site.flow == Flow::Branch) {
+        hash.test = (mix(last[0].into(), last[1].into()) >> 48) as u16;
+    }
+    hash.anchor = sites.iter().fold(hash.anchor, |sum, site| sum.wrapping_add(anchor(program, site)));
+    hash
+}
+
+fn anchor(program: &Program, site: &Inst) -> u16 {
+    match (site.flow, site.reference) {
+        (Flow::Call | Flow::IndirectCall, _) => match program.callee(site) {
+            Callee::Known(address) => of_name(program.name_at(address)),
+            Callee::Import(import) => of_name(import.name),
+            Callee::Unknown => 0,
+        },
+        (Flow::Next, Reference::Address) => of_string(program.elf.bytes_from(site.target).unwrap_or_default()),
+        _ => 0,
+    }
+}
+
+/// Of a callee's name, less what changes from build to build; 0 for none.
+pub fn of_name(name: &[u8]) -> u16 {
+    /// The rest of a long C++ name is parameters, which change more often than the function.
+    const TELLING: usize = 64;
+    let name = match name {
+        [] => return 0,
+        [b'_', b'R', ..] | [.., b'E' | b'0'..=b'9'] if let Ok(name) = str::from_utf8(name) => names::canonical(name),
+        _ => return xxh3_64(&name[..name.len().min(TELLING)]) as u16,
+    };
+    xxh3_64(&name.as_bytes()[..name.len().min(TELLING)]) as u16
+}
+
+/// Of the text that `bytes` start with; 0 if they are other data. Strings are all that a stripped binary has to
+/// recognise a place by.
+fn of_string(bytes: &[u8]) -> u16 {
+    const TELLING: usize = 32;
+    let length = bytes.iter().take(TELLING).take_while(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t')).count();
+    let is_text = length >= 4 && (length == TELLING || bytes.get(length) == Some(&0));
+    if is_text { xxh3_64(&bytes[..length]) as u16 } else { 0 }
 }
 
 /// Never 0. Names play no part, so stripping a binary changes nothing.
 pub fn of_function(blocks: &[Block]) -> u64 {
-    blocks
-        .iter()
-        .fold(1, |hash, block| {
-            mix(mix(hash, block.hash.strict.into()), u64::from(block.taken) << 32 | u64::from(block.next))
-        })
-        .max(1)
+    let add = |hash, block: &Block| {
+        mix(mix(hash, block.hash.bits() >> 16), u64::from(block.taken) << 32 | u64::from(block.next))
+    };
+    blocks.iter().fold(1, add).max(1)
 }

@@ -24,7 +24,8 @@ pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<u64>) -> In
         let (kind, number) = match instruction.op_kind(operand) {
             OpKind::Register => (1, instruction.op_register(operand).size() as u64),
             OpKind::Memory if matches!(instruction.memory_base(), Register::RIP | Register::RSP) => (2, 0),
-            OpKind::Memory => (3, instruction.memory_displacement64()),
+            // A negative displacement is most likely a stack slot, whichever register holds the frame.
+            OpKind::Memory => (3, (instruction.memory_displacement64() as i64).max(0) as u64),
             _ => instruction.try_immediate(operand).map_or((4, 0), |value| (5, value)),
         };
         let number = if addresses.contains(&number) { 0 } else { number };
@@ -33,5 +34,19 @@ pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<u64>) -> In
         }
         strict = mix(strict, number << 3 | kind);
     }
-    InstHash { strict: (strict >> 32) as u32, operation: (operation >> 48) as u16, constant }
+    let operation = if only_moves(instruction) { 0 } else { (operation >> 48) as u16 };
+    InstHash { strict: (strict >> 32) as u32, operation, constant }
+}
+
+/// Whether this is the kind of instruction that comes and goes with register allocation.
+fn only_moves(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Mov | Movzx | Movsx | Movsxd | Lea | Push | Pop | Movaps | Movups | Movdqa | Movdqu | Movq | Movd | Endbr64 => {
+            true
+        }
+        Xor | Xorps | Pxor => instruction.op0_register() == instruction.op1_register(),
+        Add | Sub => instruction.op0_register() == Register::RSP,
+        _ => false,
+    }
 }

@@ -141,8 +141,7 @@ impl FunctionMap {
         let mut offset = 0;
         push_list(&mut out, &self.blocks, |out, block| {
             push_numbers(out, [block.offset - offset, block.instructions]);
-            let BlockHash { strict, loose, anchor } = block.hash;
-            out.extend((u64::from(strict) << 32 | u64::from(loose) << 16 | u64::from(anchor)).to_le_bytes());
+            out.extend(block.hash.bits().to_le_bytes());
             offset = block.offset;
         });
         // Nodes are stored as small differences, with 0 for the outside.
@@ -172,8 +171,7 @@ impl FunctionMap {
         let mut offset = 0u32;
         let blocks = read_list(data, |data| {
             offset = offset.saturating_add(data.read_uleb128_u32()?);
-            let (instructions, hash) = (data.read_uleb128_u32()?, data.read_u64()?);
-            let hash = BlockHash { strict: (hash >> 32) as u32, loose: (hash >> 16) as u16, anchor: hash as u16 };
+            let (instructions, hash) = (data.read_uleb128_u32()?, BlockHash::from_bits(data.read_u64()?));
             Ok(BlockProfile { offset, instructions, hash, count: 0 })
         })?;
         let outside = blocks.len() as u32;

@@ -116,9 +116,7 @@ impl Wire for FunctionProfile {
         for block in &self.blocks {
             put_difference(block.offset, std::mem::replace(&mut offset, block.offset), out);
             block.instructions.put(out);
-            out.extend(block.hash.strict.to_le_bytes());
-            out.extend(block.hash.loose.to_le_bytes());
-            out.extend(block.hash.anchor.to_le_bytes());
+            out.extend(block.hash.bits().to_le_bytes());
             block.count.put(out);
         }
         self.edges.len().put(out);
@@ -137,7 +135,7 @@ impl Wire for FunctionProfile {
         let blocks = get_list(input, |input| {
             offset = get_difference(offset, input)?;
             let instructions = Wire::get(input)?;
-            let hash = BlockHash { strict: input.u32()?, loose: input.u16()?, anchor: input.u16()? };
+            let hash = BlockHash::from_bits(input.u64()?);
             Ok(BlockProfile { offset, instructions, hash, count: input.varint()? })
         })?;
         let mut from = 0;

@@ -1,0 +1,154 @@
+//! The stages that need no names, and so serve renamed functions and stripped binaries.
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::{Candidate, Matcher, nearby};
+use crate::matching::Stage;
+use crate::program::FunctionId;
+
+/// Shorter functions are too often the same by chance; only their callers can place them.
+const TELLING_INSTRUCTIONS: u32 = 8;
+
+impl Matcher<'_> {
+    /// Pairs the unpaired callees of paired functions with each other, and then theirs.
+    pub(super) fn pair_by_call_graph(&mut self, least: f32) {
+        /// Each round reaches one call deeper into unpaired code.
+        const ROUNDS: usize = 50;
+        let mut callers: Vec<usize> =
+            (0..self.records.len()).filter(|&record| !self.pairs[record].is_empty()).collect();
+        for _ in 0..ROUNDS {
+            let candidates = |&caller: &usize| {
+                let wanted = self.unpaired_callees(caller);
+                let offered = if wanted.is_empty() { Vec::new() } else { self.free_callees(caller) };
+                let found =
+                    nearby(wanted.len(), offered.len()).map(|(record, function)| (wanted[record], offered[function]));
+                found.filter(|&(record, function)| self.is_near_in_size(record, function)).collect::<Vec<_>>()
+            };
+            let all: Vec<(usize, FunctionId)> = callers.par_iter().flat_map_iter(candidates).collect();
+            // Every further caller that the two share speaks for them.
+            let (mut indices, mut candidates) = (FxHashMap::default(), Vec::<Candidate>::new());
+            for (record, function) in all {
+                match *indices.entry((record, function)).or_insert(candidates.len()) {
+                    index if index < candidates.len() => {
+                        candidates[index].bonus += (0.3 - candidates[index].bonus) / 3.0
+                    }
+                    _ => candidates.push(Candidate { record, function, stage: Stage::CallGraph, bonus: 0.0 }),
+                }
+            }
+            callers = self.pair_best(&candidates, least);
+            if callers.is_empty() {
+                break;
+            }
+        }
+    }
+
+    /// About how many bytes the record's code has.
+    fn size(&self, record: usize) -> Option<u64> {
+        let last = self.records[record].code?.blocks.last()?;
+        Some(u64::from(last.offset) + 4 * u64::from(last.instructions))
+    }
+
+    fn bytes(&self, function: FunctionId) -> u64 {
+        let program = self.target.program;
+        let regions = program.function(function).regions.iter().map(|&region| &program.region(region).code);
+        regions.map(|code| code.end - code.start).sum()
+    }
+
+    fn is_near_in_size(&self, record: usize, function: FunctionId) -> bool {
+        let bytes = self.bytes(function);
+        self.size(record).is_none_or(|size| size.max(bytes) <= 4 * size.min(bytes) + 32)
+    }
+
+    /// Finds functions by their hash, or else by blocks that no other record has.
+    pub(super) fn pair_by_content(&mut self) {
+        let is_telling = |&record: &usize| {
+            let blocks = self.records[record].code.map_or(&[][..], |code| &code.blocks);
+            blocks.iter().map(|block| u64::from(block.instructions)).sum::<u64>() >= TELLING_INSTRUCTIONS.into()
+        };
+        let wanted: Vec<usize> = self.unpaired().filter(is_telling).collect();
+        let mut by_hash: FxHashMap<u64, Vec<usize>> = FxHashMap::default();
+        let mut by_block: FxHashMap<u64, Option<usize>> = FxHashMap::default();
+        for (&record, code) in wanted.iter().filter_map(|record| Some((record, self.records[*record].code?))) {
+            by_hash.entry(code.identity.hash).or_default().push(record);
+            for block in code.blocks.iter().filter(|block| block.instructions >= 4 || block.hash.anchor != 0) {
+                let owner = by_block.entry(block.hash.bits()).or_insert(Some(record));
+                *owner = owner.filter(|&owner| owner == record);
+            }
+        }
+        let examine = |function: FunctionId| {
+            let cfg = self.target.passing_cfg(function)?;
+            let mut votes: Vec<usize> =
+                cfg.blocks.iter().filter_map(|block| *by_block.get(&block.hash.bits())?).collect();
+            votes.sort_unstable();
+            let favourite = votes.chunk_by(|a, b| a == b).max_by_key(|votes| votes.len()).map(|votes| votes[0]);
+            let favourite = favourite
+                .filter(|&record| self.is_near_in_size(record, function) && (self.likeness)(record, &cfg) >= 0.5);
+            Some((function, Some(cfg.hash).filter(|hash| by_hash.contains_key(hash)), favourite))
+        };
+        let found: Vec<_> = self.worth_examining(&wanted).into_par_iter().filter_map(examine).collect();
+
+        let candidate = |record, function| Candidate { record, function, stage: Stage::Content, bonus: 0.0 };
+        let mut same: Vec<(u64, FunctionId)> =
+            found.iter().filter_map(|&(function, hash, _)| Some((hash?, function))).collect();
+        same.sort_unstable();
+        let (mut sure, mut doubtful) = (Vec::new(), Vec::new());
+        for functions in same.chunk_by(|a, b| a.0 == b.0) {
+            let records = &by_hash[&functions[0].0];
+            let list = if functions.len() == 1 && records.len() == 1 { &mut sure } else { &mut doubtful };
+            list.extend(
+                nearby(records.len(), functions.len())
+                    .map(|(record, index)| candidate(records[record], functions[index].1)),
+            );
+        }
+        let is_repeated = |hash: Option<u64>| hash.is_some();
+        sure.extend(
+            found
+                .iter()
+                .filter(|found| !is_repeated(found.1))
+                .filter_map(|&(function, _, record)| Some(candidate(record?, function))),
+        );
+        self.pair_best(&sure, 0.0);
+        // Copies of the same code are best told apart by their callers.
+        self.pair_by_call_graph(0.6);
+        doubtful.retain(|candidate| self.pairs[candidate.record].is_empty() && self.is_free(candidate.function));
+        self.pair_best(&doubtful, 0.95);
+    }
+
+    /// The free functions to decode. Decoding all of a large binary takes longer than the rest of the job, so the
+    /// effort follows the share of the profile at stake, and goes to functions of the hottest records' sizes.
+    fn worth_examining(&self, wanted: &[usize]) -> Vec<FunctionId> {
+        const ALWAYS: f64 = 8e6;
+        let weight = |record: usize| self.records[record].weight;
+        let at_stake = wanted.iter().map(|&record| weight(record)).sum::<f64>()
+            / (0..self.records.len()).map(weight).sum::<f64>().max(1.0);
+        let mut sizes: Vec<(u64, f64)> =
+            wanted.iter().filter_map(|&record| Some((self.size(record)?, weight(record)))).collect();
+        sizes.sort_by_key(|size| size.0);
+        let sums: Vec<f64> = [0.0]
+            .into_iter()
+            .chain(sizes.iter().scan(0.0, |sum, size| {
+                *sum += size.1 + 1.0;
+                Some(*sum)
+            }))
+            .collect();
+        let weight_up_to = |bytes: u64| sums[sizes.partition_point(|size| size.0 <= bytes)];
+        let promise =
+            |bytes: u64| (weight_up_to(2 * bytes + 32) - weight_up_to((bytes / 2).saturating_sub(32))) / bytes as f64;
+
+        let free = self.target.program.function_ids().filter(|&id| self.is_free(id));
+        let mut free: Vec<(f64, u64, FunctionId)> =
+            free.map(|id| (self.bytes(id).max(1), id)).map(|(bytes, id)| (promise(bytes), bytes, id)).collect();
+        free.retain(|function| function.0 > 0.0);
+        free.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut budget = ALWAYS + 2.0f64 * at_stake * free.iter().map(|function| function.1 as f64).sum::<f64>();
+        let is_affordable = |function: &(f64, u64, FunctionId)| {
+            budget -= function.1 as f64;
+            budget >= 0.0
+        };
+        let mut chosen: Vec<FunctionId> =
+            free.into_iter().take_while(is_affordable).map(|function| function.2).collect();
+        chosen.sort_unstable();
+        chosen
+    }
+}

@@ -1,0 +1,113 @@
+//! Which way a branch probably goes when the profile does not say.
+//!
+//! The first guess is the compiler's own: it made the likely way fall through and moved the unlikely out of line. A
+//! stale profile improves on that, because new code is mostly old idioms. An inlined `push_back` rarely grows its
+//! vector wherever it stands, so branches that look alike elsewhere in the profile predict a new one.
+
+use super::graph::Graph;
+use super::target::{Target, is_call};
+use crate::profile::{BlockHash, FunctionProfile};
+use crate::program::{BlockId, Cfg, Exit, OUTSIDE};
+
+/// How branches of each look went, counting every branch once however hot it was.
+#[derive(Default)]
+pub struct Lore {
+    /// The summed probabilities and their number, by a hash of the look. Collisions only blur a guess.
+    cells: Vec<[f32; 2]>,
+}
+
+/// Ever more exact descriptions of an edge that `source` may take instead of the one to `other`.
+fn looks(source: BlockHash, to: BlockHash, other: BlockHash, falls: bool) -> [u64; 4] {
+    let look = BlockHash::loose_bits;
+    let mix = |parts: [u64; 4]| {
+        parts.iter().fold(0, |hash: u64, part| (hash.rotate_left(29) ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    };
+    let test = u64::from(source.test);
+    [
+        mix([1, test, falls.into(), 0]),
+        mix([2, look(to), falls.into(), 0]),
+        mix([3, test, look(to), 0]),
+        mix([4, look(source), look(to), look(other)]),
+    ]
+}
+
+impl Lore {
+    pub fn learn(functions: &[&FunctionProfile]) -> Self {
+        let edges: usize = functions.iter().map(|function| function.edges.len()).sum();
+        let mut lore = Lore { cells: vec![[0.0; 2]; (2 * edges).clamp(1 << 10, 1 << 21).next_power_of_two()] };
+        for function in functions {
+            let hash = |block: u32| function.blocks[block as usize].hash;
+            for edges in function.edges.chunk_by(|a, b| a.from == b.from) {
+                let &[first, second] = edges else { continue };
+                let total = first.count as f32 + second.count as f32;
+                for (edge, other) in [(first, second), (second, first)].into_iter().filter(|_| total > 0.0) {
+                    for look in looks(hash(edge.from), hash(edge.to), hash(other.to), edge.to == edge.from + 1) {
+                        let index = lore.index(look);
+                        let [sum, number] = lore.cells[index];
+                        lore.cells[index] = [sum + edge.count as f32 / total, number + 1.0];
+                    }
+                }
+            }
+        }
+        lore
+    }
+
+    fn index(&self, look: u64) -> usize {
+        (look >> 32) as usize & (self.cells.len() - 1)
+    }
+
+    /// Each more exact look overrides the guess so far, the more so the more often it was seen.
+    fn refine(&self, guess: f32, looks: [u64; 4]) -> f32 {
+        let doubts = [20.0f64, 3.0f64, 1.0f64, 0.3f64];
+        if self.cells.is_empty() {
+            return guess;
+        }
+        looks.iter().zip(doubts).fold(guess, |guess, (&look, doubt)| {
+            let [sum, number] = self.cells[self.index(look)];
+            (sum + doubt as f32 * guess) / (number + doubt as f32)
+        })
+    }
+
+    /// The probability of each edge. `hashes` are of the kind that was learned from.
+    pub fn odds(&self, target: &Target, cfg: &Cfg, graph: &Graph, hashes: &[BlockHash]) -> Vec<f32> {
+        const UNLIKELY: f32 = 0.0005;
+        let function = target.program.function(cfg.function);
+        let is_cold = |block| u64::from(cfg.block(block).offset) >= function.size || is_dead_end(target, cfg, block);
+        let mut odds = Vec::with_capacity(graph.edge_count());
+        for from in cfg.ids() {
+            let block = cfg.block(from);
+            match *graph.successors(from) {
+                [taken, next] if block.exit == Exit::Branch => {
+                    let guess = if taken <= from { 0.5f64 } else { 0.35f64 } as f32;
+                    let [source, taken_hash, next_hash] =
+                        [from, taken, next].map(|id| hashes.get(id as usize).copied().unwrap_or_default());
+                    let taken_odds = self.refine(guess, looks(source, taken_hash, next_hash, false));
+                    let next_odds = self.refine(1.0 - guess, looks(source, next_hash, taken_hash, true));
+                    let probability = match (is_cold(taken), is_cold(next)) {
+                        (true, false) => UNLIKELY,
+                        (false, true) => 1.0 - UNLIKELY,
+                        _ => taken_odds / (taken_odds + next_odds).max(f32::MIN_POSITIVE),
+                    };
+                    odds.extend([probability, 1.0 - probability]);
+                }
+                // A conditional tail call.
+                [_] if block.exit == Exit::Branch && block.taken == OUTSIDE => odds.push(0.6),
+                [_] if block.exit == Exit::Fall && is_dead_end(target, cfg, from) => odds.push(0.0),
+                ref all => odds.extend(all.iter().map(|_| 1.0 / all.len() as f32)),
+            }
+        }
+        odds
+    }
+}
+
+/// Whether the block traps, or ends in a call that reports a failure and never returns.
+fn is_dead_end(target: &Target, cfg: &Cfg, id: BlockId) -> bool {
+    const FAILURES: [&[u8]; 6] =
+        [b"abort", b"exit", b"__assert_fail", b"__stack_chk_fail", b"__cxa_throw", b"_Unwind_Resume"];
+    let block = cfg.block(id);
+    let last_call = cfg.sites(id).last().filter(|site| is_call(site) && site.end() == block.end());
+    let is_failure =
+        |name: &[u8]| FAILURES.contains(&name) || (name.starts_with(b"_ZSt") && name.get(6..14) == Some(b"__throw_"));
+    block.exit == Exit::Stop
+        || last_call.is_some_and(|call| block.next == OUTSIDE || is_failure(target.callee_name(call)))
+}
