@@ -180,7 +180,7 @@ impl<'p> Body<'p> {
                 Reference::Dispatch => self.write_dispatch(site, &bytes[at..done]),
                 _ => self.program.isa.relocate(&mut self.code, site, &bytes[at..done], target),
             }
-            if self.code.offset() - offset != site.len.into() {
+            if self.code.offset() - offset != u32::from(site.len) {
                 self.items.extend((start < offset).then_some(Item::Bytes {
                     code: start..offset,
                     old: self.here(origin),

@@ -63,8 +63,7 @@ pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Opti
 }
 
 fn far_jump(program: &Program, cfg: &Cfg) -> Option<Box<FarJump>> {
-    let veneers = program.possible_veneers()?;
-    let room = program.room_for_jump(cfg, 0, veneers.size())?;
+    let (room, veneers) = (program.room_for_far_jump(cfg)?, program.isa.veneers()?);
     Some(Box::new(FarJump { scratch: program.scratch_at(veneers, room.address)?, room }))
 }
 

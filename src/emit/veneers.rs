@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::assemble::{Assembled, Part};
 use super::link::Linker;
-use crate::arch::{Code, Scratch, Space, Target, Veneers};
+use crate::arch::{Code, Space, Target, Veneers};
 use crate::program::{Cfg, Pin, Program};
 
 /// Some functions in a row, and the veneers behind them.
@@ -21,28 +21,6 @@ pub struct Group {
     /// The code of the veneers, with the target and offset of each.
     pub code: Code,
     offsets: FxHashMap<(Space, u64), u32>,
-}
-
-impl Program<'_> {
-    /// The veneers of this instruction set, if the program's new code could be large or far enough to need them.
-    pub(super) fn possible_veneers(&self) -> Option<&'static dyn Veneers> {
-        /// Even atomic counters make code less than this many times larger.
-        const GROWTH: u64 = 8;
-        let (image, end) = (self.elf.image(), self.elf.loads().last()?.addresses().end);
-        self.isa.veneers().filter(|veneers| end - image.start + GROWTH * (image.end - image.start) > veneers.reach())
-    }
-
-    /// A register that a veneer may change on its way to the old code at `address`, or to a copy of that.
-    pub(super) fn scratch_at(&self, veneers: &dyn Veneers, address: u64) -> Option<Scratch> {
-        let sections = self.elf.sections.iter().filter(|section| section.is_code());
-        let section = || sections.map(|section| section.addresses()).find(|section| section.contains(&address));
-        // Only a call that does not return leads past the end of all code.
-        let Some(code) = self.region_at(address).map(|id| self.region(id).code.clone()).or_else(section) else {
-            return Some(veneers.at_calls());
-        };
-        let found = veneers.scratch_at(self.bytes(code.clone()), code.start, address);
-        found.or_else(|| self.function_at(address).map(|_| veneers.at_calls()))
-    }
 }
 
 fn far_targets<'p>(veneers: &'p dyn Veneers, parts: &'p [Part]) -> impl Iterator<Item = Target> + 'p {

@@ -117,7 +117,7 @@ fn shares(cfg: &Cfg, id: BlockId) -> impl Iterator<Item = (BlockId, f32)> {
     let block = cfg.block(id);
     let count = cfg.successors(id).count() as f32;
     let is_in_fragment = |id: BlockId| {
-        id != OUTSIDE && cfg.block(id).address.wrapping_sub(cfg.blocks[0].address) != cfg.block(id).offset.into()
+        id != OUTSIDE && cfg.block(id).address.wrapping_sub(cfg.blocks[0].address) != u64::from(cfg.block(id).offset)
     };
     let taken = match block.exit {
         Exit::Branch if is_in_fragment(block.taken) && !is_in_fragment(id) => 0.01,

@@ -47,7 +47,8 @@ pub fn of_cold_blocks(program: &Program, function: &Annotated) -> (Vec<BlockId>,
     let is_part = !cold.is_empty();
     // A jump in the old code destroys what it covers. Just behind it the old copy's symbol starts, where a
     // breakpoint on the function would stop a second time.
-    let covered = program.rooms_for_jumps(cfg).flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
+    let rooms = program.rooms_for_jumps(cfg).chain(program.room_for_far_jump(cfg).map(|room| (0, room)));
+    let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
     cold.extend(covered.filter(|&id| function.blocks[id as usize] == 0));
     cold.sort_unstable();
     cold.dedup();

@@ -12,6 +12,7 @@ mod hash;
 mod imports;
 mod pins;
 mod proofs;
+mod reach;
 mod references;
 mod regions;
 mod switches;
