@@ -24,6 +24,7 @@ mod case;
 mod image;
 mod scratch;
 mod toolchain;
+mod trial;
 
 use std::path::{Path, PathBuf};
 
@@ -31,7 +32,8 @@ pub use case::Case;
 pub use image::{Image, NEW_CODE, assert_new_code_runs, assert_old_code_is_idle};
 pub use process::{Outcome, Run, for_each_in_parallel, relayout_path};
 pub use scratch::{Scratch, with_suffix, write_executable};
-pub use toolchain::{Compiler, LLVM_BIN, Linker, Toolchain};
+pub use toolchain::{Compiler, LLVM_BIN, Linker, Machine, Toolchain};
+pub use trial::Trial;
 
 /// A path under `testbins/`.
 pub fn testbin(path: &str) -> PathBuf {

@@ -1,6 +1,7 @@
 //! The compilers and linkers that test programs are built with.
 
 use std::fmt;
+use std::path::Path;
 use std::process::Command;
 
 /// Where Debian puts LLVM's tools under their plain names.
@@ -21,7 +22,15 @@ pub enum Linker {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Machine {
+    X86_64,
+    /// Cross-compiled, and run by an emulator.
+    AArch64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Toolchain {
+    pub machine: Machine,
     pub compiler: Compiler,
     pub linker: Linker,
     pub pie: bool,
@@ -29,26 +38,28 @@ pub struct Toolchain {
 
 impl Toolchain {
     /// What plain `cc` does on Debian.
-    pub const DEFAULT: Toolchain = Toolchain { compiler: Compiler::Gcc, linker: Linker::Bfd, pie: true };
+    pub const DEFAULT: Toolchain =
+        Toolchain { machine: Machine::X86_64, compiler: Compiler::Gcc, linker: Linker::Bfd, pie: true };
 
-    /// Every combination, or those that match `$TOOLCHAINS` if it is set.
+    /// Every combination for x86-64, or those that match `$TOOLCHAINS` if it is set.
     pub fn chosen() -> Vec<Toolchain> {
         let pattern = std::env::var("TOOLCHAINS").ok();
         let mut all = Vec::new();
         for compiler in [Compiler::Gcc, Compiler::Clang] {
             for linker in [Linker::Bfd, Linker::Gold, Linker::Lld, Linker::Mold] {
-                all.extend([true, false].map(|pie| Toolchain { compiler, linker, pie }));
+                all.extend([true, false].map(|pie| Toolchain { compiler, linker, pie, ..Toolchain::DEFAULT }));
             }
         }
         all.retain(|toolchain| pattern.as_ref().is_none_or(|pattern| toolchain.matches(pattern)));
         all
     }
 
-    fn words(self) -> [&'static str; 3] {
+    fn words(self) -> [&'static str; 4] {
         [
             ["gcc", "clang"][self.compiler as usize],
             ["bfd", "gold", "lld", "mold"][self.linker as usize],
             if self.pie { "pie" } else { "nopie" },
+            ["x86", "arm"][self.machine as usize],
         ]
     }
 
@@ -58,13 +69,31 @@ impl Toolchain {
     }
 
     pub fn driver(self, cxx: bool) -> &'static str {
-        [["gcc", "g++"], ["clang-22", "clang++-22"]][self.compiler as usize][usize::from(cxx)]
+        let gcc = [["gcc", "g++"], ["aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++"]][self.machine as usize];
+        [gcc, ["clang-22", "clang++-22"]][self.compiler as usize][usize::from(cxx)]
     }
 
-    /// The driver's arguments that choose the linker.
+    pub fn strip(self) -> &'static str {
+        ["strip", "aarch64-linux-gnu-strip"][self.machine as usize]
+    }
+
+    /// A command that runs a program for this toolchain's machine.
+    pub fn run(self, program: &Path) -> Command {
+        match self.machine {
+            Machine::X86_64 => command![program],
+            // The architected algorithm for signing pointers is slow to emulate.
+            Machine::AArch64 => {
+                command!["qemu-aarch64", "-cpu", "max,pauth-impdef=on", "-L", "/usr/aarch64-linux-gnu", program]
+            }
+        }
+    }
+
+    /// The driver's arguments that choose the linker and the machine.
     pub fn linker_arguments(self) -> Vec<String> {
         let search = (self.linker == Linker::Lld).then(|| format!("-B{LLVM_BIN}"));
-        search.into_iter().chain([format!("-fuse-ld={}", self.words()[1])]).collect()
+        let is_cross = (self.machine, self.compiler) == (Machine::AArch64, Compiler::Clang);
+        let target = is_cross.then(|| "--target=aarch64-linux-gnu".into());
+        search.into_iter().chain(target).chain([format!("-fuse-ld={}", self.words()[1])]).collect()
     }
 
     /// The driver's arguments that make an executable position-independent or not.
