@@ -240,8 +240,8 @@ impl<'a> Linker<'a> {
         }
         symbols::update(program, &map, section, &mut output);
         mark_as_code(program, section, &mut output);
+        probes::update(program.elf, &map, &mut output);
         if purpose != Purpose::Training {
-            probes::update(program.elf, &map, &mut output);
             debug::update(program, &map, &mut output)?;
         }
         Ok(output)

@@ -89,7 +89,9 @@ pub fn with_counters<'p>(
         }
     };
     let (mut code, offsets) = body.assemble(&[], door)?;
-    code.forget_origins();
+    if !program.has_probes(cfg.function) {
+        code.forget_origins();
+    }
     code.align(16);
     let offset_of = |label: Label| offsets[label.0 as usize].map_or(0, |target| target.value as u32);
     let labels = cfg.ids().filter(|&id| id != 0 && cfg.block(id).arrivals.has(Arrivals::LABEL));
@@ -225,8 +227,9 @@ impl Writer<'_> {
             self.note_transfer(id, call, None, self.program.flags_needed_by(self.program.callee(call)));
             self.body.copy(call.address..call.end(), &sites[index..=index]);
             (done, first_site) = (call.end(), index + 1);
-            let returns_flags = call.flow == Flow::Call && self.program.returns_flags(call.target);
-            if self.callees.may_fork(call) && !returns_flags && self.marker(call.end()) == 0 {
+            let returns_flags =
+                || self.program.isa.habits(self.program.elf.bytes_from(call.end()).unwrap_or_default()).reads_flags;
+            if self.callees.may_fork(call) && !returns_flags() && self.marker(call.end()) == 0 {
                 self.check_process(call.end());
             }
         }

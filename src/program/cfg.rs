@@ -236,9 +236,20 @@ impl Program<'_> {
         settle_mirrors(&cfg, &mut dispatches, scratch);
         self.cut_blocks(&mut cfg, scratch);
         connect(&mut cfg, &dispatches, &scratch.numbers);
+        self.ensure_no_hidden_entry(&cfg)?;
         self.find_live_flags(&mut cfg, function, &scratch.kept_flags);
         cfg.hash = hash::of_function(&cfg.blocks);
         Ok(cfg)
+    }
+
+    /// Code that nothing leads to, and that some number may name, is where a fault handler resumes. Such a handler
+    /// knows the faulting instruction by its address.
+    fn ensure_no_hidden_entry(&self, cfg: &Cfg) -> Result<(), Pin> {
+        let unreached = cfg.blocks.windows(2).filter(|pair| pair[0].next == OUTSIDE && !pair[1].is_target);
+        let mut addresses = unreached.map(|pair| pair[1].address);
+        let is_named =
+            |at: u64| self.references.suspected.contains(at) || !self.references.holders(&(at..at + 1)).is_empty();
+        if addresses.any(is_named) { Err(Pin::InteriorAddress) } else { Ok(()) }
     }
 
     fn handlers(&self, function: &Function) -> Result<Option<Box<Handlers>>, Pin> {
@@ -389,20 +400,21 @@ impl Program<'_> {
         }
     }
 
-    /// Whether a function that reads flags on entry has its address taken, so that any indirect call may pass some.
+    /// Whether flags are passed to or from a function through a pointer somewhere, so that any indirect call may.
     pub fn passes_flags_by_pointer(&self) -> bool {
         self.references.passes_flags_by_pointer
     }
 
     /// Whether callers read the flags that the code at `address` returns with.
-    pub fn returns_flags(&self, address: u64) -> bool {
+    fn returns_flags(&self, address: u64) -> bool {
         self.region_at(address).is_some_and(|region| self.references.returning_flags.binary_search(&region).is_ok())
     }
 
     /// The flags that may be read after control leaves the function from the end of a block.
     pub fn flags_needed_outside(&self, cfg: &Cfg, id: BlockId) -> Flags {
         let block = cfg.block(id);
-        let by_callers = if self.returns_flags(cfg.blocks[0].address) { ALL_FLAGS } else { 0 };
+        let by_callers =
+            if self.returns_flags(cfg.blocks[0].address) || self.passes_flags_by_pointer() { ALL_FLAGS } else { 0 };
         let runs_off = matches!(block.exit, Exit::Fall | Exit::Branch) && block.next == OUTSIDE;
         match (block.exit, cfg.terminator(id)) {
             _ if runs_off => ALL_FLAGS,

@@ -6,6 +6,7 @@
 
 mod bits;
 mod cfg;
+mod data;
 mod dispatch;
 mod fragments;
 mod hash;

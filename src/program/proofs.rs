@@ -58,6 +58,11 @@ impl Program<'_> {
         Some(Overwrite { address, end: boundaries.next().unwrap_or(code.end.max(end)) })
     }
 
+    pub fn has_probes(&self, id: FunctionId) -> bool {
+        let mut codes = self.function(id).regions.iter().map(|&region| &self.region(region).code);
+        codes.any(|code| !super::within(&self.references.probes, code, |&at| at).is_empty())
+    }
+
     fn is_probe(&self, address: u64) -> bool {
         self.references.probes.binary_search(&address).is_ok()
     }
@@ -106,14 +111,14 @@ impl Program<'_> {
         };
         // A label such as `__start_x` or `table_end` may share the address, and code may look just before an entry.
         let gap = self.code.gap_before(region);
+        const BIAS: u64 = 16;
+        let around = references.holders(&(function.address.saturating_sub(BIAS)..function.address + function.size));
+        let is_named_with_bias = around.iter().any(|held| self.code.starting_at(held.target).is_none());
         let is_proven = self.elf.is_position_independent()
             && !references.suspected.contains(function.address)
             && !references.is_page_named(self, function.address)
             && holders.iter().all(is_changeable)
-            && references
-                .holders(&(function.address + 1..function.address + function.size))
-                .iter()
-                .all(|held| !matches!(held.holder, AddressHolder::Other))
+            && !is_named_with_bias
             && self.names(region).iter().all(|name| name.is_function)
             && self.code.section_at(function.address).is_some_and(|section| section.start != function.address)
             && self.isa.is_padding(self.bytes(gap))

@@ -12,9 +12,9 @@ use rayon::prelude::*;
 use super::bits::AddressSet;
 use super::regions::Regions;
 use super::tables::Tables;
-use super::{Callee, Pin, Program, RegionId};
+use super::{Callee, Pin, Program, RegionId, data};
 use crate::arch::{AddressUse, Flow, Habits, Inst, Reference, Scanned, Switch};
-use crate::elf::{RelocationKind, Section, Symbol, lsda};
+use crate::elf::{RelocationKind, Symbol, lsda};
 
 /// Regions per parallel task.
 const BATCH: usize = 256;
@@ -32,6 +32,7 @@ pub struct Conduct {
     /// It enters the kernel or jumps to a library, so that its caller may find itself in a new process.
     pub returns_from_outside: bool,
     pub(super) has_indirect_jump: bool,
+    reads_flags_after_pointer: bool,
 }
 
 /// A transfer from one region to another that is no call.
@@ -97,6 +98,8 @@ pub struct References {
     /// Addresses of code that bytes of unknown meaning may name.
     pub suspected: AddressSet,
     pub called: AddressSet,
+    /// The data whose address an instruction forms.
+    pub formed: AddressSet,
     /// The numbers of the pages in which code may form any address.
     pages: AddressSet,
     /// By target.
@@ -128,6 +131,7 @@ impl References {
             instruction_starts: AddressSet::new(&code.span),
             named: AddressSet::new(&image),
             suspected: AddressSet::new(&code.span),
+            formed: AddressSet::new(&image),
             called: AddressSet::new(&code.span),
             pages: (program.isa.abi().reference_page)
                 .map_or_else(AddressSet::default, |page| AddressSet::new(&(image.start / page..image.end / page + 1))),
@@ -174,13 +178,36 @@ impl References {
 
     fn scan_unknown(&self, program: &Program, code: Range<u64>) {
         let bytes = program.bytes(code.clone());
-        if !bytes.is_empty() && !program.isa.is_padding(bytes) {
-            program.isa.scan_blindly(bytes, code.start, &program.absolute_addresses(), &mut |address| {
-                self.named.insert(address);
-                self.suspected.insert(address);
-                self.note_page(program, address);
-            });
+        if bytes.is_empty() || program.isa.is_padding(bytes) {
+            return;
         }
+        let suspect = |address| {
+            self.named.insert(address);
+            self.suspected.insert(address);
+            self.note_page(program, address);
+        };
+        // Short branches are two bytes, so a blind scan finds one in most stretches of code, and would keep the
+        // neighbours from getting their jumps. If the bytes read as code from the start, that reading counts nearby.
+        const NEARBY: u64 = 128;
+        let mut scanned = Scanned::default();
+        program.isa.scan(bytes, code.start, &program.absolute_addresses(), &mut scanned);
+        let is_start = |at: u64| scanned.starts[(at / 64 - code.start / 64) as usize] >> (at % 64) & 1 == 1;
+        let is_sound = |inst: &Inst| {
+            let inside = code.contains(&inst.target);
+            inst.flow != Flow::Invalid && (!inside || (inst.reference != Reference::Memory && is_start(inst.target)))
+        };
+        let settled = if scanned.insts.iter().all(is_sound) {
+            code.start.saturating_sub(NEARBY)..code.end + NEARBY
+        } else {
+            0..0
+        };
+        scanned.insts.iter().map(|inst| inst.target).filter(|target| settled.contains(target)).for_each(suspect);
+        program.isa.scan_blindly(bytes, code.start, &program.absolute_addresses(), &mut |address| {
+            if !settled.contains(&address) {
+                suspect(address);
+            }
+        });
+        scanned.constants.iter().for_each(|constant| suspect(constant.value));
     }
 
     fn note_page(&self, program: &Program, address: u64) {
@@ -296,6 +323,7 @@ impl References {
             _ => {
                 conduct.calls_out = true;
                 conduct.returns_from_outside |= !is_call;
+                conduct.reads_flags_after_pointer |= inst.flow == Flow::IndirectCall && inst.flags_read() != 0;
             }
         }
     }
@@ -321,6 +349,7 @@ impl References {
 
     fn note_data(&self, program: &Program, id: RegionId, address: u64, out: &mut Findings) {
         self.named.insert(address);
+        self.formed.insert(address);
         if self.linker_tables.iter().any(|table| table.start == address) {
             out.address_formed.push(address);
         }
@@ -382,31 +411,8 @@ impl References {
 
     /// Adds the words of data that may be addresses of code, absolute or counted from the word itself.
     fn add_data(&mut self, program: &Program) {
-        let is_data = |section: &&Section| {
-            let kinds = [abi::SHT_PROGBITS, abi::SHT_INIT_ARRAY, abi::SHT_FINI_ARRAY, abi::SHT_PREINIT_ARRAY];
-            let is_for_unwinding = section.name.starts_with(".eh_frame") || section.name == ".sframe";
-            section.is_loaded() && !section.is_code() && kinds.contains(&section.kind) && !is_for_unwinding
-        };
-        let (span, absolute) = (&program.code.span, program.absolute_addresses());
-        let mut words = Vec::new();
-        for section in program.elf.sections.iter().filter(is_data) {
-            let skipped = (section.address.wrapping_neg() % 4) as usize;
-            let (start, data) = (section.address + skipped as u64, section.data.get(skipped..).unwrap_or_default());
-            let places = data.as_chunks::<4>().0.par_iter().enumerate().with_min_len(1 << 14);
-            words.par_extend(places.filter_map(|(index, word)| {
-                let place = start + index as u64 * 4;
-                let target = place.wrapping_add_signed(i32::from_le_bytes(*word).into());
-                if span.contains(&target)
-                    && self.instruction_starts.contains(target)
-                    && program.code.starting_at(target).is_some()
-                {
-                    self.suspected.insert(target);
-                }
-                let value = u64::from_le_bytes(*data[index * 4..].first_chunk()?);
-                absolute.contains(&value).then_some((place, value))
-            }));
-        }
-        for (place, value) in words {
+        for (place, value) in data::scan(program, self) {
+            let span = &program.code.span;
             if self.instruction_starts.contains(value) || !span.contains(&value) {
                 self.hold(program, value, AddressHolder::Word(place));
             }
@@ -429,7 +435,8 @@ impl References {
         let reads_flags = |held: &Held| {
             code.starting_at(held.target).is_some_and(|id| self.conduct[id.0 as usize].habits.reads_flags)
         };
-        self.passes_flags_by_pointer = self.held.iter().any(reads_flags);
+        self.passes_flags_by_pointer =
+            self.held.iter().any(reads_flags) || self.conduct.iter().any(|conduct| conduct.reads_flags_after_pointer);
         for table in tables.tables.iter().chain(tables.switches.iter().map(|found| &found.table)) {
             for &target in &table.targets {
                 self.named.insert(target);

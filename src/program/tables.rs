@@ -112,7 +112,8 @@ fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (
     let is_eligible = users.len() <= MAX_USERS && program.elf.is_read_only(address) && has_sure_end;
     let kin: Vec<_> =
         targets.iter().map(|&target| kinship(target)).take_while(|&kin| is_eligible && kin > Kinship::None).collect();
-    let len = if kin.contains(&Kinship::Certain) { kin.len() } else { 0 };
+    // One word alone may be half of a 64-bit distance.
+    let len = if kin.contains(&Kinship::Certain) && (is_absolute || kin.len() > 1) { kin.len() } else { 0 };
     // Absolute words are already known as holders of addresses.
     let strays = if is_absolute { Vec::new() } else { targets[len..].to_vec() };
     targets.truncate(len);

@@ -150,7 +150,8 @@ pub fn scan(code: &[u8], address: u64, addresses: &Range<u64>, out: &mut Scanned
         out.is_open_ended = flow.falls_through();
         if flow != Flow::Next || instruction.is_ip_rel_memory_operand() {
             if flow != Flow::Next {
-                (call, from_call) = (out.insts.len(), if flow == Flow::Call { ALL_FLAGS } else { 0 });
+                (call, from_call) =
+                    (out.insts.len(), if matches!(flow, Flow::Call | Flow::IndirectCall) { ALL_FLAGS } else { 0 });
             }
             out.insts.push(describe(&decoder, &instruction, code, flow));
         }

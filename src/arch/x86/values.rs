@@ -48,7 +48,7 @@ impl Registers {
                 let base = match self.get(instruction.memory_base()) {
                     Value::Address(address) => address,
                     _ if instruction.memory_base() == Register::None => 0,
-                    _ => return Value::Unknown,
+                    _ => return Value::Target(Dispatch::Pointer),
                 };
                 let address = Some(base.wrapping_add(instruction.memory_displacement64()));
                 Value::Target(Dispatch::Table { kind: TableKind::Absolute, address, len: self.bound(instruction) })
@@ -91,7 +91,7 @@ fn sum(left: Value, right: Value) -> Value {
         match value {
             Value::Address(base) => address = Some(base),
             Value::Word(bound) => len = bound,
-            Value::Unknown | Value::Target(Dispatch::Table { kind: TableKind::Absolute, .. }) => {}
+            Value::Unknown => {}
             _ => return Value::Target(Dispatch::Computed),
         }
     }
@@ -169,9 +169,25 @@ pub fn habits(code: &[u8]) -> Habits {
     const LOOK_AHEAD: usize = 8;
     let mut habits = Habits::default();
     let (mut inherited, mut is_stack_untouched) = (ALL_FLAGS, true);
+    // The register that the return address was loaded into.
+    let mut holder = None;
     for instruction in decoder(code, 0).into_iter().take(LOOK_AHEAD) {
         habits.reads_flags |= flags_read(&instruction) & inherited != 0;
         inherited &= !flags_overwritten(&instruction);
+        // In the usual register it is `__builtin_return_address`; in any other, the caller asks for its own address.
+        let is_handed_back =
+            instruction.mnemonic() == Mnemonic::Ret && holder.is_some_and(|holder| holder != Register::RAX);
+        let is_read_through = holder == Some(instruction.memory_base()) && instruction.mnemonic() != Mnemonic::Lea;
+        habits.takes_return_address |= is_handed_back || is_read_through;
+        let loads_top = is_stack_untouched
+            && instruction.code() == iced_x86::Code::Mov_r64_rm64
+            && (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64())
+                == (Register::RSP, Register::None, 0);
+        holder = if loads_top {
+            Some(instruction.op0_register())
+        } else {
+            holder.filter(|&holder| instruction.op0_register().full_register() != holder)
+        };
         let changes_top = instruction.op0_kind() == OpKind::Memory
             && instruction.memory_base() == Register::RSP
             && instruction.memory_displacement64() == 0
