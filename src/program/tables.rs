@@ -115,7 +115,11 @@ fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (
     // One word alone may be half of a 64-bit distance.
     let len = if kin.contains(&Kinship::Certain) && (is_absolute || kin.len() > 1) { kin.len() } else { 0 };
     // Absolute words are already known as holders of addresses.
-    let strays = if is_absolute { Vec::new() } else { targets[len..].to_vec() };
+    let further = (address + 4 * len as u64..)
+        .step_by(4)
+        .take_while(|&place| !is_absolute && (place == address || !program.references.formed.contains(place)));
+    let further = further.map_while(|place| Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())));
+    let strays = further.take_while(|&target| program.references.instruction_starts.contains(target)).collect();
     targets.truncate(len);
     ((len > 0).then_some(FoundTable { address, kind, targets, users }), strays)
 }
