@@ -1,4 +1,4 @@
-//! Debug sections, which may be compressed.
+//! Debug sections, which may be compressed, and files that hold nothing else.
 //!
 //! A compressed section starts with a header that names the method and the full size. The older GNU style has a
 //! header of its own, and renames `.debug_x` to `.zdebug_x`.
@@ -10,9 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::{Compress, FlushCompress};
 use object::LittleEndian as LE;
 use object::elf as abi;
+use object::read::elf::FileHeader;
 use rayon::prelude::*;
 
-use super::{Elf, Section};
+use super::{Elf, Header, Section};
 
 type CompressionHeader = abi::CompressionHeader64<LE>;
 
@@ -36,7 +37,66 @@ impl<'a> Elf<'a> {
     }
 }
 
+/// The header and sections of a file that holds only debug information, and so need not be fit to run.
+pub fn read_unloaded(data: &[u8]) -> Result<(&Header, Vec<Section<'_>>)> {
+    let header = Header::parse(data).ok().filter(|header| header.is_little_endian());
+    let header = header.context("not a 64-bit little-endian ELF file")?;
+    Ok((header, super::read_sections(header, data)?))
+}
+
+/// The bytes of such a file. The null section and the section names are added here.
+pub fn write_unloaded(
+    mut header: Header,
+    segments: &[abi::ProgramHeader64<LE>],
+    sections: Vec<(Section, Vec<Cow<[u8]>>)>,
+) -> Vec<u8> {
+    const HEADER_SIZE: usize = size_of::<Header>();
+    let size: usize = sections.iter().flat_map(|section| &section.1).map(|piece| piece.len()).sum();
+    let mut out = Vec::with_capacity(size + (1 << 16));
+    out.resize(HEADER_SIZE, 0);
+    out.extend(object::bytes_of_slice(segments));
+    let name_table = Section { name: ".shstrtab", kind: abi::SHT_STRTAB, align: 1, ..Section::default() };
+    let all = sections.iter().map(|section| section.0.name).chain([name_table.name]);
+    let names: Vec<u8> = [""].into_iter().chain(all).flat_map(|name| name.bytes().chain([0])).collect();
+    let (mut table, mut name) = (vec![0; size_of::<abi::SectionHeader64<LE>>()], 1);
+    header.e_shnum.set(LE, sections.len() as u16 + 2);
+    header.e_shstrndx.set(LE, abi::SymbolSection(sections.len() as u16 + 1));
+    for (mut section, pieces) in sections.into_iter().chain([(name_table, vec![names.into()])]) {
+        out.resize(out.len().next_multiple_of(section.align.clamp(1, 64) as usize), 0);
+        section.offset = out.len() as u64;
+        pieces.into_iter().for_each(|piece| out.extend_from_slice(&piece));
+        if section.kind != abi::SHT_NOBITS {
+            section.size = out.len() as u64 - section.offset;
+        }
+        table.extend(object::bytes_of(&section.to_raw(name)));
+        name += section.name.len() as u32 + 1;
+    }
+    out.resize(out.len().next_multiple_of(8), 0);
+    header.e_shoff.set(LE, out.len() as u64);
+    header.e_phoff.set(LE, if segments.is_empty() { 0 } else { HEADER_SIZE as u64 });
+    header.e_phnum.set(LE, segments.len() as u16);
+    out[..HEADER_SIZE].copy_from_slice(object::bytes_of(&header));
+    out.extend(table);
+    out
+}
+
 impl<'a> Section<'a> {
+    /// The header as it is stored, with the name at this offset.
+    pub fn to_raw(&self, name: u32) -> abi::SectionHeader64<LE> {
+        abi::SectionHeader64 {
+            sh_name: name.into(),
+            sh_type: self.kind.into(),
+            sh_flags: self.flags.into(),
+            sh_addr: self.address.into(),
+            sh_offset: self.offset.into(),
+            sh_size: self.size.into(),
+            sh_link: self.link.into(),
+            sh_info: self.info.into(),
+            sh_addralign: self.align.into(),
+            sh_entsize: self.entry_size.into(),
+        }
+    }
+
     /// Whether the section has this name, compressed or not.
     pub fn is_called(&self, name: &str) -> bool {
         self.name == name

@@ -1,7 +1,7 @@
 //! The mapped input, and the writing of an output that extends it.
 
 pub mod address_map;
-mod dwarf;
+pub mod dwarf;
 pub mod encoding;
 pub mod frames;
 pub mod lsda;

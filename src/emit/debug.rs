@@ -1,17 +1,100 @@
 //! Debug information for the new code.
+//!
+//! Both copies of a function run, so both are described, in the unit that described the original:
+//!
+//! ```text
+//! .debug_info    | unit: root, old entries, entries of the copies | next unit, shifted ...
+//! .debug_line    | header, old sequences, sequences of the copies | next table, shifted ...
+//! lists          | all old lists                                  | lists of the copies
+//! ```
+//!
+//! Staying in the unit keeps file-scope names, types, macros and the meaning of each copied attribute. Appending
+//! keeps every reference within the unit, so that only offsets from one unit to another have to follow. Nothing is
+//! converted: old bytes stay borrowed from the input, and a unit that cannot be read stays as it is.
+
+mod changes;
+mod copies;
+mod functions;
+mod indexes;
+mod lines;
+mod lists;
+mod package;
+mod sections;
+mod separate;
+mod splice;
+mod split;
+mod survey;
+mod unit;
+mod units;
+mod writer;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use crate::elf::Output;
 use crate::elf::address_map::AddressMap;
 use crate::program::Program;
+use copies::Copies;
+use sections::{Edit, Source};
 
-/// Drops the indexes that would be stale.
+/// Sections that are keyed by old addresses, or lead to a file that is, and that cannot be brought up to date.
+const STALE: [&str; 3] = [".llvm_bb_addr_map", ".gnu_debuglink", ".gnu_debugdata"];
+
+/// A file of debug information that belongs with the output.
+pub struct Companion {
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Written {
+    /// What a debugger will not know about the new code, and why.
+    pub warnings: Vec<String>,
+    pub companions: Vec<Companion>,
+}
+
+/// Where the input is, and where the output is going to be.
+#[derive(Clone, Copy)]
+struct Paths<'a> {
+    input: &'a Path,
+    output: &'a Path,
+}
+
+/// Drops what would mislead a debugger about any output.
 pub fn update<'a>(program: &Program<'a>, _map: &AddressMap, output: &mut Output<'a>) -> Result<()> {
     for (index, section) in program.elf.sections.iter().enumerate() {
-        if section.name == ".llvm_bb_addr_map" {
+        if STALE.contains(&section.name) {
             output.remove_section(index);
         }
     }
     Ok(())
+}
+
+/// Writes an optimized output to `file`, with its debug information brought up to date. The file is empty, can
+/// also be read, and is going to be at `destination`. Faults in the debug information are warnings, not errors.
+pub fn write(program: &Program, output: Output, input: &Path, destination: &Path, file: &mut File) -> Result<Written> {
+    let (elf, paths, mut written) = (program.elf, Paths { input, output: destination }, Written::default());
+    if elf.section(".gnu_debugdata").is_some() {
+        written.warnings.push("dropped .gnu_debugdata, whose symbols name only the old code".into());
+    }
+    if !Source::is_in(&elf.sections) {
+        match separate::find(elf, input) {
+            Some(found) => separate::write(program, output, &found, paths, file, &mut written)?,
+            None => output.write(file)?,
+        }
+        return Ok(written);
+    }
+    let source = Source::new(&elf.sections);
+    let mut output = output;
+    for edit in source.update(&Copies::new(program, &output.address_map()?), paths, &mut written) {
+        match edit {
+            Edit::Replace(index, pieces) => output.replace_section(index, elf.sections[index], pieces),
+            Edit::Remove(index) => output.remove_section(index),
+            Edit::Add(header, pieces) => _ = output.add_section(header, pieces),
+        }
+    }
+    output.write(file)?;
+    Ok(written)
 }

@@ -13,15 +13,27 @@ use crate::program::Program;
 
 /// `section` is the output's index of the section with the new code.
 pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, output: &mut Output<'a>) {
+    let copies = parts_by_function(map);
+    if program.elf.symbol_table(abi::SHT_SYMTAB).is_none() {
+        restore_table(program, |symbol| symbol.is_function() && copies.contains_key(&symbol.address), output);
+    }
+    output.symbols = follow(program, map, section, std::mem::take(&mut output.symbols));
+}
+
+/// By old entry: the entry part and the cold part.
+fn parts_by_function(map: &AddressMap) -> FxHashMap<u64, [Option<&Part>; 2]> {
     let mut copies: FxHashMap<u64, [Option<&Part>; 2]> = FxHashMap::default();
     for part in &map.parts {
         copies.entry(part.function).or_default()[usize::from(!part.is_entry)] = Some(part);
     }
-    if program.elf.symbol_table(abi::SHT_SYMTAB).is_none() {
-        restore_table(program, |symbol| symbol.is_function() && copies.contains_key(&symbol.address), output);
-    }
-    let mut symbols = Vec::with_capacity(output.symbols.len() + map.parts.len());
-    for symbol in std::mem::take(&mut output.symbols) {
+    copies
+}
+
+/// The entries of a symbol table, for a file whose new code is in `section`.
+pub fn follow(program: &Program, map: &AddressMap, section: usize, old: Vec<Symbol>) -> Vec<Symbol> {
+    let copies = parts_by_function(map);
+    let mut symbols = Vec::with_capacity(old.len() + map.parts.len());
+    for symbol in old {
         let Some([Some(hot), cold]) = copies.get(&symbol.address).filter(|_| symbol.is_function()) else {
             symbols.push(symbol);
             continue;
@@ -47,7 +59,7 @@ pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, outpu
             symbols.push(local(symbol.section, start, end));
         }
     }
-    output.symbols = symbols;
+    symbols
 }
 
 /// A stripped file names its frames through `.dynsym`, which cannot cover all new code. If a copied function has

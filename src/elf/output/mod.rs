@@ -7,6 +7,7 @@
 //! Strip tools rebuild a file from its sections, so every new byte is covered by one, and the program headers
 //! stay right behind the ELF header, the only place where all of those tools expect them.
 
+mod dynamic;
 mod room;
 mod write;
 

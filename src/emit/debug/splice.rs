@@ -1,0 +1,133 @@
+//! A section with some bytes changed, some stretches replaced and more appended. The rest stays borrowed.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+/// Changed bytes cost a copy of a page of this size.
+const PAGE: usize = 1 << 14;
+
+pub type Pieces<'a> = Vec<Cow<'a, [u8]>>;
+
+/// All positions are those of the old content.
+pub struct Splice<'a> {
+    old: &'a [u8],
+    pages: Vec<Option<Vec<u8>>>,
+    replacements: Vec<(Range<usize>, Vec<u8>)>,
+}
+
+/// Where the bytes of a section go once stretches of it have other sizes.
+#[derive(Default)]
+pub struct Shifts(Vec<(u64, u64)>);
+
+impl Shifts {
+    /// Notes that `old`, which follows all stretches so far, gives way to `len` bytes. Returns where those start.
+    pub fn replace(&mut self, old: Range<usize>, len: usize) -> u64 {
+        let start = self.apply(old.start as u64);
+        self.0.push((old.end as u64, start + len as u64));
+        start
+    }
+
+    pub fn apply(&self, offset: u64) -> u64 {
+        let before = self.0.partition_point(|shift| shift.0 <= offset).checked_sub(1);
+        before.map_or(offset, |index| self.0[index].1.wrapping_add(offset - self.0[index].0))
+    }
+}
+
+impl<'a> Splice<'a> {
+    pub fn new(old: &'a [u8]) -> Self {
+        Self { old, pages: Vec::new(), replacements: Vec::new() }
+    }
+
+    pub fn is_changed(&self) -> bool {
+        !self.pages.is_empty() || !self.replacements.is_empty()
+    }
+
+    /// Overwrites old bytes. Whatever lies beyond them is ignored.
+    pub fn patch(&mut self, mut at: usize, mut bytes: &[u8]) {
+        if self.old.get(at..).is_none_or(|rest| rest.len() < bytes.len()) {
+            return;
+        }
+        while !bytes.is_empty() {
+            let (index, inside) = (at / PAGE, at % PAGE);
+            let (now, later) = bytes.split_at(bytes.len().min(PAGE - inside));
+            if self.pages.get(index).is_some_and(Option::is_some) || !self.old[at..].starts_with(now) {
+                self.pages.resize(self.old.len().div_ceil(PAGE), None);
+                let old = &self.old[index * PAGE..self.old.len().min((index + 1) * PAGE)];
+                self.pages[index].get_or_insert_with(|| old.to_vec())[inside..][..now.len()].copy_from_slice(now);
+            }
+            (at, bytes) = (at + now.len(), later);
+        }
+    }
+
+    /// Replacements come in order and do not overlap.
+    pub fn replace(&mut self, old: Range<usize>, new: Vec<u8>) {
+        if !old.is_empty() || !new.is_empty() {
+            self.replacements.push((old, new));
+        }
+    }
+
+    pub fn append(&mut self, new: Vec<u8>) {
+        self.replace(self.old.len()..self.old.len(), new);
+    }
+
+    pub fn finish(mut self) -> Pieces<'a> {
+        let (mut pieces, mut next) = (Vec::new(), 0);
+        for (old, new) in std::mem::take(&mut self.replacements) {
+            self.keep(next..old.start, &mut pieces);
+            pieces.push(new.into());
+            next = old.end;
+        }
+        self.keep(next..self.old.len(), &mut pieces);
+        pieces
+    }
+
+    fn keep(&mut self, mut range: Range<usize>, pieces: &mut Pieces<'a>) {
+        while !range.is_empty() {
+            let index = range.start / PAGE;
+            let mut end = range.end.min((index + 1) * PAGE);
+            match self.pages.get_mut(index).and_then(Option::as_mut) {
+                Some(page) if page.len() == end - range.start => pieces.push(std::mem::take(page).into()),
+                Some(page) => pieces.push(page[range.start % PAGE..][..end - range.start].to_vec().into()),
+                None => {
+                    while end < range.end && self.pages.get(end / PAGE).is_none_or(Option::is_none) {
+                        end = range.end.min(end + PAGE);
+                    }
+                    pieces.push(self.old[range.start..end].into());
+                }
+            }
+            range.start = end;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_splice_equals_the_same_edits_to_a_copy() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let old: Vec<u8> = (0..PAGE * 5 + 100).map(|_| random.u8(..)).collect();
+        for _ in 0..100 {
+            let (mut splice, mut shifts, mut patched) = (Splice::new(&old), Shifts::default(), old.clone());
+            for _ in 0..random.usize(..4) {
+                let (at, bytes) = (random.usize(..PAGE * 4), vec![random.u8(..); random.usize(..PAGE)]);
+                splice.patch(at, &bytes);
+                patched[at..][..bytes.len()].copy_from_slice(&bytes);
+            }
+            let (mut expected, mut next) = (Vec::new(), 0);
+            for _ in 0..random.usize(..4) {
+                let start = next + random.usize(..PAGE);
+                let (stretch, new) = (start..start + random.usize(..50), vec![1; random.usize(..50)]);
+                expected.extend(&patched[next..start]);
+                assert_eq!(shifts.replace(stretch.clone(), new.len()), expected.len() as u64);
+                expected.extend(&new);
+                next = stretch.end;
+                splice.replace(stretch, new);
+            }
+            expected.extend(&patched[next..]);
+            assert_eq!(shifts.apply(old.len() as u64), expected.len() as u64);
+            assert!(splice.finish().concat() == expected);
+        }
+    }
+}
