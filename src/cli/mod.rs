@@ -1,5 +1,6 @@
 //! The command line: arguments in, a job run, messages out.
 
+mod compare;
 mod console;
 mod inspect;
 mod instrument;
@@ -44,6 +45,7 @@ enum Command {
     Instrument(instrument::Arguments),
     Merge(merge::Arguments),
     Inspect(inspect::Arguments),
+    Compare(compare::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -53,6 +55,7 @@ pub fn main() -> ExitCode {
         Command::Instrument(arguments) => instrument::run(arguments, console),
         Command::Merge(arguments) => merge::run(arguments, console),
         Command::Inspect(arguments) => inspect::run(arguments, console),
+        Command::Compare(arguments) => compare::run(arguments, console),
     })
 }
 

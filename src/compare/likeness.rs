@@ -1,0 +1,274 @@
+//! Whether two functions are the same code, and which instruction of one is which of the other.
+//!
+//! Bytes cannot tell: every call and every reference to data changes when anything moves, and an optimizer reorders
+//! blocks, flips branches and adds jumps. So both functions are walked side by side from their entries, through jumps
+//! and padding, crossing over where a condition is the opposite one. What no walk reaches, such as a landing pad, is
+//! compared as a bag of instructions.
+//!
+//! The data that an instruction names is not compared, so a function is unchanged when only a string of it differs.
+
+use rustc_hash::FxHashSet;
+
+use super::build::{Body, Build};
+use super::code::{Code, holes};
+use crate::arch::{Flow, Inst, Reference, TableKind};
+use crate::names;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Likeness {
+    /// The same instructions in the same order.
+    Same,
+    Reordered,
+    Different,
+}
+
+pub fn judge(builds: [&Build; 2], bodies: [&Body; 2]) -> Likeness {
+    let sides = [0, 1].map(|side| (builds[side], bodies[side]));
+    let is_overwritten = sides.iter().any(|(build, body)| build.is_overwritten(body));
+    let [first, second] = sides.map(|(build, body)| body.regions.iter().map(|code| build.program.bytes(code.clone())));
+    let is_one_program = std::ptr::eq(builds[0].program, builds[1].program);
+    if is_one_program || (!is_overwritten && bodies[0].regions == bodies[1].regions && first.eq(second)) {
+        return Likeness::Same;
+    }
+    let mut codes = sides.map(|(build, body)| Code::of(build, body));
+    if is_same_in_order(codes.each_ref()) {
+        return Likeness::Same;
+    }
+    if is_overwritten {
+        for code in codes.iter_mut().filter(|code| code.build.is_overwritten(code.body)) {
+            *code = Code::running(code.build, code.body);
+        }
+    } else if codes[0].fingerprint() != codes[1].fingerprint() {
+        return Likeness::Different;
+    }
+    if walk(codes.each_ref()).is_some() { Likeness::Reordered } else { Likeness::Different }
+}
+
+fn is_same_in_order(codes: [&Code; 2]) -> bool {
+    let [first, second] = codes.map(|code| &code.body.regions);
+    if !first.iter().map(|code| code.end - code.start).eq(second.iter().map(|code| code.end - code.start)) {
+        return false;
+    }
+    let counterpart = |address: u64| {
+        let region = first.iter().position(|code| code.contains(&address))?;
+        Some(second[region].start + (address - first[region].start))
+    };
+    let is_hole = |code: &Code, address: u64| {
+        code.build.is_overwritten(code.body) && !holes(code.build, &(address..address + 1)).is_empty()
+    };
+    let mut guess = 0;
+    codes[0].insts().iter().enumerate().all(|(index, inst)| {
+        let Some(address) = counterpart(inst.address) else { return false };
+        let is_restored = is_hole(codes[0], inst.address) || is_hole(codes[1], address);
+        let found = codes[1].insts().get(guess).filter(|other| other.address == address).map(|_| guess);
+        let Some(found) = found.or_else(|| codes[1].index_at(address)) else { return is_restored };
+        guess = found + 1;
+        let other = &codes[1].insts()[found];
+        match inst.flow {
+            _ if (inst.flow, inst.len) != (other.flow, other.len) => false,
+            Flow::Branch if inst.condition() != other.condition() => false,
+            Flow::Call | Flow::Jump | Flow::Branch if is_restored => true,
+            Flow::Jump | Flow::Branch => match counterpart(inst.target) {
+                Some(target) => target == other.target,
+                None => is_same_place(codes, [inst.target, other.target]),
+            },
+            _ => is_same_instruction(codes, [index, found]),
+        }
+    })
+}
+
+/// Whether two addresses outside the functions are those of the same callee, as far as names show.
+fn is_same_place(codes: [&Code; 2], addresses: [u64; 2]) -> bool {
+    // Compilers send what cannot happen to the end of the function.
+    let is_end = |side: usize| codes[side].body.regions.iter().any(|code| code.end == addresses[side]);
+    let [first, second] = [0, 1].map(|side| codes[side].build.name_at(addresses[side]));
+    first == second
+        || first.is_empty()
+        || second.is_empty()
+        || (is_end(0) && is_end(1))
+        || names::canonical(first) == names::canonical(second)
+}
+
+fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
+    let [first, second] = [0, 1].map(|side| &codes[side].insts()[indices[side]]);
+    let both = |holds: &dyn Fn(&Code, &Inst) -> bool| holds(codes[0], first) && holds(codes[1], second);
+    let text = |code: &Code, inst: &Inst| code.build.program.isa.disassemble(code.bytes(inst), 0).0;
+    match first.flow {
+        _ if first.flow != second.flow => false,
+        Flow::Nop => true,
+        Flow::Call => is_same_place(codes, [first.target, second.target]),
+        _ if codes[0].decoded.hashes[indices[0]].strict != codes[1].decoded.hashes[indices[1]].strict => false,
+        // The hash is blind to registers and stack offsets.
+        _ => {
+            codes[0].bytes(first) == codes[1].bytes(second)
+                || first.len != second.len
+                || both(&|_, inst| inst.reference != Reference::None)
+                || both(&|code, inst| code.absolute_address(inst).is_some())
+                || text(codes[0], first) == text(codes[1], second)
+        }
+    }
+}
+
+/// For each instruction of the second function, the address of the same one in the first. Jumps, padding and what
+/// the walk did not reach have none. `None` if the functions differ.
+pub fn walk(codes: [&Code; 2]) -> Option<Vec<Option<u64>>> {
+    let entry = |code: &Code| {
+        if code.build.is_overwritten(code.body) { code.build.live_code(code.body)[0].start } else { code.body.entry() }
+    };
+    let mut walk = Walk {
+        codes,
+        origins: vec![None; codes[1].insts().len()],
+        is_reached: vec![false; codes[0].insts().len()],
+        pending: vec![codes.map(entry)],
+        seen: FxHashSet::default(),
+        named: Vec::new(),
+        steps_left: 8 * (codes[0].insts().len() + codes[1].insts().len()),
+    };
+    while !walk.pending.is_empty() {
+        while let Some(addresses) = walk.pending.pop() {
+            walk.follow(addresses)?;
+        }
+        walk.follow_tables();
+    }
+    let is_doubled = codes.iter().any(|code| code.build.is_overwritten(code.body));
+    let rest = codes[0].fingerprint_of(|index| !walk.is_reached[index]);
+    (is_doubled || rest == codes[1].fingerprint_of(|index| walk.origins[index].is_none())).then_some(walk.origins)
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Inside(usize),
+    /// Where a jump leaves the function.
+    Outside(u64),
+    /// Past the last instruction, or in an endless loop of jumps.
+    Nowhere,
+}
+
+struct Walk<'w> {
+    codes: [&'w Code<'w>; 2],
+    origins: Vec<Option<u64>>,
+    is_reached: Vec<bool>,
+    pending: Vec<[u64; 2]>,
+    seen: FxHashSet<[usize; 2]>,
+    /// Addresses that paired instructions name, each of which may be that of a jump table.
+    named: Vec<[u64; 2]>,
+    /// Keeps the time linear when many places of one function pair with many of the other.
+    steps_left: usize,
+}
+
+impl Walk<'_> {
+    /// Compares from a pair of addresses until control leaves the straight way.
+    fn follow(&mut self, addresses: [u64; 2]) -> Option<()> {
+        let codes = self.codes;
+        let mut places = [0, 1].map(|side| settle(codes[side], place_at(codes[side], addresses[side])));
+        let mut follows_call = false;
+        loop {
+            let indices = match places {
+                [Place::Inside(first), Place::Inside(second)] => [first, second],
+                [Place::Nowhere, _] | [_, Place::Nowhere] => return Some(()),
+                [Place::Outside(first), Place::Outside(second)] if is_same_place(codes, [first, second]) => {
+                    return Some(());
+                }
+                // After a call that does not return comes whatever the layout put there.
+                _ => return follows_call.then_some(()),
+            };
+            let insts = [0, 1].map(|side| &codes[side].insts()[indices[side]]);
+            let is_new = self.origins[indices[1]].is_none() || !self.is_reached[indices[0]];
+            if !is_new && (self.origins[indices[1]] == Some(insts[0].address) || !self.seen.insert(indices)) {
+                return Some(());
+            }
+            self.steps_left = self.steps_left.checked_sub(1)?;
+            let is_branch = insts.iter().all(|inst| inst.flow == Flow::Branch);
+            let is_flipped = is_branch && insts[0].condition() != insts[1].condition();
+            let is_alike = match is_branch {
+                true => {
+                    !is_flipped
+                        || codes[0].build.program.isa.opposite(insts[0].condition()) == Some(insts[1].condition())
+                }
+                false => is_same_instruction(codes, indices),
+            };
+            if !is_alike {
+                return follows_call.then_some(());
+            }
+            self.is_reached[indices[0]] = true;
+            self.origins[indices[1]].get_or_insert(insts[0].address);
+            if is_branch {
+                let [taken, next] = [insts[1].target, insts[1].end()];
+                let [taken, next] = if is_flipped { [next, taken] } else { [taken, next] };
+                self.pending.extend([[insts[0].target, taken], [insts[0].end(), next]]);
+                return Some(());
+            }
+            self.note_address(insts);
+            if !insts[0].flow.falls_through() {
+                return Some(());
+            }
+            follows_call = matches!(insts[0].flow, Flow::Call | Flow::IndirectCall);
+            let next = |side: usize| codes[side].index_after(indices[side]).map_or(Place::Nowhere, Place::Inside);
+            places = [0, 1].map(|side| settle(codes[side], next(side)));
+        }
+    }
+
+    fn note_address(&mut self, insts: [&Inst; 2]) {
+        let address = |side: usize| match insts[side].reference {
+            Reference::Address => Some(insts[side].target),
+            _ if insts[side].flow == Flow::Call => None,
+            _ => self.codes[side].absolute_address(insts[side]),
+        };
+        self.named.extend(address(0).and_then(|first| Some([first, address(1)?])));
+    }
+
+    /// A table is taken to go on for as long as its entries name instructions of the function on both sides.
+    fn follow_tables(&mut self) {
+        let mut named = std::mem::take(&mut self.named);
+        if !self.codes[0].insts().iter().any(|inst| inst.flow == Flow::IndirectJump) {
+            return;
+        }
+        named.sort_unstable();
+        named.dedup();
+        let formed = self.codes[0].insts().iter().filter(|inst| inst.reference == Reference::Address);
+        let mut starts: Vec<_> = formed.map(|inst| inst.target).chain(named.iter().map(|pair| pair[0])).collect();
+        starts.sort_unstable();
+        for tables in named {
+            let end = starts.get(starts.partition_point(|&start| start <= tables[0])).map_or(u64::MAX, |&end| end);
+            for kind in [TableKind::Relative, TableKind::Absolute] {
+                let offsets = (0..end - tables[0]).step_by(kind.entry_size() as usize);
+                let entry = |side: usize, offset| table_entry(self.codes[side], kind, tables[side], offset);
+                self.pending.extend(offsets.map_while(|offset| Some([entry(0, offset)?, entry(1, offset)?])));
+            }
+        }
+    }
+}
+
+fn table_entry(code: &Code, kind: TableKind, table: u64, offset: u64) -> Option<u64> {
+    let (program, place) = (code.build.program, table.checked_add(offset)?);
+    let target = match kind {
+        TableKind::Relative => table.wrapping_add_signed(program.elf.i32_at(place)?.into()),
+        TableKind::Absolute => program.relocation_at(place).map(|found| found.addend).or(program.elf.u64_at(place))?,
+        TableKind::Offsets(_) => return None,
+    };
+    (!matches!(place_at(code, target), Place::Outside(_))).then_some(target)
+}
+
+fn place_at(code: &Code, address: u64) -> Place {
+    match code.index_at(address) {
+        Some(index) => Place::Inside(index),
+        None if code.body.regions.iter().any(|region| region.end == address) => Place::Nowhere,
+        // Overwritten code leads back to new code that the walk reaches by other ways.
+        None if code.body.holds(address) && code.build.is_overwritten(code.body) => Place::Nowhere,
+        None => Place::Outside(address),
+    }
+}
+
+/// Moves on past jumps and padding.
+fn settle(code: &Code, mut place: Place) -> Place {
+    const LONGEST_CHAIN: usize = 256;
+    for _ in 0..LONGEST_CHAIN {
+        let Place::Inside(index) = place else { return place };
+        place = match code.insts()[index] {
+            Inst { flow: Flow::Jump, target, .. } => place_at(code, target),
+            Inst { flow: Flow::Nop, .. } => code.index_after(index).map_or(Place::Nowhere, Place::Inside),
+            _ => return place,
+        };
+    }
+    Place::Nowhere
+}
