@@ -11,8 +11,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::arch::Flow;
-use crate::elf::Elf;
 use crate::elf::address_map::{AddressMap, Part};
+use crate::elf::{Elf, NEW_CODE_SECTION, Section};
+use crate::names;
 use crate::program::{Program, RegionId};
 
 /// What BOLT calls the section that it has copied functions out of.
@@ -37,6 +38,8 @@ pub struct Body<'a> {
     pub is_copy: bool,
     /// Nameless code among BOLT's originals, which may be what a copied function has left behind.
     pub may_be_dead: bool,
+    /// Where the linker put the function, if that is known.
+    pub home: u64,
 }
 
 impl Body<'_> {
@@ -59,14 +62,18 @@ pub struct Build<'a> {
     pub bodies: Vec<Body<'a>>,
     /// Each region and part with the index of its body; by address.
     owners: Vec<(Range<u64>, usize)>,
+    /// The key of the body at each entry, which spares millions of searches.
+    entries: FxHashMap<u64, &'a str>,
 }
 
 impl<'a> Build<'a> {
     pub fn new(elf: &'a Elf<'a>, program: &'a Program<'a>, map: &'a AddressMap) -> Self {
-        let mut build = Self { elf, program, map, bodies: Vec::new(), owners: Vec::new() };
+        let mut build =
+            Self { elf, program, map, bodies: Vec::new(), owners: Vec::new(), entries: FxHashMap::default() };
         build.bodies = build.find_bodies();
         if let Some(old_code) = elf.section(BOLT_OLD_CODE) {
             build.sort_out_bolt(old_code.addresses());
+            build.join_split_parts();
         }
         let places = build.bodies.iter().enumerate().flat_map(|(index, body)| {
             let parts = build.parts(body).map(|part| part.code.clone());
@@ -74,7 +81,8 @@ impl<'a> Build<'a> {
         });
         let mut owners: Vec<_> = places.collect();
         owners.par_sort_by_key(|owner| owner.0.start);
-        Self { owners, ..build }
+        let entries = build.bodies.iter().map(|body| (body.entry(), body.key)).collect();
+        Self { owners, entries, ..build }
     }
 
     fn find_bodies(&self) -> Vec<Body<'a>> {
@@ -84,13 +92,14 @@ impl<'a> Build<'a> {
             let own = parts.entry(part.function).or_default();
             own.insert(if part.is_entry { 0 } else { own.len() }, index);
         }
+        let new_code = self.elf.section(NEW_CODE_SECTION).map_or(0..0, Section::addresses);
         // Each region of old code goes with the entry that it belongs to.
         let mut regions = Vec::with_capacity(program.functions.len());
         for function in &program.functions {
             let owner = self.part_at(function.address).map_or(function.address, |part| part.function);
             for &region in &function.regions {
                 let start = program.region(region).code.start;
-                if self.part_at(start).is_none() {
+                if !new_code.contains(&start) {
                     let entry = if parts.contains_key(&start) { start } else { owner };
                     regions.push((entry, start != entry, region));
                 }
@@ -112,6 +121,7 @@ impl<'a> Build<'a> {
                 is_copy: !parts.is_empty(),
                 parts,
                 may_be_dead: false,
+                home: group[0].0,
             }
         };
         regions.par_chunk_by(|first, second| first.0 == second.0).map(body).collect()
@@ -121,18 +131,50 @@ impl<'a> Build<'a> {
     fn sort_out_bolt(&mut self, old_code: Range<u64>) {
         let new_code = self.elf.section(".text").map_or(u64::MAX, |section| section.address);
         let (program, has_names) = (self.program, self.has_symbols());
-        let leads_to_new_code = |body: &Body| {
+        let copy_of = |body: &Body| {
             let (mut start, code) = (Default::default(), program.bytes(body.regions[0].clone()));
             program.isa.decode(&code[..code.len().min(16)], body.entry(), &(0..0), &mut start);
             let marker = program.isa.landing_marker(code).min(1);
-            start.insts.get(marker).is_some_and(|inst| inst.flow == Flow::Jump && inst.target >= new_code)
+            let jump = start.insts.get(marker).filter(|inst| inst.flow == Flow::Jump && inst.target >= new_code);
+            jump.map(|jump| jump.target)
         };
+        let mut homes = FxHashMap::default();
         self.bodies.retain_mut(|body| {
             body.is_copy = body.entry() >= new_code;
             body.may_be_dead = body.name.is_empty() && old_code.contains(&body.entry());
             let is_stub = body.name.rsplit('.').nth(1) == Some("org");
-            !is_stub && !(body.may_be_dead && (has_names || leads_to_new_code(body)))
+            let copy = (body.may_be_dead && !has_names).then(|| copy_of(body)).flatten();
+            if let Some(copy) = copy {
+                // A function that is only a tail call looks the same, but is smaller than most.
+                let size = body.regions[0].end - body.entry();
+                let home = homes.entry(copy).or_insert((0, 0));
+                *home = (size, body.entry()).max(*home);
+            }
+            !is_stub && copy.is_none() && !(body.may_be_dead && has_names)
         });
+        for body in &mut self.bodies {
+            body.home = homes.get(&body.entry()).map_or(body.home, |home| home.1);
+        }
+    }
+
+    /// BOLT also splits a compiler's `f.cold`, and its `f.cold.cold.0` has only a fragment for a parent.
+    fn join_split_parts(&mut self) {
+        let parent = |body: &Body<'a>| names::fragment_parent(body.name).filter(|_| body.name.ends_with(".0"));
+        let mut hosts: FxHashMap<_, _> = self.bodies.iter().filter_map(|body| Some((parent(body)?, None))).collect();
+        for (index, body) in self.bodies.iter().enumerate() {
+            for region in body.regions.iter().filter_map(|code| self.program.region_at(code.start)) {
+                let name = self.program.names(region).first().map_or("", |name| &name.text);
+                hosts.entry(name).and_modify(|host| *host = Some(index));
+            }
+        }
+        for index in 0..self.bodies.len() {
+            let host = parent(&self.bodies[index]).and_then(|name| hosts[name]);
+            if let Some(host) = host.filter(|&host| host != index && !self.bodies[host].regions.is_empty()) {
+                let regions = std::mem::take(&mut self.bodies[index].regions);
+                self.bodies[host].regions.extend(regions);
+            }
+        }
+        self.bodies.retain(|body| !body.regions.is_empty());
     }
 
     pub fn has_symbols(&self) -> bool {
@@ -174,9 +216,7 @@ impl<'a> Build<'a> {
 
     /// The name of the function or stub that a transfer to `address` enters; empty if there is none.
     pub fn name_at(&self, address: u64) -> &'a str {
-        match self.body_at(address) {
-            Some(index) => self.bodies[index].key,
-            None => str::from_utf8(self.program.name_at(address)).unwrap_or_default(),
-        }
+        let key = self.entries.get(&address).copied().or_else(|| Some(self.bodies[self.body_at(address)?].key));
+        key.unwrap_or_else(|| str::from_utf8(self.program.name_at(address)).unwrap_or_default())
     }
 }

@@ -172,7 +172,7 @@ impl<'p> Graph<'p> {
         // A guarded call that starts a block has lost runs to the other side of its guard.
         guarded.sort_unstable();
         for node in &mut self.nodes {
-            node.is_head &= node.last.flow == Flow::Branch || guarded.binary_search(&node.stretch.origin).is_err();
+            node.is_head &= guarded.binary_search(&node.stretch.origin).is_err();
         }
     }
 

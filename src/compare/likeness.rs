@@ -7,11 +7,13 @@
 //!
 //! The data that an instruction names is not compared, so a function is unchanged when only a string of it differs.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
 use super::build::{Body, Build};
 use super::code::{Code, holes};
-use crate::arch::{Flow, Inst, Reference, TableKind};
+use crate::arch::{Decoded, Flow, Inst, Reference, Scanned, TableKind};
 use crate::names;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,9 @@ pub fn judge(builds: [&Build; 2], bodies: [&Body; 2]) -> Likeness {
     if is_one_program || (!is_overwritten && bodies[0].regions == bodies[1].regions && first.eq(second)) {
         return Likeness::Same;
     }
+    if !is_overwritten && differs_only_in_targets(builds, bodies) {
+        return Likeness::Same;
+    }
     let mut codes = sides.map(|(build, body)| Code::of(build, body));
     if is_same_in_order(codes.each_ref()) {
         return Likeness::Same;
@@ -44,15 +49,55 @@ pub fn judge(builds: [&Build; 2], bodies: [&Body; 2]) -> Likeness {
     if walk(codes.each_ref()).is_some() { Likeness::Reordered } else { Likeness::Different }
 }
 
+fn has_same_shape(bodies: [&Body; 2]) -> bool {
+    let [first, second] = bodies.map(|body| body.regions.iter().map(|code| code.end - code.start));
+    first.eq(second)
+}
+
+/// The address in the second function that is as far into it as `address` is into the first, which has its shape.
+fn counterpart([first, second]: [&Body; 2], address: u64) -> Option<u64> {
+    let region = first.regions.iter().position(|code| code.contains(&address))?;
+    Some(second.regions[region].start + (address - first.regions[region].start))
+}
+
+/// Most functions differ only where they name something that has moved. Finding that out takes a quick scan of one.
+fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
+    let (isa, mut scanned, mut decoded) = (builds[0].program.isa, Scanned::default(), Decoded::default());
+    let is_same_region = |(first, second): (&Range<u64>, &Range<u64>)| {
+        let bytes = [builds[0].program.bytes(first.clone()), builds[1].program.bytes(second.clone())];
+        isa.scan(bytes[0], first.start, &(0..0), &mut scanned);
+        let mut done = 0;
+        let is_same_site = |site: &Inst| {
+            let own = (site.address - first.start) as usize..(site.end() - first.start) as usize;
+            let [Some(old), Some(new)] = bytes.map(|bytes| bytes.get(own.clone())) else { return false };
+            if old == new && (first == second || !site.flow.is_direct() || first.contains(&site.target)) {
+                return true;
+            }
+            decoded.insts.clear();
+            decoded.hashes.clear();
+            isa.decode(old, site.address, &(0..0), &mut decoded);
+            isa.decode(new, second.start + own.start as u64, &(0..0), &mut decoded);
+            let ([old, new], [old_hash, new_hash]) = (&decoded.insts[..], &decoded.hashes[..]) else { return false };
+            let is_same_target = || match counterpart(bodies, old.target) {
+                Some(target) => target == new.target,
+                None => is_same_place(builds, bodies, [old.target, new.target]),
+            };
+            let between = std::mem::replace(&mut done, own.end)..own.start;
+            bytes[0].get(between.clone()) == bytes[1].get(between)
+                && (old.flow, old.form, old_hash.strict) == (new.flow, new.form, new_hash.strict)
+                && if old.flow.is_direct() { is_same_target() } else { old.reference != Reference::None }
+        };
+        scanned.insts.iter().all(is_same_site) && bytes[0].get(done..) == bytes[1].get(done..)
+    };
+    has_same_shape(bodies) && bodies[0].regions.iter().zip(&bodies[1].regions).all(is_same_region)
+}
+
 fn is_same_in_order(codes: [&Code; 2]) -> bool {
-    let [first, second] = codes.map(|code| &code.body.regions);
-    if !first.iter().map(|code| code.end - code.start).eq(second.iter().map(|code| code.end - code.start)) {
+    let bodies = codes.map(|code| code.body);
+    if !has_same_shape(bodies) {
         return false;
     }
-    let counterpart = |address: u64| {
-        let region = first.iter().position(|code| code.contains(&address))?;
-        Some(second[region].start + (address - first[region].start))
-    };
+    let counterpart = |address| counterpart(bodies, address);
     let is_hole = |code: &Code, address: u64| {
         code.build.is_overwritten(code.body) && !holes(code.build, &(address..address + 1)).is_empty()
     };
@@ -70,7 +115,7 @@ fn is_same_in_order(codes: [&Code; 2]) -> bool {
             Flow::Call | Flow::Jump | Flow::Branch if is_restored => true,
             Flow::Jump | Flow::Branch => match counterpart(inst.target) {
                 Some(target) => target == other.target,
-                None => is_same_place(codes, [inst.target, other.target]),
+                None => is_same_callee(codes, [inst.target, other.target]),
             },
             _ => is_same_instruction(codes, [index, found]),
         }
@@ -78,15 +123,19 @@ fn is_same_in_order(codes: [&Code; 2]) -> bool {
 }
 
 /// Whether two addresses outside the functions are those of the same callee, as far as names show.
-fn is_same_place(codes: [&Code; 2], addresses: [u64; 2]) -> bool {
+fn is_same_place(builds: [&Build; 2], bodies: [&Body; 2], addresses: [u64; 2]) -> bool {
     // Compilers send what cannot happen to the end of the function.
-    let is_end = |side: usize| codes[side].body.regions.iter().any(|code| code.end == addresses[side]);
-    let [first, second] = [0, 1].map(|side| codes[side].build.name_at(addresses[side]));
+    let is_end = |side: usize| bodies[side].regions.iter().any(|code| code.end == addresses[side]);
+    let [first, second] = [0, 1].map(|side| builds[side].name_at(addresses[side]));
     first == second
         || first.is_empty()
         || second.is_empty()
         || (is_end(0) && is_end(1))
         || names::canonical(first) == names::canonical(second)
+}
+
+fn is_same_callee(codes: [&Code; 2], addresses: [u64; 2]) -> bool {
+    is_same_place(codes.map(|code| code.build), codes.map(|code| code.body), addresses)
 }
 
 fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
@@ -96,7 +145,7 @@ fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
     match first.flow {
         _ if first.flow != second.flow => false,
         Flow::Nop => true,
-        Flow::Call => is_same_place(codes, [first.target, second.target]),
+        Flow::Call => is_same_callee(codes, [first.target, second.target]),
         _ if codes[0].decoded.hashes[indices[0]].strict != codes[1].decoded.hashes[indices[1]].strict => false,
         // The hash is blind to registers and stack offsets.
         _ => {
@@ -166,7 +215,7 @@ impl Walk<'_> {
             let indices = match places {
                 [Place::Inside(first), Place::Inside(second)] => [first, second],
                 [Place::Nowhere, _] | [_, Place::Nowhere] => return Some(()),
-                [Place::Outside(first), Place::Outside(second)] if is_same_place(codes, [first, second]) => {
+                [Place::Outside(first), Place::Outside(second)] if is_same_callee(codes, [first, second]) => {
                     return Some(());
                 }
                 // After a call that does not return comes whatever the layout put there.

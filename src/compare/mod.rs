@@ -75,7 +75,7 @@ pub fn compare(request: &Request) -> Result<(Report, Option<Atlas>)> {
     let mut comparison = Comparison::new([&builds[0], &builds[1]]);
     let mut report = Report { sections: sections(request), ..Report::default() };
     if let Some(profile) = request.profile {
-        comparison.heats = Some(comparison.weigh(&builds, profile, &mut report)?);
+        comparison.weigh(&builds, profile, &mut report)?;
     }
     let rows = comparison.rows();
     [report.before, report.after] = [0, 1].map(|side| comparison.side(side, files[side]));
@@ -129,15 +129,17 @@ struct Comparison<'a> {
     builds: [&'a Build<'a>; 2],
     pairing: Pairing,
     heats: Option<[Heat; 2]>,
+    /// For each body of the second build, whether carrying counts to it has already shown it to be the same code.
+    is_proven: Vec<bool>,
 }
 
 impl<'a> Comparison<'a> {
     fn new(builds: [&'a Build<'a>; 2]) -> Self {
-        Self { builds, pairing: Pairing::new(builds), heats: None }
+        Self { builds, pairing: Pairing::new(builds), heats: None, is_proven: Vec::new() }
     }
 
     /// `all` has the two builds, and then the profiled one if there is any.
-    fn weigh(&self, all: &[Build], profile: &Profile, report: &mut Report) -> Result<[Heat; 2]> {
+    fn weigh(&mut self, all: &[Build], profile: &Profile, report: &mut Report) -> Result<()> {
         let source = all.iter().find(|build| optimizer(build.elf).is_none()).unwrap_or(&all[0]);
         let match_to = |program: &Program| {
             let profiled = all.get(2).filter(|third| !third.has_original()).unwrap_or(source).program;
@@ -147,17 +149,20 @@ impl<'a> Comparison<'a> {
         let profiled = Profiled { program: source.program, matching: &matching };
         let heat_of = |build: &Build| {
             if std::ptr::eq(build.program, source.program) {
-                return Heat::own(build, profiled);
+                return (Heat::own(build, profiled), Vec::new());
             }
             let other = (!std::ptr::eq(source, self.builds[0])).then(|| Pairing::new([source, build]));
             let (mut heat, lost) = Heat::carried(source, profiled, build, other.as_ref().unwrap_or(&self.pairing));
+            let arrived = heat.0.iter().map(|own| other.is_none() && own.as_ref().is_some_and(|own| !own.is_empty()));
+            let is_proven = arrived.collect();
             // A build that nothing matches shows in the share compared.
             if let Some(Ok(matching)) = (lost > NEGLIGIBLE_SHARE).then(|| match_to(build.program)) {
                 heat.fill_from(Heat::own(build, Profiled { program: build.program, matching: &matching }));
             }
-            heat
+            (heat, is_proven)
         };
-        let mut heats: [Heat; 2] = rayon::join(|| heat_of(self.builds[0]), || heat_of(self.builds[1])).into();
+        let ((before, _), (after, is_proven)) = rayon::join(|| heat_of(self.builds[0]), || heat_of(self.builds[1]));
+        let mut heats = [before, after];
 
         // Counts that only one side has would pass for a gain or a loss.
         let totals = heats.each_ref().map(Heat::executed_instructions);
@@ -177,7 +182,8 @@ impl<'a> Comparison<'a> {
                 .warnings
                 .push("both builds are optimized, so counts are estimates; give the original with --profiled".into());
         }
-        Ok(heats)
+        (self.heats, self.is_proven) = (Some(heats), is_proven);
+        Ok(())
     }
 
     /// The status of each body of the first build.
@@ -186,11 +192,15 @@ impl<'a> Comparison<'a> {
         let status = |(first, second): (usize, &Option<usize>)| {
             let Some(second) = *second else { return Status::Removed };
             let bodies = [&builds[0].bodies[first], &builds[1].bodies[second]];
-            let is_in_place = || builds[0].live_code(bodies[0]) == builds[1].live_code(bodies[1]);
+            let is_copied = bodies.iter().any(|body| body.is_copy)
+                && builds[0].live_code(bodies[0]) != builds[1].live_code(bodies[1]);
+            if is_copied && self.is_proven.get(second) == Some(&true) {
+                return Status::Moved;
+            }
             match likeness::judge(builds, bodies) {
                 Likeness::Different => Status::Changed,
                 Likeness::Reordered => Status::Moved,
-                Likeness::Same if (bodies[0].is_copy || bodies[1].is_copy) && !is_in_place() => Status::Moved,
+                Likeness::Same if is_copied => Status::Moved,
                 Likeness::Same => Status::Unchanged,
             }
         };

@@ -55,7 +55,10 @@ impl Pairing {
         // A copy comes before the code that it has left behind.
         let has_copies = builds.map(|build| build.bodies.iter().any(|body| body.may_be_dead));
         let is_first_choice = |side: usize, index: usize| !has_copies[side] || builds[side].bodies[index].is_copy;
+        let at_home = |side: usize, index: usize| Some((builds[side].bodies[index].home, contents[side][index]?));
+        self.by(Namesakes::Wait, |side, index| at_home(side, index).filter(|_| is_first_choice(side, index)));
         self.by(Namesakes::Wait, |side, index| contents[side][index].filter(|_| is_first_choice(side, index)));
+        self.by(Namesakes::Wait, at_home);
         self.by(Namesakes::Wait, |side, index| contents[side][index]);
         self.by_place(|_, first, second| contents[0][first].is_some() && contents[0][first] == contents[1][second]);
         self.by(Namesakes::PairInOrder, |side, index| contents[side][index]);
