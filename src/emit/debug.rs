@@ -19,6 +19,7 @@ mod indexes;
 mod lines;
 mod lists;
 mod package;
+mod rules;
 mod sections;
 mod separate;
 mod splice;
@@ -37,6 +38,7 @@ use crate::elf::Output;
 use crate::elf::address_map::AddressMap;
 use crate::program::Program;
 use copies::Copies;
+pub use rules::InlineRules;
 use sections::{Edit, Source};
 
 /// Sections that are keyed by old addresses, or lead to a file that is, and that cannot be brought up to date.

@@ -21,6 +21,7 @@ use rustc_hash::FxHashMap;
 use super::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
 use crate::arch::{Flow, Inst, Shortcuts};
+use crate::emit::debug::InlineRules;
 use crate::matching::Annotated;
 use crate::program::{BlockId, Callee, Exit, FunctionId, OUTSIDE, Program};
 
@@ -71,9 +72,9 @@ pub struct FastPath {
     pub called_blocks: Vec<BlockId>,
 }
 
-/// By the callee's address.
+/// By the callee's address, with the rules that keep them visible to a debugger.
 #[derive(Default)]
-pub struct FastPaths(FxHashMap<u64, FastPath>);
+pub struct FastPaths(FxHashMap<u64, FastPath>, InlineRules);
 
 impl FastPaths {
     pub fn find(context: &Context, functions: &[Annotated]) -> Self {
@@ -90,7 +91,7 @@ impl FastPaths {
             let path = FastPath::new(program, function, &choose_blocks(program, shortcuts, function))?;
             Some((function.cfg.blocks[0].address, path))
         });
-        Self(paths.collect())
+        Self(paths.collect(), InlineRules::new(program.elf))
     }
 
     pub fn get(&self, address: u64) -> Option<&FastPath> {
@@ -240,16 +241,19 @@ pub fn run<'a>(context: &'a Context<'a>, graph: &mut Graph<'a>) {
         if node.call != 0 || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
             continue;
         }
-        let path_for = |target: u64| context.paths.get(target).filter(|path| path.pays(context, count));
+        let path_for = |target: u64, call: &Inst| {
+            let path = context.paths.get(target).filter(|path| path.pays(context, count));
+            path.filter(|_| context.paths.1.allows(target, call.address))
+        };
         let calls =
             node.sites.iter().enumerate().filter(|(_, site)| matches!(site.flow, Flow::Call | Flow::IndirectCall));
         let mut inlinable = calls.filter_map(|(index, site)| match context.program.callee(site) {
-            Callee::Known(target) => Some((index, site.address, path_for(target)?)),
+            Callee::Known(target) => Some((index, site.address, path_for(target, site)?)),
             _ => None,
         });
         let (path, call, then) = match (inlinable.next(), node.end) {
             (Some((index, call, path)), _) => (path, call, To::Node(graph.split(id, index))),
-            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target) => {
+            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target, site) => {
                 (path, site.address, then)
             }
             _ => continue,

@@ -2,7 +2,9 @@
 //! other units is left as a link, to be filled in once all sizes are known.
 
 use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
 
+use super::lines::Place;
 use super::splice::Splice;
 use super::unit::{Id, PerSection};
 
@@ -42,6 +44,8 @@ pub struct Changes {
     pub links: Vec<Link>,
     /// The offsets of entries, each with that of its copy among the new ones; in order.
     pub copied: Vec<(usize, usize)>,
+    /// Inlined calls by old address, each with where among the new entries its file, line and column go.
+    pub calls: Vec<(u64, usize)>,
     /// In a split unit: the offsets among the added range lists that get the next indices.
     pub indexed_ranges: Vec<u64>,
 }
@@ -49,6 +53,14 @@ pub struct Changes {
 impl Changes {
     pub fn link(&mut self, site: Site, width: u8, target: Target) {
         self.links.push(Link { site, width, target });
+    }
+
+    pub fn place_calls(&mut self, places: &FxHashMap<u64, Place>) {
+        for (call, at) in std::mem::take(&mut self.calls) {
+            let Place { file, line, column, .. } = places.get(&call).copied().unwrap_or_default();
+            self.added[Id::Info][at..at + 12]
+                .copy_from_slice([file, line, column].map(u32::to_le_bytes).as_flattened());
+        }
     }
 
     pub fn copy_of(&self, entry: usize) -> Option<usize> {

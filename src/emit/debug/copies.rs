@@ -6,10 +6,25 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use crate::arch::Decoded;
-use crate::elf::address_map::{AddressMap, Part, SpanKind};
+use crate::elf::address_map::{AddressMap, Part, Span, SpanKind};
 use crate::program::Program;
 
 pub type Ranges = SmallVec<[Range<u64>; 2]>;
+
+/// No call or jump has more bytes.
+const LONGEST_BRANCH: u64 = 15;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Byte for byte.
+    Copy,
+    /// All of it stands for one old instruction.
+    Whole,
+    /// More of an old instruction that started elsewhere: a call that was inlined.
+    Continued,
+    /// It has a state but no place in the source.
+    Added,
+}
 
 #[derive(Clone, Copy)]
 struct Piece {
@@ -18,19 +33,34 @@ struct Piece {
     len: u32,
     /// The added bytes that follow. They count as part of the last instruction, so that no debugger stops there.
     tail: u32,
-    kind: SpanKind,
+    /// Unless it is a copy: the old bytes that it stands for. One serves for an instruction that runs at once.
+    old_len: u8,
+    kind: Kind,
 }
 
 impl Piece {
-    /// Anything but a plain copy stands for its first old byte alone.
+    fn of(span: &Span) -> Self {
+        let kind = match span.kind {
+            SpanKind::Copy => Kind::Copy,
+            SpanKind::Recoded => Kind::Whole,
+            SpanKind::Added => Kind::Added,
+        };
+        Self { old: span.old, new: span.new, len: span.len, tail: 0, old_len: 1, kind }
+    }
+
     fn old_end(&self) -> u64 {
-        self.old + if self.kind == SpanKind::Copy { self.len.into() } else { 1 }
+        self.old + u64::from(if self.kind == Kind::Copy { self.len } else { self.old_len.into() })
     }
 
     fn clip(&self, range: &Range<u64>, tail: u32) -> Stretch {
-        let old = self.old.max(range.start)..self.old_end().min(range.end);
-        let end = if old.end == self.old_end() { u64::from(self.len) + u64::from(tail) } else { old.end - self.old };
-        Stretch { new: self.new + (old.start - self.old)..self.new + end, old }
+        let (mut old, mut new) = (self.old..self.old_end(), self.new..self.new + u64::from(self.len) + u64::from(tail));
+        if self.kind == Kind::Copy && range.start > old.start {
+            (old.start, new.start) = (range.start, self.new + (range.start - self.old));
+        }
+        if self.kind == Kind::Copy && range.end < old.end {
+            (old.end, new.end) = (range.end, self.new + (range.end - self.old));
+        }
+        Stretch { old, new, is_continued: self.kind == Kind::Continued }
     }
 }
 
@@ -38,42 +68,26 @@ impl Piece {
 pub struct Stretch {
     pub old: Range<u64>,
     pub new: Range<u64>,
+    /// Whether the old instruction has begun before this stretch.
+    pub is_continued: bool,
 }
 
-/// Old code that leads straight to new code. A breakpoint at its start would stop a second time for what the copy
-/// does, and one further in would damage the jump.
-#[derive(Clone, Debug)]
-pub struct Hole {
-    pub code: Range<u64>,
-    pub is_entry: bool,
-    /// Whether more of the function follows.
-    pub resumes: bool,
-}
-
-pub struct Copies<'a> {
-    program: &'a Program<'a>,
-    /// By old address.
+/// New code by old address.
+pub struct Table {
     pieces: Vec<Piece>,
     /// For each piece, the highest old end so far.
     reach: Vec<u64>,
-    holes: Vec<Hole>,
 }
 
-impl<'a> Copies<'a> {
-    pub fn new(program: &'a Program<'a>, map: &AddressMap) -> Self {
-        let mut pieces = Vec::with_capacity(map.spans.len());
-        let mut parts: Vec<_> = map.parts.iter().collect();
-        parts.sort_by_key(|part| part.function);
-        for part in parts {
-            add_pieces(program, map, part, &mut pieces);
-        }
-        pieces.par_sort_unstable_by_key(|piece| (piece.old, piece.new));
+impl Table {
+    fn new(mut pieces: Vec<Piece>) -> Self {
+        pieces.par_sort_unstable_by_key(|piece| (piece.old, piece.new, piece.len));
         let mut highest = 0;
         let reach = pieces.iter().map(|piece| {
             highest = piece.old_end().max(highest);
             highest
         });
-        Self { program, reach: reach.collect(), pieces, holes: find_holes(program, map) }
+        Self { reach: reach.collect(), pieces }
     }
 
     fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = &Piece> {
@@ -85,7 +99,7 @@ impl<'a> Copies<'a> {
 
     /// The copies of the instructions in `range`.
     pub fn code(&self, range: Range<u64>) -> impl Iterator<Item = Stretch> {
-        let pieces = self.overlapping(range.clone()).filter(|piece| piece.kind != SpanKind::Added);
+        let pieces = self.overlapping(range.clone()).filter(|piece| piece.kind != Kind::Added);
         pieces.map(move |piece| piece.clip(&range, piece.tail))
     }
 
@@ -107,30 +121,74 @@ impl<'a> Copies<'a> {
         new
     }
 
-    /// The new code that runs with registers and stack as they are in `range`.
+    /// The new code that runs with registers and stack as they are in `range`. During a call, they are as at its
+    /// last byte.
     pub fn states(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.overlapping(range.clone()).map(move |piece| piece.clip(&range, 0).new)
+        let end = range.end;
+        let holds = move |piece: &&Piece| piece.len > 0 && (piece.kind == Kind::Copy || piece.old_end() <= end);
+        self.overlapping(range.clone()).filter(holds).map(move |piece| piece.clip(&range, 0).new)
     }
 
     /// Where the copies of the instruction at `old` start.
     pub fn starts(&self, old: u64) -> impl Iterator<Item = u64> {
-        self.code(old..old.saturating_add(1)).map(|copy| copy.new.start)
+        self.code(old..old.saturating_add(1)).filter(|copy| !copy.is_continued).map(|copy| copy.new.start)
+    }
+}
+
+/// One copy of a callee's code in the place of a call.
+pub struct Inlined {
+    pub call: u64,
+    /// The old entry of the callee.
+    pub callee: u64,
+    pub entry: u64,
+    pub table: Table,
+}
+
+/// Old code that leads straight to new code. A breakpoint at its start would stop a second time for what the copy
+/// does, and one further in would damage the jump.
+#[derive(Clone, Debug)]
+pub struct Hole {
+    pub code: Range<u64>,
+    pub is_entry: bool,
+    /// Whether more of the function follows.
+    pub resumes: bool,
+}
+
+pub struct Copies<'a> {
+    program: &'a Program<'a>,
+    /// Each function's own code. What is inlined into it stands for the call.
+    pub table: Table,
+    /// By call.
+    pub inlined: Vec<Inlined>,
+    holes: Vec<Hole>,
+}
+
+impl<'a> Copies<'a> {
+    pub fn new(program: &'a Program<'a>, map: &AddressMap) -> Self {
+        let inlined = find_inlined(program, map);
+        let mut entries: Vec<_> = inlined.iter().map(|inlined| inlined.entry).collect();
+        entries.sort_unstable();
+        let mut pieces = Vec::with_capacity(map.spans.len());
+        for part in &map.parts {
+            add_pieces(program, &map.spans[part.spans.clone()], part, &entries, &mut pieces);
+        }
+        Self { program, table: Table::new(pieces), inlined, holes: find_holes(program, map) }
     }
 
     /// Where the copies of the call or jump that ends at `old` end.
     pub fn ends(&self, old: u64) -> impl Iterator<Item = u64> {
-        const LONGEST_BRANCH: u64 = 8;
-        self.overlapping(old.saturating_sub(LONGEST_BRANCH)..old).filter_map(move |piece| match piece.kind {
-            SpanKind::Copy if piece.old_end() >= old => Some(piece.new + (old - piece.old)),
-            SpanKind::Recoded if self.is_one_instruction(piece.old..old) => Some(piece.new + u64::from(piece.len)),
+        let ends_there = move |piece: &Piece| piece.old_len == 1 && branch_end(self.program, piece.old) == Some(old);
+        self.table.overlapping(old.saturating_sub(LONGEST_BRANCH / 2)..old).filter_map(move |piece| match piece.kind {
+            Kind::Copy if piece.old_end() >= old => Some(piece.new + (old - piece.old)),
+            Kind::Whole if ends_there(piece) => Some(piece.new + u64::from(piece.len)),
             _ => None,
         })
     }
 
-    fn is_one_instruction(&self, code: Range<u64>) -> bool {
-        let mut decoded = Decoded::default();
-        self.program.isa.decode(self.program.bytes(code.clone()), code.start, &(0..0), &mut decoded);
-        decoded.insts.first().is_some_and(|inst| (inst.address..inst.end()) == code)
+    /// What is inlined at the calls in `range`.
+    pub fn inlined_in(&self, range: &Range<u64>) -> &[Inlined] {
+        let rest = &self.inlined[self.inlined.partition_point(|inlined| inlined.call < range.start)..];
+        &rest[..rest.iter().take_while(|inlined| inlined.call < range.end).count()]
     }
 
     /// The holes that overlap `range`.
@@ -144,29 +202,69 @@ impl<'a> Copies<'a> {
     }
 }
 
-fn add_pieces(program: &Program, map: &AddressMap, part: &Part, pieces: &mut Vec<Piece>) {
+/// The end of the call or jump at `address`.
+fn branch_end(program: &Program, address: u64) -> Option<u64> {
+    let (code, mut decoded) = (program.elf.bytes_from(address)?, Decoded::default());
+    program.isa.decode(&code[..code.len().min(LONGEST_BRANCH as usize)], address, &(0..0), &mut decoded);
+    decoded.insts.first().filter(|inst| inst.address == address).map(|inst| inst.end())
+}
+
+/// `entries` are the new addresses at which inlined calls start.
+fn add_pieces(program: &Program, spans: &[Span], part: &Part, entries: &[u64], pieces: &mut Vec<Piece>) {
     let function = program.function_containing(part.function);
     let body = program.region_at(part.function).map_or(0..0, |region| program.region(region).code.clone());
-    let mut last: Option<usize> = None;
-    for span in &map.spans[part.spans.clone()] {
-        let mut piece = Piece { old: span.old, new: span.new, len: span.len, tail: 0, kind: span.kind };
-        // Code of another function has another frame, so nothing that describes it there holds here.
-        let is_own = body.contains(&span.old) || program.function_containing(span.old) == function;
-        match last {
-            Some(last) if !is_own || span.kind == SpanKind::Added => pieces[last].tail += span.len,
-            None if !is_own || span.kind == SpanKind::Added => {
-                piece.kind = SpanKind::Recoded;
-                piece.old = if is_own { span.old } else { part.function };
-                last = Some(pieces.len());
-                pieces.push(piece);
-                continue;
-            }
-            _ => last = Some(pieces.len()),
+    let (mut last, mut call): (Option<usize>, _) = (None, 0..0);
+    for span in spans {
+        let mut piece = Piece::of(span);
+        if span.call != 0 && span.call != call.start {
+            call = span.call..branch_end(program, span.call).unwrap_or(span.call + 1);
+        } else if span.call == 0 && piece.kind != Kind::Added {
+            call = 0..0;
         }
-        if is_own {
+        if !call.is_empty() {
+            let kind = if entries.binary_search(&span.new).is_ok() { Kind::Whole } else { Kind::Continued };
+            let len = if span.call == 0 { 0 } else { span.len };
+            last = Some(pieces.len());
+            pieces.push(Piece { old: call.start, old_len: (call.end - call.start) as u8, len, kind, ..piece });
+        }
+        if span.call != 0 {
+            continue;
+        }
+        // An added jump may be about to enter another function, whose state means nothing here.
+        let is_own = body.contains(&span.old) || program.function_containing(span.old) == function;
+        match last.filter(|_| !is_own || piece.kind == Kind::Added) {
+            Some(last) => pieces[last].tail += span.len,
+            None if is_own && piece.kind != Kind::Added => last = Some(pieces.len()),
+            None => {
+                (piece.kind, piece.old) = (Kind::Whole, if is_own { span.old } else { part.function });
+                last = Some(pieces.len());
+            }
+        }
+        if is_own || last == Some(pieces.len()) {
             pieces.push(piece);
         }
     }
+}
+
+/// A debugger knows one entry for each inlined call, so each copy of the callee's entry starts another.
+fn find_inlined(program: &Program, map: &AddressMap) -> Vec<Inlined> {
+    let spans = map.spans.iter().filter(|span| span.call != 0 && span.kind != SpanKind::Added);
+    let callee = |span: &Span| Some(program.function(program.function_containing(span.old)?).address);
+    let mut spans: Vec<_> = spans.filter_map(|span| Some(((span.call, callee(span)?), Piece::of(span)))).collect();
+    spans.sort_by_key(|span| span.0);
+    let mut found = Vec::new();
+    for group in spans.chunk_by(|one, other| one.0 == other.0) {
+        let (call, callee) = group[0].0;
+        let first = group.iter().map(|span| span.1.old).min_by_key(|old| old.wrapping_sub(callee));
+        let mut rest = group;
+        while let Some(entry) = rest.iter().position(|span| Some(span.1.old) == first) {
+            let len = rest[entry + 1..].iter().take_while(|span| Some(span.1.old) != first).count() + entry + 1;
+            let table = Table::new(rest[..len].iter().map(|span| span.1).collect());
+            found.push(Inlined { call, callee, entry: rest[entry].1.new, table });
+            rest = &rest[len..];
+        }
+    }
+    found
 }
 
 fn find_holes(program: &Program, map: &AddressMap) -> Vec<Hole> {

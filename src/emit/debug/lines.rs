@@ -10,7 +10,9 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 use gimli::{Reader, constants as dw};
 
-use super::copies::{Copies, Hole};
+use rustc_hash::FxHashMap;
+
+use super::copies::{Copies, Hole, Stretch};
 use super::unit::{Contribution, is_discarded};
 use crate::elf::encoding::{Bytes, push_sleb, push_uleb};
 
@@ -20,10 +22,10 @@ const PROLOGUE_END: u8 = 4;
 const EPILOGUE_BEGIN: u8 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Place {
-    file: u32,
-    line: u32,
-    column: u32,
+pub struct Place {
+    pub file: u32,
+    pub line: u32,
+    pub column: u32,
     discriminator: u32,
 }
 
@@ -55,6 +57,8 @@ pub struct Rewritten {
     pub table: Contribution,
     /// Stretches of the section in order, each with its new bytes.
     pub replacements: Vec<(Range<usize>, Vec<u8>)>,
+    /// The place in the source of each inlined call, by its address.
+    pub calls: FxHashMap<u64, Place>,
 }
 
 /// With `hides_entries`, an entry jump gets no row at all. In code from GCC that has location lists, and in
@@ -62,45 +66,79 @@ pub struct Rewritten {
 pub fn rewrite(section: &[u8], offset: usize, hides_entries: bool, copies: &Copies) -> Result<Rewritten> {
     let (table, mut program) = Contribution::read(section, offset)?;
     let header = Header::read(&mut program, table.offset_size)?;
-    let (mut replacements, mut rows, mut stretches) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut replacements, mut rows, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
     while !program.is_empty() {
         let (start, first) = (table.end - program.len(), rows.len());
         let end = header.read_sequence(&mut program, &mut rows)?;
-        let (sequence, known) = (&rows[first..], stretches.len());
+        let sequence = &rows[first..];
         let code = sequence.first().map_or(0, |row| row.address)..end;
-        if !is_discarded(code.start) && sequence.is_sorted_by_key(|row| row.address) {
-            stretches.extend(copies.code(code.clone()).map(|stretch| (stretch, first..rows.len())));
-            if let holes @ [_, ..] = copies.holes(&code) {
-                let new = around_holes(header, sequence, end, holes, hides_entries);
-                replacements.push((start..table.end - program.len(), new));
-            }
+        let is_sound = !is_discarded(code.start) && !code.is_empty() && sequence.is_sorted_by_key(|row| row.address);
+        if is_sound && let holes @ [_, ..] = copies.holes(&code) {
+            let new = around_holes(header, sequence, end, holes, hides_entries);
+            replacements.push((start..table.end - program.len(), new));
         }
-        if stretches.len() == known {
+        if is_sound && copies.table.has_any(std::slice::from_ref(&code)) {
+            sequences.push((code, first..rows.len()));
+        } else {
             rows.truncate(first);
         }
     }
+    sequences.sort_by_key(|sequence| sequence.0.start);
 
-    stretches.sort_by_key(|(stretch, _)| stretch.new.start);
-    let (mut writer, mut end) = (Writer::new(header), 0);
-    for (stretch, sequence) in stretches {
-        if stretch.new.start != end {
-            writer.end_sequence(end);
+    let (mut stretches, mut calls) = (Vec::new(), FxHashMap::default());
+    for (code, own) in &sequences {
+        let own = &rows[own.clone()];
+        stretches.extend(copies.table.code(code.clone()).map(|stretch| Copied {
+            stretch,
+            rows: own,
+            is_inlined: false,
+        }));
+        for inlined in copies.inlined_in(code) {
+            calls.insert(inlined.call, own[own.partition_point(|row| row.address <= inlined.call) - 1].place);
+            for stretch in inlined.table.code(0..u64::MAX) {
+                let earlier = &sequences[..sequences.partition_point(|other| other.0.start <= stretch.old.start)];
+                if let Some((_, callee)) = earlier.last().filter(|other| other.0.contains(&stretch.old.start)) {
+                    stretches.push(Copied { stretch, rows: &rows[callee.clone()], is_inlined: true });
+                }
+            }
         }
-        let sequence = &rows[sequence];
-        let (before, rest) = sequence.split_at(sequence.partition_point(|row| row.address < stretch.old.start));
-        if let Some(row) = before.last().filter(|_| rest.first().is_none_or(|row| row.address > stretch.old.start))
+    }
+    replacements.push((table.end..table.end, new_sequences(header, stretches)));
+    Ok(Rewritten { table, replacements, calls })
+}
+
+/// A stretch of new code, with the sequence that holds its original.
+struct Copied<'a> {
+    stretch: Stretch,
+    rows: &'a [Row],
+    is_inlined: bool,
+}
+
+/// Inlined code comes twice: as part of the call, and then as the callee's, whose rows are the last to hold.
+fn new_sequences(header: Header, mut all: Vec<Copied>) -> Vec<u8> {
+    all.sort_by_key(|copied| (copied.stretch.new.start, copied.is_inlined));
+    let (mut writer, mut end) = (Writer::new(header), 0);
+    for (index, Copied { stretch: Stretch { old, new, is_continued }, rows, is_inlined }) in all.iter().enumerate() {
+        if new.start > end || writer.last.is_some_and(|last| last.address > new.start) {
+            writer.end_sequence(std::mem::take(&mut end));
+        }
+        end = end.max(new.end);
+        let is_covered = all.get(index + 1).is_some_and(|next| next.is_inlined && next.stretch.new.start == new.start);
+        let from = if *is_continued { old.end } else { old.start };
+        let (before, rest) = rows.split_at(rows.partition_point(|row| row.address < from));
+        if let Some(row) = before.last().filter(|_| *is_continued || rest.first().is_none_or(|row| row.address > from))
+            && !is_covered
             && writer.last.is_none_or(|last| last.place != row.place)
         {
-            writer.push(row.continued_at(stretch.new.start));
+            writer.push(row.continued_at(new.start));
         }
-        for row in rest.iter().take_while(|row| row.address < stretch.old.end) {
-            writer.push(Row { address: stretch.new.start + (row.address - stretch.old.start), ..*row });
+        for row in rest.iter().take_while(|row| row.address < old.end) {
+            let flags = if *is_inlined { row.flags & STATEMENT } else { row.flags };
+            writer.push(Row { address: new.start + (row.address - old.start), flags, ..*row });
         }
-        end = stretch.new.end;
     }
     writer.end_sequence(end);
-    replacements.push((table.end..table.end, writer.out));
-    Ok(Rewritten { table, replacements })
+    writer.out
 }
 
 fn around_holes(header: Header, rows: &[Row], end: u64, holes: &[Hole], hides_entries: bool) -> Vec<u8> {

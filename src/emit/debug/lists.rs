@@ -151,6 +151,30 @@ impl<'u> Unit<'u> {
         }
     }
 
+    /// Whether an expression may depend on the function having a frame and a call of its own.
+    pub fn needs_frame(&self, expression: &[u8]) -> bool {
+        const STACK_POINTERS: [gimli::Register; 2] = [gimli::X86_64::RSP, gimli::AArch64::SP];
+        let mut rest = bytes(expression);
+        std::iter::from_fn(|| (!rest.is_empty()).then(|| Operation::parse(&mut rest, self.header.encoding))).any(
+            |operation| match operation {
+                Ok(Operation::Register { register } | Operation::RegisterOffset { register, .. }) => {
+                    STACK_POINTERS.contains(&register)
+                }
+                Ok(
+                    Operation::FrameOffset { .. }
+                    | Operation::CallFrameCFA
+                    | Operation::Call { .. }
+                    | Operation::EntryValue { .. }
+                    | Operation::ParameterRef { .. }
+                    | Operation::ImplicitPointer { .. }
+                    | Operation::VariableValue { .. },
+                )
+                | Err(_) => true,
+                Ok(_) => false,
+            },
+        )
+    }
+
     /// Whether added lists form a contribution of their own. Those of a split unit extend its only one.
     pub fn adds_header(&self, id: Id) -> bool {
         matches!(id, Id::RngLists | Id::LocLists) && !self.is_split

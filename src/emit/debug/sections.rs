@@ -7,6 +7,7 @@ use object::elf as abi;
 use rayon::prelude::*;
 
 use super::copies::Copies;
+use super::rules::InlineRules;
 use super::splice::{Pieces, Shifts, Splice};
 use super::split::Split;
 use super::unit::{Contribution, Id, PerSection, Sections};
@@ -68,6 +69,13 @@ impl<'a> Source<'a> {
         for (section, content) in sections.0.iter_mut().zip(&self.contents) {
             *section = content.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         }
+        let rules = (!copies.inlined.is_empty()).then(|| InlineRules::of(&sections)).unwrap_or_default();
+        if let count @ 1.. = copies.inlined.iter().filter(|inlined| !rules.allows(inlined.callee, inlined.call)).count()
+        {
+            written
+                .warnings
+                .push(format!("a debugger cannot stop inside {count} calls that were inlined from other units"));
+        }
         let package = Split::find_package(paths.input);
         let split = Split::new(package.as_deref(), paths)?;
         let [mut units, types] = [Id::Info, Id::Types].map(|id| rewrite_units(id, &sections, copies, &split, written));
@@ -119,7 +127,9 @@ fn rewrite_lines(section: &[u8], units: &mut [Rewritten], copies: &Copies, splic
     let (mut shifts, mut free_from) = (Shifts::default(), 0);
     for (result, (_, index)) in results.into_iter().zip(tables) {
         match result {
-            Ok(lines::Rewritten { table, replacements }) if table.start >= free_from => {
+            Ok(lines::Rewritten { table, replacements, calls }) if table.start >= free_from => {
+                units[index].changes.place_calls(&calls);
+                units[index].split.iter_mut().for_each(|split| split.changes.place_calls(&calls));
                 for (old, new) in replacements {
                     shifts.replace(old.clone(), new.len());
                     splice.replace(old, new);

@@ -53,7 +53,7 @@ pub struct SplitChanges {
     path: Option<PathBuf>,
     place: Place,
     extent: Contribution,
-    changes: Changes,
+    pub changes: Changes,
 }
 
 /// A `.dwo` or `.dwp` file.

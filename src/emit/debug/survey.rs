@@ -14,6 +14,7 @@ use super::writer::Writer;
 /// A function with copied code.
 pub struct Moved {
     pub entry: usize,
+    pub ranges: Ranges,
     /// The entries around it, outermost first and without the root.
     pub parents: SmallVec<[usize; 4]>,
 }
@@ -104,8 +105,8 @@ impl<'s, 'u> Survey<'s, 'u> {
             return self.cover(place, abbreviation, attributes, &ranges);
         }
         let is_function = abbreviation.tag == dw::DW_TAG_subprogram;
-        if is_function && copies.has_any(&ranges) {
-            self.moved.push(Moved { entry: place.start, parents: parents[1..].into() });
+        if is_function && copies.table.has_any(&ranges) {
+            self.moved.push(Moved { entry: place.start, ranges: ranges.clone(), parents: parents[1..].into() });
         }
         // A function keeps its entry, so that a debugger can call it. The line table moves its breakpoint on.
         let hole = |range: &Range<u64>| {

@@ -242,7 +242,7 @@ impl<'a> Abbreviations<'a> {
 }
 
 /// Whether an attribute may name a location list.
-fn takes_locations(name: DwAt) -> bool {
+pub fn takes_locations(name: DwAt) -> bool {
     matches!(
         name,
         dw::DW_AT_location

@@ -66,7 +66,7 @@ impl<'a> Rewriter<'a> {
         let (unit, root) = Unit::new(header, self.sections, &abbreviations)?;
         out.name = name_of(&unit, &root);
         match unit.ranges(&root) {
-            Ok(old) if section == Id::Info => out.new_code = self.copies.scope(&old.unwrap_or_default()),
+            Ok(old) if section == Id::Info => out.new_code = self.copies.table.scope(&old.unwrap_or_default()),
             other => out.trouble = other.err(),
         }
         let mut writer = Writer::new(unit);

@@ -259,6 +259,7 @@ impl<'u> Writer<'u> {
         let is_kept = |site: &Site| !matches!(site, Site::Added(Id::Info, _));
         self.changes.added[Id::Info].clear();
         self.changes.copied.clear();
+        self.changes.calls.clear();
         self.changes.links.retain(|link| is_kept(&link.site));
         self.near_references.retain(|reference| is_kept(&reference.0));
     }
