@@ -115,7 +115,7 @@ mod tests {
                 splice.patch(at, &bytes);
                 patched[at..][..bytes.len()].copy_from_slice(&bytes);
             }
-            let (mut expected, mut next) = (Vec::new(), 0);
+            let (mut expected, mut next) = (Vec::<u8>::new(), 0);
             for _ in 0..random.usize(..4) {
                 let start = next + random.usize(..PAGE);
                 let (stretch, new) = (start..start + random.usize(..50), vec![1; random.usize(..50)]);
