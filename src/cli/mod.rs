@@ -1,21 +1,29 @@
 //! The command line: arguments in, a job run, messages out.
 
 mod compare;
+mod bolt;
 mod console;
 mod inspect;
 mod instrument;
+mod link;
+mod manual;
 mod merge;
 mod optimize;
 mod options;
+mod shims;
 mod signals;
 mod text;
+mod verify;
 
+use std::env;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
+use bolt::Tool;
 use console::Console;
 
 const EXAMPLES: &str = "\
@@ -46,9 +54,24 @@ enum Command {
     Merge(merge::Arguments),
     Inspect(inspect::Arguments),
     Compare(compare::Arguments),
+    Verify(verify::Arguments),
+    Link(link::Arguments),
+    Shims(shims::Arguments),
+    Completions(manual::Completions),
+    Man(manual::Page),
 }
 
 pub fn main() -> ExitCode {
+    // Through a shim, the name says which tool is wanted. It may have a target before it and a version after it.
+    let mut words = env::args_os();
+    let path = PathBuf::from(words.next().unwrap_or_default());
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if let Some(tool) = Tool::ALL.into_iter().find(|tool| name.contains(tool.name())) {
+        return bolt::main(tool, words.collect());
+    }
+    if name.ends_with(link::CC_NAME) {
+        return execute(false, None, |console| link::run_as_cc(words.collect(), console));
+    }
     let arguments = Arguments::parse();
     execute(arguments.quiet, arguments.threads, |console| match arguments.command {
         Command::Optimize(arguments) => optimize::run(arguments, console),
@@ -56,6 +79,11 @@ pub fn main() -> ExitCode {
         Command::Merge(arguments) => merge::run(arguments, console),
         Command::Inspect(arguments) => inspect::run(arguments, console),
         Command::Compare(arguments) => compare::run(arguments, console),
+        Command::Verify(arguments) => verify::run(arguments, console),
+        Command::Link(arguments) => link::run(arguments, console),
+        Command::Shims(arguments) => shims::run(arguments, console),
+        Command::Completions(arguments) => manual::completions(arguments, Arguments::command(), console),
+        Command::Man(_) => manual::page(Arguments::command(), console),
     })
 }
 

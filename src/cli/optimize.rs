@@ -1,35 +1,76 @@
 //! `relayout optimize`.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use relayout::Optimize;
+use relayout::{CommandTemplate, Optimize, OptimizeSummary};
 
 use super::Console;
 use super::options::{Profiles, Skips};
-use super::text::{self, count, percent, row};
+use super::text::{self, Bytes, HumanCount, LISTED, count, function_name, percent, row};
 
-/// Make a binary faster
+const USAGE: &str = "\
+relayout optimize [OPTIONS] <BINARY> -o <OUT> -- <COMMAND>...
+       relayout optimize [OPTIONS] <BINARY> -o <OUT> -p <PROFILE>... [-- <COMMAND>...]";
+
+const EXAMPLES: &str = "\
+Examples:
+  relayout optimize ./app -o app.fast -- {} --bench input.txt
+  relayout optimize libz.so.1 -o fast/libz.so.1 -- env LD_PRELOAD={} ./app
+  relayout optimize ./app -o app.fast -p last-week.profile
+
+The command runs at least three times: on the original, in training and on the result.";
+
+/// Make a binary faster, by training it with a command or from profiles
 #[derive(Args)]
-#[command(group(ArgGroup::new("counts").required(true).multiple(true).args(["profiles", "assume_hot"])))]
+#[command(override_usage = USAGE, after_help = EXAMPLES)]
+#[command(group(ArgGroup::new("counts").required(true).multiple(true).args(["command", "profiles", "assume_hot"])))]
 pub struct Arguments {
+    /// An executable or a shared library
     binary: PathBuf,
+    /// Where to write the result; may be the input
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]
     profiles: Profiles,
     #[command(flatten)]
     skip: Skips,
-    #[arg(long)]
+    /// Keep the counts, for later builds
+    #[arg(long, value_name = "FILE", conflicts_with = "assume_hot")]
     save_profile: Option<PathBuf>,
+    /// Let every pointer to a function keep its value
     #[arg(long)]
     keep_addresses: bool,
+    /// Inline no calls, so that every function keeps its stack frame
     #[arg(long)]
+    no_inline: bool,
+    /// Do not ask for huge pages for the hot code
+    #[arg(long)]
+    no_huge_pages: bool,
+    /// Spend this long on timing the command with other settings
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "120", requires = "command")]
+    tune: Option<u32>,
+    /// Run the command once only, for training
+    #[arg(long, requires = "command", conflicts_with_all = ["tune", "profiles", "assume_hot"])]
+    no_check: bool,
+    /// Lose no counts of threads in training; several times slower
+    #[arg(long, requires = "command")]
+    atomic: bool,
+    /// Move every function, without a profile; for testing
+    #[arg(long, conflicts_with = "profiles")]
     assume_hot: bool,
+    /// Print the summary as JSON
     #[arg(long)]
     json: bool,
+    /// Trains the binary, unless there are profiles, and checks the result; {} stands for the binary
+    #[arg(last = true)]
+    command: Vec<OsString>,
 }
 
 pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
@@ -38,14 +79,69 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
     job.skip = arguments.skip.patterns.into();
     job.save_profile = arguments.save_profile;
     job.assume_hot = arguments.assume_hot;
-    job.settings.moves_addresses = !arguments.keep_addresses;
-    let summary = job.run(&console.monitor)?;
-    summary.matching.warnings.iter().for_each(|warning| console.warn(warning));
-    console.summarize(&summary, arguments.json, |out| {
-        row(out, "functions moved", count(summary.functions_moved))?;
-        row(out, "executed code moved", percent(summary.executed_share_moved))?;
-        text::matched(out, summary.profile_share_matched, &summary.matching)?;
-        text::reasons(out, &summary.pinned_by_reason)
-    })?;
+    job.settings.moves_addresses &= !arguments.keep_addresses;
+    job.settings.inlines &= !arguments.no_inline;
+    job.settings.uses_huge_pages &= !arguments.no_huge_pages;
+    (job.checks, job.atomic) = (!arguments.no_check, arguments.atomic);
+    job.tune = arguments.tune.map(|seconds| Duration::from_secs(seconds.into()));
+    let standard_input = Path::new("/dev/stdin");
+    if !arguments.command.is_empty() {
+        job.command = Some(CommandTemplate::new(arguments.command)?);
+        job.input = standard_input.is_file().then(|| standard_input.into());
+    }
+    let summary = job.run(&console.monitor);
+    if job.command.is_some() && standard_input.metadata().is_ok_and(|input| input.file_type().is_fifo()) && has_input()
+    {
+        console.warn("the command got no input, since a pipe cannot be read twice; redirect a file with <");
+    }
+    report(&job.output, &summary?, arguments.json, console)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn has_input() -> bool {
+    let mut waiting: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut waiting) == 0 && waiting > 0 }
+}
+
+pub fn report(output: &Path, summary: &OptimizeSummary, as_json: bool, console: &Console) -> Result<()> {
+    summary.warnings.iter().for_each(|warning| console.warn(warning));
+    for culprit in &summary.culprits {
+        let (name, skip) = (function_name(&culprit.name), shell_words::quote(&culprit.skip));
+        console.warn(&format!("the command {} when {name} moves, so it stays, as with --skip {skip}", culprit.symptom));
+    }
+    for option in &summary.precautions {
+        console.warn(&format!("the command passes only as with {option}, so the result was made that way"));
+    }
+    console.summarize(summary, as_json, |out| {
+        let checked = if summary.checked { " and checked with the command" } else { "" };
+        writeln!(out, "Wrote {}, verified{checked}", output.display())?;
+        write_figures(out, summary)?;
+        let pinned = summary.pinned.iter().take(LISTED);
+        let pinned = pinned.map(|pinned| (pinned.share, format!("{}: {}", function_name(&pinned.name), pinned.reason)));
+        text::shares(out, "Hottest pinned functions:", pinned)?;
+        text::unmatched(out, &summary.matching)
+    })
+}
+
+fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<()> {
+    row(out, "functions moved", format!("{} of {}", count(summary.functions_moved), count(summary.functions)))?;
+    if summary.functions_moved > 0 {
+        let share = percent(summary.executed_share_moved);
+        row(out, "executed code moved", format!("{share}, into {}", Bytes(summary.hot_bytes)))?;
+        let (before, after) = (summary.taken_branches_before, summary.taken_branches_after);
+        let change = 100.0 * (after as f64 - before as f64) / before.max(1) as f64;
+        row(out, "taken branches", format!("{} -> {} ({change:+.1}%)", HumanCount(before), HumanCount(after)))?;
+        if summary.calls_inlined > 0 {
+            row(out, "calls inlined", HumanCount(summary.calls_inlined))?;
+        }
+        text::matched(out, summary.profile_share_matched, &summary.matching)?;
+    }
+    row(out, "file size", format!("{} -> {}", Bytes(summary.file_size_before), Bytes(summary.file_size_after)))?;
+    let Some(tuning) = &summary.tuning else { return Ok(()) };
+    let outcome = match &tuning.winner {
+        Some(winner) => format!("{winner} is {} faster than the defaults", percent(tuning.speedup - 1.0)),
+        None => "none beat the defaults".into(),
+    };
+    row(out, "variants tried", format!("{}; {outcome}", tuning.variants_tried))
 }

@@ -20,6 +20,14 @@ pub enum Replace {
     Content,
 }
 
+/// How a rewritten binary reaches its place. By default it is renamed there, with the mode of its input.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delivery {
+    pub replace: Replace,
+    /// Bits to set in the mode besides those of the input.
+    pub added_mode: u32,
+}
+
 /// A temporary file that becomes the output on [`Draft::commit`], and is otherwise removed.
 pub struct Draft<'m> {
     file: File,
@@ -101,6 +109,14 @@ impl<'m> Draft<'m> {
         };
         done.with_context(|| cannot_write(&target))
     }
+}
+
+/// Refuses a profile that is to be written over one of the binaries.
+pub(super) fn ensure_apart(profile: &Path, binaries: [&PathBuf; 2]) -> Result<()> {
+    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let is_apart = binaries.iter().all(|binary| place(binary) != place(profile));
+    ensure!(is_apart, "{} cannot be both a binary and the profile", profile.display());
+    Ok(())
 }
 
 fn cannot_write(target: &Path) -> String {

@@ -149,7 +149,7 @@ fn describe(program: &Program, id: FunctionId) -> (FunctionInfo, Option<Pin>) {
 }
 
 /// How many functions each reason pins.
-pub(super) fn count_reasons(pins: impl Iterator<Item = Pin>) -> BTreeMap<String, usize> {
+pub(super) fn count_reasons(pins: impl Iterator<Item = impl Ord + ToString>) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     pins.for_each(|pin| *counts.entry(pin).or_default() += 1);
     counts.into_iter().map(|(pin, count)| (pin.to_string(), count)).collect()

@@ -1,12 +1,15 @@
 //! The caller's hold on a running job: to hear how it goes, and to clean up if the process must end early.
 //!
-//! A signal ends a process without running destructors, so temporary files are also listed here. Creating, renaming
-//! and removing them all happen under one lock, which [`Monitor::abandon`] takes and keeps.
+//! A signal ends a process without running destructors, so temporary files and the running command are also listed
+//! here. They come and go under one lock, which [`Monitor::abandon`] takes and keeps.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
@@ -14,7 +17,13 @@ type Listener = Box<dyn Fn(&str) + Send + Sync>;
 #[derive(Default)]
 pub struct Monitor {
     listener: Option<Listener>,
-    temporary: Mutex<Vec<PathBuf>>,
+    leftovers: Mutex<Leftovers>,
+}
+
+#[derive(Default)]
+struct Leftovers {
+    paths: Vec<PathBuf>,
+    groups: Vec<ProcessGroup>,
 }
 
 impl Monitor {
@@ -29,30 +38,47 @@ impl Monitor {
         }
     }
 
-    /// Removes the job's temporary files and calls `end`, which should end the process. Until it returns, the job
-    /// can neither make another file nor replace its output. Call this from a thread that waits for signals.
+    /// Ends the job's command, removes its temporary files and calls `end`, which should end the process. Until that
+    /// returns, the job can neither make a file nor replace its output. Call this from a thread that waits for signals.
     pub fn abandon(&self, end: impl FnOnce()) {
-        let mut paths = self.lock();
-        paths.drain(..).for_each(|path| remove(&path));
+        let mut leftovers = self.lock();
+        leftovers.groups.drain(..).for_each(ProcessGroup::end);
+        leftovers.paths.drain(..).for_each(|path| remove(&path));
         end();
     }
 
     /// Runs `create`, which makes a file or folder, and takes charge of removing that.
     pub(super) fn temporary(&self, create: impl FnOnce() -> io::Result<PathBuf>) -> io::Result<Temporary<'_>> {
-        let mut paths = self.lock();
+        let mut leftovers = self.lock();
         let path = create()?;
-        paths.push(path.clone());
+        leftovers.paths.push(path.clone());
         Ok(Temporary { monitor: self, path })
+    }
+
+    /// Starts `command`, which makes a process group of its own, and is in charge of that until `wait` returns.
+    pub(super) fn supervise<T>(
+        &self,
+        command: &mut Command,
+        wait: impl FnOnce(Child, ProcessGroup) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let mut leftovers = self.lock();
+        let child = command.spawn()?;
+        let group = ProcessGroup(child.id() as libc::pid_t);
+        leftovers.groups.push(group);
+        drop(leftovers);
+        let result = wait(child, group);
+        self.lock().groups.retain(|&other| other != group);
+        result
     }
 
     /// Runs `work` with no [`Monitor::abandon`] in the middle of it.
     pub(super) fn uninterrupted<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _paths = self.lock();
+        let _leftovers = self.lock();
         work()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Vec<PathBuf>> {
-        self.temporary.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Leftovers> {
+        self.leftovers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -64,12 +90,34 @@ pub(super) struct Temporary<'m> {
 
 impl Drop for Temporary<'_> {
     fn drop(&mut self) {
-        let mut paths = self.monitor.lock();
-        paths.retain(|path| *path != self.path);
+        let mut leftovers = self.monitor.lock();
+        leftovers.paths.retain(|path| *path != self.path);
         remove(&self.path);
     }
 }
 
 fn remove(path: &Path) {
     let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+}
+
+/// A command with all the processes that it has started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct ProcessGroup(libc::pid_t);
+
+impl ProcessGroup {
+    /// Returns whether any process was there.
+    pub fn signal(self, signal: libc::c_int) -> bool {
+        // SAFETY: no pointers are involved.
+        unsafe { libc::killpg(self.0, signal) == 0 }
+    }
+
+    /// Gives the processes a moment to clean up, and then kills them.
+    pub fn end(self) {
+        let deadline = Instant::now() + Duration::from_millis(500);
+        self.signal(libc::SIGTERM);
+        while self.signal(libc::SIGCONT) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+        self.signal(libc::SIGKILL);
+    }
 }

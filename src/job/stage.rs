@@ -72,6 +72,11 @@ impl<'m> Stage<'m> {
         &self.path
     }
 
+    /// The path of a file that goes away with the stage, and that only those who are told can find.
+    pub(super) fn secret_path(&self) -> io::Result<PathBuf> {
+        Ok(self.folder.path.join(secret()?))
+    }
+
     /// Puts a copy of `binary` on the stage, in place of the last one.
     pub fn put(&self, binary: &Path) -> Result<()> {
         self.write(|file| Ok(io::copy(&mut File::open(binary)?, file).map(drop)?))

@@ -1,0 +1,242 @@
+//! The main job: from a binary, and counts or a command that yields them, to a faster binary.
+
+mod check;
+mod summary;
+mod training;
+mod tune;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use object::elf as abi;
+
+use super::binary::{Binary, with_profiles};
+use super::draft::ensure_apart;
+use super::trial::{Failure, Trial};
+use super::{CommandTemplate, Delivery, Draft, Monitor, Replace, Skip, Stage};
+use crate::elf::Section;
+use crate::matching::Matching;
+use crate::optimize::{Settings, Summary, optimize};
+use crate::profile::{self, Format, Input, Profile};
+use crate::program::{FunctionId, Pin, Program};
+use crate::verify::verify_files;
+pub use summary::{Culprit, OptimizeSummary, PinnedFunction, Tuning};
+
+/// Lays out the hot code of a binary anew.
+///
+/// The counts come from `profiles`, or if there are none from training with `command`. With neither, nothing moves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Optimize {
+    pub binary: PathBuf,
+    /// May name the input.
+    pub output: PathBuf,
+    pub profiles: Vec<Input>,
+    /// The build that the profiles were taken on, if it is another one.
+    pub profiled: Option<PathBuf>,
+    /// Whether profiles that match nothing are a warning and no error.
+    pub accepts_foreign_profile: bool,
+    /// Takes every block for hot, in place of counts. This tests relayout and gains no speed.
+    pub assume_hot: bool,
+    /// Trains the binary and checks the result. It may run many times.
+    pub command: Option<CommandTemplate>,
+    /// The file that each run of the command gets as its standard input, which is otherwise empty.
+    pub input: Option<PathBuf>,
+    /// Whether the command also runs on the original and on the result, to find functions that must not move.
+    pub checks: bool,
+    /// Whether training loses no counts of threads, at several times the cost.
+    pub atomic: bool,
+    /// How long to spend on timing the command with other settings.
+    pub tune: Option<Duration>,
+    pub skip: Skip,
+    /// Where to keep the counts.
+    pub save_profile: Option<PathBuf>,
+    pub settings: Settings,
+    /// The name of an empty section to add, by which a script can tell that its work is done.
+    pub marker: Option<&'static str>,
+    pub delivery: Delivery,
+}
+
+impl Optimize {
+    pub fn new(binary: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
+        Self {
+            binary: binary.into(),
+            output: output.into(),
+            profiles: Vec::new(),
+            profiled: None,
+            accepts_foreign_profile: false,
+            assume_hot: false,
+            command: None,
+            input: None,
+            checks: true,
+            atomic: false,
+            tune: None,
+            skip: Skip::default(),
+            save_profile: None,
+            settings: Settings::default(),
+            marker: None,
+            delivery: Delivery::default(),
+        }
+    }
+
+    pub fn run(&self, monitor: &Monitor) -> Result<OptimizeSummary> {
+        ensure!(self.tune.is_none() || self.command.is_some() && self.checks, "tuning needs a command to check with");
+        monitor.step("reading");
+        let binary = Binary::open(&self.binary)?;
+        let elf = binary.elf()?;
+        let (program, profile) = with_profiles(&self.profiles, || binary.rewritable(&elf, &self.skip))?;
+        let mut work = Work::new(self, &binary, program, monitor)?;
+        let command = self.command.as_ref();
+        let trial = command.map(|command| Trial::new(command, self.input.as_deref(), &self.binary, monitor));
+        let mut trial = trial.transpose()?;
+        if let Some(trial) = trial.as_mut().filter(|_| self.checks) {
+            trial.run_original()?;
+        }
+        let matching = work.counts(profile, trial.as_mut())?;
+        work.finish(matching, trial)
+    }
+
+    /// Optimizes with counts that are on the program already.
+    pub(super) fn run_matched(
+        &self,
+        binary: &Binary,
+        program: Program,
+        matching: Matching,
+        monitor: &Monitor,
+    ) -> Result<OptimizeSummary> {
+        Work::new(self, binary, program, monitor)?.finish(matching, None)
+    }
+}
+
+/// A job under way.
+struct Work<'w, 'a> {
+    job: &'w Optimize,
+    binary: &'w Binary<'w>,
+    monitor: &'w Monitor,
+    /// Culprits are pinned in it as they are found.
+    program: Program<'a>,
+    settings: Settings,
+    draft: Draft<'w>,
+    saved_profile: Option<Draft<'w>>,
+    summary: OptimizeSummary,
+}
+
+impl<'w, 'a> Work<'w, 'a> {
+    /// The outputs are opened first, so that a bad path fails before a long training.
+    fn new(job: &'w Optimize, binary: &'w Binary<'w>, program: Program<'a>, monitor: &'w Monitor) -> Result<Self> {
+        let saved_profile = job.save_profile.as_deref().map(|path| {
+            ensure_apart(path, [&job.binary, &job.output])?;
+            Draft::create(path, Replace::Name, monitor)
+        });
+        Ok(Self {
+            job,
+            binary,
+            monitor,
+            program,
+            settings: job.settings.clone(),
+            draft: Draft::create(&job.output, job.delivery.replace, monitor)?,
+            saved_profile: saved_profile.transpose()?,
+            summary: OptimizeSummary { file_size_before: binary.metadata.len(), ..OptimizeSummary::default() },
+        })
+    }
+
+    fn can_move_anything(&self) -> bool {
+        self.program.function_ids().any(|id| self.program.cfg(id).is_ok())
+    }
+
+    fn counts(&mut self, given: Profile, trial: Option<&mut Trial>) -> Result<Matching> {
+        let is_trained = self.job.profiles.is_empty();
+        let profile = match trial {
+            _ if self.job.assume_hot => return Ok(Matching::assume_hot(&self.program)),
+            _ if !self.can_move_anything() => return Ok(Matching::default()),
+            Some(trial) if is_trained => self.train(trial)?,
+            _ => given,
+        };
+        if is_trained && profile.is_empty() {
+            return Ok(Matching::default());
+        }
+        self.monitor.step("matching the profile");
+        let matching = match self.binary.matching(&self.program, &profile, self.job.profiled.as_deref()) {
+            Err(error) if self.job.accepts_foreign_profile => {
+                self.summary.warnings.push(format!("{error:#}; the code is as it was"));
+                Matching::default()
+            }
+            matching => matching?,
+        };
+        if let Some(draft) = &mut self.saved_profile {
+            let counts = if is_trained { profile } else { matching.export(&self.program, Format::Native)? };
+            draft.write(|file| profile::write(&counts, Format::Native, file))?;
+        }
+        Ok(matching)
+    }
+
+    fn finish(mut self, mut matching: Matching, trial: Option<Trial>) -> Result<OptimizeSummary> {
+        self.summary.profile_share_matched = matching.share_matched;
+        self.summary.matching = std::mem::take(&mut matching.report);
+        self.summary.warnings.extend(self.summary.matching.warnings.iter().cloned());
+        let layout = match trial {
+            Some(mut trial) => {
+                let layout =
+                    if self.job.checks { self.write_checked(&matching, &mut trial) } else { self.write(matching) };
+                (self.summary.checked, self.summary.command_runs) = (self.job.checks, trial.runs);
+                self.summary.warnings.append(&mut trial.warnings);
+                layout?
+            }
+            None => self.write(matching)?,
+        };
+        self.summary.add_layout(&self.program, &layout);
+        if layout.moved.is_empty() && self.summary.culprits.is_empty() && !self.can_move_anything() {
+            self.summary.add_immobility(&self.program);
+        }
+        let Self { job, binary, monitor, program, draft, saved_profile, mut summary, .. } = self;
+        // The verifier reads both files afresh, and should not add to the memory that the rewrite took.
+        drop(program);
+        binary.file.release();
+        monitor.step("verifying");
+        let written = Binary::open(draft.path())?;
+        if std::env::var_os("RELAYOUT_UNVERIFIED").is_none() {
+            verify_files(&binary.file, &written.file).with_context(|| {
+                format!("{}: nothing was written, since the rewrite failed its verification", job.binary.display())
+            })?;
+        }
+        summary.file_size_after = written.metadata.len();
+        draft.copy_mode(&binary.metadata, job.delivery.added_mode)?;
+        saved_profile.map(Draft::commit).transpose()?;
+        draft.commit()?;
+        Ok(summary)
+    }
+
+    /// Writes the file that the user gets.
+    fn write(&mut self, matching: Matching) -> Result<Summary> {
+        self.monitor.step("optimizing");
+        let mut optimized = self.binary.blame(optimize(&self.program, matching, &self.settings))?;
+        if let Some(name) = self.job.marker {
+            optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
+        }
+        self.draft.write(|file| optimized.output.write(file))?;
+        Ok(optimized.summary)
+    }
+
+    fn pin_culprits(&mut self, culprits: Vec<(FunctionId, Failure)>) {
+        for (id, failure) in culprits {
+            self.program.functions[id.0 as usize].pinned = Some(Pin::Skipped);
+            self.summary.culprits.push(Culprit::new(&self.program, id, failure));
+        }
+    }
+}
+
+/// Runs `work` with the functions `held` pinned for the while.
+fn holding<T>(program: &mut Program, held: &[FunctionId], work: impl FnOnce(&Program) -> T) -> T {
+    let mut set_pin = |id: &FunctionId, pin| std::mem::replace(&mut program.functions[id.0 as usize].pinned, pin);
+    let old_pins: Vec<_> = held.iter().map(|id| set_pin(id, Some(Pin::Skipped))).collect();
+    let result = work(program);
+    held.iter().zip(old_pins).for_each(|(id, pin)| program.functions[id.0 as usize].pinned = pin);
+    result
+}
+
+/// Puts a rewrite on the stage that is only for running.
+fn stage_optimized(stage: &Stage, program: &Program, matching: &Matching, settings: &Settings) -> Result<()> {
+    let optimized = optimize(program, matching.clone(), settings)?;
+    stage.write(|file| optimized.output.write(file))
+}
