@@ -1,7 +1,7 @@
 //! The command line: arguments in, a job run, messages out.
 
-mod compare;
 mod bolt;
+mod compare;
 mod console;
 mod inspect;
 mod instrument;

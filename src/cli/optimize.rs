@@ -138,6 +138,10 @@ fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<(
         text::matched(out, summary.profile_share_matched, &summary.matching)?;
     }
     row(out, "file size", format!("{} -> {}", Bytes(summary.file_size_before), Bytes(summary.file_size_after)))?;
+    if let [first, others @ ..] = &summary.debug_files[..] {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", count(others.len())) };
+        row(out, "debug information", format!("{first}{others}"))?;
+    }
     let Some(tuning) = &summary.tuning else { return Ok(()) };
     let outcome = match &tuning.winner {
         Some(winner) => format!("{winner} is {} faster than the defaults", percent(tuning.speedup - 1.0)),

@@ -1,7 +1,7 @@
 //! Writing a file so that a failure loses nothing: the old one stays until the new one is whole and checked.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
-use std::io::{self, Seek};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -30,10 +30,11 @@ pub struct Delivery {
 
 /// A temporary file that becomes the output on [`Draft::commit`], and is otherwise removed.
 pub struct Draft<'m> {
-    file: File,
     temporary: Temporary<'m>,
     target: PathBuf,
     replace: Replace,
+    /// That of the old file or of any new one, unless another is set.
+    mode: u32,
 }
 
 impl<'m> Draft<'m> {
@@ -53,19 +54,13 @@ impl<'m> Draft<'m> {
             let folder = target.parent().context("it names no file")?.to_owned();
             (target, folder, if old.is_some() { replace } else { Replace::Name })
         };
-        let mut file = None;
-        let temporary = monitor.temporary(|| {
-            // Opened here, since tempfile would add its random name to the error.
-            let open = |path: &Path| OpenOptions::new().read(true).write(true).create_new(true).open(path);
-            let (opened, path) = tempfile::Builder::new().prefix(".relayout-").make_in(folder, open)?.keep()?;
-            file = Some(opened);
-            Ok(path)
-        })?;
-        let file = file.expect("the file was opened");
-        if let Some(old) = old.filter(Metadata::is_file) {
-            file.set_permissions(Permissions::from_mode(old.mode() & 0o777))?;
-        }
-        Ok(Self { file, temporary, target, replace })
+        // Opened here, since tempfile would add its random name to the error.
+        let create = || tempfile::Builder::new().prefix(".relayout-").make_in(folder, |path| File::create_new(path));
+        let temporary = monitor.temporary(|| Ok(create()?.keep()?.1))?;
+        let mode = old.filter(Metadata::is_file).map_or_else(|| temporary.path.metadata(), Ok)?.mode() & 0o777;
+        // The final mode may keep others out.
+        fs::set_permissions(&temporary.path, Permissions::from_mode(0o600))?;
+        Ok(Self { temporary, target, replace, mode })
     }
 
     /// Where the content is until the commit.
@@ -74,40 +69,58 @@ impl<'m> Draft<'m> {
     }
 
     /// Replaces the draft's content with what `write` writes.
-    pub fn write(&mut self, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-        let file = &mut self.file;
+    pub fn write<T>(&mut self, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
         let start_over = || {
             // ext4 flushes a file on closing if it was ever cut to nothing, even an empty one.
-            if file.stream_position()? > 0 {
-                file.set_len(0)?;
-                file.rewind()?;
-            }
-            write(file)
+            let has_content = self.path().metadata()?.len() > 0;
+            write(&mut OpenOptions::new().read(true).write(true).truncate(has_content).open(self.path())?)
         };
         start_over().with_context(|| cannot_write(&self.target))
     }
 
     /// Takes the mode of `model`. A set-id bit stays only if it would grant the same rights.
-    pub(super) fn copy_mode(&self, model: &Metadata, added: u32) -> Result<()> {
-        let set = || {
-            let own = self.file.metadata()?;
-            let lost_user = if own.uid() == model.uid() { 0 } else { libc::S_ISUID };
-            let lost_group = if own.gid() == model.gid() { 0 } else { libc::S_ISGID };
-            self.file.set_permissions(Permissions::from_mode((model.mode() | added) & !(lost_user | lost_group)))
-        };
-        set().with_context(|| cannot_write(&self.target))
+    pub(super) fn copy_mode(&mut self, model: &Metadata, added: u32) -> Result<()> {
+        let owner = if self.replace == Replace::Name { self.path() } else { &self.target };
+        let own = owner.metadata().with_context(|| cannot_write(&self.target))?;
+        let lost_user = if own.uid() == model.uid() { 0 } else { libc::S_ISUID };
+        let lost_group = if own.gid() == model.gid() { 0 } else { libc::S_ISGID };
+        self.mode = (model.mode() | added) & !(lost_user | lost_group);
+        Ok(())
     }
 
     pub fn commit(self) -> Result<()> {
-        let Self { mut file, temporary, target, replace } = self;
-        let done = match replace {
-            Replace::Name => {
-                drop(file);
-                temporary.monitor.uninterrupted(|| fs::rename(&temporary.path, &target))
-            }
-            Replace::Content => overwrite(&target, &mut file, temporary.monitor),
+        let done = match self.replace {
+            Replace::Name => self.temporary.monitor.uninterrupted(|| {
+                self.set_mode(self.path())?;
+                fs::rename(self.path(), &self.target)
+            }),
+            Replace::Content => self.overwrite(),
         };
-        done.with_context(|| cannot_write(&target))
+        done.with_context(|| cannot_write(&self.target))
+    }
+
+    fn set_mode(&self, path: &Path) -> io::Result<()> {
+        fs::set_permissions(path, Permissions::from_mode(self.mode))
+    }
+
+    fn overwrite(&self) -> io::Result<()> {
+        let (mut source, mut file) = (File::open(self.path())?, OpenOptions::new().write(true).open(&self.target)?);
+        if !file.metadata()?.is_file() {
+            return io::copy(&mut source, &mut file).map(drop);
+        }
+        let size = source.metadata()?.len();
+        self.temporary.monitor.uninterrupted(|| {
+            // Claiming the room first lets a full disk fail while the old content is intact.
+            // SAFETY: the descriptor is open.
+            let claimed = unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, size as i64) };
+            let error = io::Error::last_os_error();
+            if claimed != 0 && matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
+                return Err(error);
+            }
+            io::copy(&mut source, &mut file)?;
+            file.set_len(size)?;
+            self.set_mode(&self.target)
+        })
     }
 }
 
@@ -133,25 +146,4 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
         path.push(link);
     }
     anyhow::bail!("its symbolic links form a loop")
-}
-
-fn overwrite(target: &Path, source: &mut File, monitor: &Monitor) -> io::Result<()> {
-    let mut file = OpenOptions::new().write(true).open(target)?;
-    source.rewind()?;
-    if !file.metadata()?.is_file() {
-        return io::copy(source, &mut file).map(drop);
-    }
-    let new = source.metadata()?;
-    monitor.uninterrupted(|| {
-        // Claiming the room first lets a full disk fail while the old content is intact.
-        // SAFETY: the descriptor is open.
-        let claimed = unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, new.len() as i64) };
-        let error = io::Error::last_os_error();
-        if claimed != 0 && matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
-            return Err(error);
-        }
-        io::copy(source, &mut file)?;
-        file.set_len(new.len())?;
-        file.set_permissions(new.permissions())
-    })
 }

@@ -5,6 +5,8 @@ mod summary;
 mod training;
 mod tune;
 
+use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use super::draft::ensure_apart;
 use super::trial::{Failure, Trial};
 use super::{CommandTemplate, Delivery, Draft, Monitor, Replace, Skip, Stage};
 use crate::elf::Section;
+use crate::emit::debug::{self, Companion};
 use crate::matching::Matching;
 use crate::optimize::{Settings, Summary, optimize};
 use crate::profile::{self, Format, Input, Profile};
@@ -119,6 +122,8 @@ struct Work<'w, 'a> {
     settings: Settings,
     draft: Draft<'w>,
     saved_profile: Option<Draft<'w>>,
+    /// What belongs beside the draft.
+    debug: debug::Written,
     summary: OptimizeSummary,
 }
 
@@ -137,6 +142,7 @@ impl<'w, 'a> Work<'w, 'a> {
             settings: job.settings.clone(),
             draft: Draft::create(&job.output, job.delivery.replace, monitor)?,
             saved_profile: saved_profile.transpose()?,
+            debug: debug::Written::default(),
             summary: OptimizeSummary { file_size_before: binary.metadata.len(), ..OptimizeSummary::default() },
         })
     }
@@ -189,7 +195,11 @@ impl<'w, 'a> Work<'w, 'a> {
         if layout.moved.is_empty() && self.summary.culprits.is_empty() && !self.can_move_anything() {
             self.summary.add_immobility(&self.program);
         }
-        let Self { job, binary, monitor, program, draft, saved_profile, mut summary, .. } = self;
+        self.deliver()
+    }
+
+    fn deliver(self) -> Result<OptimizeSummary> {
+        let Self { job, binary, monitor, program, mut draft, saved_profile, debug, mut summary, .. } = self;
         // The verifier reads both files afresh, and should not add to the memory that the rewrite took.
         drop(program);
         binary.file.release();
@@ -202,7 +212,13 @@ impl<'w, 'a> Work<'w, 'a> {
         }
         summary.file_size_after = written.metadata.len();
         draft.copy_mode(&binary.metadata, job.delivery.added_mode)?;
-        saved_profile.map(Draft::commit).transpose()?;
+        summary.warnings.extend(debug.warnings);
+        // Nothing belongs beside a device such as /dev/null.
+        let companions = debug.companions.iter().filter(|_| job.output.is_file() || !job.output.exists());
+        let drafts = companions.map(|companion| draft_companion(companion, monitor)).collect::<Result<Vec<_>>>()?;
+        summary.debug_files =
+            debug.companions[..drafts.len()].iter().map(|file| file.path.display().to_string()).collect();
+        drafts.into_iter().chain(saved_profile).try_for_each(Draft::commit)?;
         draft.commit()?;
         Ok(summary)
     }
@@ -214,7 +230,8 @@ impl<'w, 'a> Work<'w, 'a> {
         if let Some(name) = self.job.marker {
             optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
-        self.draft.write(|file| optimized.output.write(file))?;
+        let Optimize { binary, output, .. } = self.job;
+        self.debug = self.draft.write(|file| debug::write(&self.program, optimized.output, binary, output, file))?;
         Ok(optimized.summary)
     }
 
@@ -224,6 +241,14 @@ impl<'w, 'a> Work<'w, 'a> {
             self.summary.culprits.push(Culprit::new(&self.program, id, failure));
         }
     }
+}
+
+fn draft_companion<'m>(Companion { path, bytes }: &Companion, monitor: &'m Monitor) -> Result<Draft<'m>> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let mut draft = Draft::create(path, Replace::Name, monitor)?;
+    draft.write(|file| Ok(file.write_all(bytes)?))?;
+    Ok(draft)
 }
 
 /// Runs `work` with the functions `held` pinned for the while.

@@ -29,6 +29,8 @@ pub struct OptimizeSummary {
     pub hot_bytes: u64,
     pub file_size_before: u64,
     pub file_size_after: u64,
+    /// The files with debug information that were written beside the output.
+    pub debug_files: Vec<String>,
     /// The functions that ran and were left alone, hottest first.
     pub pinned: Vec<PinnedFunction>,
     pub pinned_by_reason: BTreeMap<String, usize>,
