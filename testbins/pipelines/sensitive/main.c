@@ -42,7 +42,7 @@ int main(int argc, char **argv) {
         if (round % 10 == 0) right_half();
         if (round % 10 == 0 && moved_together && !strcmp(victims, "pair")) sum = react(sum);
     }
-    u64 (*volatile pointer)(u64) = innocent3;
+    u64 (*volatile pointer)(u64) = innocent11;
     if (!strcmp(victims, "address") && (char *)pointer > etext) sum = react(sum);
     printf("%016lx\n", pointer(sum));
 }
