@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.21)
+project(app C)
+include(CheckCSourceRuns)
+check_c_source_runs("int main(void) { return 0; }" PROBE_RUNS)
+add_library(work SHARED libwork.c)
+add_executable(prog main.c)
+target_include_directories(prog PRIVATE ../../include)
+target_link_libraries(prog work)
