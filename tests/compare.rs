@@ -50,8 +50,10 @@ KEEP long work(long rounds) {
     return sum % 1000;
 }
 KEEP long idle(long x) { return x % 12345 + sink; }
-int main(void) {
-    printf("%ld\n", work(1500));
+int main(int count, char **arguments) {
+    long sum = 0;
+    for (int left = count > 1 ? 1 : 500; left > 0; left--) sum += work(250);
+    printf("%ld\n", sum);
 }
 "#;
 
@@ -95,7 +97,10 @@ fn tally(report: &Value, statuses: &[&str]) -> Vec<u64> {
     statuses.iter().map(|&status| report["functions"][status].as_u64().unwrap()).collect()
 }
 
-/// Steps through a run of a position-dependent program. Returns how many jumps were taken in its own code, and how
+/// How many times more work a plain run of [`SOURCE`] does than one with an argument.
+const REPEATS: f64 = 500.0;
+
+/// Steps through a short run of a position-dependent program. Returns how many jumps were taken in its own code, and how
 /// many pages of that ran, stubs and start-up code aside.
 fn trace(program: &Path) -> (f64, f64) {
     let bytes = fs::read(program).unwrap();
@@ -103,12 +108,13 @@ fn trace(program: &Path) -> (f64, f64) {
     let is_text = |name: usize| elf.shdr_strtab.get_at(name).unwrap().contains(".text");
     let text: Vec<_> =
         elf.section_headers.iter().filter(|own| is_text(own.sh_name)).map(|own| own.vm_range()).collect();
-    let mut command = command![program];
+    let mut command = command![program, "once"];
     // SAFETY: only a system call between fork and exec.
     unsafe { command.pre_exec(|| Ok(_ = libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0))) };
     #[expect(clippy::zombie_processes, reason = "the loop below waits for it")]
     let child = command.stdout(Stdio::null()).spawn().unwrap().id() as libc::pid_t;
-    let (mut taken, mut pages, mut falls_to, mut memory) = (0, BTreeSet::new(), None, None);
+    let memory = run_to(child, elf.entry);
+    let (mut taken, mut pages, mut falls_to) = (0, BTreeSet::new(), None);
     // SAFETY: the pointers are to live values, and all zeros are valid registers.
     while let Some(at) = unsafe {
         let (mut status, mut registers) = (0, std::mem::zeroed::<libc::user_regs_struct>());
@@ -121,7 +127,6 @@ fn trace(program: &Path) -> (f64, f64) {
         taken += u32::from(falls_to.take().is_some_and(|next| next != at));
         if text.iter().any(|section| section.contains(&(at as usize))) {
             let mut code = [0; 4];
-            let memory = memory.get_or_insert_with(|| fs::File::open(format!("/proc/{child}/mem")).unwrap());
             memory.read_at(&mut code, at).unwrap();
             pages.insert(at / 4096);
             falls_to = match code[code.iter().take_while(|byte| matches!(byte, 0x3e | 0x40..=0x4f)).count()..] {
@@ -138,6 +143,26 @@ fn trace(program: &Path) -> (f64, f64) {
     (taken.into(), pages.len() as f64)
 }
 
+/// Lets the dynamic loader run at full speed, and takes the first step from `entry`. Returns the child's memory.
+fn run_to(child: libc::pid_t, entry: u64) -> fs::File {
+    // SAFETY: the pointers are null or to live values, and all zeros are valid registers.
+    unsafe {
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+        let memory = fs::File::options().read(true).write(true).open(format!("/proc/{child}/mem")).unwrap();
+        let (mut first, mut registers) = ([0], std::mem::zeroed::<libc::user_regs_struct>());
+        memory.read_at(&mut first, entry).unwrap();
+        memory.write_at(&[0xcc], entry).unwrap();
+        libc::ptrace(libc::PTRACE_CONT, child, 0, 0);
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+        memory.write_at(&first, entry).unwrap();
+        libc::ptrace(libc::PTRACE_GETREGS, child, 0, &raw mut registers);
+        registers.rip = entry;
+        libc::ptrace(libc::PTRACE_SETREGS, child, 0, &raw const registers);
+        libc::ptrace(libc::PTRACE_SINGLESTEP, child, 0, 0);
+        memory
+    }
+}
+
 #[test]
 fn predictions_agree_with_a_trace_of_each_build() {
     let dir = Scratch::new();
@@ -145,7 +170,10 @@ fn predictions_agree_with_a_trace_of_each_build() {
     let check = |side: &Value, program: &Path| {
         let (taken, pages) = trace(program);
         let predicted = |field: &str| side[field].as_f64().unwrap();
-        assert!((predicted("taken_branches") / taken - 1.0).abs() < 0.03, "{taken} in {program:?}, but {side}");
+        assert!(
+            (predicted("taken_branches") / REPEATS / taken - 1.0).abs() < 0.03,
+            "{taken} in {program:?}, but {side}"
+        );
         // The start-up code has no counts, and stays on an old page.
         assert!((pages - 2.0..=pages).contains(&predicted("hot_pages")), "{pages} in {program:?}, but {side}");
         assert_eq!(side["file_size"], program.metadata().unwrap().len());
@@ -334,7 +362,9 @@ fn damaged_files_never_panic() {
     let [before, profile, after] = optimized(&dir, SOURCE, &["-Wl,--build-id=none"]);
     let (bytes, damaged) = (fs::read(&after).unwrap(), dir.join("damaged"));
     let elf = goblin::elf::Elf::parse(&bytes).unwrap();
-    let matters = |name| [".text", NEW_CODE, ".relayout.map", ".eh_frame", ".symtab", ".rodata"].contains(&name);
+    let matters = |name| {
+        [".text", NEW_CODE, relayout::elf::address_map::SECTION, ".eh_frame", ".symtab", ".rodata"].contains(&name)
+    };
     let sections = elf.section_headers.iter().filter(|own| matters(elf.shdr_strtab.get_at(own.sh_name).unwrap()));
     let (places, mut random) =
         (sections.filter_map(|own| own.file_range()).collect::<Vec<_>>(), fastrand::Rng::with_seed(3));

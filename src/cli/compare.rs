@@ -47,8 +47,8 @@ pub struct Arguments {
     /// Fail unless the whole confidence interval reaches this, such as 1.02, and the builds behave alike
     #[arg(long, value_name = "RATIO", requires = "command", value_parser = positive)]
     min_speedup: Option<f64>,
-    /// Stop timing after this long, even if the interval is still wide
-    #[arg(long, value_name = "SECONDS", requires = "command", value_parser = duration, default_value = "60")]
+    /// The longest to go on timing; all but doubtful results take at most a third of it
+    #[arg(long, value_name = "SECONDS", requires = "command", value_parser = duration, default_value = "180")]
     budget: Duration,
     /// Judge by elapsed time on all cores: for commands that wait, or whose work a server does
     #[arg(long, requires = "command")]

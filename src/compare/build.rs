@@ -183,6 +183,11 @@ impl<'a> Build<'a> {
         table.is_some_and(|table| self.program.elf.symbols(table).any(|symbol| symbol.kind() == abi::STT_FILE))
     }
 
+    /// Whether the function would still show if the file were stripped.
+    pub fn survives_stripping(&self, body: &Body) -> bool {
+        self.program.region_at(body.entry()).is_some_and(|region| self.program.fde(region).is_some())
+    }
+
     /// Whether the old code is read from a file in which jumps to new code have overwritten some of it.
     pub fn is_overwritten(&self, body: &Body) -> bool {
         !body.parts.is_empty() && !self.has_original()

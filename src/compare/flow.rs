@@ -8,8 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::code::Code;
 use crate::arch::{Flow, Inst};
-use crate::matching::{Annotated, Matching};
-use crate::program::{Block, BlockId, Exit, OUTSIDE, Program};
+use crate::matching::{Annotated, CallCount, Matching};
+use crate::profile::EdgeProfile;
+use crate::program::{Arrivals, Block, BlockId, Exit, OUTSIDE, Program};
 
 /// Flow that has not settled after this many passes circles in an inlined loop, and stays with the callee.
 const MAX_PASSES: usize = 50;
@@ -71,6 +72,16 @@ fn branch_shares(function: &Annotated, id: BlockId) -> [f64; 2] {
     ways.map(|way| way as f64 / count.max(1) as f64)
 }
 
+fn calls_at(function: &Annotated, id: BlockId, site: u64) -> impl Iterator<Item = &CallCount> {
+    let later = &function.calls[function.calls.partition_point(|call| (call.block, call.site) < (id, site))..];
+    later.iter().take_while(move |call| call.site == site)
+}
+
+fn edges_from(function: &Annotated, id: BlockId) -> impl Iterator<Item = &EdgeProfile> {
+    let later = &function.edges[function.edges.partition_point(|edge| edge.from < id)..];
+    later.iter().take_while(move |edge| edge.from == id)
+}
+
 fn is_call(inst: &Inst) -> bool {
     matches!(inst.flow, Flow::Call | Flow::IndirectCall)
 }
@@ -106,6 +117,10 @@ pub struct Graph<'p> {
     nodes: Vec<Node>,
     /// For each old block, whether any of it is in the new code.
     is_present: Vec<bool>,
+    /// Each indirect call or jump: its node, its block and its old address.
+    indirect: Vec<(usize, Key, u64)>,
+    /// The old addresses of the indirect transfers whose usual target is now reached directly; sorted.
+    guarded: Vec<u64>,
 }
 
 impl<'p> Graph<'p> {
@@ -113,7 +128,8 @@ impl<'p> Graph<'p> {
     pub fn new(profiled: Profiled<'p>, index: usize, code: &Code, origins: &[Origin]) -> Self {
         let function = &profiled.matching.functions[index];
         let is_present = vec![false; function.blocks.len()];
-        let mut graph = Self { function, index, nodes: Vec::new(), is_present };
+        let mut graph =
+            Self { function, index, nodes: Vec::new(), is_present, indirect: Vec::new(), guarded: Vec::new() };
         graph.cut(profiled, code, origins);
         let node_at = |nodes: &[Node], address| nodes.binary_search_by_key(&address, |node| node.stretch.address).ok();
         for at in 0..graph.nodes.len() {
@@ -154,6 +170,9 @@ impl<'p> Graph<'p> {
             if let Some((_, id)) = block.filter(|key| key.0 == self.index) {
                 self.is_present[id as usize] = true;
             }
+            if let (Flow::IndirectCall | Flow::IndirectJump, Some(key), Some(old)) = (inst.flow, block, old) {
+                self.indirect.push((self.nodes.len() - 1, key, old));
+            }
             let Some(node) = self.nodes.last_mut() else { continue };
             node.last = *inst;
             node.stretch.len += u32::from(inst.len);
@@ -174,6 +193,7 @@ impl<'p> Graph<'p> {
         for node in &mut self.nodes {
             node.is_head &= guarded.binary_search(&node.stretch.origin).is_err();
         }
+        self.guarded = guarded;
     }
 
     /// Finds all counts. `inlined` says how often a block ran inside other functions.
@@ -229,6 +249,30 @@ impl<'p> Graph<'p> {
         heads.filter_map(|node| Some((node.block.filter(|key| key.0 != self.index)?, node.stretch.count)))
     }
 
+    /// The old addresses that pointers still lead to, and how often: those of callees, and of labels whose value is
+    /// held somewhere.
+    pub fn pointed_to(&self, profiled: Profiled) -> Vec<(u64, f64)> {
+        let mut found = Vec::new();
+        for sites in self.indirect.chunk_by(|first, second| first.2 == second.2) {
+            let (_, (index, id), site) = sites[0];
+            let function = &profiled.matching.functions[index];
+            let calls =
+                calls_at(function, id, site).map(|call| (profiled.program.function(call.callee).address, call.count));
+            let is_jump = function.cfg.terminator(id).is_some_and(|last| last.address == site);
+            let edges =
+                edges_from(function, id).filter(|_| is_jump).map(|edge| (function.cfg.block(edge.to), edge.count));
+            let labels = edges.filter(|edge| edge.0.arrivals.has(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
+            let mut targets: Vec<_> = calls.chain(labels).collect();
+            targets.sort_by_key(|target| target.1);
+            let promoted =
+                self.guarded.binary_search(&site).ok().and_then(|_| targets.pop()).map_or(0, |usual| usual.1);
+            let runs: f64 = sites.iter().map(|site| self.nodes[site.0].stretch.count).sum();
+            let scale = runs / function.blocks[id as usize].saturating_sub(promoted).max(1) as f64;
+            found.extend(targets.into_iter().map(|(address, count)| (address, count as f64 * scale.min(1.0))));
+        }
+        found
+    }
+
     /// The blocks that ran but are not in the new code. One of nothing but jumps and calls may have dissolved.
     pub fn absent(&self) -> impl Iterator<Item = Stretch> {
         let cfg = &self.function.cfg;
@@ -262,10 +306,8 @@ fn new_shares(function: &Annotated, id: BlockId, branch: &Inst, old: u64, guarde
     }
     // A guard compares the target of an indirect transfer with the usual one, and its likelier side runs on.
     guarded.push(old);
-    let calls = &function.calls[function.calls.partition_point(|call| (call.block, call.site) < (id, old))..];
-    let calls = calls.iter().take_while(|call| call.site == old).map(|call| call.count);
-    let edges = &function.edges[function.edges.partition_point(|edge| edge.from < id)..];
-    let usual = calls.max().or_else(|| edges.iter().take_while(|edge| edge.from == id).map(|edge| edge.count).max());
+    let usual = calls_at(function, id, old).map(|call| call.count).max();
+    let usual = usual.or_else(|| edges_from(function, id).map(|edge| edge.count).max());
     let hits = (usual.unwrap_or(0) as f64 / function.blocks[id as usize].max(1) as f64).min(1.0);
     [hits.min(1.0 - hits), hits.max(1.0 - hits)]
 }

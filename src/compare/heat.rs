@@ -4,16 +4,21 @@
 //! the most exact way that is open to each function: our address map, then a walk beside the same code in another
 //! order, and for edited functions the matching of a stale profile.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::build::Build;
-use super::code::Code;
+use super::code::{Code, holes};
 use super::flow::{self, Graph, Key, Origin, Profiled, Stretch};
 use super::likeness::{self, Likeness};
 use super::pairing::Pairing;
+use crate::elf::Elf;
 use crate::elf::address_map::{Span, SpanKind};
 use crate::matching::{Annotated, PinnedHot};
+use crate::program::{AddressHolder, Program};
 
 /// By body; `None` for one that ran but whose counts could not be carried over.
 pub struct Heat(pub Vec<Option<Vec<Stretch>>>);
@@ -30,7 +35,7 @@ fn in_place(function: &Annotated) -> impl Iterator<Item = Stretch> {
 }
 
 /// All of a function without counts inside it is taken to have run.
-fn whole(pinned: &PinnedHot, code: &std::ops::Range<u64>) -> Stretch {
+fn whole(pinned: &PinnedHot, code: &Range<u64>) -> Stretch {
     let instructions = (pinned.instructions / pinned.entries.max(1)).try_into().unwrap_or(u32::MAX);
     let len = (code.end - code.start) as u32;
     Stretch { address: code.start, count: pinned.entries as f64, len, instructions, ..Stretch::default() }
@@ -96,6 +101,7 @@ impl Heat {
             arrived += stretches.as_ref().map_or(0.0, |_| functions[index].executed_instructions() as f64);
             heat.0[body] = stretches;
         }
+        heat.add_detours(build, profiled, graphs.iter().filter_map(|entry| entry.2.as_ref()));
         for pinned in &profiled.matching.pinned {
             let Some([from, to]) = pair(pinned.function) else { continue };
             let is_same = likeness::judge([source, build], [&source.bodies[from], &build.bodies[to]]) == Likeness::Same;
@@ -103,6 +109,27 @@ impl Heat {
         }
         let total: f64 = functions.iter().map(|function| function.executed_instructions() as f64).sum();
         (heat, 1.0 - arrived / total.max(1.0))
+    }
+
+    /// An address that we could not move leads to the old code, and from there a jump leads to the new.
+    fn add_detours<'g>(&mut self, build: &Build, profiled: Profiled, graphs: impl Iterator<Item = &'g Graph<'g>>) {
+        let mut arrivals: BTreeMap<u64, f64> = BTreeMap::new();
+        for (address, count) in
+            graphs.filter(|_| !build.map.parts.is_empty()).flat_map(|graph| graph.pointed_to(profiled))
+        {
+            *arrivals.entry(address).or_default() += count;
+        }
+        for (address, count) in arrivals.into_iter().filter(|arrival| arrival.1 >= 0.5) {
+            let marker = build.program.isa.landing_marker(build.elf.bytes_from(address).unwrap_or_default()) as u64;
+            let jump = holes(build, &(address..address + marker + 1)).first();
+            let Some((jump, body)) = jump.zip(build.body_at(address)) else { continue };
+            if let Some(stretches) = self.0[body].as_mut().filter(|_| !has_moved(profiled.program, build.elf, address))
+            {
+                let len = (jump.end - address).min(marker + build.program.isa.abi().jump_size as u64) as u32;
+                let instructions = 1 + u32::from(marker > 0);
+                stretches.push(Stretch { address, count, taken: count, len, instructions, ..Stretch::default() });
+            }
+        }
     }
 
     /// Takes from `other` the functions that have no counts here.
@@ -121,6 +148,20 @@ impl Heat {
     pub fn executed_instructions(&self) -> f64 {
         executed(self.0.iter().flatten().flatten().copied())
     }
+}
+
+/// Whether `output` has changed what holds the address of the function at `entry`.
+fn has_moved(original: &Program, output: &Elf, entry: u64) -> bool {
+    let differs = |place: Range<u64>| original.elf.bytes(place.clone()) != output.bytes(place);
+    let holders = original.function_at(entry).and_then(|function| original.address_holders(function));
+    holders.into_iter().flatten().next().is_some_and(|holder| match holder {
+        AddressHolder::Instruction(inst, _) => differs(inst.address..inst.end()),
+        AddressHolder::Relocation(index) => {
+            let place = original.relocations[index as usize].addend_place;
+            differs(place..place + 8)
+        }
+        _ => true,
+    })
 }
 
 fn graph<'p>(profiled: Profiled<'p>, index: usize, builds: [&Build; 2], bodies: [usize; 2]) -> Option<Graph<'p>> {

@@ -223,10 +223,13 @@ impl<'a> Comparison<'a> {
             let size = code.iter().map(|code| code.end - code.start).sum();
             Figures { address: code[0].start, size, counts: counts[side].as_ref().map(|counts| counts[index]) }
         };
+        let has_symbols = self.builds.map(Build::has_symbols);
         let row = |(indices, status): ([Option<usize>; 2], Status)| {
             let mut bodies = (0..2).filter_map(|side| Some(&self.builds[side].bodies[indices[side]?]));
             let body = bodies.clone().find(|body| !body.name.is_empty()).or(bodies.next())?;
-            if body.may_be_dead && indices.contains(&None) {
+            let lone = indices.iter().position(Option::is_none).map(|absent| 1 - absent);
+            let is_unseen = |side: usize| !has_symbols[1 - side] && !self.builds[side].survives_stripping(body);
+            if lone.is_some_and(|side| body.may_be_dead || is_unseen(side)) {
                 return None;
             }
             let name = if body.name.is_empty() { format!("{:#x}", body.entry()) } else { body.name.into() };

@@ -8,7 +8,8 @@
 //!   changes its speed a little for as long as it stays there. So both files are dropped from the cache and run once
 //!   untimed, and that is repeated every few pairs, which turns a lasting bias into noise that the interval shows.
 //! - Stopping at the first significant result finds differences that are not there. So a race ends early only when
-//!   the interval is narrow, by itself or beside its distance from the values that matter.
+//!   the interval is narrow, by itself or beside its distance from the values that matter. From a third of its budget
+//!   on it asks for less, which leaves the rest for a gain that noise still hides.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -65,7 +66,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { budget: Duration::from_secs(60), clock: Clock::Cpu, threshold: None }
+        Self { budget: Duration::from_secs(180), clock: Clock::Cpu, threshold: None }
     }
 }
 
@@ -143,7 +144,8 @@ pub fn race(runners: [Runner; 2], settings: &Settings, mut progress: impl FnMut(
             let interval = statistics::interval(&samples);
             let timing = race.result(&samples, interval);
             let is_spent = start.elapsed() >= settings.budget || samples.len() == MAX_SAMPLES;
-            if is_spent || timing.behaves_differently() || is_settled(interval, settings.threshold) {
+            let is_late = start.elapsed() >= settings.budget / 3;
+            if is_spent || timing.behaves_differently() || is_settled(interval, settings.threshold, is_late) {
                 return Ok(timing);
             }
         }
@@ -151,11 +153,12 @@ pub fn race(runners: [Runner; 2], settings: &Settings, mut progress: impl FnMut(
 }
 
 /// `interval` is of the speed-up's logarithm.
-fn is_settled(interval: Interval, threshold: Option<f64>) -> bool {
+fn is_settled(interval: Interval, threshold: Option<f64>, is_late: bool) -> bool {
     let width = interval.high - interval.low;
     let distance = |speedup: f64| (interval.low - speedup.ln()).max(speedup.ln() - interval.high);
-    let is_clear_of = |speedup| distance(speedup) > width;
-    (width <= NARROW || is_clear_of(1.0)) && threshold.is_none_or(|threshold| distance(threshold) > width / 4.0)
+    let is_clear_of = |speedup| distance(speedup) > width / 4.0;
+    let is_enough = is_late && (is_clear_of(1.0) || interval.middle.abs() <= NARROW);
+    (width <= NARROW || distance(1.0) > width || is_enough) && threshold.is_none_or(is_clear_of)
 }
 
 #[derive(Clone, Copy, Default)]
@@ -331,11 +334,14 @@ mod tests {
 
     #[test]
     fn a_race_ends_early_only_when_more_runs_would_change_nothing() {
-        let settled = |low: f64, high: f64, threshold| {
-            is_settled(Interval { low: low.ln(), middle: low.midpoint(high).ln(), high: high.ln() }, threshold)
-        };
+        let interval =
+            |low: f64, high: f64| Interval { low: low.ln(), middle: low.midpoint(high).ln(), high: high.ln() };
+        let settled = |low, high, threshold| is_settled(interval(low, high), threshold, false);
         assert!(settled(0.995, 1.005, None) && settled(1.08, 1.12, None) && settled(0.5, 0.6, None));
-        assert!(!settled(0.97, 1.03, None) && !settled(1.001, 1.05, None));
+        assert!(!settled(0.97, 1.03, None) && !settled(1.04, 1.12, None));
         assert!(!settled(1.08, 1.12, Some(1.1)) && settled(1.08, 1.12, Some(1.02)));
+        let settled_late = |low, high| is_settled(interval(low, high), None, true);
+        assert!(settled_late(0.97, 1.03) && settled_late(1.04, 1.12));
+        assert!(!settled_late(0.99, 1.15) && !settled_late(1.001, 1.05));
     }
 }
