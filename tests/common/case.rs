@@ -8,7 +8,8 @@ use walkdir::WalkDir;
 
 use super::{Run, Toolchain, testbin};
 
-const KEYS: [&str; 9] = ["flags", "libs", "sources", "driver", "skip", "moves", "stays", "refused", "check-by-running"];
+const KEYS: [&str; 10] =
+    ["all-pinned", "flags", "libs", "sources", "driver", "skip", "moves", "stays", "refused", "check-by-running"];
 
 pub struct Case {
     pub name: String,

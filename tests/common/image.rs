@@ -89,16 +89,17 @@ pub fn assert_new_code_runs(binary: &Path, run: impl Fn(&Path) -> Command) {
 /// Requires that the command succeeds without running the old copy of `functions`, apart from jumps to the new one.
 #[track_caller]
 pub fn assert_old_code_is_idle(original: &Path, binary: &Path, functions: &[&str], run: impl Fn(&Path) -> Command) {
-    // A jump that was written may agree with the old bytes in places, and may follow a four-byte branch target mark.
-    const MARGIN: usize = 4;
     let (before, after) = (Image::read(original), Image::read(binary));
+    // A jump that was written may agree with the old bytes in places, and may follow a four-byte branch target mark.
+    // On AArch64 its opcode comes last.
+    let margin = if before.elf().header.e_machine == header::EM_X86_64 { 4 } else { 7 };
     let mut traps = Vec::new();
     for name in functions {
         let copies = before.symbols(name);
         assert!(!copies.is_empty(), "{} has no function {name}", original.display());
         for addresses in copies {
             let (old, new) = (before.offsets(&addresses), after.offsets(&addresses));
-            let near = |bytes: &[u8], at: usize| bytes[at - MARGIN..=at + MARGIN].to_vec();
+            let near = |bytes: &[u8], at: usize| bytes[at - margin..=at + margin].to_vec();
             let untouched = old.zip(new).filter(|&(old, new)| near(&before.bytes, old) == near(&after.bytes, new));
             traps.extend(untouched.map(|(_, new)| new));
         }

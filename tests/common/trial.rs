@@ -71,6 +71,8 @@ impl<'a> Trial<'a> {
     pub fn run(&self) {
         if self.case.has("refused", self.toolchain) {
             self.expect_refusal(&self.case.words("refused", self.toolchain).join(" "));
+        } else if self.case.has("all-pinned", self.toolchain) {
+            self.expect_all_pinned(&self.case.words("all-pinned", self.toolchain).join(" "));
         } else if self.case.has("check-by-running", self.toolchain) {
             self.rewrite_with_command();
         } else {
@@ -112,6 +114,16 @@ impl<'a> Trial<'a> {
         self.optimize_by_running(&original, &output).ok();
         self.check("checked", &self.output("original", FULL));
         self.check_functions("checked");
+    }
+
+    fn expect_all_pinned(&self, reason: &str) {
+        let (original, output) = (self.path("original", "prog"), self.path("pinned", "prog"));
+        let summary = relayout!["optimize", original, "-o", output, "--assume-hot", "--json"].json();
+        assert!(
+            summary["functions_moved"] == 0 && summary["pinned_by_reason"].to_string().contains(reason),
+            "{summary}"
+        );
+        assert_eq!(self.output("pinned", FULL), self.output("original", FULL));
     }
 
     fn expect_refusal(&self, reason: &str) {

@@ -1,6 +1,6 @@
 /* Go keeps tables keyed by program counter for all of its code, in a section of this name. */
 //# sources: programs/collector
-//# refused: Go
+//# all-pinned: Go
 #include "managed.h"
 
 	.section .gopclntab,"a"

@@ -1,7 +1,7 @@
 /* LLVM's stack maps (version 3) give a function's address and the offsets of its calls. */
 //# sources: programs/collector
 //# flags if pie: -Wl,-z,notext
-//# refused: garbage collector
+//# all-pinned: garbage collector
 #include "managed.h"
 
 	.section .llvm_stackmaps,"a"

@@ -53,3 +53,7 @@ endfunction borrower
 	.long .Lzero - .Lkept, .Lone - .Lkept, .Ltwo - .Lkept
 .Lshared:
 	.long .Ldouble - .Lshared, .Ltriple - .Lshared
+
+	.globl kept_results
+kept_results:
+	.quad .Lzero - .Lkept + 1, .Ltwo - .Lkept, .Ltwo - .Lkept, 0
