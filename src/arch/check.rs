@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use crate::elf::Elf;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Does the same wherever it stands, and goes on to the next instruction.
@@ -16,13 +18,17 @@ pub enum Action {
     Address,
     /// Reads or writes at `target`.
     Memory,
+    /// Puts the start of a page, `target`, in a register.
+    Page,
     Call,
     Jump,
     Branch,
     /// Calls what the word at `target` points to.
     CallThrough,
     JumpThrough,
-    /// Does the same wherever it stands, and never reaches the next instruction: a return, a trap, a computed jump.
+    /// Pops the address that a call has pushed, and goes there.
+    Return,
+    /// Does the same wherever it stands, and never reaches the next instruction, like a trap or a computed jump.
     Leave,
     /// Invalid, or tied to its address in another way.
     Unknown,
@@ -63,6 +69,10 @@ impl Sweep {
     #[inline]
     pub fn mark_start(&mut self, address: u64) {
         self.starts[((address - self.base) / 64) as usize] |= 1 << (address % 64);
+    }
+
+    pub fn unmark_start(&mut self, address: u64) {
+        self.starts[((address - self.base) / 64) as usize] &= !(1 << (address % 64));
     }
 
     pub fn is_start(&self, address: u64) -> bool {
@@ -118,6 +128,58 @@ impl Watched {
     }
 }
 
+/// The register or memory that holds the destination of an indirect transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operand(pub u128);
+
+/// An indirect call or jump.
+#[derive(Clone, Copy, Debug)]
+pub struct Indirect {
+    pub end: u64,
+    pub is_call: bool,
+    pub operand: Operand,
+    pub needs_marker: bool,
+}
+
+/// A comparison with a constant and a branch on its result. They change nothing but the flags.
+#[derive(Clone, Copy, Debug)]
+pub struct Guard {
+    pub end: u64,
+    pub operand: Operand,
+    pub expected: u64,
+    pub if_equal: u64,
+    pub otherwise: u64,
+}
+
+/// A start-up routine that the program cannot notice.
+#[derive(Clone, Debug)]
+pub struct Routine {
+    pub end: u64,
+    /// Where it jumps in the end.
+    pub then: u64,
+    /// From each of these addresses on, it has lowered the stack pointer by so many bytes.
+    pub depths: Vec<(u64, u32)>,
+}
+
+/// New instructions that together do what some old ones do, provided that these addresses are equivalent.
+#[derive(Clone, Debug, Default)]
+pub struct Recoding {
+    /// Of the new instructions.
+    pub end: u64,
+    /// Where the original goes on, if the new instructions run on to `end`.
+    pub next: Option<u64>,
+    /// Each place that the original can jump to, and where the new instructions jump in that case.
+    pub destinations: Vec<(u64, u64)>,
+    /// The address that the original puts in a register, and the one that the new instructions put there.
+    pub formed: Option<(u64, u64)>,
+    /// The address that both read.
+    pub read: Option<u64>,
+    /// As in a [`Routine`]; the last is 0.
+    pub depths: Vec<(u64, u32)>,
+}
+
+/// The methods with a body are about code that the optimizer writes only for some instruction sets. Each accepts
+/// nothing by default.
 pub trait Checker: Sync {
     /// The first instruction of `code`. It is at least one byte long, also if it is invalid.
     fn step(&self, code: &[u8], address: u64) -> Step;
@@ -133,4 +195,40 @@ pub trait Checker: Sync {
 
     /// Whose extensions the unwind tables use.
     fn unwind_vendor(&self) -> gimli::Vendor;
+
+    /// Whether indirect transfers may arrive at the start of `code` when the processor checks them.
+    fn has_marker(&self, code: &[u8]) -> bool;
+
+    /// Whether `code` neither uses the stack pointer nor changes a register that a callee has to keep.
+    fn is_frameless(&self, _code: &[u8]) -> bool {
+        false
+    }
+
+    fn indirect(&self, _code: &[u8], _address: u64) -> Option<Indirect> {
+        None
+    }
+
+    fn guard(&self, _code: &[u8], _address: u64) -> Option<Guard> {
+        None
+    }
+
+    fn start_up_routine(&self, _code: &[u8], _address: u64) -> Option<Routine> {
+        None
+    }
+
+    /// How several instructions from `new` on stand for those from `old` on.
+    fn recoding(&self, _before: &Elf, _old: u64, _after: &Elf, _new: u64) -> Option<Recoding> {
+        None
+    }
+
+    /// Instructions that jump far at the price of a register, as one jump. Its operation is for
+    /// [`Checker::admits_veneer`].
+    fn veneer(&self, _code: &[u8], _address: u64) -> Option<Step> {
+        None
+    }
+
+    /// Whether `veneer` may be used to get to the old code at `at`, or to a copy of it.
+    fn admits_veneer(&self, _veneer: &Step, _before: &Elf, _function: Option<Range<u64>>, _at: u64) -> bool {
+        false
+    }
 }

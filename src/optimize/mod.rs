@@ -69,7 +69,7 @@ impl Context<'_> {
 pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Settings) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
     let mut summary = Summary { pinned: matching.pinned, ..Summary::default() };
-    let shortcuts = program.isa.shortcuts().filter(|_| std::env::var_os("RELAYOUT_SHORTCUTS").is_some());
+    let shortcuts = program.isa.shortcuts();
     let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
     let mut context =
         Context { program, settings: settings.clone(), shortcuts, paths: Default::default(), instructions };

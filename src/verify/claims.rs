@@ -1,50 +1,71 @@
 //! The relation between the two files that the proof is about.
 //!
-//! Every instruction of the optimized file has an *origin* in the original: for new code the address map names it,
-//! and old code is its own. The claim is that running from an instruction does what running from its origin does.
-//! It is proven by induction: each instruction does the same as its origin, and its successors again have origins
-//! that match the successors of that origin. So any one check may assume the claim for every address.
+//! Every instruction of the optimized file has an *origin*, a state of the original: for new code the address map
+//! names it, and old code is its own. The claim is that running from an instruction does what running from its origin
+//! does. It is proven by induction: each instruction does the same as its origin, and its successors again have
+//! origins that match the successors of that origin. So any one check may assume the claim for every address.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::findings::{Finding, Flaw};
-use super::image::{Image, Rest};
-use crate::arch::check::{Sweep, Watched};
+use rustc_hash::FxHashMap;
+
+use super::findings::{Finding, Flaw, require};
+use super::frames::Frames;
+use super::guards;
+use super::image::{Image, Rest, State};
+use crate::arch::Abi;
+use crate::arch::check::{Step, Sweep, Watched};
 use crate::elf::address_map::{AddressMap, Span, SpanKind};
 
 /// Bytes of new code for each entry of the index of spans.
 const BUCKET: u64 = 64;
 
 pub struct Claims<'a> {
+    pub abi: &'static Abi,
     pub before: Image<'a>,
     pub after: Image<'a>,
+    pub old_frames: &'a Frames<'a>,
     pub map: &'a AddressMap,
     pub new_code: Range<u64>,
     /// The bytes of each jump in old code, but for the first. They have no origin.
     pub tails: Watched,
-    pub jump_size: u64,
+    /// The origins that take the place of the map's, by the address of their span.
+    stronger: FxHashMap<u64, State>,
     /// For each bucket, the first span that ends after its start.
     first_spans: Vec<u32>,
-    /// A bit for each byte of new code at which an instruction starts, and for each that was taken for such a start.
+    /// A bit for each byte of new code at which control may arrive, and for each at which it does.
     starts: Vec<AtomicU64>,
-    assumed_starts: Vec<AtomicU64>,
+    arrivals: Vec<AtomicU64>,
 }
 
 impl<'a> Claims<'a> {
     /// The parts of `map` lie within `new_code`.
-    pub fn new(before: Image<'a>, after: Image<'a>, map: &'a AddressMap, new_code: Range<u64>, jump_size: u64) -> Self {
+    pub fn new(
+        abi: &'static Abi,
+        [before, after]: [Image<'a>; 2],
+        old_frames: &'a Frames<'a>,
+        map: &'a AddressMap,
+        new_code: Range<u64>,
+    ) -> Self {
         let mut first_spans = Vec::new();
         for (span, index) in map.spans.iter().zip(0..) {
             first_spans.resize((span.new + u64::from(span.len) - new_code.start).div_ceil(BUCKET) as usize, index);
         }
         let bits = || (new_code.start / 64..new_code.end.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
-        let tails = Watched::new(map.overwritten.iter().map(|jump| jump.start + 1..jump.start + jump_size).collect());
-        Self { before, after, map, tails, jump_size, first_spans, starts: bits(), assumed_starts: bits(), new_code }
+        let (starts, arrivals) = (bits(), bits());
+        let tail = |jump: &Range<u64>| {
+            let veneer = after.veneer(jump.start).filter(|veneer| veneer.end <= jump.end);
+            jump.start + 1..veneer.map_or(jump.start + abi.jump_size as u64, |veneer| veneer.end)
+        };
+        let (tails, stronger) = (Watched::new(map.overwritten.iter().map(tail).collect()), FxHashMap::default());
+        let claims =
+            Self { abi, before, after, old_frames, map, new_code, tails, stronger, first_spans, starts, arrivals };
+        Self { stronger: guards::strengthen(&claims), ..claims }
     }
 
-    fn span_at(&self, address: u64) -> Option<&Span> {
-        let first = *self.first_spans.get(((address - self.new_code.start) / BUCKET) as usize)?;
+    pub fn span_at(&self, address: u64) -> Option<&'a Span> {
+        let first = *self.first_spans.get((address.checked_sub(self.new_code.start)? / BUCKET) as usize)?;
         let span = self.map.spans[first as usize..].iter().find(|span| address < span.new + u64::from(span.len))?;
         (span.new <= address).then_some(span)
     }
@@ -53,39 +74,60 @@ impl<'a> Claims<'a> {
         (address / 64 - self.new_code.start / 64) as usize
     }
 
-    /// Whether new code really has an instruction at `address` is settled by [`Claims::false_starts`].
-    pub fn origin(&self, address: u64) -> Option<u64> {
-        if !self.new_code.contains(&address) {
-            return (!self.tails.contains(address)).then_some(address);
+    #[inline]
+    pub fn origin_in(&self, span: &Span, address: u64) -> State {
+        match span.kind {
+            SpanKind::Copy => State { at: span.old + (address - span.new), call: span.call },
+            _ => self.stronger.get(&span.new).copied().unwrap_or(State { at: span.old, call: span.call }),
         }
-        let span = self.span_at(address)?;
-        if address != span.new {
-            self.assumed_starts[self.word_index(address)].fetch_or(1 << (address % 64), Relaxed);
-        }
-        Some(origin_in(span, address))
     }
 
-    /// Whether two addresses of the original are interchangeable as destinations.
-    pub fn are_alike(&self, one: u64, other: u64) -> bool {
+    /// The origin of a destination. Whether new code may be entered there is settled by [`Claims::false_starts`].
+    pub fn origin(&self, address: u64) -> Option<State> {
+        if !self.new_code.contains(&address) {
+            return (!self.tails.contains(address)).then_some(State::at(address));
+        }
+        let Some(span) = self.span_at(address) else { return self.origin_behind(&self.after.veneer(address)?) };
+        let (word, bit) = (&self.arrivals[self.word_index(address)], 1 << (address % 64));
+        if word.load(Relaxed) & bit == 0 {
+            word.fetch_or(bit, Relaxed);
+        }
+        Some(self.origin_in(span, address))
+    }
+
+    /// The origin of the place that a veneer leads to, if the register that it takes is free there.
+    pub fn origin_behind(&self, veneer: &Step) -> Option<State> {
+        let is_code = !self.new_code.contains(&veneer.target) || self.span_at(veneer.target).is_some();
+        let origin = is_code.then(|| self.origin(veneer.target))??;
+        let function = self.old_frames.covering(origin.at).map(|record| record.start..record.end());
+        self.before.checker.admits_veneer(veneer, self.before.elf, function, origin.at).then_some(origin)
+    }
+
+    /// Whether a jump has taken the place of the old byte at `address`.
+    pub fn is_overwritten(&self, address: u64) -> bool {
+        self.tails.contains(address) || self.tails.contains(address.wrapping_add(1))
+    }
+
+    /// Whether two states of the original are interchangeable.
+    #[inline]
+    pub fn are_alike(&self, one: State, other: State) -> bool {
         one == other || self.before.rest_from(one) == self.before.rest_from(other)
     }
 
-    /// Whether going to `new` in the optimized file is like going to `old` in the original.
-    pub fn matches(&self, new: u64, old: u64) -> bool {
+    /// Whether going to `new` in the optimized file is like being in the state `old`.
+    pub fn matches(&self, new: u64, old: State) -> bool {
         self.origin(new).is_some_and(|origin| self.are_alike(origin, old))
     }
 
     /// The same for a destination of indirect transfers, which the processor may require to be marked.
     pub fn check_landing(&self, new: u64, old: u64, flaw: Flaw) -> Result<(), Flaw> {
-        if !self.matches(new, old) {
-            return Err(flaw);
-        }
-        if self.before.has_marker(old) && !self.after.has_marker(new) { Err(Flaw::Hardening) } else { Ok(()) }
+        require(self.matches(new, State::at(old)), flaw)?;
+        require(new == old || !self.before.has_marker(old) || self.after.has_marker(new), Flaw::Hardening)
     }
 
     /// A jump to itself matches anything, step by step, yet never gets there.
-    pub fn makes_progress(&self, jump: u64, old: u64) -> bool {
-        self.after.rest_from(jump) != Rest::Endless || self.before.rest_from(old) == Rest::Endless
+    pub fn makes_progress(&self, jump: u64, old: State) -> bool {
+        self.after.rest_from(State::at(jump)) != Rest::Endless || self.before.rest_from(old) == Rest::Endless
     }
 
     pub fn note_starts(&self, sweep: &Sweep) {
@@ -94,17 +136,13 @@ impl<'a> Claims<'a> {
         }
     }
 
-    /// The destinations that lie inside an instruction, once all new code has been decoded.
+    /// The destinations that lie inside an instruction or a sequence, once all new code has been decoded.
     pub fn false_starts(&self) -> impl Iterator<Item = Finding> {
-        let words = self.assumed_starts.iter().zip(&self.starts).zip(self.new_code.start / 64..);
-        words.filter_map(|((assumed, real), index)| {
-            let wrong = assumed.load(Relaxed) & !real.load(Relaxed);
+        let words = self.arrivals.iter().zip(&self.starts).zip(self.new_code.start / 64..);
+        words.filter_map(|((arrivals, starts), index)| {
+            let wrong = arrivals.load(Relaxed) & !starts.load(Relaxed);
             let address = (wrong != 0).then(|| index * 64 + u64::from(wrong.trailing_zeros()))?;
-            Some(Flaw::Target.at(address).of(self.origin(address)?))
+            Some(Flaw::Target.at(address).of(self.origin(address)?.at))
         })
     }
-}
-
-pub fn origin_in(span: &Span, address: u64) -> u64 {
-    if span.kind == SpanKind::Copy { span.old + (address - span.new) } else { span.old }
 }

@@ -17,6 +17,7 @@ pub enum Flaw {
     Operand,
     Target,
     FallsOut,
+    Inlining,
     Padding,
     Redirect,
     EntersJump,
@@ -44,6 +45,7 @@ impl fmt::Display for Flaw {
             Self::Operand => "an operand names another address than its original",
             Self::Target => "control goes on at another place than in the original",
             Self::FallsOut => "control runs off the end of new code",
+            Self::Inlining => "an inlined callee needs a frame of its own",
             Self::Padding => "a byte between functions is not a trap",
             Self::Redirect => "old code does not jump to its copy",
             Self::EntersJump => "bytes that a jump has overwritten are still used",
@@ -77,6 +79,10 @@ impl Flaw {
     pub(super) fn at(self, address: u64) -> Finding {
         Finding { flaw: self, address, original: None, function: None }
     }
+}
+
+pub(super) fn require(holds: bool, flaw: Flaw) -> Result<(), Flaw> {
+    if holds { Ok(()) } else { Err(flaw) }
 }
 
 impl Finding {

@@ -39,7 +39,7 @@ pub struct Frames<'a> {
     cies: FxHashMap<usize, (Cie<'a>, u64)>,
     /// By start address. Those for no code are left out.
     records: Vec<Record>,
-    /// Those that have an exception table.
+    /// Those that have an exception table, in the same order.
     pub with_handlers: Vec<Record>,
     /// Whether a reader that stops at the first terminator sees all records, and does stop.
     is_terminated: bool,
@@ -70,6 +70,7 @@ impl<'a> Frames<'a> {
         }
         frames.is_terminated = first_terminator.is_some_and(|terminator| terminator >= last_record);
         frames.records.sort();
+        frames.with_handlers.sort();
         Ok(frames)
     }
 
@@ -132,6 +133,10 @@ impl<'a> Frames<'a> {
 
     pub fn lsda(&self, fde: &Fde) -> Option<u64> {
         fde.lsda().map(|pointer| self.unless_null(pointer.pointer())).filter(|&address| address != 0)
+    }
+
+    pub fn has_handlers(&self, record: &Record) -> bool {
+        self.with_handlers.binary_search(record).is_ok()
     }
 
     pub fn personalities(&self) -> impl Iterator<Item = Pointer> {

@@ -8,12 +8,16 @@ mod changes;
 mod claims;
 mod findings;
 mod frames;
+mod guards;
 mod handlers;
 mod image;
 mod layout;
 mod new_code;
 mod old_code;
 mod pointers;
+mod rows;
+mod start_up;
+mod steps;
 mod tables;
 mod unwind;
 
@@ -22,18 +26,20 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use crate::arch::check::{Sighting, Sweep};
+use crate::arch::check::Sighting;
 use crate::arch::{self, Abi};
 use crate::elf::address_map::{self, AddressMap};
 use crate::elf::{Elf, MappedFile, NEW_CODE_SECTION, Relocation, RelocationKind};
 use changes::Changes;
 use claims::Claims;
 pub use findings::{Failure, Finding, Flaw};
-use frames::Frames;
+use frames::{Frames, Record};
 use image::Image;
 use layout::Layout;
+use new_code::NewCode;
 use old_code::OldCode;
 use pointers::Pointers;
+use start_up::StartUp;
 use tables::Tables;
 use unwind::Unwinding;
 
@@ -46,6 +52,10 @@ pub struct Report {
     pub functions: u64,
     /// In new code.
     pub instructions: u64,
+    /// Of new code that stands for a callee.
+    pub inlined_bytes: u64,
+    /// Comparisons in front of indirect calls and jumps.
+    pub guards: u64,
     /// Jumps from old code to new code.
     pub jumps: u64,
     /// Instructions of old code that name new code.
@@ -106,6 +116,8 @@ impl Tally {
     fn absorb(&mut self, other: Self) {
         let (sum, more) = (&mut self.report, other.report);
         sum.instructions += more.instructions;
+        sum.inlined_bytes += more.inlined_bytes;
+        sum.guards += more.guards;
         sum.jumps += more.jumps;
         sum.operands += more.operands;
         sum.unwind_rows += more.unwind_rows;
@@ -133,14 +145,25 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
 
     let old_slots = pointers::constant_slots(before, &relocations, |address| before.u64_at(address));
     let new_slots = pointers::constant_slots(before, &relocations, |address| layout.new_word(address));
-    let images = (Image::new(before, checker, old_slots, is_mapped), Image::new(after, checker, new_slots, is_mapped));
-    let claims = Claims::new(images.0, images.1, &map, new_code, abi.jump_size as u64);
+    let images = [Image::new(before, checker, old_slots, is_mapped), Image::new(after, checker, new_slots, is_mapped)];
+    let claims = Claims::new(abi, images, &old_frames, &map, new_code);
     let sections = layout.pairs.iter().filter(|pair| pair.old.is_code()).map(|pair| pair.old.addresses()).collect();
     let code = OldCode { claims: &claims, frames: &old_frames, sections };
 
-    check_code(&code, &new_frames, &mut tally);
-    tally.findings.extend(new_code::check_padding(&claims, abi.trap).err());
-    check_data(&Pointers { code: &code, layout: &layout, relocations: &relocations }, &mut tally);
+    let (start_up, mut records) = (StartUp::find(&claims), new_frames.records());
+    if let Some(routine) = &start_up {
+        let record = records.last().filter(|record| routine.code == (record.start..record.end()));
+        records = &records[..records.len() - usize::from(record.is_some())];
+        tally.findings.extend(routine.check(&claims, &new_frames, record).err());
+    }
+    check_code(&code, &new_frames, records, &mut tally);
+    tally
+        .findings
+        .extend(new_code::check_padding(&claims, start_up.as_ref().map(|routine| routine.code.clone())).err());
+    check_data(
+        &Pointers { code: &code, layout: &layout, relocations: &relocations, start_up: start_up.as_ref() },
+        &mut tally,
+    );
     tally.findings.extend(claims.false_starts());
 
     if !tally.findings.is_empty() {
@@ -167,7 +190,7 @@ fn read_map(before: &Elf, after: &Elf, abi: &Abi) -> Result<(AddressMap, Range<u
     let new_code = section.context("the second file has an address map but no new code")?.addresses();
     let is_inside =
         |code: &Range<u64>| new_code.start <= code.start && code.start < code.end && code.end <= new_code.end;
-    let is_apart = |one: &Range<u64>, next: &Range<u64>| one.start + abi.jump_size as u64 <= next.start;
+    let is_apart = |one: &Range<u64>, next: &Range<u64>| one.end.max(one.start + abi.jump_size as u64) <= next.start;
     ensure!(
         map.parts.iter().all(|part| is_inside(&part.code)) && map.overwritten.is_sorted_by(is_apart),
         "corrupt address map: it does not fit the code"
@@ -189,9 +212,8 @@ fn read_relocations(elf: &Elf, abi: &Abi) -> Vec<Relocation> {
 
 /// Goes through the old code once. Each slice is checked together with the copies of its functions, while its
 /// pages are at hand.
-fn check_code(code: &OldCode, new_frames: &Frames, tally: &mut Tally) {
-    let (claims, records) = (code.claims, new_frames.records());
-    let parts = &claims.map.parts;
+fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], tally: &mut Tally) {
+    let (claims, parts) = (code.claims, &code.claims.map.parts);
     let described =
         parts.iter().zip(records).take_while(|(part, record)| part.code == (record.start..record.end())).count();
     let stray = parts.get(described).map(|part| part.code.start).or(records.get(described).map(|record| record.start));
@@ -204,14 +226,15 @@ fn check_code(code: &OldCode, new_frames: &Frames, tally: &mut Tally) {
     let size: u64 = code.sections.iter().map(|section| section.end - section.start).sum();
     let slices = code.slices((size / 32).clamp(SLICE / 16, SLICE));
     let check_slice = |slice: Range<u64>| {
-        let (mut tally, mut sweep) = (Tally::default(), Sweep::default());
-        let mut unwinding = Unwinding::new(claims, code.frames, new_frames);
-        code.check(slice.clone(), &mut sweep, &mut tally);
+        let (mut tally, mut new_code) = (Tally::default(), NewCode::default());
+        let mut unwinding = Unwinding::new(claims, new_frames);
+        code.check(slice.clone(), &mut new_code.sweep, &mut tally);
         let later = &by_function[by_function.partition_point(|part| part.0 < slice.start)..];
         for &(_, index) in later.iter().take_while(|part| part.0 < slice.end) {
-            let mut outcome = new_code::check_part(claims, &parts[index], &mut sweep, &mut tally);
+            let mut outcome = new_code.check_part(claims, &parts[index], &mut tally);
             if index < described {
-                outcome = outcome.and_then(|()| unwinding.check_part(&parts[index], &records[index], &mut tally));
+                outcome = outcome
+                    .and_then(|()| unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally));
             }
             tally.findings.extend(outcome.err());
         }

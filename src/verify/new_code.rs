@@ -3,165 +3,210 @@
 //! Only the new code is decoded throughout. Between the instructions that depend on their address it has to equal
 //! the old code byte for byte, and equal bytes decode alike.
 
-use super::Tally;
-use super::claims::{Claims, origin_in};
-use super::findings::{Finding, Flaw};
-use crate::arch::check::{Action, Step, Sweep};
+use std::ops::Range;
+
+use super::claims::Claims;
+use super::findings::{Finding, Flaw, require};
+use super::image::State;
+use super::{Tally, guards, steps};
+use crate::arch::check::{Action, Recoding, Step, Sweep};
 use crate::elf::address_map::{Part, Span, SpanKind};
 
-pub fn check_part(claims: &Claims, part: &Part, sweep: &mut Sweep, tally: &mut Tally) -> Result<(), Finding> {
-    let code = claims.after.elf.bytes(part.code.clone()).ok_or(Flaw::AddressMap.at(part.code.start))?;
-    claims.after.checker.sweep(code, code.len(), part.code.start, sweep);
-    claims.note_starts(sweep);
-    tally.report.instructions += sweep.starts.iter().map(|word| u64::from(word.count_ones())).sum::<u64>();
-    let (spans, mut steps) = (&claims.map.spans[part.spans.clone()], &sweep.steps[..]);
-    for (index, span) in spans.iter().enumerate() {
-        let end = span.new + u64::from(span.len);
-        if !sweep.is_start(span.new) || (end != part.code.end && !sweep.is_start(end)) {
-            return Err(Flaw::Instruction.at(span.new).of(span.old));
-        }
-        let inside;
-        (inside, steps) = steps.split_at(steps.iter().take_while(|step| step.address < end).count());
-        let code = &code[(span.new - part.code.start) as usize..][..span.len as usize];
-        SpanCheck { claims, span, code, follower: spans.get(index + 1).map(|next| next.old) }.run(inside, tally)?;
-    }
-    Ok(())
+/// Checks parts one after another, and keeps its memory from one to the next.
+#[derive(Default)]
+pub struct NewCode {
+    pub sweep: Sweep,
+    /// In the last part: from each of these addresses on, the stack is lower than the original's by so many bytes.
+    pub depths: Vec<(u64, u32)>,
 }
 
-/// Everything between the parts must trap, so that nothing can run there unchecked.
-pub fn check_padding(claims: &Claims, trap: u8) -> Result<(), Finding> {
+impl NewCode {
+    pub fn check_part(&mut self, claims: &Claims, part: &Part, tally: &mut Tally) -> Result<(), Finding> {
+        let code = claims.after.elf.bytes(part.code.clone()).ok_or(Flaw::AddressMap.at(part.code.start))?;
+        claims.after.checker.sweep(code, code.len(), part.code.start, &mut self.sweep);
+        tally.report.instructions += self.sweep.starts.iter().map(|word| u64::from(word.count_ones())).sum::<u64>();
+        self.depths.clear();
+        let outcome = self.check_spans(claims, part, code, tally);
+        claims.note_starts(&self.sweep);
+        outcome
+    }
+
+    fn check_spans(&mut self, claims: &Claims, part: &Part, code: &[u8], tally: &mut Tally) -> Result<(), Finding> {
+        let (mut spans, mut first_step) = (&claims.map.spans[part.spans.clone()], 0);
+        while let Some(span) = spans.first() {
+            let (origin, guard) = (claims.origin_in(span, span.new), guards::find(claims, spans));
+            let recoding = (span.kind == SpanKind::Recoded && origin.call == 0)
+                .then(|| claims.after.checker.recoding(claims.before.elf, origin.at, claims.after.elf, span.new))
+                .flatten();
+            // These sequences are proven as a whole, so nothing may enter them in the middle.
+            let sequence_end = guard.map(|guard| guard.end).or(recoding.as_ref().map(|recoding| recoding.end));
+            let end = sequence_end.unwrap_or(span.new + u64::from(span.len));
+            spans = &spans[1 + spans[1..].iter().take_while(|span| span.new < end).count()..];
+            let ends_well =
+                spans.first().map_or(end == part.code.end, |next| next.new == end && self.sweep.is_start(end));
+            let located = |flaw: Flaw| flaw.at(span.new).of(origin.at);
+            require(ends_well, Flaw::Instruction).map_err(located)?;
+            (span.new + 1..sequence_end.unwrap_or(0)).for_each(|address| self.sweep.unmark_start(address));
+
+            let steps = &self.sweep.steps[first_step..];
+            let steps = &steps[..steps.iter().take_while(|step| step.address < end).count()];
+            first_step += steps.len();
+            let code = &code[(span.new - part.code.start) as usize..(end - part.code.start) as usize];
+            let follower = spans.first().map(|next| claims.origin_in(next, next.new));
+            let check = SpanCheck { claims, span, code, origin, follower };
+            if let Some(guard) = guard {
+                tally.report.guards += 1;
+                guards::check(claims, &guard, origin).map_err(located)?;
+            } else if let Some(recoding) = recoding {
+                check.check_recoding(&recoding, tally).map_err(located)?;
+                self.depths.extend(recoding.depths);
+            } else {
+                check.run(steps, tally)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Between the parts there may be veneers and the start-up routine. All else must trap, so that nothing can run
+/// there unchecked.
+pub fn check_padding(claims: &Claims, routine: Option<Range<u64>>) -> Result<(), Finding> {
     let (code, parts) = (&claims.new_code, &claims.map.parts);
     let starts = [code.start].into_iter().chain(parts.iter().map(|part| part.code.end));
-    for (start, end) in starts.zip(parts.iter().map(|part| part.code.start).chain([code.end])) {
-        let bytes = claims.after.elf.bytes(start..end).unwrap_or_default();
-        if let Some(offset) = bytes.iter().position(|&byte| byte != trap) {
-            return Err(Flaw::Padding.at(start + offset as u64));
+    for (mut start, end) in starts.zip(parts.iter().map(|part| part.code.start).chain([code.end])) {
+        let first_other = |start: u64| {
+            let offset = claims.after.elf.bytes(start..end)?.iter().position(|&byte| byte != claims.abi.trap)?;
+            let align = u64::from(claims.abi.instruction_align);
+            Some((start + offset as u64) / align * align)
+        };
+        while let Some(address) = first_other(start) {
+            let known = routine.as_ref().filter(|routine| routine.start == address).map(|routine| routine.end);
+            let known = known.or_else(|| Some(claims.after.veneer(address)?.end));
+            start = known.filter(|&known| start < known && known <= end).ok_or(Flaw::Padding.at(address))?;
         }
     }
     Ok(())
-}
-
-/// Compares an instruction that depends on its address with the one that it stands for, leaving out what follows
-/// it. Returns the old address that has to follow, if the instruction can go on to the next.
-pub fn compare(claims: &Claims, new: &Step, origin: u64, tally: &mut Tally) -> Result<Option<u64>, Flaw> {
-    let old = claims.before.step(origin);
-    let require = |holds: bool, flaw: Flaw| if holds { Ok(()) } else { Err(flaw) };
-    let is_same_operation = (new.action, new.operation) == (old.action, old.operation);
-    match (new.action, old.action) {
-        (Action::Jump | Action::JumpThrough, _) => {
-            let arrives = (old.action == new.action && is_same_transfer(claims, new, &old))
-                || rest_after(claims, new) == Some(claims.before.rest_from(origin));
-            require(arrives && claims.makes_progress(new.address, origin), Flaw::Target)?;
-            return Ok(None);
-        }
-        (Action::Call | Action::CallThrough, Action::Call | Action::CallThrough) => {
-            let old_rest = || match old.action {
-                Action::Call => claims.before.rest_from(old.target),
-                _ => claims.before.rest_through(old.target),
-            };
-            let arrives = (old.action == new.action && is_same_transfer(claims, new, &old))
-                || rest_after(claims, new) == Some(old_rest());
-            require(arrives, Flaw::Target)?;
-        }
-        (Action::Branch, Action::Branch) => {
-            require(is_same_operation || claims.before.checker.are_opposite(new, &old), Flaw::Instruction)?;
-            let (taken, next) = if is_same_operation { (old.target, old.end) } else { (old.end, old.target) };
-            require(claims.matches(new.target, taken), Flaw::Target)?;
-            return Ok(Some(next));
-        }
-        (Action::Leave, _) if is_same_operation => return Ok(None),
-        (Action::Memory, _) if is_same_operation => {
-            require(new.target == old.target, Flaw::Operand)?;
-            require(
-                !claims.tails.contains(new.target) && !claims.tails.contains(new.target.wrapping_add(1)),
-                Flaw::EntersJump,
-            )?;
-        }
-        (Action::Address, _) if is_same_operation => {
-            tally.hold(claims, new.address, old.target, new.target, Flaw::Operand)?
-        }
-        _ => return Err(Flaw::Instruction),
-    }
-    Ok(Some(old.end))
-}
-
-/// The usual case, which needs no look at the destination.
-fn is_same_transfer(claims: &Claims, new: &Step, old: &Step) -> bool {
-    match new.action {
-        Action::Call | Action::Jump => claims.origin(new.target) == Some(old.target),
-        _ => new.target == old.target,
-    }
-}
-
-/// Where a call or jump of the optimized file comes to rest, in terms of the original.
-fn rest_after(claims: &Claims, new: &Step) -> Option<super::image::Rest> {
-    match new.action {
-        Action::Call | Action::Jump => claims.origin(new.target).map(|origin| claims.before.rest_from(origin)),
-        _ => Some(claims.before.rest_through(new.target)),
-    }
 }
 
 struct SpanCheck<'c> {
     claims: &'c Claims<'c>,
     span: &'c Span,
     code: &'c [u8],
+    /// Of the first instruction.
+    origin: State,
     /// The origin of the instruction after the span, unless the part ends there.
-    follower: Option<u64>,
+    follower: Option<State>,
 }
 
 impl SpanCheck<'_> {
     fn end(&self) -> u64 {
-        self.span.new + u64::from(self.span.len)
+        self.span.new + self.code.len() as u64
+    }
+
+    fn bytes(&self, addresses: Range<u64>) -> &[u8] {
+        &self.code[(addresses.start - self.span.new) as usize..(addresses.end - self.span.new) as usize]
+    }
+
+    fn origin_of(&self, address: u64) -> State {
+        let offset = if self.span.kind == SpanKind::Copy { address - self.span.new } else { 0 };
+        self.origin.moved_to(self.origin.at + offset)
     }
 
     fn finding(&self, flaw: Flaw, address: u64) -> Finding {
-        flaw.at(address).of(origin_in(self.span, address))
+        flaw.at(address).of(self.origin_of(address).at)
     }
 
     fn run(&self, steps: &[Step], tally: &mut Tally) -> Result<(), Finding> {
+        if self.origin.call != 0 && self.span.kind == SpanKind::Copy {
+            tally.report.inlined_bytes += self.code.len() as u64;
+            self.check_inlined().map_err(|flaw| self.finding(flaw, self.span.new))?;
+        }
         let mut address = self.span.new;
         for step in steps {
-            self.check_plain(address, step.address)?;
-            let next = compare(self.claims, step, origin_in(self.span, step.address), tally);
-            let checked = next.and_then(|next| next.map_or(Ok(()), |old| self.check_next(step.end, old)));
+            self.check_plain(address..step.address)?;
+            // Only in a copy does each instruction have an origin of its own.
+            let is_alone = (step.address, step.end) == (self.span.new, self.end());
+            let is_transfer = matches!(
+                step.action,
+                Action::Call | Action::CallThrough | Action::Jump | Action::JumpThrough | Action::Branch
+            );
+            let checked = require(self.span.kind == SpanKind::Copy || (is_alone && is_transfer), Flaw::Instruction)
+                .and_then(|()| steps::compare(self.claims, step, self.origin_of(step.address), tally))
+                .and_then(|next| next.map_or(Ok(()), |old| self.check_next(step.end, old)));
             checked.map_err(|flaw| self.finding(flaw, step.address))?;
             address = step.end;
         }
-        self.check_plain(address, self.end())
+        self.check_plain(address..self.end())
     }
 
-    /// Checks instructions that do not depend on their address: they are copies, or they do nothing.
-    fn check_plain(&self, start: u64, end: u64) -> Result<(), Finding> {
-        if start == end {
+    /// Code can do without its return address if it leaves the stack alone. It unwinds as its call does, so it must
+    /// also keep the caller's registers and have no handlers of its own.
+    fn check_inlined(&self) -> Result<(), Flaw> {
+        require(self.claims.after.checker.is_frameless(self.code), Flaw::Inlining)?;
+        let record = self.claims.old_frames.covering(self.origin.at);
+        require(record.is_some_and(|record| !self.claims.old_frames.has_handlers(record)), Flaw::Inlining)
+    }
+
+    /// Checks instructions that do not depend on their address.
+    #[inline]
+    fn check_plain(&self, addresses: Range<u64>) -> Result<(), Finding> {
+        if addresses.is_empty() {
             return Ok(());
         }
-        let origin = origin_in(self.span, start);
+        let (Range { start, end }, origin) = (addresses.clone(), self.origin_of(addresses.start));
         let next = if self.span.kind == SpanKind::Copy {
-            let (new, old) = (&self.code[(start - self.span.new) as usize..], self.claims.before.bytes_from(origin));
-            let new = &new[..(end - start) as usize];
+            let (new, old) = (self.bytes(addresses), self.claims.before.bytes_from(origin.at));
             if !old.starts_with(new) {
                 let same = new.iter().zip(old).take_while(|(new, old)| new == old).count();
                 return Err(self.finding(Flaw::Instruction, start + same as u64));
             }
-            origin + (end - start)
+            origin.moved_to(origin.at + (end - start))
+        } else if self.is_call_for_jump() {
+            self.claims.before.after_return(origin)
         } else {
-            let mut address = start;
-            while address < end {
-                let step = self.claims.after.step(address);
-                if !matches!(step.action, Action::Nop | Action::Marker) {
-                    return Err(self.finding(Flaw::Instruction, address));
-                }
-                address = step.end;
+            let step = |address: u64| (address < end).then(|| self.claims.after.step(address));
+            let mut steps = std::iter::successors(step(start), |previous| step(previous.end));
+            if let Some(step) = steps.find(|step| !matches!(step.action, Action::Nop | Action::Marker)) {
+                return Err(self.finding(Flaw::Instruction, step.address));
             }
             origin
         };
         self.check_next(end, next).map_err(|flaw| self.finding(flaw, start))
     }
 
-    /// Checks that running on to `address` is like going to `old`.
-    fn check_next(&self, address: u64, old: u64) -> Result<(), Flaw> {
+    /// Whether the span is one indirect call, where the inlined callee jumps through the same operand.
+    fn is_call_for_jump(&self) -> bool {
+        let (before, at) = (&self.claims.before, self.origin.at);
+        let both = || {
+            Some((
+                before.checker.indirect(self.code, self.span.new)?,
+                before.checker.indirect(before.bytes_from(at), at)?,
+            ))
+        };
+        self.origin.call != 0
+            && both().is_some_and(|(new, old)| {
+                (new.is_call, old.is_call, new.end) == (true, false, self.end())
+                    && (new.operand, new.needs_marker) == (old.operand, old.needs_marker)
+                    && before.elf.bytes(at..old.end).is_some_and(|jump| before.checker.is_frameless(jump))
+            })
+    }
+
+    fn check_recoding(&self, recoding: &Recoding, tally: &mut Tally) -> Result<(), Flaw> {
+        for &(old, new) in &recoding.destinations {
+            self.claims.check_landing(new, old, Flaw::TableEntry)?;
+        }
+        if let Some((old, new)) = recoding.formed {
+            tally.hold(self.claims, self.span.new, old, new, Flaw::Operand)?;
+        }
+        require(!recoding.read.is_some_and(|address| self.claims.is_overwritten(address)), Flaw::EntersJump)?;
+        recoding.next.map_or(Ok(()), |old| self.check_next(self.end(), State::at(old)))
+    }
+
+    /// Checks that running on to `address` is like being in the state `old`.
+    #[inline]
+    fn check_next(&self, address: u64, old: State) -> Result<(), Flaw> {
         let origin =
-            if address < self.end() { origin_in(self.span, address) } else { self.follower.ok_or(Flaw::FallsOut)? };
-        if self.claims.are_alike(origin, old) { Ok(()) } else { Err(Flaw::Target) }
+            if address < self.end() { self.origin_of(address) } else { self.follower.ok_or(Flaw::FallsOut)? };
+        require(self.claims.are_alike(origin, old), Flaw::Target)
     }
 }

@@ -11,7 +11,8 @@ use super::changes::Changes;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw};
 use super::frames::Frames;
-use super::new_code::compare;
+use super::image::State;
+use super::steps::compare;
 use crate::arch::check::{Action, Sighting, Sightings, Step, Sweep};
 
 pub struct OldCode<'c> {
@@ -75,13 +76,6 @@ impl OldCode<'_> {
             .is_some_and(|step| (step.action, step.target) == (Action::Address, sighting.target))
     }
 
-    /// Whether a jump has taken the place of the instruction over `address`.
-    pub fn is_overwritten(&self, address: u64) -> bool {
-        let jumps = &self.claims.map.overwritten;
-        let last = jumps[..jumps.partition_point(|jump| jump.start <= address)].last();
-        last.is_some_and(|jump| address < jump.start + self.claims.jump_size)
-    }
-
     /// Checks one of the [`OldCode::slices`].
     pub fn check(&self, slice: Range<u64>, sweep: &mut Sweep, tally: &mut Tally) {
         let claims = self.claims;
@@ -98,7 +92,7 @@ impl OldCode<'_> {
             let jump = tail.start - 1;
             changes.explain(jump..tail.end);
             tally.report.jumps += 1;
-            tally.findings.extend(self.check_jump(jump).err());
+            tally.findings.extend(self.check_jump(jump..tail.end).err());
             if self.anchor(jump) != jump {
                 questions.push((jump, Question::StartsInstruction));
             }
@@ -120,11 +114,13 @@ impl OldCode<'_> {
         tally.formed.extend(sightings.addresses.into_iter().filter(matters));
     }
 
-    fn check_jump(&self, address: u64) -> Result<(), Finding> {
-        let (claims, jump) = (self.claims, self.claims.after.step(address));
-        let is_sound = (jump.action, jump.end) == (Action::Jump, address + claims.jump_size)
-            && claims.matches(jump.target, address)
-            && claims.makes_progress(address, address);
+    fn check_jump(&self, Range { start: address, end }: Range<u64>) -> Result<(), Finding> {
+        let (claims, veneer) = (self.claims, self.claims.after.veneer(address));
+        let jump = veneer.unwrap_or_else(|| claims.after.step(address));
+        let origin = || if veneer.is_some() { claims.origin_behind(&jump) } else { claims.origin(jump.target) };
+        let is_sound = (jump.action, jump.end) == (Action::Jump, end)
+            && origin().is_some_and(|origin| claims.are_alike(origin, State::at(address)))
+            && claims.makes_progress(address, State::at(address));
         let flaw = if !is_sound {
             Flaw::Redirect
         } else if claims.before.has_marker(address) {
@@ -161,14 +157,15 @@ impl OldCode<'_> {
 
     fn intrudes(&self, step: &Step) -> bool {
         let is_read = matches!(step.action, Action::Memory | Action::CallThrough | Action::JumpThrough);
-        let hits = if is_read { self.is_overwritten(step.target) } else { self.claims.tails.contains(step.target) };
-        hits && !self.is_overwritten(step.address)
+        let hits =
+            if is_read { self.claims.is_overwritten(step.target) } else { self.claims.tails.contains(step.target) };
+        hits && !self.claims.is_overwritten(step.address)
     }
 
     /// Checks an instruction that stays where it is and names another address.
     fn check_operand(&self, old: &Step, tally: &mut Tally) -> Result<(), Flaw> {
         // What is left of an instruction that a jump has damaged never runs.
-        if self.is_overwritten(old.address) {
+        if self.claims.is_overwritten(old.address) {
             return Err(Flaw::ChangedByte);
         }
         let new = self.claims.after.step(old.address);
@@ -176,7 +173,7 @@ impl OldCode<'_> {
             return Err(Flaw::ChangedByte);
         }
         tally.report.operands += 1;
-        compare(self.claims, &new, old.address, tally).map(drop)
+        compare(self.claims, &new, State::at(old.address), tally).map(drop)
     }
 }
 

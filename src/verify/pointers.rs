@@ -10,6 +10,7 @@ use super::changes::Changes;
 use super::findings::Flaw;
 use super::layout::Layout;
 use super::old_code::OldCode;
+use super::start_up::StartUp;
 use super::{Holder, Tally};
 use crate::elf::{Elf, Relocation, RelocationKind, Symbol};
 
@@ -39,6 +40,7 @@ pub struct Pointers<'c> {
     pub layout: &'c Layout<'c>,
     /// Those of the original, by place.
     pub relocations: &'c [Relocation],
+    pub start_up: Option<&'c StartUp>,
 }
 
 impl Pointers<'_> {
@@ -62,7 +64,14 @@ impl Pointers<'_> {
         }
         self.check_dynamic(changes, tally);
         let (before, after) = (self.code.claims.before.elf, self.code.claims.after.elf);
-        self.hold(after.image().start, before.entry(), after.entry(), tally);
+        self.hold_hook(after.image().start, before.entry(), after.entry(), tally);
+    }
+
+    /// An address that the loader starts at, and that the start-up routine may replace.
+    fn hold_hook(&self, at: u64, old: u64, new: u64, tally: &mut Tally) {
+        if self.start_up.is_none_or(|routine| (routine.replaced, routine.code.start) != (old, new)) {
+            self.hold(at, old, new, tally);
+        }
     }
 
     fn hold(&self, at: u64, old: u64, new: u64, tally: &mut Tally) {
@@ -116,7 +125,8 @@ impl Pointers<'_> {
         for entry in &self.code.claims.before.elf.dynamic {
             let new = self.layout.new_word(entry.place).unwrap_or(!entry.value);
             match entry.tag {
-                abi::DT_INIT | abi::DT_FINI => self.hold(entry.place, entry.value, new, tally),
+                abi::DT_INIT => self.hold_hook(entry.place, entry.value, new, tally),
+                abi::DT_FINI => self.hold(entry.place, entry.value, new, tally),
                 tag if new == if names_table(tag) { self.layout.follow(entry.value) } else { entry.value } => {}
                 _ => tally.findings.push(Flaw::Header.at(entry.place)),
             }

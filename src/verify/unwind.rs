@@ -4,35 +4,17 @@
 //! enough to compare them wherever either side steps.
 
 use anyhow::{Context, Result, ensure};
-use gimli::{CfaRule, Pointer, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindTableRow};
-use xxhash_rust::xxh3::xxh3_64;
+use gimli::Pointer;
 
 use super::Tally;
 use super::claims::Claims;
-use super::findings::{Finding, Flaw};
+use super::findings::{Finding, Flaw, require};
 use super::frames::{Frames, Record};
 use super::handlers::{Cover, Table};
+use super::rows::{self, Row};
+use crate::arch::check::Action;
 use crate::elf::Elf;
 use crate::elf::address_map::{Part, Span, SpanKind};
-
-/// Room for any number of remembered rows, where `gimli`'s default has four.
-struct Storage;
-
-impl gimli::UnwindContextStorage<usize> for Storage {
-    type Rules = Vec<(Register, RegisterRule<usize>)>;
-    type Stack = Vec<UnwindTableRow<usize, Self>>;
-}
-
-/// How to find the caller's frame and registers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Row {
-    frame_register: Option<Register>,
-    /// A digest, if an expression gives the frame address.
-    frame_offset: i64,
-    arguments_size: u64,
-    /// A digest of the rules for the registers.
-    rules: u64,
-}
 
 /// What one record says.
 #[derive(Default)]
@@ -48,24 +30,11 @@ struct Description {
 }
 
 impl Description {
-    fn read(
-        &mut self,
-        elf: &Elf,
-        frames: &Frames,
-        record: &Record,
-        context: &mut UnwindContext<usize, Storage>,
-    ) -> Result<()> {
+    fn read(&mut self, elf: &Elf, frames: &Frames, record: &Record) -> Result<()> {
         let fde = frames.fde(record).context("unreadable")?;
         (self.start, self.end, self.personality) = (record.start, record.end(), fde.personality());
         self.kind = (fde.cie().return_address_register().0, fde.is_signal_trampoline());
-        self.rows.clear();
-        let mut rows = fde.rows(&frames.section, &frames.bases, context)?;
-        while let Some(row) = rows.next_row()? {
-            if row.start_address() < row.end_address() {
-                self.rows.push((row.start_address(), summarize(frames, row)?));
-            }
-        }
-        ensure!(self.rows.first().is_some_and(|row| row.0 == self.start), "no rows");
+        rows::read(frames, &fde, &mut self.rows)?;
         self.covers.clear();
         self.has_handlers = frames.lsda(&fde).is_some();
         let Some(lsda) = frames.lsda(&fde) else {
@@ -77,32 +46,6 @@ impl Description {
         ensure!(table.is_read_to_its_end() || elf.section(crate::elf::address_map::SECTION).is_none(), "out of order");
         Ok(())
     }
-}
-
-fn summarize(frames: &Frames, row: &UnwindTableRow<usize, Storage>) -> Result<Row> {
-    let digest = |expression: &UnwindExpression<usize>| anyhow::Ok(xxh3_64(expression.get(&frames.section)?.0.slice()));
-    let (frame_register, frame_offset) = match row.cfa() {
-        CfaRule::RegisterAndOffset { register, offset } => (Some(*register), *offset),
-        CfaRule::Expression(expression) => (None, digest(expression)? as i64),
-    };
-    let mut rules = 0u64;
-    for (register, rule) in row.registers() {
-        let (kind, value) = match rule {
-            RegisterRule::Offset(offset) => (1, *offset as u64),
-            RegisterRule::Undefined => (2, 0),
-            RegisterRule::SameValue => (3, 0),
-            RegisterRule::ValOffset(offset) => (4, *offset as u64),
-            RegisterRule::Register(other) => (5, other.0.into()),
-            RegisterRule::Expression(expression) => (6, digest(expression)?),
-            RegisterRule::ValExpression(expression) => (7, digest(expression)?),
-            RegisterRule::Constant(value) => (8, *value),
-            RegisterRule::Architectural => (9, 0),
-        };
-        // A sum, since the rules come in the order in which they were set.
-        rules =
-            rules.wrapping_add(xxh3_64(&(u128::from(value) << 64 | kind << 16 | u128::from(register.0)).to_le_bytes()));
-    }
-    Ok(Row { frame_register, frame_offset, arguments_size: row.saved_args_size(), rules })
 }
 
 /// The steps from the one that holds at `address` on.
@@ -144,9 +87,7 @@ impl Stretch {
 /// Checks parts one after another. It keeps the old descriptions while the parts belong to the same function.
 pub struct Unwinding<'c> {
     claims: &'c Claims<'c>,
-    old_frames: &'c Frames<'c>,
     new_frames: &'c Frames<'c>,
-    context: UnwindContext<usize, Storage>,
     new: Description,
     /// The first `known` are those of `function`; the others are kept for their memory.
     old: Vec<Description>,
@@ -155,17 +96,22 @@ pub struct Unwinding<'c> {
 }
 
 impl<'c> Unwinding<'c> {
-    pub fn new(claims: &'c Claims<'c>, old_frames: &'c Frames<'c>, new_frames: &'c Frames<'c>) -> Self {
-        let (context, new) = (UnwindContext::new_in(), Description::default());
-        Self { claims, old_frames, new_frames, context, new, old: Vec::new(), known: 0, function: 0 }
+    pub fn new(claims: &'c Claims<'c>, new_frames: &'c Frames<'c>) -> Self {
+        Self { claims, new_frames, new: Description::default(), old: Vec::new(), known: 0, function: 0 }
     }
 
-    /// `record` is the one for `part`.
-    pub fn check_part(&mut self, part: &Part, record: &Record, tally: &mut Tally) -> Result<(), Finding> {
+    /// `record` is the one for `part`, and `depths` say where its code has pushed more than the original.
+    pub fn check_part(
+        &mut self,
+        part: &Part,
+        record: &Record,
+        depths: &[(u64, u32)],
+        tally: &mut Tally,
+    ) -> Result<(), Finding> {
         if std::mem::replace(&mut self.function, part.function) != part.function {
             self.known = 0;
         }
-        let read = self.new.read(self.claims.after.elf, self.new_frames, record, &mut self.context);
+        let read = self.new.read(self.claims.after.elf, self.new_frames, record);
         read.map_err(|_| Flaw::UnwindRecord.at(part.code.start).of(part.function))?;
         tally.report.unwind_rows += self.new.rows.len() as u64;
         tally.report.landing_pads +=
@@ -173,8 +119,11 @@ impl<'c> Unwinding<'c> {
         let mut previous = None;
         for span in &self.claims.map.spans[part.spans.clone()] {
             match (span.kind, previous) {
-                (SpanKind::Added, Some(previous)) if self.keeps_rules_of(previous, span) => {}
-                _ => previous = Some(self.check_span(span)?),
+                (SpanKind::Added, Some(previous)) if span.call == 0 && self.keeps_rules_of(previous, span) => {}
+                _ => {
+                    let depth = depths[..depths.partition_point(|depth| depth.0 <= span.new)].last();
+                    previous = Some(self.check_span(span, depth.map_or(0, |depth| depth.1))?);
+                }
             }
         }
         Ok(())
@@ -185,17 +134,20 @@ impl<'c> Unwinding<'c> {
     fn keeps_rules_of(&self, previous: (usize, u64), span: &Span) -> bool {
         let (old, stretch) =
             (&self.old[previous.0], Stretch { new: span.new, old: previous.1, len: span.len.into(), is_copy: false });
-        !(old.start..old.end).contains(&span.old) && stretch.compare(&self.new.rows, &old.rows, same_row).is_ok()
+        !(old.start..old.end).contains(&span.old)
+            && matches!(self.claims.after.step(span.new).action, Action::Jump | Action::JumpThrough | Action::Nop)
+            && stretch.compare(&self.new.rows, &old.rows, |new, old| require(new == old, Flaw::UnwindRow)).is_ok()
     }
 
     /// Returns the description and the old address that were last compared.
-    fn check_span(&mut self, span: &Span) -> Result<(usize, u64), Finding> {
-        let is_copy = span.kind == SpanKind::Copy;
-        let mut rest = Stretch { new: span.new, old: span.old, len: span.len.into(), is_copy };
+    fn check_span(&mut self, span: &Span, depth: u32) -> Result<(usize, u64), Finding> {
+        // An inlined callee has no frame, so its caller's is the innermost.
+        let (old, is_copy) = if span.call == 0 { (span.old, span.kind == SpanKind::Copy) } else { (span.call, false) };
+        let mut rest = Stretch { new: span.new, old, len: span.len.into(), is_copy };
         loop {
             let index = self.describe(rest.old).ok_or(Flaw::UnwindRecord.at(rest.new).of(rest.old))?;
             let len = if is_copy { rest.len.min(self.old[index].end - rest.old) } else { rest.len };
-            self.check_stretch(Stretch { len, ..rest }, &self.old[index])?;
+            self.check_stretch(Stretch { len, ..rest }, &self.old[index], depth)?;
             if len == rest.len {
                 return Ok((index, if is_copy { rest.old + len - 1 } else { rest.old }));
             }
@@ -206,15 +158,15 @@ impl<'c> Unwinding<'c> {
     /// The index of the description of the old code at `address`.
     fn describe(&mut self, address: u64) -> Option<usize> {
         self.old[..self.known].iter().rposition(|old| (old.start..old.end).contains(&address)).or_else(|| {
-            let record = self.old_frames.covering(address)?;
+            let record = self.claims.old_frames.covering(address)?;
             self.old.resize_with(self.old.len().max(self.known + 1), Description::default);
-            self.old[self.known].read(self.claims.before.elf, self.old_frames, record, &mut self.context).ok()?;
+            self.old[self.known].read(self.claims.before.elf, self.claims.old_frames, record).ok()?;
             self.known += 1;
             Some(self.known - 1)
         })
     }
 
-    fn check_stretch(&self, stretch: Stretch, old: &Description) -> Result<(), Finding> {
+    fn check_stretch(&self, stretch: Stretch, old: &Description, depth: u32) -> Result<(), Finding> {
         let new = &self.new;
         // A function may have a routine for the sake of another of its fragments. Without a table it does nothing.
         let needs_same_routine = old.has_handlers || (old.personality.is_some() && old.start == self.function);
@@ -223,23 +175,21 @@ impl<'c> Unwinding<'c> {
         } else if needs_same_routine && new.personality != old.personality {
             return Err(Flaw::Personality.at(stretch.new).of(stretch.old));
         }
-        stretch.compare(&new.rows, &old.rows, same_row)?;
+        let stack_pointer = self.claims.abi.stack_pointer;
+        stretch.compare(&new.rows, &old.rows, |new, old| {
+            require(*new == old.pushed(depth, stack_pointer), Flaw::UnwindRow)
+        })?;
         if !new.has_handlers && !old.has_handlers {
             return Ok(());
         }
         stretch.compare(&new.covers, &old.covers, |new, old| match (*new, *old) {
             (Cover::Pad { address: new, actions }, Cover::Pad { address: old, actions: old_actions }) => {
                 self.claims.check_landing(new, old, Flaw::LandingPad)?;
-                if actions == old_actions { Ok(()) } else { Err(Flaw::Actions) }
+                require(actions == old_actions, Flaw::Actions)
             }
-            _ if new == old => Ok(()),
-            _ => Err(Flaw::CallSite),
+            _ => require(new == old, Flaw::CallSite),
         })
     }
-}
-
-fn same_row(new: &Row, old: &Row) -> Result<(), Flaw> {
-    if new == old { Ok(()) } else { Err(Flaw::UnwindRow) }
 }
 
 /// Old exception tables stay in use, so their landing pads must not have been overwritten.

@@ -1,10 +1,12 @@
 //! x86-64 as the verifier sees it.
 
+mod shortcuts;
+
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::X86;
 use super::decode::decoder;
-use crate::arch::check::{Action, Checker, Sighting, Sightings, Step, Sweep, Watched};
+use crate::arch::check::{Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched};
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
 const CONDITIONS: u128 = 16;
@@ -49,6 +51,26 @@ impl Checker for X86 {
     fn unwind_vendor(&self) -> gimli::Vendor {
         gimli::Vendor::Default
     }
+
+    fn has_marker(&self, code: &[u8]) -> bool {
+        code.starts_with(&super::ENDBR64)
+    }
+
+    fn is_frameless(&self, code: &[u8]) -> bool {
+        shortcuts::is_frameless(code)
+    }
+
+    fn indirect(&self, code: &[u8], address: u64) -> Option<Indirect> {
+        shortcuts::indirect(code, address)
+    }
+
+    fn guard(&self, code: &[u8], address: u64) -> Option<Guard> {
+        shortcuts::guard(code, address)
+    }
+
+    fn start_up_routine(&self, code: &[u8], address: u64) -> Option<Routine> {
+        shortcuts::start_up_routine(code, address)
+    }
 }
 
 /// Calls, jumps and branches without prefixes. Most single instructions that are asked for are these, and setting
@@ -81,7 +103,8 @@ fn action(instruction: &Instruction) -> Action {
         Code::Call_rm64 if is_slot => Action::CallThrough,
         Code::Jmp_rm64 if is_slot => Action::JumpThrough,
         Code::Jmp_rm64 if is_relative => Action::Unknown,
-        Code::Jmp_rm64 | Code::Retnq | Code::Retnq_imm16 | Code::Hlt => Action::Leave,
+        Code::Retnq => Action::Return,
+        Code::Jmp_rm64 | Code::Retnq_imm16 | Code::Hlt => Action::Leave,
         Code::Endbr64 => Action::Marker,
         Code::Syscall | Code::Sysenter => Action::Plain,
         Code::INVALID => Action::Unknown,
@@ -115,8 +138,8 @@ fn describe(decoder: &Decoder, instruction: &Instruction, code: &[u8]) -> Step {
             let field = u128::from(u32::MAX) << (8 * decoder.get_constant_offsets(instruction).displacement_offset());
             (instruction.memory_displacement64(), bytes() & !field)
         }
-        Action::Leave => (0, bytes()),
-        Action::Plain | Action::Nop | Action::Marker | Action::Unknown => (0, 0),
+        Action::Return | Action::Leave => (0, bytes()),
+        Action::Plain | Action::Nop | Action::Marker | Action::Page | Action::Unknown => (0, 0),
     };
     Step { address, end: address.wrapping_add(len.max(1) as u64), action, target, operation }
 }

@@ -1,0 +1,92 @@
+//! Recognises the instructions of inlined callees, guarded calls and the start-up routine.
+
+use iced_x86::{Code, ConditionCode, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+
+use crate::arch::check::{Guard, Indirect, Operand, Routine};
+use crate::arch::x86::decode::decoder;
+
+const KEPT_FOR_CALLER: [Register; 6] =
+    [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
+
+pub fn is_frameless(code: &[u8]) -> bool {
+    thread_local!(static FACTORY: std::cell::RefCell<InstructionInfoFactory> = InstructionInfoFactory::new().into());
+    FACTORY.with_borrow_mut(|factory| {
+        decoder(code, 0).into_iter().all(|instruction| {
+            !factory.info(&instruction).used_registers().iter().any(|used| {
+                let is_read = matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+                let register = used.register().full_register();
+                register == Register::RSP || (!is_read && KEPT_FOR_CALLER.contains(&register))
+            })
+        })
+    })
+}
+
+fn first_operand(instruction: &Instruction) -> Operand {
+    if instruction.op0_kind() == OpKind::Register {
+        return Operand(instruction.op0_register() as u128);
+    }
+    // Other segment prefixes are ignored, or mean something else.
+    let segment = Some(instruction.segment_prefix()).filter(|segment| matches!(segment, Register::FS | Register::GS));
+    let registers = [segment.unwrap_or(Register::None), instruction.memory_base(), instruction.memory_index()];
+    let form =
+        registers.iter().fold(instruction.memory_index_scale().into(), |form: u128, &next| form << 16 | next as u128);
+    Operand(form << 64 | u128::from(instruction.memory_displacement64()))
+}
+
+pub fn indirect(code: &[u8], address: u64) -> Option<Indirect> {
+    let instruction = decoder(code, address).decode();
+    matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64).then(|| Indirect {
+        end: instruction.next_ip(),
+        is_call: instruction.code() == Code::Call_rm64,
+        operand: first_operand(&instruction),
+        needs_marker: instruction.segment_prefix() != Register::DS,
+    })
+}
+
+pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
+    let mut decoder = decoder(code, address);
+    let compare = Some(decoder.decode()).filter(|compare| compare.code() == Code::Cmp_rm64_imm32)?;
+    let branch = Some(decoder.decode()).filter(Instruction::is_jcc_short_or_near)?;
+    let (taken, end) = (branch.near_branch64(), branch.next_ip());
+    let (if_equal, otherwise) = match branch.condition_code() {
+        ConditionCode::e => (taken, end),
+        ConditionCode::ne => (end, taken),
+        _ => return None,
+    };
+    Some(Guard { end, operand: first_operand(&compare), expected: compare.immediate(1), if_equal, otherwise })
+}
+
+/// Accepts a routine that saves each register before it changes it, and whose system calls all advise huge pages.
+/// `%rax`, `%rcx` and `%r11` hold nothing at an entry point or an initializer.
+pub fn start_up_routine(code: &[u8], address: u64) -> Option<Routine> {
+    const MADVISE: u32 = 28;
+    const MADV_HUGEPAGE: u32 = 14;
+    let mut instructions = decoder(code, address).into_iter();
+    instructions.next().filter(|marker| marker.code() == Code::Endbr64)?;
+    let (mut saved, mut depths) = (Vec::new(), Vec::new());
+    let (mut changed, mut number, mut advice) = (Vec::new(), None, None);
+    for instruction in instructions {
+        let register = instruction.op0_register().full_register();
+        match instruction.code() {
+            Code::Push_r64 if register != Register::RSP && !changed.contains(&register) => saved.push(register),
+            Code::Pop_r64 if saved.pop() == Some(register) => changed.retain(|&other| other != register),
+            Code::Mov_r32_imm32 if register == Register::RAX => number = Some(instruction.immediate32()),
+            Code::Mov_r32_imm32 | Code::Lea_r64_m if saved.contains(&register) && register != Register::RAX => {
+                changed.push(register);
+            }
+            Code::Syscall if (number.take(), advice) == (Some(MADVISE), Some(MADV_HUGEPAGE)) => continue,
+            Code::Jmp_rel32_64 if saved.is_empty() => {
+                return Some(Routine { end: instruction.next_ip(), then: instruction.near_branch64(), depths });
+            }
+            _ => return None,
+        }
+        if register == Register::RDX {
+            advice = (instruction.code() == Code::Mov_r32_imm32).then(|| instruction.immediate32());
+        }
+        if matches!(instruction.mnemonic(), Mnemonic::Push | Mnemonic::Pop) {
+            number = None;
+            depths.push((instruction.next_ip(), 8 * saved.len() as u32));
+        }
+    }
+    None
+}

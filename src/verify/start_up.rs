@@ -1,0 +1,47 @@
+//! Proves the routine that may run before the program's entry point, or before a library's initializer.
+
+use std::ops::Range;
+
+use object::elf as abi;
+
+use super::claims::Claims;
+use super::findings::{Finding, Flaw, require};
+use super::frames::{Frames, Record};
+use super::image::State;
+use super::rows;
+use crate::arch::check::Routine;
+
+pub struct StartUp {
+    pub code: Range<u64>,
+    /// The address that the header or the dynamic tag held before.
+    pub replaced: u64,
+    routine: Routine,
+}
+
+impl StartUp {
+    pub fn find(claims: &Claims) -> Option<Self> {
+        let (before, after) = (claims.before.elf, claims.after.elf);
+        let initializers = before.dynamic_value(abi::DT_INIT).zip(after.dynamic_value(abi::DT_INIT));
+        let mut hooks = [(before.entry(), after.entry())].into_iter().chain(initializers);
+        let (replaced, start) =
+            hooks.find(|&(_, new)| claims.new_code.contains(&new) && claims.span_at(new).is_none())?;
+        let routine = claims.after.checker.start_up_routine(claims.after.bytes_from(start), start)?;
+        Some(Self { code: start..routine.end, replaced, routine })
+    }
+
+    /// `record` is the one that describes the routine, if there is any.
+    pub fn check(&self, claims: &Claims, frames: &Frames, record: Option<&Record>) -> Result<(), Finding> {
+        let located = |flaw: Flaw| flaw.at(self.code.start).of(self.replaced);
+        require(claims.matches(self.routine.then, State::at(self.replaced)), Flaw::Target).map_err(located)?;
+        let Some(record) = record else { return Ok(()) };
+        let mut found = Vec::new();
+        let is_read = frames.fde(record).is_some_and(|fde| rows::read(frames, &fde, &mut found).is_ok());
+        let frame = |&(address, row): &(u64, rows::Row)| {
+            (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset)
+        };
+        let depths = [(self.code.start, 0)].into_iter().chain(self.routine.depths.iter().copied());
+        let (stack, entry_size) = (Some(claims.abi.stack_pointer), claims.abi.entry_frame_size);
+        let expected = depths.map(|(address, depth)| (address, stack, entry_size + i64::from(depth)));
+        require(is_read && found.iter().map(frame).eq(expected), Flaw::UnwindRow).map_err(located)
+    }
+}
