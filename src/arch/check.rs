@@ -93,6 +93,8 @@ pub struct Sighting {
 pub struct Sightings {
     /// Of instructions that form an address, whatever it is.
     pub addresses: Vec<Sighting>,
+    /// Of instructions that form the start of a page.
+    pub pages: Vec<Sighting>,
     /// Of instructions that enter, read or write watched bytes.
     pub intrusions: Vec<Sighting>,
 }
@@ -231,4 +233,15 @@ pub trait Checker: Sync {
     fn admits_veneer(&self, _veneer: &Step, _before: &Elf, _function: Option<Range<u64>>, _at: u64) -> bool {
         false
     }
+}
+
+/// Packs flags that are 0 or 1 into a bit each. A loop that writes such flags can be vectorized.
+#[inline]
+pub fn gather(flags: &[u8; 64]) -> u64 {
+    const LOW_BITS_TO_TOP_BYTE: u64 = 0x0102_0408_1020_4080;
+    let mut bits = 0;
+    for &eight in flags.as_chunks().0 {
+        bits = bits >> 8 | u64::from_le_bytes(eight).wrapping_mul(LOW_BITS_TO_TOP_BYTE) & 0xff << 56;
+    }
+    bits
 }

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use crate::arch::check::gather;
+
 const BLOCK: u64 = 64;
 
 /// Addresses are those of the original.
@@ -21,7 +23,7 @@ impl Changes {
         let ((old_blocks, old_rest), (new_blocks, new_rest)) = (old.as_chunks::<64>(), new.as_chunks::<64>());
         let mut start = address;
         for (old, new) in old_blocks.iter().zip(new_blocks) {
-            if old.iter().zip(new).fold(0, |any, (old, new)| any | (old ^ new)) != 0 {
+            if old != new {
                 blocks.push((start, differences(old, new)));
             }
             start += BLOCK;
@@ -57,8 +59,13 @@ impl Changes {
     }
 }
 
+#[inline]
 fn differences(old: &[u8], new: &[u8]) -> u64 {
-    old.iter().zip(new).rfold(0, |bits, (old, new)| bits << 1 | u64::from(old != new))
+    let mut flags = [0; 64];
+    for index in 0..old.len().min(new.len()).min(64) {
+        flags[index] = u8::from(old[index] != new[index]);
+    }
+    gather(&flags)
 }
 
 #[cfg(test)]

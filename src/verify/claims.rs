@@ -130,6 +130,15 @@ impl<'a> Claims<'a> {
         self.after.rest_from(State::at(jump)) != Rest::Endless || self.before.rest_from(old) == Rest::Endless
     }
 
+    /// Gives back the pages of both files at these addresses, or all of them. A look at the destination of a jump
+    /// maps pages anywhere, so now and then all go anyway.
+    pub fn release(&self, addresses: Option<Range<u64>>) {
+        const PERIOD: u64 = 8 << 20;
+        let addresses = addresses.filter(|addresses| addresses.start / PERIOD == addresses.end / PERIOD);
+        self.before.release(addresses.clone());
+        self.after.release(addresses);
+    }
+
     pub fn note_starts(&self, sweep: &Sweep) {
         for (word, &bits) in self.starts[self.word_index(sweep.base)..].iter().zip(&sweep.starts) {
             word.fetch_or(bits, Relaxed);

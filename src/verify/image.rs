@@ -115,15 +115,14 @@ impl<'a> Image<'a> {
         target.map_or(Rest::Through(State::at(slot)), |&target| self.rest_from(State::at(target)))
     }
 
-    /// Lets the kernel take back the pages of bytes that have been checked. They return when touched.
-    pub fn release(&self, addresses: Range<u64>) {
+    /// Lets the kernel take back the pages at these addresses, or all of them. They return when touched.
+    pub fn release(&self, addresses: Option<Range<u64>>) {
         // A multiple of every page size.
         const UNIT: usize = 1 << 16;
-        let Some(bytes) = self.elf.bytes(addresses).filter(|_| self.is_mapped) else { return };
-        let Range { start, end } = bytes.as_ptr_range();
-        let start = start.map_addr(|start| start.next_multiple_of(UNIT));
-        let len = (end.addr() / UNIT * UNIT).saturating_sub(start.addr());
+        let bytes = addresses.map_or(Some(self.elf.data), |addresses| self.elf.bytes(addresses));
+        let Some(Range { start, end }) = bytes.filter(|_| self.is_mapped).map(<[u8]>::as_ptr_range) else { return };
+        let start = start.map_addr(|start| (start / UNIT * UNIT).max(self.elf.data.as_ptr().addr()));
         // SAFETY: the pages lie within a read-only mapping of a file, so their content does not change.
-        unsafe { libc::madvise(start.cast_mut().cast(), len, libc::MADV_DONTNEED) };
+        unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
     }
 }

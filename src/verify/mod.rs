@@ -6,6 +6,7 @@
 
 mod changes;
 mod claims;
+mod exports;
 mod findings;
 mod frames;
 mod guards;
@@ -99,6 +100,8 @@ struct Tally {
     holders: Vec<Holder>,
     /// Addresses that old code seems to form.
     formed: Vec<Sighting>,
+    /// Pages whose addresses old code seems to form.
+    pages: Vec<u64>,
 }
 
 impl Tally {
@@ -125,6 +128,7 @@ impl Tally {
         self.findings.extend(other.findings);
         self.holders.extend(other.holders);
         self.formed.extend(other.formed);
+        self.pages.extend(other.pages);
     }
 }
 
@@ -156,10 +160,12 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
         records = &records[..records.len() - usize::from(record.is_some())];
         tally.findings.extend(routine.check(&claims, &new_frames, record).err());
     }
+    claims.release(None);
     check_code(&code, &new_frames, records, &mut tally);
     tally
         .findings
         .extend(new_code::check_padding(&claims, start_up.as_ref().map(|routine| routine.code.clone())).err());
+    claims.release(None);
     check_data(
         &Pointers { code: &code, layout: &layout, relocations: &relocations, start_up: start_up.as_ref() },
         &mut tally,
@@ -239,8 +245,7 @@ fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], tally: &m
             tally.findings.extend(outcome.err());
         }
         tally.holders.retain(|holder| holder.old != holder.new || code.contains(holder.old));
-        claims.before.release(slice.clone());
-        claims.after.release(slice);
+        claims.release(Some(slice));
         tally
     };
     let tallies: Vec<_> = slices.into_par_iter().with_max_len(1).map(check_slice).collect();
@@ -257,7 +262,10 @@ fn check_data(pointers: &Pointers, tally: &mut Tally) {
         sections.flat_map(|pair| (0..pair.old.data.len()).step_by(SLICE as usize).map(move |at| (pair, at))).collect();
     let compare = |(pair, start): (&layout::Pair, usize)| {
         let offsets = start..pair.old.data.len().min(start + SLICE as usize);
-        Changes::between(&pair.old.data[offsets.clone()], &pair.new.data[offsets], pair.old.address + start as u64)
+        let addresses = pair.old.address + start as u64..pair.old.address + offsets.end as u64;
+        let changes = Changes::between(&pair.old.data[offsets.clone()], &pair.new.data[offsets], addresses.start);
+        claims.release(Some(addresses));
+        changes
     };
     let mut changes = Changes::join(slices.into_par_iter().map(compare).collect::<Vec<_>>());
 
@@ -268,6 +276,7 @@ fn check_data(pointers: &Pointers, tally: &mut Tally) {
             changes.explain(start..start + id.len() as u64);
         }
     }
+    tally.findings.extend(exports::check(before, pointers.layout, &mut changes).err());
     pointers.check(&mut changes, tally);
     for routine in code.frames.personalities().filter_map(|pointer| pointer.direct().ok()) {
         let outcome = tally.hold(claims, routine, routine, routine, Flaw::Personality);

@@ -111,6 +111,9 @@ impl OldCode<'_> {
         }
         // The addresses of strings, the great majority, are seldom aligned like a jump table.
         let matters = |sighting: &Sighting| sighting.target.is_multiple_of(4) || self.contains(sighting.target);
+        tally.pages.extend(sightings.pages.iter().map(|sighting| sighting.target));
+        tally.pages.sort_unstable();
+        tally.pages.dedup();
         tally.formed.extend(sightings.addresses.into_iter().filter(matters));
     }
 

@@ -152,6 +152,14 @@ impl Pointers<'_> {
         let differs = |holder: &&Holder| moves.get(&holder.old).is_some_and(|&new| new != holder.new);
         let split = tally.holders.iter().filter(differs).map(|holder| Flaw::SplitAddress.at(holder.at).of(holder.old));
         tally.findings.extend(split);
+        // An address that code may put together from its page and an offset cannot be followed, so it must stay.
+        if let Some(size) = claims.abi.reference_page {
+            tally.pages.sort_unstable();
+            let formed = moves.iter().filter(|(old, _)| {
+                entries.contains_key(old) && tally.pages.binary_search(&(*old / size * size)).is_ok()
+            });
+            tally.findings.extend(formed.map(|(&old, &new)| Flaw::SplitAddress.at(new).of(old)));
+        }
 
         let mut checked: Vec<_> =
             tally.holders.iter().filter(|holder| holder.old != holder.new).map(|holder| holder.at).collect();

@@ -6,7 +6,9 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::X86;
 use super::decode::decoder;
-use crate::arch::check::{Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched};
+use crate::arch::check::{
+    Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched, gather,
+};
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
 const CONDITIONS: u128 = 16;
@@ -158,10 +160,11 @@ fn is_rip_operand(mode: u8) -> bool {
 /// A bit for each of the last 64 of these bytes that [`precedes_displacement`]. Written for the vectorizer.
 #[inline]
 fn candidates(bytes: &[u8; 65]) -> u64 {
-    const GATHER_LOW_BITS: u64 = 0x0102_0408_1020_4080;
-    let flags: [u8; 64] = std::array::from_fn(|index| precedes_displacement(bytes[index], bytes[index + 1]).into());
-    let eighths = flags.as_chunks::<8>().0.iter().map(|&flags| u64::from_le_bytes(flags).wrapping_mul(GATHER_LOW_BITS));
-    eighths.fold(0, |mask, eighth| mask >> 8 | eighth & 0xff << 56)
+    let mut flags = [0u8; 64];
+    for index in 0..64 {
+        flags[index] = precedes_displacement(bytes[index], bytes[index + 1]).into();
+    }
+    gather(&flags)
 }
 
 fn sight_far(code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) {
