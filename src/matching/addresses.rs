@@ -32,8 +32,19 @@ pub struct Observations {
     pub is_exact: bool,
     /// A branch's source may be anywhere in its block.
     pub is_vague: bool,
-    /// Translated from rewritten code, so that some transfers fit no edge although the build is right.
-    pub is_translated: bool,
+    pub tolerance: Tolerance,
+}
+
+/// How many transfers may fit no edge before a function counts as changed.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Tolerance {
+    /// There is a better way to read a changed function.
+    None,
+    /// A sampler is sometimes wrong, and BOLT reads some jump tables past their end.
+    #[default]
+    Few,
+    /// The counts were translated from rewritten code, which has transfers of its own.
+    Any,
 }
 
 pub struct Placed {
@@ -97,12 +108,16 @@ impl Observations {
         let misfits = own.branches.iter().filter(|branch| tally.branch(branch).is_none()).count()
             + own.runs.iter().filter(|run| tally.run(run).is_none()).count();
         own.arrivals.iter().for_each(|branch| tally.arrival(branch));
-        // A sampler is sometimes wrong, and BOLT reads some jump tables past their end.
-        let fits = self.is_translated || 8 * misfits <= own.branches.len() + own.runs.len();
+        let fits = match self.tolerance {
+            Tolerance::None => misfits == 0,
+            Tolerance::Few => 8 * misfits <= own.branches.len() + own.runs.len(),
+            Tolerance::Any => true,
+        };
         let guess = || callees::guess(target, id, entries, &Lore::default(), |_| Vec::new());
         // BOLT writes nothing from inside a function whose flow it could not work out.
         let is_silent = self.is_exact && own.branches.is_empty() && cfg.block(0).exit == Exit::Branch;
         let counts = match () {
+            () if !fits && self.tolerance == Tolerance::None => Counts::pinned(id, 0, 0),
             () if !fits || is_silent => guess(),
             () if self.is_exact => tally.exact(),
             () => tally.sampled(),
@@ -203,10 +218,11 @@ impl<'a> Tally<'a> {
                 add(&mut self.leaving[id as usize], count);
                 return Some(());
             }
-            // A call can end a block, which then runs on.
+            // The source of an edge may happen to be a call.
             Some(site)
                 if is_call(site)
-                    && !(block.exit == Exit::Fall && inside == Some(block.next) && site.end() == block.end()) =>
+                    && !matches!(inside, Some(1..))
+                    && (inside.is_none() || !site.flow.is_direct() || site.target == to) =>
             {
                 return self.call(id, from, to, count);
             }

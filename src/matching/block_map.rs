@@ -31,6 +31,10 @@ pub struct CompilerBlock {
     pub can_fall_through: bool,
 }
 
+pub fn is_present(elf: &Elf) -> bool {
+    elf.sections.iter().any(|section| section.kind.0 == SECTION_TYPE)
+}
+
 /// Each function's entry address and blocks, the entry first; by address.
 pub fn read(elf: &Elf) -> Result<Vec<(u64, Vec<CompilerBlock>)>> {
     let mut functions = Vec::new();
@@ -40,7 +44,10 @@ pub fn read(elf: &Elf) -> Result<Vec<(u64, Vec<CompilerBlock>)>> {
             functions.push(function(&mut input).with_context(|| format!("cannot read {}", section.name))?);
         }
     }
-    ensure!(!functions.is_empty(), "the binary has no block address map; build it with -fbasic-block-address-map");
+    ensure!(
+        !functions.is_empty(),
+        "a Propeller profile needs the block address map; build with -fbasic-block-address-map"
+    );
     functions.sort_by_key(|&(address, _)| address);
     Ok(functions)
 }

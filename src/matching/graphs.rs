@@ -18,7 +18,6 @@ use crate::program::{Cfg, FunctionId};
 pub enum Hashes<'a> {
     Own,
     /// Another tool's, as computed for a function of the binary.
-    #[expect(dead_code)]
     Foreign(&'a (dyn Fn(&Cfg) -> Vec<BlockHash> + Sync)),
 }
 
@@ -72,7 +71,8 @@ impl<'a> Set<'a, '_> {
             pairs.iter().all(|pair| self.target.cfg(pair.function).ok().is_none_or(|cfg| self.is_same(profile, cfg)))
         };
         let unchanged: Vec<bool> = self.functions.par_iter().zip(&pairs).map(is_unchanged).collect();
-        let is_stale = unchanged.contains(&false) || pairs.iter().any(|pairs| pairs.is_empty());
+        let is_stale = unchanged.contains(&false)
+            || self.functions.iter().zip(&pairs).any(|(profile, pairs)| pairs.is_empty() && profile.entries > 0);
         let lore = if is_stale { Lore::learn(&self.functions.iter().collect::<Vec<_>>()) } else { Lore::default() };
 
         let all = self.functions.par_iter().zip(&pairs);

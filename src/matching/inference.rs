@@ -52,7 +52,7 @@ pub fn infer(target: &Target, cfg: &Cfg, graph: &Graph, evidence: &Evidence) -> 
     let mut counts = flows.into_iter().map(|flow| (flow as f64 * unit) as u64);
     let mut blocks: Vec<u64> = counts.by_ref().take(graph.len()).collect();
     let mut edges: Vec<u64> = counts.by_ref().take(graph.edge_count()).collect();
-    let entries = counts.next().unwrap_or(0);
+    let entries = if let Known::Count(entries, SURE) = evidence.entries { entries } else { counts.next().unwrap_or(0) };
     keep_unknown_warm(graph, &order, evidence, &mut blocks, &mut edges);
     Counts::new(target, cfg, graph, entries, blocks, &edges)
 }

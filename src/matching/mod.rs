@@ -5,6 +5,7 @@
 //! other build.
 
 mod addresses;
+mod block_map;
 mod blocks;
 mod bolt;
 mod callees;
@@ -16,8 +17,10 @@ mod graph;
 mod graphs;
 mod inference;
 mod odds;
+mod propeller;
 mod recordings;
 mod report;
+mod source;
 mod stale;
 mod target;
 
@@ -151,7 +154,9 @@ impl Matching {
                 let all: Vec<_> = all.iter().map(|(counts, cfg)| (counts, *cfg)).collect();
                 profile.functions = export::graphs(program, &all, self.is_sampled);
             }
-            _ => bail!("counts cannot be turned into {format} yet"),
+            Format::Fdata => profile.offsets.push(bolt::export::fdata(Target::new(program), self)),
+            Format::Yaml => profile.bolt.push(bolt::export::yaml(Target::new(program), self)),
+            Format::Propeller => profile.propeller = propeller::export(&Target::new(program), self)?,
         }
         profile.tidy();
         Ok(profile)
@@ -163,6 +168,19 @@ fn attach<'a>(target: &Target, profile: &'a Profile, profiled: Option<&Target>) 
     let source = profiled.unwrap_or(target);
     let mut on_source = Vec::new();
     on_source.extend(profile.offsets.iter().map(|part| bolt::attach_fdata(source, part)));
+    on_source.extend(profile.bolt.iter().map(|part| bolt::yaml::attach(source, part)));
+
+    // These two can do without the profiled binary, if it lacks what they need.
+    if !profile.propeller.is_empty() {
+        let (binary, list) =
+            if block_map::is_present(source.program.elf) { (source, &mut on_source) } else { (target, &mut outcomes) };
+        list.push(propeller::attach(binary, &profile.propeller)?);
+    }
+    if !profile.source.is_empty() {
+        let (binary, list) =
+            if source::has_lines(source.program.elf) { (source, &mut on_source) } else { (target, &mut outcomes) };
+        list.push(source::attach(binary, &profile.source)?);
+    }
 
     let binaries: Vec<&Target> = [target].into_iter().chain(profiled).collect();
     let recorded = recordings::sort(&profile.recordings, &binaries)?;

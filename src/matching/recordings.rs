@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations, is_outside};
+use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations, Tolerance, is_outside};
 use super::counts::{Entry, Outcome};
 use super::inference::SAMPLE_WEIGHT;
 use super::odds::Lore;
@@ -112,7 +112,7 @@ impl Recorded {
             self.branches.runs.extend(recording.runs.iter().map(span));
             return;
         };
-        (self.branches.is_translated, self.branches.is_vague) = (true, true);
+        (self.branches.tolerance, self.branches.is_vague) = (Tolerance::Any, true);
         for Span { from, to, count } in recording.branches.iter().map(span) {
             // An added jump only completes a transfer that was counted on the way into it, and so does the jump at an
             // old entry.

@@ -9,6 +9,8 @@ mod suffix;
 
 use std::borrow::Cow;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 pub use readable::{base_name, demangle, identifiers};
 pub use suffix::{Lineage, fragment_parent, lineage};
 
@@ -17,6 +19,18 @@ pub use suffix::{Lineage, fragment_parent, lineage};
 /// `.__uniq.N` is part of a function's identity and stays. The result is a key, not always a valid symbol.
 pub fn canonical(name: &str) -> Cow<'_, str> {
     without_rust_hashes(suffix::stem(name))
+}
+
+/// A short hash of a callee's name, less what changes from build to build; 0 for none.
+pub fn anchor(name: &[u8]) -> u16 {
+    /// The rest of a long C++ name is parameters, which change more often than the function.
+    const TELLING: usize = 64;
+    let name = match name {
+        [] => return 0,
+        [b'_', b'R', ..] | [.., b'E' | b'0'..=b'9'] if let Ok(name) = str::from_utf8(name) => canonical(name),
+        _ => return xxh3_64(&name[..name.len().min(TELLING)]) as u16,
+    };
+    xxh3_64(&name.as_bytes()[..name.len().min(TELLING)]) as u16
 }
 
 /// Whether a name is mangled C++ with external linkage, so that it means one function in every file.

@@ -395,7 +395,7 @@ impl SourceBody {
         }
     }
 
-    fn each_count(&mut self, visit: &impl Fn(&mut u64)) {
+    pub fn each_count(&mut self, visit: &impl Fn(&mut u64)) {
         visit(&mut self.total);
         self.counts.values_mut().chain(self.targets.values_mut()).for_each(visit);
         self.inlined.values_mut().for_each(|body| body.each_count(visit));

@@ -37,25 +37,13 @@ pub fn of_block(program: &Program, insts: &[InstHash], sites: &[Inst]) -> BlockH
 fn anchor(program: &Program, site: &Inst) -> u16 {
     match (site.flow, site.reference) {
         (Flow::Call | Flow::IndirectCall, _) => match program.callee(site) {
-            Callee::Known(address) => of_name(program.name_at(address)),
-            Callee::Import(import) => of_name(import.name),
+            Callee::Known(address) => names::anchor(program.name_at(address)),
+            Callee::Import(import) => names::anchor(import.name),
             Callee::Unknown => 0,
         },
         (Flow::Next, Reference::Address) => of_string(program.elf.bytes_from(site.target).unwrap_or_default()),
         _ => 0,
     }
-}
-
-/// Of a callee's name, less what changes from build to build; 0 for none.
-pub fn of_name(name: &[u8]) -> u16 {
-    /// The rest of a long C++ name is parameters, which change more often than the function.
-    const TELLING: usize = 64;
-    let name = match name {
-        [] => return 0,
-        [b'_', b'R', ..] | [.., b'E' | b'0'..=b'9'] if let Ok(name) = str::from_utf8(name) => names::canonical(name),
-        _ => return xxh3_64(&name[..name.len().min(TELLING)]) as u16,
-    };
-    xxh3_64(&name.as_bytes()[..name.len().min(TELLING)]) as u16
 }
 
 /// Of the text that `bytes` start with; 0 if they are other data. Strings are all that a stripped binary has to

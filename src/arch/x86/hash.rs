@@ -1,5 +1,7 @@
 //! Hashes of single instructions that stay the same when code or data moves or registers are renamed.
 
+pub mod llvm;
+
 use std::ops::Range;
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};

@@ -1,29 +1,32 @@
 //! BOLT's profiles, which count by symbol and offset, in both directions.
 
+pub mod export;
 mod symbols;
+mod view;
+pub mod yaml;
 
 use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations};
+use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations, Tolerance};
 use super::callees;
 use super::counts::{Entry, Outcome};
 use super::inference::SAMPLE_WEIGHT;
 use super::odds::Lore;
 use super::target::Target;
 use crate::profile::{Collection, OUTSIDE, OffsetProfile, Sample, Span, SymbolProfile};
-use crate::program::RegionId;
+use crate::program::{FunctionId, RegionId};
 use symbols::{Resolver, Spelling, at_offset};
 
 pub fn attach_fdata<'a>(target: &Target, part: &'a OffsetProfile) -> Outcome<'a> {
     let observations = Observations {
         is_exact: part.collection == Collection::Counters,
         is_vague: part.translated,
-        is_translated: part.translated,
+        tolerance: if part.translated { Tolerance::Any } else { Tolerance::Few },
         ..Observations::default()
     };
-    let mut outcome = attach_symbols(target, &part.symbols, observations);
+    let (mut outcome, _) = attach_symbols(target, &part.symbols, observations);
     let changed = outcome.entries.iter().filter(|entry| entry.has_changed).count();
     if changed > 0 {
         outcome.warnings.push(format!("{changed} functions have changed since the fdata profile was taken; give --profiled with the binary that it was taken on"));
@@ -33,8 +36,12 @@ pub fn attach_fdata<'a>(target: &Target, part: &'a OffsetProfile) -> Outcome<'a>
     outcome
 }
 
-/// The outcome has an entry for each symbol.
-fn attach_symbols<'a>(target: &Target, symbols: &'a [SymbolProfile], mut observations: Observations) -> Outcome<'a> {
+/// An outcome with an entry for each symbol, and the function that each belongs to.
+fn attach_symbols<'a>(
+    target: &Target,
+    symbols: &'a [SymbolProfile],
+    mut observations: Observations,
+) -> (Outcome<'a>, Vec<Option<FunctionId>>) {
     let program = target.program;
     let found = Resolver::resolve(target, symbols);
     let address = |symbol: usize, offset: u64| {
@@ -48,7 +55,7 @@ fn attach_symbols<'a>(target: &Target, symbols: &'a [SymbolProfile], mut observa
         let strays = symbol.samples.iter().filter(|sample| at_offset(&code, sample.at).is_none()).count();
         // A translated sample may lie inside an instruction that BOLT made shorter.
         symbol.branches.iter().all(|branch| branch.from < size)
-            && (observations.is_translated || 4 * strays <= symbol.samples.len())
+            && (observations.tolerance == Tolerance::Any || 4 * strays <= symbol.samples.len())
     };
     let sound: Vec<bool> = symbols.par_iter().zip(&found).map(is_sound).collect();
     let mut weights = vec![0.0; symbols.len()];
@@ -89,5 +96,6 @@ fn attach_symbols<'a>(target: &Target, symbols: &'a [SymbolProfile], mut observa
     };
     let entries = symbols.iter().enumerate().map(entry).collect();
     let counts = placed.into_iter().map(|placed| placed.counts).collect();
-    Outcome { is_sampled: !observations.is_exact, counts, entries, ..Outcome::default() }
+    let functions = found.iter().map(|found| found.map(|(region, _)| program.owner(region))).collect();
+    (Outcome { is_sampled: !observations.is_exact, counts, entries, ..Outcome::default() }, functions)
 }

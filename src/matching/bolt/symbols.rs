@@ -38,7 +38,6 @@ impl<'a> Spelling<'a> {
 }
 
 /// What BOLT calls a region.
-#[expect(dead_code)]
 pub fn spell(target: &Target, region: RegionId) -> String {
     let program = target.program;
     match program.names(region).first() {
