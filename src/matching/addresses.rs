@@ -330,7 +330,9 @@ impl<'a> Tally<'a> {
             add(&mut outflow[edge.from as usize], edge.count);
             add(&mut inflow[edge.to as usize], edge.count);
         }
-        self.entries = self.entries.max(outflow[0].saturating_sub(inflow[0]));
+        // BOLT counts a loop back to the first instruction among the entries.
+        let fresh_flow = outflow[0].saturating_sub(inflow[0]);
+        self.entries = if inflow[0] > 0 && fresh_flow > 0 { fresh_flow } else { self.entries.max(fresh_flow) };
         add(&mut inflow[0], self.entries);
         let mut blocks = vec![0; graph.len()];
         for id in graph.forward_order() {

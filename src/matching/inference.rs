@@ -48,7 +48,11 @@ pub fn infer(target: &Target, cfg: &Cfg, graph: &Graph, evidence: &Evidence) -> 
         (estimates.blocks.iter().chain(&estimates.edges).fold(estimates.entries, |most, &count| most.max(count))
             / 2f64.powi(36))
         .max(1.0);
-    let flows = circulate(2 * graph.len() + 1, &network(cfg, graph, evidence, &estimates, unit));
+    let arcs = network(cfg, graph, evidence, &estimates, unit);
+    // With nothing observed inside the function, the estimates are all there is.
+    let is_guess = evidence.blocks.iter().chain(&evidence.edges).all(|&known| known == Known::Nothing);
+    let flows =
+        if is_guess { arcs.iter().map(|arc| arc.wish.target).collect() } else { circulate(2 * graph.len() + 1, &arcs) };
     let mut counts = flows.into_iter().map(|flow| (flow as f64 * unit) as u64);
     let mut blocks: Vec<u64> = counts.by_ref().take(graph.len()).collect();
     let mut edges: Vec<u64> = counts.by_ref().take(graph.edge_count()).collect();
@@ -73,18 +77,19 @@ fn cost(cfg: &Cfg, block: BlockId) -> f64 {
 }
 
 fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) -> Estimates {
-    /// Each round takes the flow once more around the loops.
-    const ROUNDS: usize = 3;
+    // Each round takes the flow once more around the loops.
+    let rounds = 3.0f64 as usize;
     let count_of = |known: Known| if let Known::Count(count, _) = known { Some(count as f64) } else { None };
     let entries = count_of(evidence.entries).unwrap_or_else(|| sampled_entries(cfg, graph, order, evidence));
     let mut estimates = Estimates { entries, blocks: vec![0.0; graph.len()], edges: vec![0.0; graph.edge_count()] };
     let mut inflow = vec![0.0; graph.len()];
     inflow[0] = entries;
-    for &block in std::iter::repeat_n(order, ROUNDS).flatten() {
+    for &block in std::iter::repeat_n(order, rounds).flatten() {
         let expected = f64::max(inflow[block as usize], 0.0);
         let count = match evidence.blocks[block as usize] {
             Known::Nothing => expected,
             Known::Count(count, _) => count as f64,
+            Known::Samples(0) if expected < rate(1, cfg, block) * 0.5f64 => expected,
             Known::Samples(samples) => {
                 // The mean of a Poisson rate, given what the flow so far suggests and what was seen.
                 let (per_sample, trust) = (rate(1, cfg, block), 1.0f64);
@@ -92,6 +97,7 @@ fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) ->
                 (samples as f64 + trust) * prior / (prior / per_sample + trust)
             }
         };
+        let count = count.round();
         estimates.blocks[block as usize] = count;
         let (mut left, mut known_odds) = (count, 0.0);
         for edge in graph.edges_from(block) {
@@ -101,7 +107,12 @@ fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) ->
         }
         for edge in graph.edges_from(block) {
             let share = (f64::from(evidence.odds[edge]) / (1.0 - known_odds).max(1e-6)).min(1.0);
-            let flow = count_of(evidence.edges[edge]).unwrap_or(left.max(0.0) * share);
+            // Whole numbers that add up leave the solver nothing to mend.
+            let flow = count_of(evidence.edges[edge]).unwrap_or_else(|| {
+                let flow = (left.max(0.0) * share).round();
+                (left, known_odds) = (left - flow, known_odds + f64::from(evidence.odds[edge]));
+                flow
+            });
             inflow[graph.target(edge) as usize] += flow - std::mem::replace(&mut estimates.edges[edge], flow);
         }
     }

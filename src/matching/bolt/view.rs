@@ -62,7 +62,9 @@ impl View {
             let (mut mnemonics, mut instructions) = (SmallVec::<[&str; 32]>::new(), block.len() as u32);
             for (inst, (prefix, names)) in block.iter().zip(names.by_ref()).filter(|(inst, _)| !is_local_jump(inst)) {
                 instructions += u32::from(prefix.is_some());
+                // BOLT takes an indirect jump for a tail call only after an epilogue.
                 let is_tail_call = inst.flow == Flow::IndirectJump
+                    && mnemonics.iter().any(|&name| name == "popq" || name == "leave")
                     && cfg.block_containing(inst.address).is_some_and(|id| cfg.block(id).exit == Exit::Indirect);
                 let own = match &names.opcode[..] {
                     "JMP64r" if is_tail_call => ("JMP32r", "jmpl*"),
