@@ -35,6 +35,9 @@ impl Program<'_> {
             return None;
         }
         let address = block.address + self.isa.landing_marker(self.bytes(block.address..code.end)) as u64;
+        if self.isa.landing_marker(self.bytes(address..code.end)) > 0 {
+            return None;
+        }
         let end = address + size as u64;
         if end > code.end {
             let gap = self.code.gap_after(region);

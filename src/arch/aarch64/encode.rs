@@ -8,7 +8,7 @@
 //! | `b`, `bl` | 128 MiB | by way of a veneer |
 //! | `adrp` | 4 GiB | never |
 
-use super::word::{NOP, PAGE, STACK, Word};
+use super::word::{PAGE, STACK, Word};
 use crate::arch::{Code, Condition, Field, Target};
 
 pub const BRANCH_26: Field = Field(0);
@@ -63,7 +63,6 @@ pub fn relocate(out: &mut Code, word: Word, target: Target) {
     match word {
         _ if word.has_26_bit_offset() => put_naming(out, word.0, BRANCH_26, target),
         _ if word.is_adrp() => put_naming(out, word.0, PAGE_21, target),
-        _ if word.is_adr() && word.rd() == STACK => put(out, NOP.0),
         _ if word.is_adr() => address(out, word.rd(), target),
         _ => load_literal(out, word, target),
     }
@@ -71,7 +70,7 @@ pub fn relocate(out: &mut Code, word: Word, target: Target) {
 
 fn load_literal(out: &mut Code, word: Word, target: Target) {
     const GENERAL: [u32; 4] = [0xb940_0000, 0xf940_0000, 0xb980_0000, 0xf980_0000]; // w, x, signed w, prefetch
-    const VECTOR: [u32; 4] = [0xbd40_0000, 0xfd40_0000, 0x3dc0_0000, 0]; // s, d, q, undefined
+    const VECTOR: [u32; 3] = [0xbd40_0000, 0xfd40_0000, 0x3dc0_0000]; // s, d, q
     let (size, register) = (word.bits(30, 2) as usize, word.rd());
     if !word.bit(26) && size < 3 && register != STACK {
         address(out, register, target);

@@ -1,6 +1,7 @@
 //! AArch64. Every instruction is one word, and the few classes that matter are told apart by bit masks; `capstone`
 //! gives the text, and is the second opinion in the tests.
 
+mod check;
 mod counting;
 mod decode;
 mod encode;
@@ -41,6 +42,10 @@ fn disassembler() -> Capstone {
 }
 
 impl Isa for AArch64 {
+    fn checker(&self) -> Option<&'static dyn super::check::Checker> {
+        Some(&AArch64)
+    }
+
     fn abi(&self) -> &'static Abi {
         &Abi {
             page_size: 1 << 16,

@@ -4,11 +4,14 @@
 //! the first out of loops and share it, so its partners may be anywhere in the function. A copy needs none of this,
 //! as each `adrp` keeps its page; the pairs only tell us what the code names.
 
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::decode::forms_page;
 use super::switch;
 use super::word::{ALL_REGISTERS, CALLER_SAVED, LINK, LINKER_REGISTERS, Registers, STACK, Word, Words, only};
-use crate::arch::{AddressUse, Dispatch, Flow, Habits, Inst, Reference, Scanned};
-use rustc_hash::{FxHashMap, FxHashSet};
+use crate::arch::{AddressUse, Constant, Dispatch, Flow, Habits, Inst, Reference, Scanned};
 
 /// How many instructions may be visited for each one of a region, which keeps the time linear.
 const STEPS_PER_INSTRUCTION: usize = 48;
@@ -107,7 +110,7 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
     let jumps = out.insts.iter().filter(|inst| inst.flow == Flow::IndirectJump);
     let jumps: Vec<_> = jumps.filter_map(|jump| words.index_of(jump.address)).collect();
     let forms_address = |inst: &&Inst| matches!(inst.reference, Reference::Page | Reference::Address);
-    let mut pending: std::collections::VecDeque<_> = (out.insts.iter().filter(forms_address))
+    let mut pending: VecDeque<_> = (out.insts.iter().filter(forms_address))
         .filter_map(|inst| {
             let (index, is_page) = (words.index_of(inst.address)?, inst.reference == Reference::Page);
             Some(Held { index, register: words.at(index).rd(), value: inst.target, is_page, depth: 0 })
@@ -143,9 +146,11 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
             };
             let is_base = word.rn() == held.register;
             if let Some(offset) = word.added_constant().filter(|_| is_base) {
-                // GCC reaches several variables from one anchor.
-                if held.is_page || words.index_of(held.value).is_none() {
+                if held.is_page {
                     name(offset, Reference::Address);
+                } else {
+                    // GCC reaches several variables from one anchor.
+                    out.constants.push(Constant { value: held.value.wrapping_add(offset), is_dereferenced: true });
                 }
                 pass_on(index, word.rd(), held.value.wrapping_add(offset), false);
             } else if let Some(offset) = word.unsigned_offset().filter(|_| is_base && held.is_page) {

@@ -10,17 +10,19 @@ use crate::arch::{Code, Field, Scratch, Target, Veneers};
 use crate::elf::Elf;
 
 /// The bits of `GNU_PROPERTY_AARCH64_FEATURE_1_AND`.
-const CHECKS_LANDINGS: u32 = 1;
-const CHECKS_RETURNS: u32 = 4;
+const CHECKS_LANDINGS: u8 = 1;
+const CHECKS_RETURNS: u8 = 4;
 
 pub struct ThroughRegister;
 
-fn features(elf: &Elf) -> u32 {
+/// Whether the file asks for branch target identification, and for a guarded control stack.
+pub fn protections(elf: &Elf) -> (bool, bool) {
     const PROPERTIES: u32 = 5;
     const FEATURES: [u8; 8] = [0, 0, 0, 0xc0, 4, 0, 0, 0];
     let notes = elf.notes().filter(|note| note.owner == b"GNU" && note.kind == PROPERTIES);
     let mut properties = notes.flat_map(|note| (0..note.body.len()).step_by(8).map(move |at| &note.body[at..]));
-    properties.find_map(|rest| rest.strip_prefix(&FEATURES)?.first_chunk().copied()).map_or(0, u32::from_le_bytes)
+    let bits = properties.find_map(|rest| rest.strip_prefix(&FEATURES)?.first().copied()).unwrap_or(0);
+    (bits & CHECKS_LANDINGS != 0, bits & CHECKS_RETURNS != 0)
 }
 
 impl Veneers for ThroughRegister {
@@ -58,11 +60,11 @@ impl Veneers for ThroughRegister {
     }
 
     fn write(&self, out: &mut Code, elf: &Elf, Scratch(register): Scratch, to: Target, has_marker: bool) -> bool {
-        let (features, register) = (features(elf), u32::from(register));
+        let ((checks_landings, checks_returns), register) = (protections(elf), u32::from(register));
         // Every kind of marker admits a `br` through the linker's registers. Only `ret` needs none.
-        let may_branch = features & CHECKS_LANDINGS == 0 || (has_marker && 1 << register & LINKER_REGISTERS != 0);
+        let may_branch = !checks_landings || (has_marker && 1 << register & LINKER_REGISTERS != 0);
         encode::address(out, register, to);
         put(out, if may_branch { 0xd61f_0000 } else { 0xd65f_0000 } | register << 5);
-        may_branch || features & CHECKS_RETURNS == 0
+        may_branch || !checks_returns
     }
 }

@@ -185,6 +185,9 @@ impl Word {
             0b0000 if self.0 >> 16 == 0 => Flow::Stop,
             0b0000 if !self.bit(31) => Flow::Invalid,
             0b0001 | 0b0011 => Flow::Invalid,
+            0b1110 if self.is(0xff00_0000, 0xdc00_0000) => Flow::Invalid,
+            // An `adr` into the zero register has no longer form.
+            0b1000 if self.is(0x9f00_001f, 0x1000_001f) => Flow::Unsupported,
             // `paciasppc` and its kin sign with the program counter.
             0b1101 if self.is(0xffff_c000, 0xdac1_8000) => Flow::Unsupported,
             0b1001 if self.is(0xffc0_001f, 0xf380_001f) => Flow::Unsupported,

@@ -1,0 +1,95 @@
+//! Whether the program can notice a change to a register.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::{describe, word_of};
+use crate::arch::Isa;
+use crate::arch::aarch64::AArch64;
+use crate::arch::check::Action;
+use crate::elf::Elf;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    None,
+    Read,
+    Overwritten,
+}
+
+/// In the text of an instruction the results come first.
+pub fn use_of(word: u32, register: u32) -> Use {
+    const WITHOUT_RESULT: [&str; 30] = [
+        "st", "cmp", "cmn", "tst", "ccm", "cb", "tb", "br", "blr", "ret", "msr", "prf", "dc", "ic", "at", "tlbi",
+        "sys", "movk", "bf", "pac", "aut", "xpac", "cas", "swp", "inc", "dec", "setf", "rmif", "cterm", "wf",
+    ];
+    if ![0, 5, 10, 16].iter().any(|lowest| word >> lowest & 31 == register) {
+        return Use::None;
+    }
+    let text = AArch64.disassemble(&word.to_le_bytes(), 0).0;
+    let (mnemonic, operands) = text.split_once(' ').unwrap_or((&text, ""));
+    let is_load = mnemonic.starts_with("ld");
+    let is_atomic = is_load && ["add", "clr", "eor", "set", "max", "min"].iter().any(|name| mnemonic.contains(name));
+    let has_none = is_atomic || WITHOUT_RESULT.iter().any(|start| mnemonic.starts_with(start));
+    let results = if has_none && mnemonic != "pacga" {
+        0
+    } else {
+        1 + usize::from(is_load && mnemonic.contains('p') && !mnemonic.contains("ap"))
+    };
+    let names = |operand: &str| {
+        let mut words = operand.split(|letter: char| !letter.is_alphanumeric());
+        words.any(|word| word.strip_prefix(['x', 'w']).is_some_and(|number| number.parse() == Ok(register)))
+    };
+    let operands: Vec<_> = operands.split(',').collect();
+    match operands.iter().rposition(|operand| names(operand)) {
+        None => Use::None,
+        Some(last) if last < results && !operands[last].contains('[') => Use::Overwritten,
+        Some(_) => Use::Read,
+    }
+}
+
+fn word_at(elf: &Elf, address: u64) -> Option<u32> {
+    word_of(elf.bytes_from(address)?, 0)
+}
+
+/// Whether every path from `start` overwrites the register before reading it. The linker's registers are also free
+/// at calls and returns.
+pub fn is_free(elf: &Elf, function: &Range<u64>, start: u64, register: u32) -> bool {
+    let is_linkers = matches!(register, 16 | 17);
+    let reads = |address: u64| word_at(elf, address).is_some_and(|word| use_of(word, register) == Use::Read);
+    if is_linkers && !function.clone().step_by(4).any(reads) {
+        return true;
+    }
+    let (mut open, mut seen) = (vec![start], FxHashSet::default());
+    while let Some(address) = open.pop() {
+        let Some(word) = word_at(elf, address).filter(|_| function.contains(&address)) else { return false };
+        let step = describe(word, address);
+        let is_call = step.action == Action::Call || word & 0xfeff_f000 == 0xd63f_0000;
+        let is_computed_jump = word & 0xfeff_f000 == 0xd61f_0000;
+        match (use_of(word, register), step.action) {
+            (Use::Read, _) => return false,
+            (Use::Overwritten, _) => {}
+            _ if !seen.insert(address) => {}
+            _ if is_computed_jump || ((is_call || step.action == Action::Leave) && !is_linkers) => return false,
+            (_, Action::Leave) => {}
+            _ if is_call => {}
+            (_, Action::Jump) => open.push(step.target),
+            (_, Action::Branch) => open.extend([step.target, step.end]),
+            _ => open.extend(Some(step.end).filter(|&end| end != function.end || !is_linkers)),
+        }
+    }
+    true
+}
+
+/// Whether the code from `start` to its first jump, call or trap reads the register's present value.
+pub fn is_read_soon(elf: &Elf, start: u64, register: u32) -> bool {
+    for address in (start..).step_by(4) {
+        let Some(word) = word_at(elf, address) else { break };
+        let goes_on = !matches!(describe(word, address).action, Action::Jump | Action::Call | Action::Leave);
+        match use_of(word, register) {
+            Use::None if goes_on && !matches!(word >> 24, 0xd4 | 0xd6 | 0xd7) => {}
+            found => return found == Use::Read,
+        }
+    }
+    false
+}
