@@ -1,0 +1,1 @@
+SECTIONS { .far 0x10000000 : { *(.far) } } INSERT AFTER .bss;

@@ -1,0 +1,212 @@
+//! Rewrites programs for AArch64, and runs them under `qemu-aarch64`.
+//!
+//! `HAZARDS=musttail,literals` and `TOOLCHAINS=gcc+bfd,clang` choose a part of each matrix; `TOOLCHAINS=arm` all of it.
+
+#[macro_use]
+mod common;
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+
+use capstone::arch::arm64::ArchMode;
+use capstone::prelude::{BuildsCapstone, Capstone};
+use common::*;
+
+const GNU: Toolchain = Toolchain { machine: Machine::AArch64, ..Toolchain::DEFAULT };
+const LLVM: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..GNU };
+
+/// Each toolchain, and whether it builds with `-mbranch-protection=standard`.
+const BUILDS: [(Toolchain, bool); 4] = [
+    (GNU, false),
+    (LLVM, true),
+    (Toolchain { linker: Linker::Lld, pie: false, ..GNU }, true),
+    (Toolchain { linker: Linker::Bfd, pie: false, ..LLVM }, false),
+];
+
+/// Signs that a hazard is written for x86-64, or needs a run-time library that Debian has only for the host.
+const NOT_PORTABLE: [&str; 19] = [
+    "asm.h",
+    "patch.h",
+    "managed.h",
+    "__asm__",
+    "signal(SIGILL",
+    "asm(",
+    "asm volatile",
+    "asm goto",
+    "REG_RIP",
+    "sys/sdt.h",
+    "fn main",
+    "driver:",
+    "-fcf-protection",
+    "-fsplit-stack",
+    "-fsanitize=address",
+    "-fxray",
+    "-stdlib=libc++",
+    "-mindirect-branch",
+    "-mcmodel=medium",
+];
+
+fn is_portable(case: &Case) -> bool {
+    let folders = case.words("sources", GNU).into_iter().chain([case.name.clone()]);
+    let files = folders.flat_map(|folder| walkdir::WalkDir::new(testbin(&folder))).map(Result::unwrap);
+    let mut texts =
+        files.filter(|file| file.file_type().is_file()).map(|file| fs::read_to_string(file.path()).unwrap());
+    let for_host = |flag: &String| flag == "-march=native" || flag == "-mtls-dialect=gnu2";
+    !texts.any(|text| NOT_PORTABLE.iter().any(|sign| text.contains(sign)))
+        && !case.words("flags", GNU).iter().any(for_host)
+}
+
+/// What the compilers do not offer for AArch64.
+fn can_build(case: &Case, toolchain: Toolchain) -> bool {
+    let has = |flag: &str| case.words("flags", toolchain).iter().any(|other| other == flag);
+    let needs_builtin_setjmp = case.name.ends_with("/long-jumps") && toolchain.compiler == Compiler::Clang;
+    !(has("-fbasic-block-sections=all") || (has("-mcmodel=large") && toolchain.pie) || needs_builtin_setjmp)
+}
+
+/// With protection, the start files are our own, so that the loader enforces it. A static C library has none.
+fn prepared(case: Case, toolchain: Toolchain, is_protected: bool) -> Case {
+    let (support, flags) = (testbin("aarch64/support"), case.words("flags", toolchain));
+    let has = |prefix: &str| flags.iter().any(|flag| flag.starts_with(prefix));
+    let mut added = format!("-I{0} -L{0}", support.display());
+    if is_protected && !has("-mbranch-protection") {
+        added += " -mbranch-protection=standard";
+    }
+    if is_protected && !has("-static") {
+        added += &format!(" -mno-outline-atomics -nostartfiles {}", support.join("start.S").display());
+    }
+    case.with_flags(&added)
+}
+
+/// Takes so many of the builds, unless `$TOOLCHAINS` chooses among all.
+fn matrix(group: &str, builds: usize, is_wanted: impl Fn(&Case) -> bool) -> Vec<(Case, Toolchain)> {
+    let (names, toolchains) = (std::env::var("HAZARDS").ok(), std::env::var("TOOLCHAINS").ok());
+    let is_named = |case: &Case| {
+        names.as_ref().is_none_or(|names| names.split(',').any(|name| case.name == format!("{group}/{name}")))
+    };
+    let mut matrix = Vec::new();
+    for (toolchain, is_protected) in BUILDS.into_iter().take(if toolchains.is_some() { BUILDS.len() } else { builds }) {
+        let is_chosen = toolchains.as_ref().is_none_or(|pattern| toolchain.matches(pattern));
+        let cases = Case::all_in(group).into_iter().filter(|case| is_chosen && is_named(case) && is_wanted(case));
+        let cases = cases.filter(|case| !case.has("skip", toolchain) && can_build(case, toolchain));
+        matrix.extend(cases.map(|case| (prepared(case, toolchain, is_protected), toolchain)));
+    }
+    matrix
+}
+
+/// The mnemonic and operands of each word of the new code, by address.
+fn new_instructions(binary: &Path) -> Vec<(u64, String, String)> {
+    let (image, mut capstone) = (Image::read(binary), Capstone::new().arm64().mode(ArchMode::Arm).build().unwrap());
+    capstone.set_skipdata(true).unwrap();
+    let found = capstone.disasm_all(&image.bytes[image.offsets(&image.new_code())], image.new_code().start).unwrap();
+    found.iter().map(|inst| (inst.address(), inst.mnemonic().unwrap().into(), inst.op_str().unwrap().into())).collect()
+}
+
+/// An emulator has no errata and never loses a reservation to a store, so these faults are looked for by reading.
+/// Of the compilers, only GCC avoids erratum 835769 by default.
+fn assert_suits_real_processors(binary: &Path, compiler: Compiler) {
+    let code = new_instructions(binary);
+    let accesses_memory = |mnemonic: &str| mnemonic.starts_with("ld") || mnemonic.starts_with("st");
+    for (index, (address, mnemonic, operands)) in code.iter().enumerate() {
+        let later = &code[index + 1..];
+        let fault = |what: &str| panic!("{what} at {address:#x} in {}", binary.display());
+        if mnemonic == "adrp" && address % 4096 >= 4088 && accesses_memory(&later[0].1) {
+            let register = operands.split(',').next().unwrap();
+            let is_overwritten =
+                later[0].1.starts_with("ld") && later[0].2[1..].starts_with(&format!("{},", &register[1..]));
+            let uses_page = |inst: &(u64, String, String)| {
+                accesses_memory(&inst.1) && [",", "]"].iter().any(|end| inst.2.contains(&format!("[{register}{end}")))
+            };
+            if !is_overwritten && later[1..3].iter().take_while(|inst| inst.1 != "b").any(uses_page) {
+                fault("erratum 843419");
+            }
+        } else if compiler == Compiler::Gcc
+            && accesses_memory(mnemonic)
+            && later.first().is_some_and(|next| next.1 == "madd" && next.2.starts_with('x'))
+        {
+            fault("erratum 835769");
+        } else if mnemonic == "ldaxr" {
+            let is_end = |mnemonic: &str| mnemonic.ends_with("xr") || ["ret", "b", "clrex"].contains(&mnemonic);
+            if later.iter().take_while(|inst| !is_end(&inst.1)).any(|inst| accesses_memory(&inst.1)) {
+                fault("an access within an exclusive pair");
+            }
+        }
+    }
+}
+
+fn rewrite_all(matrix: &[(Case, Toolchain)], inspect: impl Fn(&Trial, Toolchain) + Sync) {
+    let name = |(case, toolchain): &(Case, Toolchain)| format!("{} with {toolchain}", case.name);
+    for_each_in_parallel(matrix, name, |(case, toolchain)| {
+        let trial = Trial::build(case, *toolchain);
+        trial.run();
+        inspect(&trial, *toolchain);
+    });
+}
+
+#[test]
+fn portable_hazards_behave_like_their_originals() {
+    rewrite_all(&matrix("hazards", 2, is_portable), |_, _| {});
+}
+
+#[test]
+fn hazards_of_aarch64_behave_like_their_originals() {
+    rewrite_all(&matrix("aarch64/cases", BUILDS.len(), |_| true), |trial, toolchain| {
+        for version in ["counting", "usual-paths", "all-paths", "all-hot"] {
+            assert_suits_real_processors(&trial.path(version, "prog"), toolchain.compiler);
+        }
+    });
+}
+
+fn build(name: &str, toolchain: Toolchain, is_protected: bool, folder: &Path) -> std::path::PathBuf {
+    prepared(Case::named(&format!("aarch64/cases/{name}")), toolchain, is_protected).build(toolchain, folder)
+}
+
+#[test]
+fn the_emulator_enforces_landing_pads_in_new_code() {
+    let dir = Scratch::new();
+    let (original, optimized) = (build("jump-tables", LLVM, true, &dir), dir.join("optimized"));
+    relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
+    LLVM.run(&optimized).ok();
+    let mut image = Image::read(&optimized);
+    for (address, ..) in new_instructions(&optimized).into_iter().filter(|inst| inst.1 == "bti") {
+        let offsets = image.offsets(&(address..address + 4));
+        image.bytes[offsets].copy_from_slice(&0xd503_201f_u32.to_le_bytes());
+    }
+    write_executable(&optimized, &image.bytes);
+    assert_eq!(LLVM.run(&optimized).outcome().status.signal(), Some(libc::SIGILL));
+}
+
+#[test]
+fn a_cross_build_trains_under_an_emulator() {
+    let dir = Scratch::new();
+    let (original, optimized) = (build("jump-tables", GNU, false, &dir), dir.join("optimized"));
+    let emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "{}"];
+    let summary = relayout!["optimize", original, "-o", optimized, "--json"].arg("--").args(emulator).json();
+    assert!(summary["executed_share_moved"].as_f64().unwrap() > 0.99, "{summary}");
+    assert_eq!(GNU.run(&optimized).arg("full").ok(), GNU.run(&original).arg("full").ok());
+    assert_new_code_runs(&optimized, |program| GNU.run(program));
+    let loads = Image::read(&optimized).elf().program_headers.into_iter().filter(|segment| segment.p_type == 1);
+    let pages: Vec<_> = loads.map(|load| (load.p_vaddr >> 16, (load.p_vaddr + load.p_memsz - 1) >> 16, load)).collect();
+    assert!(pages.iter().all(|(.., load)| load.p_align >= 1 << 16 && (load.p_vaddr ^ load.p_offset) & 0xffff == 0));
+    assert!(pages.is_sorted_by(|low, high| low.1 < high.0), "segments share a 64 KiB page: {pages:x?}");
+}
+
+#[test]
+fn counts_are_exact_through_every_kind_of_switch() {
+    for (is_protected, options) in [(false, &[][..]), (true, &["--atomic"])] {
+        let dir = Scratch::new();
+        let (original, counting) = (build("jump-tables", GNU, is_protected, &dir), dir.join("counting"));
+        let profile = dir.join("profile");
+        relayout!["instrument", original, "-o", counting, "--profile", profile].args(options).ok();
+        GNU.run(&counting).ok();
+        assert_eq!(entries(&original, &profile, "step"), 2000);
+        let profile = relayout::profile::read(&profile).unwrap();
+        for name in ["gcc_byte", "gcc_half", "gcc_word", "clang_byte", "clang_half", "clang_word", "from_table"] {
+            let function = profile.functions.iter().find(|function| function.identity.name == name).unwrap();
+            let mut cases: Vec<_> =
+                function.edges.iter().map(|edge| edge.count).filter(|count| count % 2000 != 0).collect();
+            cases.sort_unstable();
+            assert_eq!(cases, [666, 667, 667], "the cases of {name}");
+        }
+    }
+}
