@@ -1,5 +1,7 @@
 //! The records of `.eh_frame`, read with `gimli`, and the checks that concern the section as a whole.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, Result};
 use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, LittleEndian, Pointer, UnwindSection};
 use object::elf as abi;
@@ -12,6 +14,7 @@ use crate::elf::Elf;
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 pub type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>, usize>;
+pub type FrameKind = (u16, [bool; 3]);
 type Cie<'a> = gimli::CommonInformationEntry<Bytes<'a>, usize>;
 
 /// The description of one stretch of code.
@@ -45,19 +48,46 @@ pub struct Frames<'a> {
     is_terminated: bool,
 }
 
+/// The bytes of `.eh_frame` and its address.
+fn stored<'a>(elf: &Elf<'a>) -> (&'a [u8], u64) {
+    let found = elf.section(".eh_frame").filter(|section| section.is_loaded());
+    found.map_or((&[], 0), |section| (section.data, section.address))
+}
+
+/// The offset and length of each record; a terminator has the length 0.
+fn walk(data: &[u8]) -> impl Iterator<Item = (usize, usize)> {
+    let at = |offset: usize| Some((offset, u32::from_le_bytes(*data.get(offset..)?.first_chunk()?) as usize));
+    std::iter::successors(at(0), move |&(offset, len)| at(offset + 4 + len))
+}
+
+/// The augmentation letters of the record at `offset`, with their offsets; none unless it is a CIE.
+fn letters(data: &[u8], offset: usize) -> impl Iterator<Item = (usize, u8)> {
+    let text = data.get(offset + 4..).and_then(|body| body.strip_prefix(&[0; 4])?.get(1..)).unwrap_or_default();
+    (offset + 9..).zip(text.iter().copied().take_while(|&letter| letter != 0))
+}
+
+/// The section in a form that `gimli` accepts. It does not know the letters for AArch64's second signing key and
+/// tagged stacks, so they become the one for signal frames, which has no data either.
+pub fn for_gimli<'a>(elf: &Elf<'a>) -> Cow<'a, [u8]> {
+    let data = stored(elf).0;
+    let mut readable = Cow::Borrowed(data);
+    let all = walk(data).filter(|record| record.1 > 0).flat_map(|record| letters(data, record.0));
+    all.filter(|letter| matches!(letter.1, b'B' | b'G')).for_each(|letter| readable.to_mut()[letter.0] = b'S');
+    readable
+}
+
 impl<'a> Frames<'a> {
-    pub fn read(elf: &Elf<'a>, vendor: gimli::Vendor) -> Result<Self> {
-        let found = elf.section(".eh_frame").filter(|section| section.is_loaded());
-        let (data, address) = found.map_or((&[][..], 0), |section| (section.data, section.address));
-        let mut section = EhFrame::new(data, LittleEndian);
+    /// `readable` is the result of [`for_gimli`].
+    pub fn read(elf: &Elf<'a>, readable: &'a [u8], vendor: gimli::Vendor) -> Result<Self> {
+        let (data, address) = stored(elf);
+        let mut section = EhFrame::new(readable, LittleEndian);
         section.set_address_size(8);
         section.set_vendor(vendor);
         let bases = BaseAddresses::default().set_eh_frame(address);
         let (cies, records, with_handlers) = Default::default();
         let mut frames = Self { section, bases, data, address, cies, records, with_handlers, is_terminated: false };
-        let (mut offset, mut first_terminator, mut last_record) = (0, None, 0);
-        while let Some(&len) = data.get(offset..).and_then(|rest| rest.first_chunk()) {
-            let len = u32::from_le_bytes(len) as usize;
+        let (mut first_terminator, mut last_record) = (None, 0);
+        for (offset, len) in walk(data) {
             if len == 0 {
                 first_terminator.get_or_insert(offset);
             } else {
@@ -66,12 +96,17 @@ impl<'a> Frames<'a> {
                     .add(offset, len)
                     .with_context(|| format!("unreadable record at offset {offset:#x} of .eh_frame"))?;
             }
-            offset += 4 + len;
         }
         frames.is_terminated = first_terminator.is_some_and(|terminator| terminator >= last_record);
         frames.records.sort();
         frames.with_handlers.sort();
         Ok(frames)
+    }
+
+    /// The register of the return address, and whether the frame is a signal's, uses the second key, and is tagged.
+    pub fn kind(&self, cie: &Cie) -> FrameKind {
+        let has = |wanted| letters(self.data, cie.offset()).any(|letter| letter.1 == wanted);
+        (cie.return_address_register().0, [b'S', b'B', b'G'].map(has))
     }
 
     fn add(&mut self, offset: usize, len: usize) -> Result<()> {
@@ -106,7 +141,7 @@ impl<'a> Frames<'a> {
 
     fn cie_digest(&self, cie: &Cie) -> Result<u64> {
         let factors = (cie.code_alignment_factor(), cie.data_alignment_factor());
-        let traits = (factors, cie.return_address_register(), cie.is_signal_trampoline(), cie.personality());
+        let traits = (factors, self.kind(cie), cie.personality());
         let instructions: Result<Vec<_>, _> = cie.instructions(&self.section, &self.bases).collect();
         let mut instructions = instructions?;
         instructions.retain(|instruction| *instruction != gimli::CallFrameInstruction::Nop);

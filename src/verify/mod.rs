@@ -140,9 +140,11 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
     let mut tally = Tally::default();
     layout.check(&new_code, abi.page_size, &mut tally.findings);
 
-    let vendor = checker.unwind_vendor();
-    let ((old_frames, relocations), new_frames) =
-        rayon::join(|| (Frames::read(before, vendor), read_relocations(before, abi)), || Frames::read(after, vendor));
+    let (vendor, [old_bytes, new_bytes]) = (checker.unwind_vendor(), [before, after].map(frames::for_gimli));
+    let ((old_frames, relocations), new_frames) = rayon::join(
+        || (Frames::read(before, &old_bytes, vendor), read_relocations(before, abi)),
+        || Frames::read(after, &new_bytes, vendor),
+    );
     let (old_frames, mut new_frames) = (old_frames.context("the first file")?, new_frames.context("the second file")?);
     tally.findings.extend(new_frames.check_index(after).err());
     tally.findings.extend(new_frames.check_old_records(&old_frames, new_code.start).err());

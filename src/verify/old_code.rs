@@ -68,12 +68,13 @@ impl OldCode<'_> {
         sweep.is_start(address)
     }
 
-    /// Whether the sighted bytes are an instruction that forms the address.
-    pub fn confirms(&self, sighting: &Sighting) -> bool {
+    /// The instruction that forms the address, if the sighted bytes are one.
+    pub fn confirm(&self, sighting: &Sighting) -> Option<Step> {
         let mut sweep = Sweep::default();
         self.sweep_through(sighting.at, &mut sweep);
         step_over(&sweep, sighting.at)
-            .is_some_and(|step| (step.action, step.target) == (Action::Address, sighting.target))
+            .copied()
+            .filter(|step| (step.action, step.target) == (Action::Address, sighting.target))
     }
 
     /// Checks one of the [`OldCode::slices`].

@@ -168,13 +168,7 @@ impl Pointers<'_> {
             let nearest = checked[..checked.partition_point(|&at| at <= sighting.at)].last();
             let is_redirected =
                 nearest.is_some_and(|&at| sighting.at - at < 16 && sighting.at < claims.before.step(at).end);
-            let is_dead = || {
-                let jumps = &claims.map.overwritten;
-                jumps[..jumps.partition_point(|jump| jump.start <= sighting.at)]
-                    .last()
-                    .is_some_and(|jump| sighting.at < jump.end)
-            };
-            if !is_redirected && !is_dead() && self.code.confirms(sighting) {
+            if !is_redirected && self.code.confirm(sighting).is_some_and(|step| !claims.is_overwritten(step.address)) {
                 tally.findings.push(Flaw::SplitAddress.at(sighting.at).of(sighting.target));
             }
         }

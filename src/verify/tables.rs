@@ -4,11 +4,14 @@
 //! table starts, so the verifier takes the nearest address at or below the entry that an instruction forms. An
 //! entry that was patched as part of the table before its own therefore fails.
 
+use object::elf as abi;
+
 use super::Tally;
 use super::changes::Changes;
-use super::findings::Flaw;
+use super::findings::{Finding, Flaw};
 use super::old_code::OldCode;
 use crate::arch::check::Sighting;
+use crate::elf::Section;
 
 pub struct Tables<'c> {
     pub code: &'c OldCode<'c>,
@@ -38,7 +41,7 @@ impl Tables<'_> {
                 tally.report.table_entries += 1;
                 continue;
             };
-            tally.findings.push(super::Finding { original, ..flaw.at(address) });
+            tally.findings.push(Finding { original, ..flaw.at(address) });
             failures += 1;
             if failures == ENOUGH {
                 return;
@@ -73,15 +76,38 @@ impl Tables<'_> {
         let below = self.formed[..self.formed.partition_point(|sighting| sighting.target <= place)].iter().rev();
         for sighting in below.take(MOST_DISMISSED) {
             let outcome = check(sighting.target);
-            if outcome.is_ok() || self.code.confirms(sighting) {
+            if outcome.is_ok() || self.code.confirm(sighting).is_some() {
                 return outcome;
             }
         }
         Err((Flaw::ChangedByte, None))
     }
 
-    /// Looks for unchanged entries that lead into the overwritten bytes of their own function.
+    /// Looks for unchanged entries that lead into overwritten bytes.
     pub fn check_unchanged(&self, tally: &mut Tally) {
+        self.check_unchanged_distances(tally);
+        let claims = self.code.claims;
+        let before = claims.before.elf;
+        let may_hold_tables = |section: &&Section| {
+            let is_data = section.kind == abi::SHT_PROGBITS && section.is_loaded() && !section.is_code();
+            is_data && !section.name.starts_with(".eh_frame") && before.is_read_only(section.address)
+        };
+        for section in before.sections.iter().filter(|_| !before.is_position_independent()).filter(may_hold_tables) {
+            let start = section.address.next_multiple_of(8);
+            let words = section.data.get((start - section.address) as usize..).unwrap_or_default().as_chunks().0;
+            for (target, place) in words.iter().map(|&word| u64::from_le_bytes(word)).zip((start..).step_by(8)) {
+                if claims.tails.contains(target)
+                    && claims.after.elf.u64_at(place) == Some(target)
+                    && self.code.is_instruction_start(target)
+                {
+                    tally.findings.push(Flaw::EntersJump.at(place).of(target));
+                }
+            }
+        }
+    }
+
+    /// Any number could be a distance, so only the tables of the overwritten function itself count.
+    fn check_unchanged_distances(&self, tally: &mut Tally) {
         let claims = self.code.claims;
         let (before, after) = (claims.before.elf, claims.after.elf);
         let mut groups = self.formed.chunk_by(|one, other| one.target == other.target).peekable();
@@ -94,8 +120,9 @@ impl Tables<'_> {
             let entry = |place| Some((place, table.wrapping_add_signed(before.i32_at(place)?.into())));
             let entries = (table..end).step_by(4).map_while(entry).take_while(|entry| self.is_label(entry.1));
             for (place, target) in entries.filter(|entry| claims.tails.contains(entry.1)) {
-                let is_user =
-                    |user: &Sighting| self.code.anchor(user.at) == self.code.anchor(target) && self.code.confirms(user);
+                let is_user = |user: &Sighting| {
+                    self.code.anchor(user.at) == self.code.anchor(target) && self.code.confirm(user).is_some()
+                };
                 if after.i32_at(place) == before.i32_at(place)
                     && users.iter().any(is_user)
                     && self.code.is_instruction_start(target)

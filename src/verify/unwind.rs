@@ -9,7 +9,7 @@ use gimli::Pointer;
 use super::Tally;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
-use super::frames::{Frames, Record};
+use super::frames::{FrameKind, Frames, Record};
 use super::handlers::{Cover, Table};
 use super::rows::{self, Row};
 use crate::arch::check::Action;
@@ -21,8 +21,7 @@ use crate::elf::address_map::{Part, Span, SpanKind};
 struct Description {
     start: u64,
     end: u64,
-    /// The register of the return address, and whether the frame is a signal's.
-    kind: (u16, bool),
+    kind: FrameKind,
     personality: Option<Pointer>,
     has_handlers: bool,
     rows: Vec<(u64, Row)>,
@@ -33,7 +32,7 @@ impl Description {
     fn read(&mut self, elf: &Elf, frames: &Frames, record: &Record) -> Result<()> {
         let fde = frames.fde(record).context("unreadable")?;
         (self.start, self.end, self.personality) = (record.start, record.end(), fde.personality());
-        self.kind = (fde.cie().return_address_register().0, fde.is_signal_trampoline());
+        self.kind = frames.kind(fde.cie());
         rows::read(frames, &fde, &mut self.rows)?;
         self.covers.clear();
         self.has_handlers = frames.lsda(&fde).is_some();
