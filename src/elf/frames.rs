@@ -48,6 +48,13 @@ pub struct Fde<'a> {
     pub instructions: &'a [u8],
 }
 
+#[cfg(test)]
+impl<'a> Fde<'a> {
+    pub fn of_code(code: Range<u64>, instructions: &'a [u8]) -> Self {
+        Self { offset: 0, cie: 0, code, lsda: 0, lsda_offset: 0, instructions }
+    }
+}
+
 #[derive(Default)]
 pub struct Frames<'a> {
     /// The records, without the terminator.

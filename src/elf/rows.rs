@@ -315,3 +315,64 @@ fn push_rule(out: &mut Vec<u8>, cie: &Cie, register: u64, rule: Option<Rule>) ->
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_instructions(random: &mut fastrand::Rng, rows: usize) -> Vec<u8> {
+        let mut out = Vec::new();
+        let mut remembered = 0;
+        for _ in 0..rows {
+            for _ in 0..random.usize(..4) {
+                let (register, number) = (random.u8(..20), random.u8(..0x80));
+                match random.u8(..10) {
+                    0 => out.extend([dw::DW_CFA_def_cfa.0, register, number]),
+                    1 => out.extend([dw::DW_CFA_def_cfa_sf.0, register, number]),
+                    2 => out.extend([dw::DW_CFA_offset.0 | register, number]),
+                    3 => out.extend([dw::DW_CFA_offset_extended_sf.0, register, number]),
+                    4 => out.push(dw::DW_CFA_restore.0 | register),
+                    5 => out.extend([dw::DW_CFA_register.0, register, number]),
+                    6 => out.extend([dw::DW_CFA_expression.0, register, 1, number]),
+                    7 => out.extend([dw::DW_CFA_GNU_args_size.0, number]),
+                    8 if remembered > 0 => {
+                        out.push(dw::DW_CFA_restore_state.0);
+                        remembered -= 1;
+                    }
+                    _ => {
+                        out.push(dw::DW_CFA_remember_state.0);
+                        remembered += 1;
+                    }
+                }
+            }
+            out.push(dw::DW_CFA_advance_loc.0 | 1);
+        }
+        out
+    }
+
+    #[test]
+    fn differences_rebuild_rows_in_any_order() {
+        const ROWS: usize = 12;
+        let cie = Cie { code_factor: 1, data_factor: -8, instructions: b"\x0c\x07\x08\x90\x01", ..Cie::default() };
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..500 {
+            let instructions = random_instructions(&mut random, ROWS);
+            let mut old = Rows::default();
+            let initial = old.add(&cie, &Fde::of_code(0..ROWS as u64, &instructions), ROWS as u64).unwrap();
+            let mut wanted: Vec<_> = old.rows.iter().map(|row| row.1).collect();
+            random.shuffle(&mut wanted);
+            let mut written = Vec::new();
+            for (from, to) in [&initial].into_iter().chain(&wanted).zip(&wanted) {
+                old.push_difference(&mut written, &cie, &initial, from, to).unwrap();
+                push_advance(&mut written, &cie, 1);
+            }
+            let mut new = Rows::default();
+            new.add(&cie, &Fde::of_code(0..ROWS as u64, &written), ROWS as u64).unwrap();
+            assert_eq!(new.rows.len(), ROWS);
+            for ((_, found), wanted) in new.rows.iter().zip(&wanted) {
+                assert_eq!(Row { rules: 0, ..*found }, Row { rules: 0, ..*wanted });
+                assert_eq!(new.rules(found), old.rules(wanted));
+            }
+        }
+    }
+}

@@ -181,3 +181,40 @@ fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u6
     }
     flows.into_iter().map(|flow| flow.clamp(0, u64::MAX.into()) as u64).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counters_outside_any_spanning_tree_give_every_count() {
+        let mut random = fastrand::Rng::with_seed(5);
+        for _ in 0..300 {
+            let blocks = random.u32(1..12);
+            let (mut arcs, mut counts) = (Vec::<Arc>::new(), Vec::new());
+            let mut components: Vec<_> = (0..=blocks).collect();
+            // Closed walks from the outside conserve flow.
+            for _ in 0..random.usize(1..8) {
+                let walk: Vec<_> =
+                    [blocks].into_iter().chain((0..6).map(|_| random.u32(..blocks))).chain([blocks]).collect();
+                let count = random.u64(..1 << 40);
+                for step in walk.windows(2) {
+                    let known = arcs.iter().position(|arc| [arc.from, arc.to] == step);
+                    let index = known.unwrap_or_else(|| {
+                        let (from, to) = (components[step[0] as usize], components[step[1] as usize]);
+                        components
+                            .iter_mut()
+                            .filter(|component| **component == from)
+                            .for_each(|component| *component = to);
+                        arcs.push(Arc { from: step[0], to: step[1], is_counted: from == to });
+                        counts.push(0);
+                        arcs.len() - 1
+                    });
+                    counts[index] += count;
+                }
+            }
+            let counted = arcs.iter().zip(&counts).filter(|(arc, _)| arc.is_counted).map(|(_, &count)| count);
+            assert_eq!(solve_arcs(blocks as usize, &arcs, counted), counts);
+        }
+    }
+}

@@ -1,0 +1,6 @@
+/* A program and a library with much code. Each says whether the kernel was advised to keep that in huge pages. */
+#include "huge.h"
+
+int library_is_advised(void);
+
+int main(void) { printf("%d %d\n", is_advised(), library_is_advised()); }

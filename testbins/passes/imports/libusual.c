@@ -1,0 +1,1 @@
+unsigned long imported(unsigned long x) { return x * 29 + 1; }

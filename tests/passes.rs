@@ -1,0 +1,119 @@
+//! Each pass beyond block order takes effect, and the program still computes the same.
+
+#[macro_use]
+mod common;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use common::*;
+
+struct Optimized {
+    dir: Scratch,
+    original: PathBuf,
+    program: PathBuf,
+    summary: serde_json::Value,
+}
+
+const PIE: Toolchain = Toolchain::DEFAULT;
+const FIXED: Toolchain = Toolchain { pie: false, ..PIE };
+const CLANG_FIXED: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..FIXED };
+
+fn optimized(case: &str, toolchain: Toolchain, flags: &[&str]) -> Optimized {
+    let dir = Scratch::new();
+    let original = Case::named(case).build(toolchain, &dir.join("build"));
+    let (program, profile) = (with_suffix(&original, ".optimized"), train(&original, &[]));
+    let summary = relayout!["optimize", &original, "-o", &program, "-p", profile, "--json"].args(flags).json();
+    assert_eq!(command![&program, "full"].ok(), command![&original, "full"].ok());
+    assert_new_code_runs(&program, |copy| command![copy]);
+    Optimized { dir, original, program, summary }
+}
+
+impl Optimized {
+    /// Whether the program, on the paths that it was trained on, runs with traps at these addresses.
+    fn runs_without(&self, addresses: impl IntoIterator<Item = Range<u64>>) -> bool {
+        let mut image = Image::read(&self.program);
+        for range in addresses {
+            let offsets = image.offsets(&range);
+            image.bytes[offsets].fill(0xcc);
+        }
+        let damaged = with_suffix(&self.program, ".damaged");
+        write_executable(&damaged, &image.bytes);
+        command![damaged].outcome().status.success()
+    }
+
+    /// The first byte of each of these functions: of its copy, or of its old code.
+    fn entries(&self, binary: &Path, names: &[&str]) -> Vec<Range<u64>> {
+        let image = Image::read(binary);
+        let is_main_symbol = |symbol: &goblin::elf::Sym| symbol.st_bind() == goblin::elf::sym::STB_GLOBAL;
+        let elf = image.elf();
+        let named =
+            |name: &&str| elf.syms.iter().find(|s| is_main_symbol(s) && elf.strtab.get_at(s.st_name) == Some(name));
+        names.iter().map(|name| named(name).expect("the symbol exists").st_value).map(|at| at..at + 1).collect()
+    }
+}
+
+#[test]
+fn fast_paths_are_inlined_and_the_rest_is_called() {
+    for toolchain in [PIE, CLANG_FIXED] {
+        let result = optimized("passes/fast-paths", toolchain, &[]);
+        let callees = ["accessor", "tail_call", "indirect_tail_call"];
+        assert!(
+            result.runs_without(result.entries(&result.program, &callees)),
+            "a callee is still called with {toolchain}"
+        );
+        assert!(result.summary["calls_inlined"].as_u64().unwrap() >= 60_000);
+    }
+}
+
+#[test]
+fn inlining_can_be_turned_off() {
+    let result = optimized("passes/fast-paths", PIE, &["--no-inline"]);
+    assert!(!result.runs_without(result.entries(&result.program, &["accessor"])));
+}
+
+#[test]
+fn a_skipped_callee_is_not_inlined() {
+    let result = optimized("passes/fast-paths", PIE, &["--skip", "accessor"]);
+    assert!(!result.runs_without(result.entries(&result.original, &["accessor"])));
+}
+
+#[test]
+fn usual_targets_are_called_without_their_old_entries() {
+    for toolchain in [FIXED, CLANG_FIXED] {
+        let result = optimized("passes/promotion", toolchain, &[]);
+        assert!(result.runs_without(result.entries(&result.original, &["first", "second"])), "with {toolchain}");
+    }
+}
+
+#[test]
+fn calls_through_slots_can_still_be_interposed() {
+    let result = optimized("passes/imports", PIE, &[]);
+    let (source, library) = (result.dir.join("other.c"), result.dir.join("libother.so"));
+    fs::write(&source, "unsigned long imported(unsigned long x) { return x + 3; }").unwrap();
+    command!["gcc", "-shared", "-fPIC", source, "-o", &library].ok();
+    let interposed = |program: &Path| command![program].env("LD_PRELOAD", &library).ok();
+    assert_eq!(interposed(&result.program), interposed(&result.original));
+    assert_ne!(interposed(&result.program), command![&result.program].ok());
+
+    // Each stub starts with its jump through the slot, and lazy binding enters it behind that.
+    let stubs = Image::read(&result.program).section(".plt").unwrap();
+    let starts = (stubs.sh_addr..stubs.sh_addr + stubs.sh_size).step_by(16).skip(1);
+    assert!(result.runs_without(starts.map(|start| start..start + 1)));
+}
+
+#[test]
+fn large_programs_and_libraries_ask_for_huge_pages() {
+    let dir = Scratch::new();
+    let original = Case::named("passes/huge").build(Toolchain::DEFAULT, &dir.join("original"));
+    assert_eq!(command![&original].ok(), "0 0\n");
+    for (version, flags, expected) in [("advised", &[][..], "1 1\n"), ("plain", &["--no-huge-pages"], "0 0\n")] {
+        for name in [OsStr::new("prog"), OsStr::new("liblarge.so")] {
+            let (input, output) = (original.with_file_name(name), dir.folder(version).join(name));
+            relayout!["optimize", input, "-o", output, "--assume-hot"].args(flags).ok();
+        }
+        assert_eq!(command![dir.folder(version).join("prog")].ok(), expected);
+    }
+}
