@@ -1,4 +1,5 @@
 /* A program and a library with much code. Each says whether the kernel was advised to keep that in huge pages. */
+//# libs: -llarge
 #include "huge.h"
 
 int library_is_advised(void);

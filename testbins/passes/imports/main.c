@@ -1,4 +1,5 @@
 /* Calls and tail calls of a library's function, which another library may interpose. */
+//# libs: -lusual
 #include "check.h"
 
 u64 imported(u64);
