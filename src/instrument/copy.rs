@@ -38,7 +38,10 @@ struct Writer<'p> {
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
     counted_on_arrival: Vec<Option<u32>>,
     body: Body<'p>,
-    stubs: Vec<Stub>,
+    /// `None` once written.
+    stubs: Vec<Option<Stub>>,
+    /// For each block, the last of the stubs that lead to it.
+    last_stubs: Vec<Option<u32>>,
     /// The labels for those ways into blocks that do not lead to the block's own.
     doors: rustc_hash::FxHashMap<(u32, BlockId), Label>,
     calls: Vec<CallPlan>,
@@ -70,6 +73,7 @@ pub fn with_counters<'p>(
         counted_on_arrival: vec![None; cfg.blocks.len()],
         body: Body::new(program, cfg),
         stubs: Vec::new(),
+        last_stubs: vec![None; cfg.blocks.len()],
         doors: Default::default(),
         calls: Vec::new(),
         sites: Vec::new(),
@@ -77,7 +81,7 @@ pub fn with_counters<'p>(
     writer.choose_arrival_counters();
     let foreign_entry = writer.write_entry();
     cfg.ids().for_each(|id| writer.write_block(id));
-    writer.write_stubs();
+    (0..writer.stubs.len()).for_each(|index| writer.write_stub(index));
 
     let Writer { body, doors, graph, calls, sites, .. } = writer;
     let door = |door, id| {
@@ -117,7 +121,7 @@ pub fn with_counters<'p>(
             .collect(),
     };
     let jumps = cfg.blocks.iter().filter(|block| block.exit == Exit::Indirect).count();
-    let expected_pairs = (map.sites.len() + (jumps * map.labels.len()).min(1 << 14)) as u64;
+    let expected_pairs = (map.sites.len() + (jumps * map.labels.len()).min(1 << 13)) as u64;
     Ok(Copy { code, counters: total, record: map.encode(), expected_pairs })
 }
 
@@ -184,7 +188,10 @@ impl Writer<'_> {
 
     fn stub(&mut self, arc: u32, to: Destination, live: Flags, is_indirect_target: bool) -> Label {
         let label = self.body.label(self.body.old_address(to));
-        self.stubs.push(Stub { label, arc, to, live, is_indirect_target });
+        if let Destination::Label(Label(block)) = to {
+            self.last_stubs[block as usize] = Some(self.stubs.len() as u32);
+        }
+        self.stubs.push(Some(Stub { label, arc, to, live, is_indirect_target }));
         label
     }
 
@@ -196,22 +203,25 @@ impl Writer<'_> {
         }
     }
 
-    fn write_stubs(&mut self) {
-        for stub in std::mem::take(&mut self.stubs) {
-            let old = self.body.old_address(stub.to);
-            self.body.place(stub.label);
-            if stub.is_indirect_target {
-                self.write_marker(old);
-            }
-            self.count(stub.arc, old, stub.live);
-            self.body.jump(stub.to, None);
+    fn write_stub(&mut self, index: usize) {
+        let Some(stub) = self.stubs[index].take() else { return };
+        let old = self.body.old_address(stub.to);
+        self.body.place(stub.label);
+        if stub.is_indirect_target {
+            self.write_marker(old);
         }
+        self.count(stub.arc, old, stub.live);
+        self.body.jump(stub.to, None);
     }
 
     fn write_block(&mut self, id: BlockId) {
         let (cfg, block) = (self.cfg, self.cfg.block(id));
         if let Some(arc) = self.graph.door(id).filter(|_| id != 0) {
             self.stub_to_block(arc, FROM_OUTSIDE);
+        }
+        // Where nothing runs on into the block, one stub can, and needs no jump.
+        if let Some(stub) = self.last_stubs[id as usize].filter(|_| id != 0 && cfg.block(id - 1).next != id) {
+            self.write_stub(stub as usize);
         }
         self.body.place(Label(id));
         if let Some(arc) = self.counted_on_arrival[id as usize] {

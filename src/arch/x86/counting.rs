@@ -81,10 +81,8 @@ pub fn recorder(out: &mut Code, table: &PairTable) {
         stack(out, &[push], 8); // push %rax, %rcx, %rdx
     }
     with_rel32(out, b"\x48\x8d\x05", table.address); // lea table,%rax
-    out.put(b"\x48\x8b\x54\x24\x20\x48\x29\xc2"); // mov 32(%rsp),%rdx; sub %rax,%rdx
-    with_rel32(out, b"\x48\x8d\x0d", Space::Fixed.at(table.image_start)); // lea image_start,%rcx
-    out.put(b"\x48\x29\xc1\x48\x39\xca"); // sub %rax,%rcx; cmp %rcx,%rdx
-    out.put(b"\x19\xc9\xf7\xd1\x21\xca"); // sbb %ecx,%ecx; not %ecx; and %ecx,%edx
+    let look_up = out.offset();
+    out.put(b"\x8b\x54\x24\x20\x29\xc2"); // mov 32(%rsp),%edx; sub %eax,%edx
     out.put(b"\x48\x8b\x4c\x24\x18\x29\xc1"); // mov 24(%rsp),%rcx; sub %eax,%ecx
     out.put(b"\x48\xc1\xe1\x20\x48\x09\xca"); // shl $32,%rcx; or %rcx,%rdx
     out.put(b"\x48\x69\xca\x47\x86\xc8\x61\x48\xc1\xe9\x1c"); // imul $0x61c88647,%rdx,%rcx; shr $28,%rcx
@@ -100,7 +98,17 @@ pub fn recorder(out: &mut Code, table: &PairTable) {
     stack(out, b"\xc3", 24); // ret
 
     out.bytes[found as usize - 1] = (out.offset() - found) as u8;
-    out.put(b"\x48\x8d\x81"); // probe: lea limit(%rcx),%rax
+    // A target outside the binary is never found at once. It is looked up again as 0.
+    out.put(b"\x85\xd2\x74\x00"); // probe: test %edx,%edx; jz inside
+    let checks = out.offset();
+    with_rel32(out, b"\x48\x8d\x05", Space::Fixed.at(table.image_start)); // lea image_start,%rax
+    out.put(b"\x48\x39\x44\x24\x20"); // cmp %rax,32(%rsp)
+    with_rel32(out, b"\x48\x8d\x05", table.address); // lea table,%rax
+    out.put(b"\x72\x07\x48\x39\x44\x24\x20\x72\x07"); // jb outside; cmp %rax,32(%rsp); jb inside
+    out.put(b"\x48\x89\x44\x24\x20"); // outside: mov %rax,32(%rsp)
+    back(out, 0xeb, look_up); // jmp look_up
+    out.bytes[checks as usize - 1] = (out.offset() - checks) as u8;
+    out.put(b"\x48\x8d\x81"); // inside: lea limit(%rcx),%rax
     out.put(&(PairTable::PROBES * PairTable::ENTRY_SIZE).to_le_bytes());
     out.put(b"\x48\x89\x44\x24\x20"); // mov %rax,32(%rsp)
     let again = out.offset();
