@@ -223,6 +223,8 @@ fn two_optimized_builds_are_compared_through_their_original() {
         let alone = relayout!["compare", original, build, "-p", profile, "--json"].json();
         assert_eq!(report[side], alone["after"]);
     }
+    let nameless = relayout!["compare", stripped(&original), stripped(&bolt), "-p", profile, "--json"].json();
+    assert_eq!(nameless["after"]["taken_branches"], report["before"]["taken_branches"], "{nameless}");
     let without = relayout!["compare", bolt, ours, "--json"].json();
     assert_eq!(tally(&without, &["added", "removed", "changed"]), [0; 3], "{without}");
 }

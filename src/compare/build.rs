@@ -219,9 +219,13 @@ impl<'a> Build<'a> {
         code.contains(&address).then_some(*index)
     }
 
+    pub fn name_of_entry(&self, address: u64) -> Option<&'a str> {
+        self.entries.get(&address).copied().filter(|name| !name.is_empty())
+    }
+
     /// The name of the function or stub that a transfer to `address` enters; empty if there is none.
     pub fn name_at(&self, address: u64) -> &'a str {
-        let key = self.entries.get(&address).copied().or_else(|| Some(self.bodies[self.body_at(address)?].key));
+        let key = self.name_of_entry(address).or_else(|| Some(self.bodies[self.body_at(address)?].key));
         key.unwrap_or_else(|| str::from_utf8(self.program.name_at(address)).unwrap_or_default())
     }
 }

@@ -132,10 +132,10 @@ impl Heat {
         }
     }
 
-    /// Takes from `other` the functions that have no counts here.
-    pub fn fill_from(&mut self, other: Self) {
-        for (own, other) in self.0.iter_mut().zip(other.0) {
-            if own.as_ref().is_none_or(Vec::is_empty) && other.as_ref().is_some_and(|other| !other.is_empty()) {
+    /// Takes from `other` the functions whose counts did not arrive, and those that `is_new` names.
+    pub fn fill_from(&mut self, other: Self, is_new: impl Fn(usize) -> bool) {
+        for (body, (own, other)) in self.0.iter_mut().zip(other.0).enumerate() {
+            if (own.is_none() || is_new(body)) && other.as_ref().is_some_and(|other| !other.is_empty()) {
                 *own = other;
             }
         }

@@ -65,6 +65,9 @@ fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
     let (isa, mut scanned, mut decoded) = (builds[0].program.isa, Scanned::default(), Decoded::default());
     let is_same_region = |(first, second): (&Range<u64>, &Range<u64>)| {
         let bytes = [builds[0].program.bytes(first.clone()), builds[1].program.bytes(second.clone())];
+        if first == second && is_only_patched(builds, bytes, first.start, &mut decoded) {
+            return true;
+        }
         isa.scan(bytes[0], first.start, &(0..0), &mut scanned);
         let mut done = 0;
         let is_same_site = |site: &Inst| {
@@ -90,6 +93,31 @@ fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
         scanned.insts.iter().all(is_same_site) && bytes[0].get(done..) == bytes[1].get(done..)
     };
     has_same_shape(bodies) && bodies[0].regions.iter().zip(&bodies[1].regions).all(is_same_region)
+}
+
+/// Whether every difference between two pieces of code at `address` lies in an instruction that names the entry of
+/// the same function on both sides. Other bytes do not do that by chance, so no boundaries need to be known.
+fn is_only_patched(builds: [&Build; 2], bytes: [&[u8]; 2], address: u64, decoded: &mut Decoded) -> bool {
+    const LONGEST: usize = 7;
+    let mut names_entry = |side: usize, at: usize| {
+        decoded.insts.clear();
+        decoded.hashes.clear();
+        let code = &bytes[side][at..bytes[side].len().min(at + LONGEST)];
+        builds[side].program.isa.decode(code, address + at as u64, &(0..0), decoded);
+        let inst = decoded.insts.first().filter(|inst| inst.flow.is_direct())?;
+        Some((builds[side].name_of_entry(inst.target)?, inst.flow, inst.form, usize::from(inst.len)))
+    };
+    let mut done = 0;
+    while let Some(offset) = bytes[0][done..].iter().zip(&bytes[1][done..]).position(|(old, new)| old != new) {
+        let differing = done + offset;
+        // The opcode usually comes just before the first byte that differs.
+        let starts = (differing.saturating_sub(LONGEST).max(done)..differing).rev().chain([differing]);
+        let mut ends =
+            starts.filter_map(|at| Some(at + names_entry(0, at).filter(|&old| Some(old) == names_entry(1, at))?.3));
+        let Some(end) = ends.find(|&end| end > differing) else { return false };
+        done = end;
+    }
+    bytes[0].len() == bytes[1].len()
 }
 
 fn is_same_in_order(codes: [&Code; 2]) -> bool {

@@ -152,12 +152,14 @@ impl<'a> Comparison<'a> {
                 return (Heat::own(build, profiled), Vec::new());
             }
             let other = (!std::ptr::eq(source, self.builds[0])).then(|| Pairing::new([source, build]));
-            let (mut heat, lost) = Heat::carried(source, profiled, build, other.as_ref().unwrap_or(&self.pairing));
+            let pairing = other.as_ref().unwrap_or(&self.pairing);
+            let (mut heat, lost) = Heat::carried(source, profiled, build, pairing);
             let arrived = heat.0.iter().map(|own| other.is_none() && own.as_ref().is_some_and(|own| !own.is_empty()));
             let is_proven = arrived.collect();
             // A build that nothing matches shows in the share compared.
             if let Some(Ok(matching)) = (lost > NEGLIGIBLE_SHARE).then(|| match_to(build.program)) {
-                heat.fill_from(Heat::own(build, Profiled { program: build.program, matching: &matching }));
+                let is_new = |body: usize| pairing.0[1][body].is_none() && !build.bodies[body].may_be_dead;
+                heat.fill_from(Heat::own(build, Profiled { program: build.program, matching: &matching }), is_new);
             }
             (heat, is_proven)
         };

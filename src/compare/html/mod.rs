@@ -37,6 +37,16 @@ impl Atlas {
         let timing = report.timing.as_ref().map(|timing| {
             json!({ "samples": timing.samples, "interval": [timing.speedup_low, timing.speedup, timing.speedup_high] })
         });
+        let (mut left, mut right) =
+            (vec![Topic::Measured, Topic::HotCode, Topic::Size], vec![Topic::Winners, Topic::Losers]);
+        let height = |topics: &[Topic]| {
+            tables
+                .iter()
+                .filter(|table| topics.contains(&table.topic))
+                .map(|table| table.lines.len() + 2)
+                .sum::<usize>()
+        };
+        if height(&left) < height(&right) { &mut left } else { &mut right }.push(Topic::Sections);
         format!(
             include_str!("page.html"),
             style = include_str!("page.css"),
@@ -47,9 +57,8 @@ impl Atlas {
             before = build_name(&report.before),
             after = build_name(&report.after),
             tiles = join(tiles, tile),
-            left = in_column(&[Topic::Measured, Topic::HotCode, Topic::Size]),
-            right = in_column(&[Topic::Winners, Topic::Losers]),
-            sections = in_column(&[Topic::Sections]),
+            left = in_column(&left),
+            right = in_column(&right),
             // Numbers and base64 alone, so nothing in it can end the element.
             data = json!({ "timing": timing, "atlas": self }),
         )

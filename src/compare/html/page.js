@@ -6,6 +6,9 @@ const PAGE_ROWS = 100;
 const MAP_COLUMNS = 128;
 const CELL_PIXELS = 9;
 const RAMP = [[253, 224, 139], [252, 165, 74], [236, 96, 52], [190, 36, 72], [104, 16, 96]];
+const darkness = matchMedia("(prefers-color-scheme: dark)");
+// The hottest end is the one that stands out from the background.
+const ramp = () => (darkness.matches ? RAMP.toReversed() : RAMP);
 
 const find = (selector) => document.querySelector(selector);
 const findAll = (selector) => [...document.querySelectorAll(selector)];
@@ -33,7 +36,8 @@ function bytes(size) {
 
 function unpack(packet) {
   const text = atob(packet);
-  const packed = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+  const packed = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) packed[index] = text.charCodeAt(index);
   return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
@@ -42,7 +46,8 @@ function heatColour(weight, highest) {
   const span = Math.min(6, Math.log10(highest + 1));
   const position = Math.max(0, 1 + Math.log10(weight / highest) / span) * (RAMP.length - 1);
   const stop = Math.min(Math.floor(position), RAMP.length - 2);
-  return `rgb(${RAMP[stop].map((low, channel) => low + (RAMP[stop + 1][channel] - low) * (position - stop))})`;
+  const [from, to] = ramp().slice(stop);
+  return `rgb(${from.map((low, channel) => low + (to[channel] - low) * (position - stop))})`;
 }
 
 function showInterval({ samples, interval: [low, middle, high] }) {
@@ -84,9 +89,9 @@ function showMaps(maps, functions) {
     }
   });
   const swatch = (background, className = "") => make("i", { className, style: `background: ${background}` });
-  const ramp = `linear-gradient(to right, ${RAMP.map((stop) => `rgb(${stop})`)})`;
+  const gradient = `linear-gradient(to right, ${ramp().map((stop) => `rgb(${stop})`)})`;
   const key = atlas.has_profile
-    ? [swatch(colours.cold), "never ran", swatch(ramp, "ramp"), "hottest"]
+    ? [swatch(colours.cold), "never ran", swatch(gradient, "ramp"), "hottest"]
     : STATUSES.flatMap((status) => [swatch(colours[status === "unchanged" ? "cold" : status]), status]);
   find("#legend").replaceChildren(...key, ` · a cell is ${bytes(atlas.cell)}`);
 }
@@ -283,11 +288,15 @@ function showRibbons(sides, choose) {
 }
 
 if (timing) showInterval(timing);
-const [maps, ...packets] = await Promise.all([atlas.maps, ...atlas.functions].map(unpack));
-const functions = packets.flat().map(toFunction);
-showMaps(maps, functions);
+const [maps, functions] = [await unpack(atlas.maps), []];
+// Heat needs no functions, so it can show while a large program's are being unpacked.
+if (atlas.has_profile) showMaps(maps, functions);
+for (const rows of await Promise.all(atlas.functions.map(unpack))) {
+  rows.forEach((row) => functions.push(toFunction(row, functions.length)));
+}
+if (!atlas.has_profile) showMaps(maps, functions);
 showTable(functions);
-matchMedia("(prefers-color-scheme: dark)").onchange = () => showMaps(maps, functions);
+darkness.onchange = () => showMaps(maps, functions);
 find("#detail").onclick = ({ target, offsetX, offsetY }) => {
   const isOutside = Math.min(offsetX, offsetY, target.clientWidth - offsetX, target.clientHeight - offsetY) < 0;
   if (target === find("#detail") && isOutside) target.close();
