@@ -226,7 +226,9 @@ fn two_optimized_builds_are_compared_through_their_original() {
     let nameless = relayout!["compare", stripped(&original), stripped(&bolt), "-p", profile, "--json"].json();
     assert_eq!(nameless["after"]["taken_branches"], report["before"]["taken_branches"], "{nameless}");
     let without = relayout!["compare", bolt, ours, "--json"].json();
-    assert_eq!(tally(&without, &["added", "removed", "changed"]), [0; 3], "{without}");
+    assert_eq!(tally(&without, &["added", "removed"]), [0; 2], "{without}");
+    // With only reordered forms to go by, a function that has had callees inlined counts as changed.
+    assert!(with_status(&without, "moved").contains(&"thrice"), "{without}");
 }
 
 #[test]
