@@ -156,6 +156,8 @@ fn running_out_of_room_loses_nothing() {
         &mut limited(relayout!["optimize", it.program, "-o", it.output, "--", "{}"]),
         &["File too large"],
     );
+    let instrument = relayout!["instrument", it.program, "-o", it.output, "--profile", it.dir.join("out/profile")];
+    it.assert_refused(&mut limited(instrument), &["File too large"]);
     let mut to_full_device = relayout!["inspect", it.program];
     it.assert_refused(to_full_device.stdout(fs::File::create("/dev/full").unwrap()), &["No space left"]);
 }

@@ -87,7 +87,10 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
     let standard_input = Path::new("/dev/stdin");
     if !arguments.command.is_empty() {
         job.command = Some(CommandTemplate::new(arguments.command)?);
-        job.input = standard_input.is_file().then(|| standard_input.into());
+        job.input = standard_input
+            .metadata()
+            .is_ok_and(|input| input.is_file() && input.len() > 0)
+            .then(|| standard_input.into());
     }
     let summary = job.run(&console.monitor);
     if job.command.is_some() && standard_input.metadata().is_ok_and(|input| input.file_type().is_fifo()) && has_input()

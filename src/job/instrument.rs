@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::binary::Binary;
 use super::draft::ensure_apart;
 use super::inspect::count_reasons;
+use super::monitor::Temporary;
 use super::{Delivery, Draft, Monitor, Skip};
 use crate::instrument::{Destination, instrument};
 use crate::program::Program;
@@ -71,10 +72,13 @@ impl Instrument {
         let mut draft = Draft::create(&self.output, self.delivery.replace, monitor)?;
         let program = binary.rewritable(&elf, &self.skip)?;
         monitor.step("instrumenting");
+        let is_new = self.profile_file == ProfileFile::Kept && self.profile.symlink_metadata().is_err();
+        let new_profile = is_new.then(|| monitor.temporary(|| Ok(self.profile.clone()))).transpose()?;
         let instrumented = binary.blame(instrument(&program, &self.destination(&program)?, self.atomic))?;
         draft.write(|file| instrumented.output.write(file))?;
         draft.copy_mode(&binary.metadata, self.delivery.added_mode)?;
         draft.commit()?;
+        new_profile.into_iter().for_each(Temporary::keep);
         Ok(InstrumentSummary {
             functions: program.functions.len(),
             functions_instrumented: instrumented.functions.len(),

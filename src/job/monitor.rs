@@ -88,11 +88,17 @@ pub(super) struct Temporary<'m> {
     pub path: PathBuf,
 }
 
+impl Temporary<'_> {
+    /// Leaves the file where it is.
+    pub fn keep(self) {
+        self.monitor.lock().paths.retain(|path| *path != self.path);
+    }
+}
+
 impl Drop for Temporary<'_> {
     fn drop(&mut self) {
         let mut leftovers = self.monitor.lock();
-        leftovers.paths.retain(|path| *path != self.path);
-        remove(&self.path);
+        leftovers.paths.extract_if(.., |path| *path == self.path).for_each(|path| remove(&path));
     }
 }
 

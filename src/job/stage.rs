@@ -115,7 +115,11 @@ fn mirror(file: &Path, mut shadow: PathBuf) -> io::Result<PathBuf> {
             // Links such as `libz.so.1 -> libz.so.1.3` have to lead to the copy.
             let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
             let relative = is_link.then(|| entry.path().read_link().ok()).flatten().filter(|link| link.is_relative());
-            symlink(relative.unwrap_or_else(|| entry.path()), shadow.join(entry.file_name()))?;
+            match symlink(relative.unwrap_or_else(|| entry.path()), shadow.join(entry.file_name())) {
+                // A folder that changes while it is listed can yield a name twice.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                result => result?,
+            }
         }
         real.push(next);
         shadow.push(next);

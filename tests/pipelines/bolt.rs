@@ -129,7 +129,8 @@ fn clang_with_samples() {
         mv libwork.so prebolt
         llvm-bolt prebolt -o libwork.so -data prof.fdata {README_FLAGS} -ba
         perf2bolt prebolt -p 1.perf.data -o text.fdata -w text.yaml -ba
-        grep work text.fdata; grep work text.yaml"#
+        grep work text.fdata; grep work text.yaml
+        if perf2bolt libwork.so -p 1.perf.data -o wrong.fdata -ba; then exit 1; fi"#
     );
     replay(&script, &["libwork.so"]);
 }

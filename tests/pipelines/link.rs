@@ -57,7 +57,7 @@ fn failures_are_passed_on() {
     let (site, _) = released();
     let undefined = site.shell("relayout link -p app.profile -- cc main.o").outcome();
     assert!(undefined.status.code() == Some(1) && undefined.stderr.contains("undefined reference"), "{undefined}");
-    assert_eq!(site.shell("relayout link -p app.profile -- sh -c 'exit 42'").outcome().status.code(), Some(42));
+    assert_eq!(site.shell("relayout link -p app.profile -- sh <(echo exit 42)").outcome().status.code(), Some(42));
     let missing = site.shell("relayout link -p missing -- cc main.o libwork.o").outcome();
     assert!(missing.status.code() == Some(1) && missing.stderr.contains("profile missing"), "{missing}");
     assert!(!site.0.join("a.out").exists(), "make would take the output for finished");

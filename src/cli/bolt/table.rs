@@ -136,7 +136,7 @@ const TABLE: &[(Meaning, &str)] = &[
     (Refused("chooses addresses by itself"), "custom-allocation-vma= pad-funcs= pad-funcs-before="),
     (Refused("removes nothing; run strip on the output"), "remove-symtab"),
     (Refused("writes no BOLT note"), "bolt-id="),
-    (Refused("has its own address map; see `relayout merge --profiled`"), "enable-bat"),
+    (Refused("always keeps an address map; drop this option, and give perf2bolt the original binary"), "enable-bat"),
     (Refused("takes no such limit; see -skip-funcs and -funcs"), "max-funcs="),
     (Refused("uses a stale profile as far as it goes; see `relayout inspect -p`"), "stale-threshold="),
     (Refused("compares builds with `relayout compare`"), "data2="),

@@ -85,6 +85,10 @@ impl Optimize {
 
     pub fn run(&self, monitor: &Monitor) -> Result<OptimizeSummary> {
         ensure!(self.tune.is_none() || self.command.is_some() && self.checks, "tuning needs a command to check with");
+        ensure!(
+            self.tune.is_none() || self.input.is_none(),
+            "tuning cannot repeat standard input; redirect it inside the command"
+        );
         monitor.step("reading");
         let binary = Binary::open(&self.binary)?;
         let elf = binary.elf()?;
@@ -205,11 +209,9 @@ impl<'w, 'a> Work<'w, 'a> {
         binary.file.release();
         monitor.step("verifying");
         let written = Binary::open(draft.path())?;
-        if std::env::var_os("RELAYOUT_UNVERIFIED").is_none() {
-            verify_files(&binary.file, &written.file).with_context(|| {
-                format!("{}: nothing was written, since the rewrite failed its verification", job.binary.display())
-            })?;
-        }
+        verify_files(&binary.file, &written.file).with_context(|| {
+            format!("{}: nothing was written, since the rewrite failed its verification", job.binary.display())
+        })?;
         summary.file_size_after = written.metadata.len();
         draft.copy_mode(&binary.metadata, job.delivery.added_mode)?;
         summary.warnings.extend(debug.warnings);

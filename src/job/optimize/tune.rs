@@ -17,7 +17,6 @@ use crate::matching::Matching;
 impl Work<'_, '_> {
     /// Returns whether the settings have changed.
     pub(super) fn tune(&mut self, matching: &Matching, trial: &mut Trial, budget: Duration) -> Result<bool> {
-        anyhow::ensure!(trial.input.is_none(), "tuning cannot repeat standard input; redirect it inside the command");
         let start = Instant::now();
         let defaults = Stage::new(&self.job.binary, self.monitor)?;
         stage_optimized(&defaults, &self.program, matching, &self.settings)?;

@@ -63,7 +63,7 @@ pub struct Standard {
 pub struct Trial<'t> {
     pub stage: Stage<'t>,
     pub command: &'t CommandTemplate,
-    pub input: Option<&'t Path>,
+    input: Option<&'t Path>,
     original: &'t Path,
     monitor: &'t Monitor,
     /// `None` if the original was not run, and there is nothing to compare with.
