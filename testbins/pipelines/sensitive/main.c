@@ -25,6 +25,8 @@ static NOINLINE u64 react(u64 value) {
 
 FOR_EACH(INNOCENT)
 
+static u64 (*volatile pointers[])(u64) = {innocent5, innocent11};
+
 NOINLINE u64 touchy(u64 value) { return (ask() ? react(value) : value) * 3; }
 NOINLINE u64 fussy(u64 value) { return (ask() ? react(value) : value) * 5; }
 NOINLINE void left_half(void) { moved_together = ask(); }
@@ -42,7 +44,7 @@ int main(int argc, char **argv) {
         if (round % 10 == 0) right_half();
         if (round % 10 == 0 && moved_together && !strcmp(victims, "pair")) sum = react(sum);
     }
-    u64 (*volatile pointer)(u64) = innocent11;
-    if (!strcmp(victims, "address") && (char *)pointer > etext) sum = react(sum);
-    printf("%016lx\n", pointer(sum));
+    for (int index = 0; index < 2; index++)
+        if (!strcmp(victims, "address") && (char *)pointers[index] > etext) sum = react(sum);
+    printf("%016lx\n", sum);
 }
