@@ -210,3 +210,52 @@ fn counts_are_exact_through_every_kind_of_switch() {
         }
     }
 }
+
+/// Each change leaves a valid instruction, in a sequence that exists only on AArch64.
+#[test]
+fn verify_rejects_damaged_sequences() {
+    type Damage = (&'static str, &'static str, u32);
+    let cases: [(&str, &[Damage]); 3] = [
+        (
+            "jump-tables",
+            &[("ldrsw", "x1, [x1", 1 << 10), ("ubfx", "w1", 1 << 16), ("add", "x1, x5, w1, sxtb", 1 << 15)],
+        ),
+        ("literals", &[("add", "x6, x6", 1 << 10), ("ldr", "q2", 1), ("ldp", "x16", 1 << 11), ("adrp", "x3", 1 << 5)]),
+        ("beyond-128-mib", &[("add", "x16, x16", 1 << 12), ("br", "x16", 1 << 5)]),
+    ];
+    for (name, damages) in cases {
+        let dir = Scratch::new();
+        let (original, optimized, damaged) =
+            (build(name, GNU, false, &dir), dir.join("optimized"), dir.join("damaged"));
+        relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
+        let (image, code) = (Image::read(&optimized), new_instructions(&optimized));
+        for &(mnemonic, operands, bits) in damages {
+            let found = code.iter().rfind(|inst| inst.1 == mnemonic && inst.2.starts_with(operands));
+            let address = found.unwrap_or_else(|| panic!("{name} has no {mnemonic} {operands}")).0;
+            let mut bytes = image.bytes.clone();
+            let word = &mut bytes[image.offsets(&(address..address + 4))];
+            word.iter_mut().zip(bits.to_le_bytes()).for_each(|(byte, bits)| *byte ^= bits);
+            fs::write(&damaged, bytes).unwrap();
+            let outcome = relayout!["verify", original, damaged].outcome();
+            assert_eq!(outcome.status.code(), Some(1), "{mnemonic} {operands} in {name}: {outcome}");
+        }
+    }
+}
+
+#[test]
+fn verify_rejects_a_veneer_that_takes_a_live_register() {
+    let dir = Scratch::new();
+    let (original, optimized) = (build("beyond-128-mib", GNU, false, &dir), dir.join("optimized"));
+    let emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "{}"];
+    relayout!["optimize", original, "-o", optimized, "--"].args(emulator).ok();
+    let (mut image, code) = (Image::read(&optimized), new_instructions(&optimized));
+    // The rare path reads `x16` and `x17`, and overwrites `x0` first of the others.
+    let jump = code.iter().find(|inst| inst.1 == "br" && inst.2 == "x0").expect("a veneer takes x0").0;
+    let offsets = image.offsets(&(jump - 8..jump + 4));
+    for (word, x17) in image.bytes[offsets].as_chunks_mut().0.iter_mut().zip([17, 17 << 5 | 17, 17 << 5]) {
+        *word = (u32::from_le_bytes(*word) | x17).to_le_bytes();
+    }
+    write_executable(&optimized, &image.bytes);
+    assert_ne!(GNU.run(&optimized).arg("full").ok(), GNU.run(&original).arg("full").ok());
+    assert_eq!(relayout!["verify", original, optimized].outcome().status.code(), Some(1));
+}

@@ -21,8 +21,8 @@ function step, 2
 	leave
 	b	labs
 	.cfi_restore_state
-2:	mul	x9, x16, x17
-	add	x16, x16, x9
+2:	mul	x0, x16, x17
+	add	x16, x16, x0
 	b	1b
 endfunction step
 
