@@ -70,8 +70,9 @@ impl<'a> Linker<'a> {
             superseded.clear();
         }
         let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 }, &superseded)?;
-        let may_move =
-            matches!(purpose, Purpose::Release { moves_addresses: true, .. }) && !program.has_large_code_model();
+        let may_move = matches!(purpose, Purpose::Release { moves_addresses: true, .. })
+            && !program.has_large_code_model()
+            && !program.names_end_of_code();
         let place = |function: &mut Assembled| {
             let holders = may_move.then(|| program.address_holders(function.function)).flatten().map(Iterator::count);
             if holders.is_some_and(|count| count > 0) {

@@ -96,6 +96,20 @@ impl Program<'_> {
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
     }
 
+    /// What the linker calls `etext`, where addresses come in pages.
+    pub(super) fn end_of_code(&self) -> Option<u64> {
+        let ends = self.elf.sections.iter().filter(|section| section.is_code()).map(|section| section.addresses().end);
+        self.isa.abi().reference_page.and_then(|_| ends.max())
+    }
+
+    /// Whether the program holds the address of its code's end, with which it may compare those of functions.
+    pub fn names_end_of_code(&self) -> bool {
+        self.end_of_code().is_some_and(|end| {
+            self.references.address_formed.binary_search(&end).is_ok()
+                || self.relocations.iter().any(|relocation| relocation.addend == end)
+        })
+    }
+
     /// Everything that holds the function's address, if all of it is known and can be changed.
     pub fn address_holders(&self, id: FunctionId) -> Option<impl Iterator<Item = AddressHolder>> {
         let (function, references) = (self.function(id), &self.references);

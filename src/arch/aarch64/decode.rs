@@ -100,7 +100,13 @@ pub fn scan_blindly(code: &[u8], address: u64, addresses: &Range<u64>, found: &m
     let mut scanned = Scanned::default();
     scan(code, address + skipped as u64, addresses, &mut scanned);
     let naming = scanned.insts.iter().filter(|inst| inst.flow.is_direct() || inst.reference != Reference::None);
-    naming.for_each(|inst| found(inst.target));
+    for inst in naming {
+        found(inst.target);
+        // A load names the bytes behind the first too, which keeps a jump from being written over them.
+        if inst.reference == Reference::Memory {
+            found(inst.target.wrapping_add(1));
+        }
+    }
     scanned.constants.iter().for_each(|constant| found(constant.value));
     for (offset, place) in (0..code.len()).step_by(4).zip((address + skipped as u64..).step_by(4)) {
         let Some(value) = code[offset..].first_chunk().copied().map(u64::from_le_bytes) else { break };
