@@ -14,6 +14,8 @@ use super::encoding::{bytes, push_sleb, push_uleb};
 pub const SECTION: &str = ".map.relayout";
 /// In place of a span's kind: the spans from here on belong to another inlined call, or to none.
 const NEW_CALL: u64 = 3;
+/// Several times the map of the largest binary that we accept.
+const MAX_SIZE: usize = 1 << 30;
 const MAGIC: &[u8; 8] = b"RLYMAP\0\x01";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,8 +81,9 @@ impl AddressMap {
         self.span_at(new).map(|span| if span.kind == SpanKind::Copy { span.old + (new - span.new) } else { span.old })
     }
 
+    /// The magic number, and the rest as one Zstandard frame.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = MAGIC.to_vec();
+        let mut out = Vec::new();
         push_uleb(&mut out, self.original_build_id.len() as u64);
         out.extend(&self.original_build_id);
         push_uleb(&mut out, self.parts.len() as u64);
@@ -111,11 +114,13 @@ impl AddressMap {
             push_uleb(&mut out, range.end - range.start);
             end = range.end;
         }
-        out
+        [MAGIC, &zstd::bulk::compress(&out, 1).expect("compressing into memory cannot fail")[..]].concat()
     }
 
     pub fn decode(data: &[u8]) -> Result<Self> {
-        let mut data = bytes(data.strip_prefix(MAGIC).context("unknown version")?);
+        let packed = data.strip_prefix(MAGIC).context("unknown version")?;
+        let unpacked = zstd::bulk::decompress(packed, MAX_SIZE)?;
+        let mut data = bytes(&unpacked);
         let len = data.read_uleb128()?;
         let mut map = Self { original_build_id: data.split(len as usize)?.to_vec(), ..Self::default() };
         let advance = |address: u64, by: u64| {

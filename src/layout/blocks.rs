@@ -19,9 +19,6 @@ use super::{Edge, Node, Weights};
 
 /// Longer chains are only joined end to end, once the search is over. This bounds the cost of a merge.
 const MAX_CHAIN_BLOCKS: u32 = 512;
-/// Trying a cut visits every edge of the host. A function may spend this many visits for each edge that it has, which
-/// only huge switches and dense graphs reach; their coldest chains are then joined without cuts.
-const VISITS_PER_JUMP: usize = 1000;
 /// Cuts are sought near this many of the heaviest edges between two chains.
 const MAX_ANCHORS: usize = 6;
 /// On each side of such an edge, this many seams are tried if they lie within this many blocks.
@@ -155,7 +152,7 @@ impl<'a> Layout<'a> {
             }
         }
         let blocks = (0..).zip(nodes).map(block).collect();
-        let visits_left = Cell::new(VISITS_PER_JUMP * jumps.len());
+        let visits_left = Cell::new(weights.effort * jumps.len());
         Layout { weights, jumps, blocks, chains, inner_jumps: Lists::new(jumps.len()), visits_left }
     }
 

@@ -23,6 +23,9 @@ pub struct Weights {
     pub backward_reach: f64,
     /// Chains whose counts per byte differ by a larger factor are not interleaved, so hot code stays dense.
     pub max_density_ratio: f64,
+    /// Trying to cut a chain visits all its edges. A function may spend this many visits for each edge that it has;
+    /// its remaining chains are then joined without cuts. Only huge switches and dense graphs reach the default.
+    pub effort: usize,
 }
 
 impl Default for Weights {
@@ -35,6 +38,7 @@ impl Default for Weights {
             forward_reach: 1024.0,
             backward_reach: 640.0,
             max_density_ratio: 100.0,
+            effort: 1000,
         }
     }
 }

@@ -3,11 +3,15 @@
 use super::graph::{End, Graph, NodeId, To};
 use super::{Context, inline, order, promote, tails, write};
 use crate::emit::{Assembled, Label};
+use crate::layout::Weights;
 use crate::matching::Annotated;
 use crate::program::{Exit, FunctionId, Pin};
 
 /// Functions that are called this often in a billion instructions are aligned; the others are packed.
 const ALIGNED_RATE: f64 = 1000.0;
+
+/// The blocks of a function that runs less than this share of all instructions get a quicker, rougher order.
+const HASTY_SHARE: f64 = 2e-5;
 
 pub struct Rewritten {
     pub code: Assembled,
@@ -26,11 +30,14 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
     promote::run(context, function, &mut graph);
     inline::run(context, &mut graph);
     graph.thread_jumps(cfg.blocks.len());
-    let mut hot = order::of_hot_nodes(&graph, &settings.weights);
+    let instructions = function.executed_instructions();
+    let effort = if (instructions as f64) < context.instructions * HASTY_SHARE { 0 } else { settings.weights.effort };
+    let weights = Weights { effort, ..settings.weights };
+    let mut hot = order::of_hot_nodes(&graph, &weights);
     if tails::run(context, &mut graph, &hot) {
-        hot = order::of_hot_nodes(&graph, &settings.weights);
+        hot = order::of_hot_nodes(&graph, &weights);
     }
-    let (cold, is_cold_part) = order::of_cold_blocks(program, function);
+    let (cold, is_cold_part) = order::of_cold_blocks(context, function);
     let body = write::body(context, cfg, &graph, &hot, &cold, is_cold_part);
     let called_blocks = context.paths.get(cfg.blocks[0].address).map_or(&[][..], |path| &path.called_blocks);
     let (mut code, places) = body.assemble(called_blocks, |_, id| Label(id))?;
@@ -56,7 +63,7 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
     Ok(Rewritten {
         code,
         entries: function.entries,
-        instructions: function.executed_instructions(),
+        instructions,
         taken_before: sum(taken.map(|edge| edge.count)),
         taken_after: taken_branches(&graph, &hot),
         calls_inlined: sum(graph.inlined.iter().map(|call| call.2)),

@@ -1,5 +1,6 @@
 //! Which code is copied, and in what order.
 
+use super::Context;
 use super::function::Rewritten;
 use super::graph::{End, Graph, NodeId, To};
 use crate::emit::Assembled;
@@ -7,8 +8,10 @@ use crate::layout::{self, Weights};
 use crate::matching::Annotated;
 use crate::program::{BlockId, Exit, OUTSIDE, Program};
 
-/// A block that runs this many times for each call is in a loop that is worth returning to.
+/// A block is in a loop that is worth returning to if it runs this many times for each call, and this often in a
+/// billion instructions.
 const LOOP_ROUNDS: u64 = 16;
+const LOOP_RATE: f64 = 5000.0;
 /// The usual size of what ends a node.
 const BRANCH_SIZE: u32 = 3;
 
@@ -41,9 +44,9 @@ pub fn of_hot_nodes(graph: &Graph, weights: &Weights) -> Vec<NodeId> {
 
 /// The blocks that never ran and are copied all the same, in their old order, and whether they are enough
 /// for a part of their own.
-pub fn of_cold_blocks(program: &Program, function: &Annotated) -> (Vec<BlockId>, bool) {
-    let cfg = &function.cfg;
-    let mut cold = leading_back(function);
+pub fn of_cold_blocks(context: &Context, function: &Annotated) -> (Vec<BlockId>, bool) {
+    let (program, cfg) = (context.program, &function.cfg);
+    let mut cold = leading_back(context, function);
     let is_part = !cold.is_empty();
     // A jump in the old code destroys what it covers. Just behind it the old copy's symbol starts, where a
     // breakpoint on the function would stop a second time.
@@ -57,10 +60,11 @@ pub fn of_cold_blocks(program: &Program, function: &Annotated) -> (Vec<BlockId>,
 
 /// The blocks that never ran but lead back into a hot loop, in their old order. The others can stay in the old
 /// copy: a call that strays there soon returns, or comes back through a jump table.
-fn leading_back(function: &Annotated) -> Vec<BlockId> {
+fn leading_back(context: &Context, function: &Annotated) -> Vec<BlockId> {
     let cfg = &function.cfg;
     let threshold = function.entries.max(4).saturating_mul(LOOP_ROUNDS);
-    let mut pending: Vec<_> = cfg.ids().filter(|&id| function.blocks[id as usize] >= threshold).collect();
+    let is_hot_loop = |count: u64| count >= threshold && context.is_frequent(count as f64, LOOP_RATE);
+    let mut pending: Vec<_> = cfg.ids().filter(|&id| is_hot_loop(function.blocks[id as usize])).collect();
     if pending.is_empty() {
         return Vec::new();
     }

@@ -175,6 +175,7 @@ impl<'a> Output<'a> {
     /// Returns the offset of the section headers.
     fn assign_offsets(&mut self, order: &[usize]) -> u64 {
         let mut end = self.new_offset(self.old_end());
+        let mut padding_start = end;
         // perf turns the addresses of zero-filled variables into file offsets too, and would name new code after them.
         let with_zeros = self.elf.loads().iter().map(|load| self.new_offset(load.offset) + load.memory_size).max();
         let is_affordable = |&padded: &u64| padded > end && padded - end <= (end / 8).max(1 << 20);
@@ -183,6 +184,7 @@ impl<'a> Output<'a> {
             segment.offset = end.next_multiple_of(segment.align);
             end = segment.offset + segment.file_size;
         }
+        let padding_end = self.new_segments.first().map_or(0, |segment| segment.offset);
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = if matches!(content, Content::InPlace) {
@@ -191,8 +193,13 @@ impl<'a> Output<'a> {
                 let segment = self.new_segments.iter().rfind(|segment| segment.address <= header.address);
                 segment.map_or(0, |segment| segment.offset + (header.address - segment.address))
             } else {
-                let offset = end.next_multiple_of(header.align.min(self.page_size));
-                end = offset + if header.kind == abi::SHT_NOBITS { 0 } else { header.size };
+                // The padding before the new code can be megabytes, so sections that fit there fill it.
+                let (align, size) =
+                    (header.align.min(self.page_size), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
+                let fits = size > self.page_size && padding_start.next_multiple_of(align) + size <= padding_end;
+                let next = if fits { &mut padding_start } else { &mut end };
+                let offset = next.next_multiple_of(align);
+                *next = offset + size;
                 offset
             };
         }

@@ -93,6 +93,7 @@ impl Optimize {
         let binary = Binary::open(&self.binary)?;
         let elf = binary.elf()?;
         let (program, profile) = with_profiles(&self.profiles, || binary.rewritable(&elf, &self.skip))?;
+        binary.file.release();
         let mut work = Work::new(self, &binary, program, monitor)?;
         let command = self.command.as_ref();
         let trial = command.map(|command| Trial::new(command, self.input.as_deref(), &self.binary, monitor));
@@ -229,6 +230,7 @@ impl<'w, 'a> Work<'w, 'a> {
     fn write(&mut self, matching: Matching) -> Result<Summary> {
         self.monitor.step("optimizing");
         let mut optimized = self.binary.blame(optimize(&self.program, matching, &self.settings))?;
+        self.binary.file.release();
         if let Some(name) = self.job.marker {
             optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
