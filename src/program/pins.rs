@@ -95,7 +95,13 @@ impl Program<'_> {
             !exports(elf, &["_rtld_global", "_dl_debug_state", "__dls2b"]),
             "the dynamic loader cannot be rewritten"
         );
-        let self_checks = ["BORINGSSL_bcm_text_hash", "BORINGSSL_integrity_test", "FIPS_signature", "FIPS_text_start"];
+        let self_checks = [
+            "BORINGSSL_bcm_text_start",
+            "BORINGSSL_bcm_text_hash",
+            "BORINGSSL_integrity_test",
+            "FIPS_signature",
+            "FIPS_text_start",
+        ];
         let is_fips_provider = exports(elf, &["OSSL_provider_init"])
             && elf.section(".rodata").is_some_and(|data| memchr::memmem::find(data.data, b"module-mac").is_some());
         let named_check = self.code.names.iter().any(|name| self_checks.contains(&name.text.as_ref()));

@@ -164,7 +164,15 @@ impl<'a> Output<'a> {
     fn gap(&self) -> Range<u64> {
         let Some(start) = self.elf.file_offset(self.cut.start).filter(|_| !self.cut.is_empty()) else { return 0..0 };
         let align = self.elf.loads().iter().map(|load| load.align).fold(self.page_size, u64::max);
-        start..start + (self.cut.end - self.cut.start) / align * align
+        let len = (self.cut.end - self.cut.start) / align * align;
+        // Where the new code is aligned for huge pages, old code behind the gap can have them too if its offset and
+        // its address agree within one.
+        let huge = self.new_segments.first().map_or(align, |code| code.align);
+        let code = self.elf.loads().iter().find(|load| load.has(abi::PF_X) && load.address >= self.cut.end);
+        let excess = code
+            .filter(|_| huge > align)
+            .map_or(0, |code| code.address.wrapping_sub(code.offset).wrapping_add(len) % huge);
+        start..start + len.checked_sub(excess).unwrap_or(len)
     }
 
     fn new_offset(&self, old: u64) -> u64 {
