@@ -144,7 +144,7 @@ pub fn address_use(code: &[u8]) -> AddressUse {
         return AddressUse::Arithmetic;
     };
     let holder = first.op0_register();
-    for instruction in instructions.take(LOOK_AHEAD) {
+    for instruction in instructions.take(LOOK_AHEAD).filter(|instruction| instruction.mnemonic() != Mnemonic::Nop) {
         let holds = |register: Register| register.full_register() == holder;
         if holds(instruction.memory_base()) || holds(instruction.memory_index()) {
             return if instruction.mnemonic() == Mnemonic::Lea { AddressUse::Arithmetic } else { AddressUse::Read };
@@ -177,7 +177,8 @@ pub fn habits(code: &[u8]) -> Habits {
         // In the usual register it is `__builtin_return_address`; in any other, the caller asks for its own address.
         let is_handed_back =
             instruction.mnemonic() == Mnemonic::Ret && holder.is_some_and(|holder| holder != Register::RAX);
-        let is_read_through = holder == Some(instruction.memory_base()) && instruction.mnemonic() != Mnemonic::Lea;
+        let is_read_through = holder == Some(instruction.memory_base())
+            && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop);
         habits.takes_return_address |= is_handed_back || is_read_through;
         let loads_top = is_stack_untouched
             && instruction.code() == iced_x86::Code::Mov_r64_rm64
@@ -229,6 +230,7 @@ mod tests {
     fn tells_pointers_from_data_and_arithmetic() {
         let after_lea = |rest: &[u8]| address_use(&[b"\x48\x8d\x15\0\0\0\0", rest].concat());
         assert_eq!(after_lea(b"\x8b\x04\xba"), AddressUse::Read);
+        assert_eq!(after_lea(b"\x0f\x1f\x02"), AddressUse::Pointer);
         assert_eq!(after_lea(b"\x48\x29\xd0"), AddressUse::Arithmetic);
         assert_eq!(after_lea(b"\x48\x89\x17\x31\xd2\x8b\x02"), AddressUse::Pointer);
     }
