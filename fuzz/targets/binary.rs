@@ -24,4 +24,6 @@ fn rewrite(data: &[u8]) -> Option<()> {
     verify(&elf, &Elf::parse(&written.get_ref()[..written.position() as usize]).ok()?).ok().map(drop)
 }
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = rewrite(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    rewrite(data);
+});
