@@ -4,12 +4,17 @@
 //! same name, so that profilers and backtraces name the same frames as before. Those start where control never
 //! arrives by a call, so that a breakpoint on the function is hit once.
 
+mod exported;
+
 use object::elf as abi;
 use rustc_hash::FxHashMap;
 
 use crate::elf::address_map::{AddressMap, Part};
-use crate::elf::{Output, Section, Symbol};
+use crate::elf::{Elf, Output, Section, Symbol};
 use crate::program::Program;
+
+/// By old entry: the entry part and the cold part.
+type Parts<'m> = FxHashMap<u64, [Option<&'m Part>; 2]>;
 
 /// `section` is the output's index of the section with the new code.
 pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, output: &mut Output<'a>) {
@@ -18,11 +23,29 @@ pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, outpu
         restore_table(program, |symbol| symbol.is_function() && copies.contains_key(&symbol.address), output);
     }
     output.symbols = follow(program, map, section, std::mem::take(&mut output.symbols));
+    hide_shadowing_variables(program.elf, output.section(section).size, &mut output.symbols);
+    exported::update(program.elf, &copies, section, output);
 }
 
-/// By old entry: the entry part and the cold part.
-fn parts_by_function(map: &AddressMap) -> FxHashMap<u64, [Option<&Part>; 2]> {
-    let mut copies: FxHashMap<u64, [Option<&Part>; 2]> = FxHashMap::default();
+/// perf looks symbols up by file offset, and works one out even for a zero-filled variable. That offset may now
+/// hold new code, which perf would name after the variable; it ignores a variable whose symbol has no type.
+/// A small `.bss` needs none of this, as the new code is stored beyond its reach.
+fn hide_shadowing_variables(elf: &Elf, code_size: u64, symbols: &mut [Symbol]) {
+    const SMALL: u64 = 1 << 20;
+    const MOST_PADDING: u64 = 2 << 20;
+    for load in elf.loads().iter().filter(|load| load.memory_size - load.file_size > SMALL) {
+        let start = load.address + load.file_size;
+        let shadow = start..load.addresses().end.min(start + MOST_PADDING + code_size);
+        for symbol in symbols.iter_mut().filter(|symbol| symbol.kind() == abi::STT_OBJECT) {
+            if shadow.contains(&symbol.address) {
+                symbol.info &= 0xf0;
+            }
+        }
+    }
+}
+
+fn parts_by_function(map: &AddressMap) -> Parts<'_> {
+    let mut copies = Parts::default();
     for part in &map.parts {
         copies.entry(part.function).or_default()[usize::from(!part.is_entry)] = Some(part);
     }
