@@ -71,7 +71,10 @@ fn session(program: &Path, script: &str) -> String {
     let outcome = command!["gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", "-x", path, program].outcome();
     assert!(outcome.status.success(), "{script}\n{outcome}");
     let kept = Regex::new(r"(?m)^(#\d+ |\$\d+ = ).*|exited normally").unwrap();
-    kept.find_iter(&outcome.stdout).map(|found| format!("{}\n", found.as_str())).collect()
+    // gdb ends a backtrace at `main` only in the copy that has the symbol.
+    let is_start_up = |line: &&str| line.contains("__libc_start") || line.contains(" _start ");
+    let lines = kept.find_iter(&outcome.stdout).map(|found| found.as_str());
+    lines.filter(|line| !is_start_up(line)).map(|line| format!("{line}\n")).collect()
 }
 
 /// A session that shows the backtrace and some values at each stop.
@@ -97,7 +100,7 @@ fn check_breakpoints(pair: &Pair) {
         ("leaf".into(), &["bias", "*pair"], 3),
         (line("LEAF"), &["bias"], 3),
         (line("CALL"), &["round"], 3),
-        (marked("steps/other.c", "BOX"), &["value + 0", "factor"][1..], 34),
+        (marked("steps/other.c", "BOX"), &["factor"], 34),
     ] {
         assert_eq!(stops(&pair.same_session(&at_each_stop(&place, values))), count, "at {place}");
     }
@@ -126,6 +129,11 @@ fn check_symbolizer(pair: &Pair, tool: &Path) {
 }
 
 fn check_structure(before: &Path, after: &Path) {
+    // The verifier of LLVM 22 never returns from a call site in a lexical block, which is where GCC puts them.
+    let Outcome { stdout: dump, stderr: complaints, .. } = command![llvm("llvm-dwarfdump"), before].outcome();
+    if dump.contains("GNU C") && dump.contains("call_site") {
+        return assert_eq!(command![llvm("llvm-dwarfdump"), after].outcome().stderr, complaints);
+    }
     let errors = |file: &Path| {
         let report = command![llvm("llvm-dwarfdump"), "--verify", file].outcome().stdout;
         let kinds = Regex::new(r"(?m)^error: (.*) occurred \d+ time").unwrap();
@@ -153,6 +161,7 @@ fn every_version_and_form_of_dwarf_describes_both_copies() {
         (GCC, "-g -O0"),
         (GCC, "-gdwarf-4 -fcf-protection -fdebug-types-section"),
         (GCC, "-gdwarf-2"),
+        (GCC, "-gdwarf-4 -gstrict-dwarf"),
         (GCC, "-g -gdwarf64 -ffunction-sections -Wl,--gc-sections"),
         (GOLD, "-gdwarf-4 -Wl,--gdb-index"),
         (CLANG, "-g -gpubnames"),
@@ -182,9 +191,12 @@ fn values_that_lean_on_other_entries_are_right() {
 fn stepping_visits_the_same_lines() {
     for_each_build(&[(GCC, "-g -O0"), (CLANG, "-g -O0")], |toolchain, flags| {
         let pair = Pair::new("debug/steps", toolchain, flags);
-        // The first call goes through a pointer, and leaves the copy for the path that never ran.
         let steps = format!("break main\nrun rare\n{}", "step\nbt 1\n".repeat(30));
-        assert!(pair.same_session(&steps).contains("#0  other"));
+        let [before, after] = [&pair.original, &pair.optimized].map(|program| session(program, &steps));
+        // The jump at the old entry is one more step, on the function's opening line.
+        let after: Vec<_> = after.lines().filter(|line| !line.ends_with("main.c:20")).collect();
+        assert!(after.len() > 25 && before.contains("#0  other"));
+        assert_eq!(before.lines().take(after.len()).collect::<Vec<_>>(), after);
     });
 }
 
@@ -272,7 +284,6 @@ fn a_separate_debug_file_gets_a_successor() {
     };
     for prepare in [separate, share_and_separate] {
         let pair = Pair::prepared("debug/steps", GCC, "-g", prepare);
-        // Nothing is inlined across units with the usual DWARF, but nothing says where they end here.
         check_symbolizer(&pair, Path::new("eu-addr2line"));
         assert_eq!(stops(&pair.same_session(&at_each_stop("mix", &["first", "factor"]))), 7);
         assert_eq!(stops(&pair.same_session(&at_each_stop(&marked("steps/main.c", "LATE"), &["local"]))), 7);

@@ -97,8 +97,8 @@ impl Changes {
 }
 
 /// The bytes of `value` in LEB128 of exactly this width, which is at most 8, as a little-endian number.
-pub fn padded_uleb(value: u64, width: u8) -> Result<u64> {
-    ensure!(width > 0 && value >> (7 * width) == 0, "an entry has no room for its new description");
+fn padded_uleb(value: u64, width: u8) -> Result<u64> {
+    ensure!(value >> (7 * width) == 0, "there are too many addresses");
     let byte = |index: u8| (value >> (7 * index) & 0x7f | u64::from(index + 1 < width) << 7) << (8 * index);
     Ok((0..width).map(byte).sum())
 }

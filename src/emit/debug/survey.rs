@@ -130,16 +130,18 @@ impl<'s, 'u> Survey<'s, 'u> {
         attributes: &Attributes,
         ranges: Option<&[Range<u64>]>,
     ) -> Result<bool> {
-        let indexed = attributes.get(dw::DW_AT_ranges).filter(|list| list.spec.form == dw::DW_FORM_rnglistx);
+        // An offset moves within the entry if another attribute goes; an index stays valid anywhere.
+        let has_entry = attributes.get(dw::DW_AT_entry_pc).is_some();
+        let kept = attributes.get(dw::DW_AT_ranges).filter(|list| !has_entry || list.spec.form == dw::DW_FORM_rnglistx);
         self.begin_without(abbreviation, attributes, |name| match name {
-            dw::DW_AT_ranges => indexed.is_none(),
+            dw::DW_AT_ranges => kept.is_none(),
             dw::DW_AT_low_pc | dw::DW_AT_high_pc | dw::DW_AT_entry_pc | dw::DW_AT_GNU_entry_view => true,
             _ => false,
         });
-        match ranges.zip(indexed) {
+        match ranges.zip(kept) {
             Some((ranges, list)) => {
                 self.repoint(list, ranges);
-                if attributes.get(dw::DW_AT_entry_pc).is_none() {
+                if !has_entry {
                     return Ok(false);
                 }
             }

@@ -6,12 +6,13 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gimli::Reader;
 use gimli::constants::{self as dw, DwAt, DwForm, DwTag};
+use gimli::leb128::write::Leb128;
 use rustc_hash::FxHashMap;
 
-use super::changes::{Changes, Site, Target, padded_uleb};
+use super::changes::{Changes, Site, Target};
 use super::unit::{Abbreviation, Attribute, Id, Unit, bytes_at};
 use crate::elf::encoding::{push_sleb, push_uleb};
 
@@ -195,7 +196,7 @@ impl<'u> Writer<'u> {
         // Readers disagree about what an offset means in a package, but not about an index.
         let index = u64::from(indexed_count(&self.unit)) + self.changes.indexed_ranges.len() as u64;
         self.changes.indexed_ranges.push(offset);
-        self.put(dw::DW_AT_ranges, dw::DW_FORM_rnglistx, gimli::leb128::write::Leb128::unsigned(index).bytes());
+        self.put(dw::DW_AT_ranges, dw::DW_FORM_rnglistx, Leb128::unsigned(index).bytes());
     }
 
     fn code(&mut self) -> u64 {
@@ -234,23 +235,35 @@ impl<'u> Writer<'u> {
         self.changes.added[Id::Info].push(0);
     }
 
-    /// Puts the entry in the place of an old one, if it fits. Blanks or a longer code take up the spare bytes.
+    /// Puts the entry in the place of an old one, if it fits. A description of blanks takes up spare bytes; a code
+    /// padded to that end would do for most readers, but not for LLVM.
     pub fn overwrite(&mut self, place: Range<usize>, old: &Abbreviation) -> Result<()> {
-        const CODE_SIZE: usize = 2;
-        let spare = place.len().saturating_sub(self.values.len());
-        if spare > CODE_SIZE {
-            let blanks = [vec![b' '; spare - CODE_SIZE - 1], vec![0]].concat();
-            self.put(dw::DW_AT_description, dw::DW_FORM_string, &blanks);
-        }
-        let (width, is_root) = (spare.min(CODE_SIZE), place.start == self.unit.header.root_at);
+        let (spare, is_root) = (place.len().saturating_sub(self.values.len()), place.start == self.unit.header.root_at);
         // Only the root uses its abbreviation, which can therefore change and keep its short code.
-        let code = padded_uleb(if is_root { old.code } else { self.code() }, width as u8)?;
+        let code = |writer: &mut Self| Leb128::unsigned(if is_root { old.code } else { writer.code() });
+        let (plain, mut chosen) = (self.abbreviation.len(), code(self));
+        self.abbreviation.truncate(plain);
+        if chosen.len() < spare {
+            self.put(dw::DW_AT_description, dw::DW_FORM_string, &[]);
+            let described = self.abbreviation.len();
+            chosen = code(self);
+            if let Some(blanks) = spare.checked_sub(chosen.len() + 1) {
+                self.abbreviation.truncate(described);
+                self.values.extend(std::iter::repeat_n(b' ', blanks).chain([0]));
+            } else {
+                // New codes are a byte longer, which is just what the plain abbreviation lacked.
+                self.abbreviation.truncate(plain);
+                self.codes.remove(&[&self.abbreviation[..], &[0, 0]].concat()[..]);
+                chosen = code(self);
+            }
+        }
+        ensure!(chosen.len() + self.values.len() == place.len(), "an entry has no room for its new description");
         if is_root {
             self.new_root = Some((old.code, [&self.abbreviation[..], &[0, 0]].concat()));
         }
         let section = self.unit.header.section;
-        self.changes.patches.push((section, place.start, [&code.to_le_bytes()[..width], &self.values].concat()));
-        self.settle(|at| Site::Old(section, place.start + width + at));
+        self.changes.patches.push((section, place.start, [chosen.bytes(), &self.values].concat()));
+        self.settle(|at| Site::Old(section, place.start + chosen.len() + at));
         Ok(())
     }
 

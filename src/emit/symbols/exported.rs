@@ -27,8 +27,12 @@ pub fn update<'a>(elf: &Elf<'a>, parts: &Parts, section: usize, output: &mut Out
     }
     let mut symbols = output.dynamic_symbols(index);
     let mut table = Table { old_count: symbols.len(), originals: Vec::new() };
+    // GNU ld warns when it links against a library that repeats a name with a version.
+    let is_library = elf.segment(abi::PT_INTERP).is_none();
+    let versions = elf.sections.iter().find(|section| is_library && section.kind == abi::SHT_GNU_VERSYM);
+    let has_version = |number| versions.and_then(|table| version(table, number)).is_some_and(|version| version > 1);
     for (number, old) in elf.symbols(header).enumerate() {
-        let is_exported = old.is_function() && old.kind() == abi::STT_FUNC && !old.is_local();
+        let is_exported = old.is_function() && old.kind() == abi::STT_FUNC && !old.is_local() && !has_version(number);
         let Some(copies) = parts.get(&old.address).filter(|_| is_exported) else { continue };
         let new =
             copies.iter().flatten().map(|part| (section as u16, part.code.start, part.code.end - part.code.start));
@@ -53,6 +57,10 @@ pub fn update<'a>(elf: &Elf<'a>, parts: &Parts, section: usize, output: &mut Out
     for (at, bytes) in grown {
         output.replace_section(at, elf.sections[at], vec![bytes.into()]);
     }
+}
+
+fn version(table: &Section, number: usize) -> Option<u16> {
+    table.data.as_chunks().0.get(number).copied().map(u16::from_le_bytes)
 }
 
 fn words(section: &Section) -> Vec<u32> {
@@ -102,8 +110,10 @@ impl Table {
     /// `dlsym` gives up on a name with two visible versions, so the repeats are hidden.
     fn versions(&self, section: &Section) -> Option<Vec<u8>> {
         const HIDDEN: u16 = 0x8000;
-        let old = Some(section.data.as_chunks().0).filter(|old| old.len() == self.old_count)?;
-        let versions = self.originals.iter().map(|&original| u16::from_le_bytes(old[original]));
+        if section.data.len() != 2 * self.old_count {
+            return None;
+        }
+        let versions = self.originals.iter().filter_map(|&original| version(section, original));
         let added = versions.flat_map(|version| if version > 1 { version | HIDDEN } else { version }.to_le_bytes());
         Some(section.data.iter().copied().chain(added).collect())
     }
