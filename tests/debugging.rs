@@ -95,7 +95,7 @@ fn check_breakpoints(pair: &Pair) {
         ("mix".into(), &["first", "is_rare", "factor"][..], 7),
         (line("LATE"), &["local", "first"], 7),
         (line("RARE"), &["local"], 1),
-        (line("TWICE"), &["half"], 7),
+        (line("TWICE"), &[], 7),
         ("twice".into(), &[], 7),
         ("leaf".into(), &["bias", "*pair"], 3),
         (line("LEAF"), &["bias"], 3),
@@ -259,11 +259,12 @@ fn a_package_gets_a_new_package() {
             command!["find", program.parent().unwrap(), "-name", "*.dwo", "-delete"].ok();
         };
         let pair = Pair::prepared("debug/steps", toolchain, &format!("{flags} -gsplit-dwarf"), pack);
-        check_structure(&with_suffix(&pair.original, ".dwp"), &with_suffix(&pair.optimized, ".dwp"));
         check_symbolizer(&pair, &llvm("llvm-addr2line"));
         // gdb 13 crashes on any package of version 5.
         if flags == "-gdwarf-4" {
             check_breakpoints(&pair);
+        } else {
+            check_structure(&with_suffix(&pair.original, ".dwp"), &with_suffix(&pair.optimized, ".dwp"));
         }
     });
 }

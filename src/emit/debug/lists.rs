@@ -242,7 +242,8 @@ impl<'u> Unit<'u> {
 /// Writes what range and location lists have in common.
 struct ListWriter {
     is_version_5: bool,
-    is_single: bool,
+    /// Whether each range has its full address.
+    is_absolute: bool,
     base: Option<u64>,
 }
 
@@ -257,7 +258,8 @@ impl ListWriter {
             out.extend([u64::MAX, 0].map(u64::to_le_bytes).as_flattened());
             base = Some(0);
         }
-        Self { is_version_5, is_single: starts.count() == 1, base }
+        // gdb 13 ignores the base address in a split unit's locations.
+        Self { is_version_5, is_absolute: unit.is_split || starts.count() == 1, base }
     }
 
     fn bounds(&mut self, code: &Range<u64>, [set_base, start_length]: [u8; 2], out: &mut Vec<u8>) {
@@ -265,13 +267,13 @@ impl ListWriter {
             let offsets = [code.start, code.end].map(|address| address.wrapping_sub(self.base.unwrap_or(0)));
             return out.extend(offsets.map(u64::to_le_bytes).as_flattened());
         }
-        if self.base.is_none_or(|base| code.start.wrapping_sub(base) >= Self::NEAR) {
-            out.push(if self.is_single { start_length } else { set_base });
+        if self.is_absolute || self.base.is_none_or(|base| code.start.wrapping_sub(base) >= Self::NEAR) {
+            out.push(if self.is_absolute { start_length } else { set_base });
             out.extend(code.start.to_le_bytes());
             self.base = Some(code.start);
         }
         let base = self.base.unwrap_or(0);
-        if !self.is_single {
+        if !self.is_absolute {
             out.push(dw::DW_RLE_offset_pair.0);
             push_uleb(out, code.start.wrapping_sub(base));
         }

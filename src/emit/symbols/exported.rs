@@ -1,7 +1,7 @@
 //! Names for `dladdr` and `backtrace_symbols`, which see only `.dynsym`.
 //!
 //! An exported function has one entry there, but its code now lies in up to three places. Each further place gets
-//! a weak entry of the same name. The C library finds those by walking all hash chains, while a look-up by name
+//! an entry of the same name. The C library finds those by walking all hash chains, while a look-up by name
 //! meets the original first: they come last in their chain. Old entries keep their numbers, so no relocation
 //! changes. The tables grow and move, so this is done only for files that ask for such names.
 
@@ -27,18 +27,20 @@ pub fn update<'a>(elf: &Elf<'a>, parts: &Parts, section: usize, output: &mut Out
     }
     let mut symbols = output.dynamic_symbols(index);
     let mut table = Table { old_count: symbols.len(), originals: Vec::new() };
-    // GNU ld warns when it links against a library that repeats a name with a version.
+    // GNU ld warns when it links against a library that repeats a weak name, or one with a version.
     let is_library = elf.segment(abi::PT_INTERP).is_none();
-    let versions = elf.sections.iter().find(|section| is_library && section.kind == abi::SHT_GNU_VERSYM);
+    let versions = elf.sections.iter().find(|section| section.kind == abi::SHT_GNU_VERSYM);
     let has_version = |number| versions.and_then(|table| version(table, number)).is_some_and(|version| version > 1);
     for (number, old) in elf.symbols(header).enumerate() {
-        let is_exported = old.is_function() && old.kind() == abi::STT_FUNC && !old.is_local() && !has_version(number);
+        let is_global = old.info >> 4 == abi::STB_GLOBAL.0;
+        let may_repeat = if is_library { is_global && !has_version(number) } else { !old.is_local() };
+        let is_exported = old.is_function() && old.kind() == abi::STT_FUNC && may_repeat;
         let Some(copies) = parts.get(&old.address).filter(|_| is_exported) else { continue };
         let new =
             copies.iter().flatten().map(|part| (section as u16, part.code.start, part.code.end - part.code.start));
         for (section, address, size) in new.chain([(old.section, old.address, old.size)]) {
             if address != symbols[number].address {
-                symbols.push(Symbol { info: abi::STB_WEAK.0 << 4 | abi::STT_FUNC.0, section, address, size, ..old });
+                symbols.push(Symbol { section, address, size, ..old });
                 table.originals.push(number);
             }
         }
