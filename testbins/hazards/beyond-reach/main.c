@@ -1,7 +1,7 @@
 /* With 3 GiB of zero-filled data, no 32-bit displacement spans the distance from the old code to the end of the image. */
 //# flags: -mcmodel=medium
 //# skip if mold: it puts large data before small data, and then cannot link
-//# refused: 2 GiB
+//# refused: reach
 #include "check.h"
 
 static volatile unsigned char zeros[3ul << 30];
