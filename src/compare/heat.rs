@@ -153,7 +153,8 @@ impl Heat {
 /// Whether `output` has changed what holds the address of the function at `entry`.
 fn has_moved(original: &Program, output: &Elf, entry: u64) -> bool {
     let differs = |place: Range<u64>| original.elf.bytes(place.clone()) != output.bytes(place);
-    let holders = original.function_at(entry).and_then(|function| original.address_holders(function));
+    let holders =
+        original.function_at(entry).filter(|&id| original.may_move_address(id)).map(|id| original.address_holders(id));
     holders.into_iter().flatten().next().is_some_and(|holder| match holder {
         AddressHolder::Instruction(inst, _) => differs(inst.address..inst.end()),
         AddressHolder::Relocation(index) => {

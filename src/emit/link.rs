@@ -74,11 +74,11 @@ impl<'a> Linker<'a> {
             && !program.has_large_code_model()
             && !program.names_end_of_code();
         let place = |function: &mut Assembled| {
-            let holders = may_move.then(|| program.address_holders(function.function)).flatten().map(Iterator::count);
-            if holders.is_some_and(|count| count > 0) {
+            let moves_address = may_move && program.may_move_address(function.function);
+            if moves_address && program.address_holders(function.function).len() > 0 {
                 function.align(program.alignment(function.function));
             }
-            Placement { moves_address: holders.is_some(), ..Placement::default() }
+            Placement { moves_address, ..Placement::default() }
         };
         let mut placements: Vec<_> = functions.par_iter_mut().map(place).collect();
 

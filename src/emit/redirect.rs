@@ -154,7 +154,7 @@ impl Linker<'_> {
     fn move_address(&self, index: usize, out: &mut Redirects) -> Result<()> {
         let (program, function) = (self.program, &self.functions[index]);
         let address = self.entry_of(index);
-        for holder in program.address_holders(function.function).into_iter().flatten() {
+        for holder in program.address_holders(function.function) {
             match holder {
                 AddressHolder::Instruction(inst, _) => self.retarget(&inst, address, out)?,
                 AddressHolder::Relocation(index) => {

@@ -110,8 +110,14 @@ impl Program<'_> {
         })
     }
 
-    /// Everything that holds the function's address, if all of it is known and can be changed.
-    pub fn address_holders(&self, id: FunctionId) -> Option<impl Iterator<Item = AddressHolder>> {
+    /// What is known to hold the function's address.
+    pub fn address_holders(&self, id: FunctionId) -> impl ExactSizeIterator<Item = AddressHolder> {
+        let address = self.function(id).address;
+        self.references.holders(&(address..address + 1)).iter().map(|held| held.holder)
+    }
+
+    /// Whether everything that holds the function's address is known and can be changed.
+    pub fn may_move_address(&self, id: FunctionId) -> bool {
         let (function, references) = (self.function(id), &self.references);
         let region = function.regions[0];
         let holders = references.holders(&(function.address..function.address + 1));
@@ -131,7 +137,7 @@ impl Program<'_> {
         const BIAS: u64 = 16;
         let around = references.holders(&(function.address.saturating_sub(BIAS)..function.address + function.size));
         let is_named_with_bias = around.iter().any(|held| self.code.starting_at(held.target).is_none());
-        let is_proven = self.elf.is_position_independent()
+        self.elf.is_position_independent()
             && !references.suspected.contains(function.address)
             && !references.is_page_named(self, function.address)
             && holders.iter().all(is_changeable)
@@ -141,8 +147,7 @@ impl Program<'_> {
             && self.isa.is_padding(self.bytes(gap))
             && !self.follows_prefix(region)
             && !self.is_end_of_range(region, holders)
-            && self.is_proven_entry(id);
-        is_proven.then(|| holders.iter().map(|held| held.holder))
+            && self.is_proven_entry(id)
     }
 
     /// Whether the code before the region is there to be read by its callers, as the type hash of kCFI is.

@@ -44,17 +44,21 @@ impl<'a> Output<'a> {
 
         let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: 0 };
         self.write_headers(&mut sink, &segments, section_table, &numbers, order.len())?;
-        let gap = self.gap();
-        for old in [self.room.cleared..gap.start.max(self.room.cleared), gap.end.max(self.room.cleared)..self.old_end()]
-        {
-            sink.pad_to(self.new_offset(old.start))?;
+        let mut by_offset: Vec<_> = order.iter().map(|&index| &self.sections[index]).collect();
+        by_offset
+            .retain(|section| section.header.kind != abi::SHT_NOBITS && !matches!(section.content, Content::InPlace));
+        by_offset.sort_by_key(|section| section.header.offset);
+        let (mut sections, cut) = (by_offset.into_iter().peekable(), self.cut_offsets());
+        let start = self.room.cleared;
+        for old in [start..cut.start.max(start), cut.end.max(start)..self.old_end()] {
+            let offset = self.new_offset(old.start);
+            while let Some(section) = sections.next_if(|section| section.header.offset < offset) {
+                self.write_section(&mut sink, section)?;
+            }
+            sink.pad_to(offset)?;
             self.write_old(&mut sink, old)?;
         }
-        let mut by_offset: Vec<_> = order.iter().map(|&index| &self.sections[index]).collect();
-        by_offset.sort_by_key(|section| section.header.offset);
-        for section in by_offset.into_iter().filter(|section| section.header.kind != abi::SHT_NOBITS) {
-            self.write_section(&mut sink, section)?;
-        }
+        sections.try_for_each(|section| self.write_section(&mut sink, section))?;
         sink.pad_to(section_table)?;
         for (&index, name) in order.iter().zip(names) {
             sink.put(object::bytes_of(&section_header(&self.sections[index].header, name, &numbers)))?;
@@ -160,9 +164,15 @@ impl<'a> Output<'a> {
             .unwrap_or(0)
     }
 
-    /// The old file offsets that are left out. What follows them keeps its place within a page.
+    /// The old file offsets that no segment covers any more.
+    fn cut_offsets(&self) -> Range<u64> {
+        let start = self.elf.file_offset(self.cut.start).filter(|_| !self.cut.is_empty());
+        start.map_or(0..0, |start| start..start + (self.cut.end - self.cut.start))
+    }
+
+    /// Those of them that the file shrinks by. What follows them keeps its place within a page.
     fn gap(&self) -> Range<u64> {
-        let Some(start) = self.elf.file_offset(self.cut.start).filter(|_| !self.cut.is_empty()) else { return 0..0 };
+        let start = self.cut_offsets().start;
         let align = self.elf.loads().iter().map(|load| load.align).fold(self.page_size, u64::max);
         let len = (self.cut.end - self.cut.start) / align * align;
         // Where the new code is aligned for huge pages, old code behind the gap can have them too if its offset and
@@ -183,7 +193,7 @@ impl<'a> Output<'a> {
     /// Returns the offset of the section headers.
     fn assign_offsets(&mut self, order: &[usize]) -> u64 {
         let mut end = self.new_offset(self.old_end());
-        let mut padding_start = end;
+        let old_end = end;
         // perf turns the addresses of zero-filled variables into file offsets too, and would name new code after them.
         let with_zeros = self.elf.loads().iter().map(|load| self.new_offset(load.offset) + load.memory_size).max();
         let is_affordable = |&padded: &u64| padded > end && padded - end <= (end / 8).max(1 << 20);
@@ -192,7 +202,10 @@ impl<'a> Output<'a> {
             segment.offset = end.next_multiple_of(segment.align);
             end = segment.offset + segment.file_size;
         }
-        let padding_end = self.new_segments.first().map_or(0, |segment| segment.offset);
+        // Padding can be megabytes, so unloaded sections that fit there fill it.
+        let cut = self.cut_offsets();
+        let before_code = old_end..self.new_segments.first().map_or(0, |segment| segment.offset);
+        let mut paddings = [self.new_offset(cut.start)..self.new_offset(cut.end), before_code];
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = if matches!(content, Content::InPlace) {
@@ -201,11 +214,12 @@ impl<'a> Output<'a> {
                 let segment = self.new_segments.iter().rfind(|segment| segment.address <= header.address);
                 segment.map_or(0, |segment| segment.offset + (header.address - segment.address))
             } else {
-                // The padding before the new code can be megabytes, so sections that fit there fill it.
                 let (align, size) =
                     (header.align.min(self.page_size), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
-                let fits = size > self.page_size && padding_start.next_multiple_of(align) + size <= padding_end;
-                let next = if fits { &mut padding_start } else { &mut end };
+                let fits = |free: &&mut Range<u64>| {
+                    size > self.page_size && free.start.next_multiple_of(align) + size <= free.end
+                };
+                let next = paddings.iter_mut().find(fits).map_or(&mut end, |free| &mut free.start);
                 let offset = next.next_multiple_of(align);
                 *next = offset + size;
                 offset
