@@ -200,16 +200,20 @@ impl<'a> Linker<'a> {
     /// For [`Purpose::Training`]: adds `size` zero-filled bytes after runtime code of this size, and returns their address.
     pub fn place_variables(&mut self, runtime_size: u64, size: u64) -> u64 {
         self.reserve_code(runtime_size);
-        self.variables = self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0), 0);
+        self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0), 0);
         let flags = abi::SectionFlags(abi::SHF_ALLOC.0 | abi::SHF_WRITE.0);
-        self.output.reserve_section(Section {
+        // elfutils takes a writable segment with no stored bytes for a mistake.
+        let stored = Section { name: ".data.relayout", kind: abi::SHT_PROGBITS, flags, ..Section::default() };
+        self.output.add_section(stored, vec![[0; 8][..].into()]);
+        let align = self.program.isa.abi().page_size;
+        let zeros = self.output.reserve_section(Section {
             name: ".bss.relayout",
             kind: abi::SHT_NOBITS,
-            flags,
             size,
-            align: 64,
-            ..Section::default()
+            align,
+            ..stored
         });
+        self.variables = self.output.section(zeros).address;
         self.variables
     }
 
