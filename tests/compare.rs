@@ -111,7 +111,6 @@ fn trace(program: &Path) -> (f64, f64) {
     let mut command = command![program, "once"];
     // SAFETY: only a system call between fork and exec.
     unsafe { command.pre_exec(|| Ok(_ = libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0))) };
-    #[expect(clippy::zombie_processes, reason = "the loop below waits for it")]
     let child = command.stdout(Stdio::null()).spawn().unwrap().id() as libc::pid_t;
     let memory = run_to(child, elf.entry);
     let (mut taken, mut pages, mut falls_to) = (0, BTreeSet::new(), None);

@@ -70,9 +70,13 @@ fn condition(instruction: &Instruction, bytes: &[u8]) -> u32 {
     }
 }
 
+fn groups(carry: bool, others: bool) -> Flags {
+    (Flags::from(carry) * CARRY) | (Flags::from(others) * OTHER_FLAGS)
+}
+
 pub fn flags_read(instruction: &Instruction) -> Flags {
     let read = instruction.rflags_read();
-    Flags::from(read & RflagsBits::CF != 0) * CARRY | Flags::from(read & OTHER_BITS != 0) * OTHER_FLAGS
+    groups(read & RflagsBits::CF != 0, read & OTHER_BITS != 0)
 }
 
 pub fn flags_overwritten(instruction: &Instruction) -> Flags {
@@ -86,8 +90,7 @@ pub fn flags_overwritten(instruction: &Instruction) -> Flags {
         Mnemonic::Rol | Mnemonic::Ror | Mnemonic::Rcl | Mnemonic::Rcr | Mnemonic::Shld | Mnemonic::Shrd => true,
         _ => instruction.has_repe_prefix() || instruction.has_repne_prefix(),
     };
-    let carry = Flags::from(written & RflagsBits::CF != 0) * CARRY;
-    if has_count { 0 } else { carry | Flags::from(written & OTHER_BITS == OTHER_BITS) * OTHER_FLAGS }
+    if has_count { 0 } else { groups(written & RflagsBits::CF != 0, written & OTHER_BITS == OTHER_BITS) }
 }
 
 pub fn decode(code: &[u8], address: u64, addresses: &Range<u64>, out: &mut Decoded) {

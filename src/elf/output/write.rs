@@ -369,18 +369,8 @@ fn section_header(section: &Section, name: u32, numbers: &[u32]) -> abi::Section
     if section.kind == abi::SHT_NULL {
         return *object::from_bytes(&[0; 64]).expect("a section header has 64 bytes").0;
     }
-    abi::SectionHeader64 {
-        sh_name: name.into(),
-        sh_type: section.kind.into(),
-        sh_flags: section.flags.into(),
-        sh_addr: section.address.into(),
-        sh_offset: section.offset.into(),
-        sh_size: section.size.into(),
-        sh_link: renumber(section.link).into(),
-        sh_info: if info_is_index { renumber(section.info) } else { section.info }.into(),
-        sh_addralign: section.align.into(),
-        sh_entsize: section.entry_size.into(),
-    }
+    let info = if info_is_index { renumber(section.info) } else { section.info };
+    Section { link: renumber(section.link), info, ..*section }.to_raw(name)
 }
 
 /// A buffered writer whose writes all start at multiples of [`WRITE_SIZE`].

@@ -88,8 +88,10 @@ pub fn encode_map(header: &MapHeader, index: &[IndexEntry]) -> Vec<u8> {
     out
 }
 
-/// The header, and each function's entry with its record.
-pub(super) fn decode_map(data: &[u8]) -> Result<(MapHeader, Vec<(IndexEntry, &[u8])>)> {
+/// A function's entry with its record.
+pub(super) type Indexed<'a> = (IndexEntry, &'a [u8]);
+
+pub(super) fn decode_map(data: &[u8]) -> Result<(MapHeader, Vec<Indexed<'_>>)> {
     let mut data = bytes(data);
     let mut words = [0; HEADER_WORDS];
     for word in &mut words {
