@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::assemble::{Assembled, Part};
 use super::link::Linker;
 use crate::arch::{Code, Space, Target, Veneers};
-use crate::program::{Cfg, Pin, Program};
+use crate::program::{Arrivals, Cfg, Pin, Program};
 
 /// Some functions in a row, and the veneers behind them.
 #[derive(Default)]
@@ -33,6 +33,14 @@ pub(super) fn ensure_reach(program: &Program, cfg: &Cfg, parts: &[Part]) -> Resu
     let Some(veneers) = program.possible_veneers() else { return Ok(()) };
     let has_scratch = |&region: &_| veneers.scratch_throughout(program.bytes(program.region(region).code.clone()));
     let is_easy = program.function(cfg.function).regions.iter().all(|region| has_scratch(region).is_some());
+    // The veneer to an erratum's stub does not know which function the stub returns to.
+    let has_stub =
+        cfg.blocks[1..].iter().any(|block| block.arrivals.has(Arrivals::HELD) && block.arrivals.has(Arrivals::ENTERED));
+    if has_stub
+        && program.function(cfg.function).regions.iter().any(|region| has_scratch(region) != Some(veneers.at_calls()))
+    {
+        return Err(Pin::OutOfReach);
+    }
     let is_reachable = |Target { space, value }| {
         space == Space::Runtime
             || (is_easy && cfg.offset_of(value).is_some())

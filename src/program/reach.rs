@@ -19,13 +19,15 @@ impl Program<'_> {
 
     /// A register that a veneer may change on its way to the old code at `address`, or to a copy of that.
     pub fn scratch_at(&self, veneers: &dyn Veneers, address: u64) -> Option<Scratch> {
-        let sections = self.elf.sections.iter().filter(|section| section.is_code());
-        let section = || sections.map(|section| section.addresses()).find(|section| section.contains(&address));
-        // Only a call that does not return leads past the end of all code.
-        let Some(code) = self.region_at(address).map(|id| self.region(id).code.clone()).or_else(section) else {
-            return Some(veneers.at_calls());
-        };
+        // Between functions lie padding and linkers' stubs, which are short.
+        const STUB_SIZE: u64 = 16;
+        let code = self
+            .region_at(address)
+            .map_or(address..address.saturating_add(STUB_SIZE), |id| self.region(id).code.clone());
         let found = veneers.scratch_at(self.bytes(code.clone()), code.start, address);
-        found.or_else(|| self.function_at(address).map(|_| veneers.at_calls()))
+        // Only a call that does not return leads past the end of all code.
+        found.or_else(|| {
+            (self.function_at(address).is_some() || self.bytes(code).is_empty()).then(|| veneers.at_calls())
+        })
     }
 }
