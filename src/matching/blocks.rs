@@ -15,6 +15,49 @@ pub const UNPAIRED: u32 = u32::MAX;
 /// With more neighbours than this, trying every pair of them would be quadratic.
 const FEW: usize = 6;
 
+/// What a block is recognised by.
+#[derive(Clone, Copy)]
+enum Key {
+    Whole,
+    /// Its loose hash and those of its neighbours.
+    Surroundings,
+    Anchor,
+    Loose,
+}
+
+#[derive(Clone, Copy)]
+struct Seeds {
+    key: Key,
+    bonus: i32,
+    /// Blocks whose key is equally frequent on both sides are proposed in order.
+    takes_repeats: bool,
+}
+
+impl Seeds {
+    const fn unique(key: Key, bonus: i32) -> Self {
+        Seeds { key, bonus, takes_repeats: false }
+    }
+
+    const fn repeated(key: Key, bonus: i32) -> Self {
+        Seeds { key, bonus, takes_repeats: true }
+    }
+}
+
+struct Round {
+    seeds: Seeds,
+    least_score: i32,
+}
+
+/// Weak growth waits until every kind of seed has had its chance. These numbers and those of the scores were tuned
+/// with `scripts/stale-score`.
+const ROUNDS: [Round; 5] = [
+    Round { seeds: Seeds::unique(Key::Whole, 4), least_score: 11 },
+    Round { seeds: Seeds::unique(Key::Surroundings, 4), least_score: 10 },
+    Round { seeds: Seeds::unique(Key::Anchor, 3), least_score: 8 },
+    Round { seeds: Seeds::unique(Key::Loose, 1), least_score: 7 },
+    Round { seeds: Seeds::repeated(Key::Whole, 0), least_score: 2 },
+];
+
 pub struct Shape {
     hashes: Vec<BlockHash>,
     instructions: Vec<u32>,
@@ -41,22 +84,22 @@ impl Shape {
         self.hash(block) == BlockHash::default()
     }
 
-    /// What a block is known by, ever more loosely; `None` if it has nothing of that kind.
-    fn key(&self, block: u32, level: usize) -> Option<u64> {
+    /// `None` if the block has nothing of that kind.
+    fn key(&self, block: u32, kind: Key) -> Option<u64> {
         let loose = |block: u32| self.hash(block).loose_bits();
         let around = |blocks: &[u32]| {
             blocks.iter().fold(0u64, |sum, &next| sum.wrapping_add(loose(next).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
         };
         let hash = self.hash(block);
-        let key = match level {
-            0 => hash.bits(),
-            1 => {
+        let key = match kind {
+            Key::Whole => hash.bits(),
+            Key::Surroundings => {
                 loose(block)
                     ^ around(self.graph.successors(block))
                     ^ around(self.graph.predecessors(block)).rotate_left(21)
             }
-            2 => hash.anchor.into(),
-            _ => loose(block),
+            Key::Anchor => hash.anchor.into(),
+            Key::Loose => loose(block),
         };
         Some(key).filter(|&key| key != 0 && !self.is_blank(block))
     }
@@ -76,48 +119,36 @@ impl<'a> Pairing<'a> {
         let (to_old, to_new) = (vec![UNPAIRED; new.graph.len()], vec![UNPAIRED; old.graph.len()]);
         let mut pairing = Pairing { old, new, to_old, to_new, candidates: BinaryHeap::new() };
         pairing.propose(0, 0, 6);
-        // Weak growth waits until the seeds of every level have had their chance.
-        for (level, bonus, least) in
-            [(0, 4.0f64, 11.0f64), (1, 4.0f64, 10.0f64), (2, 3.0f64, 8.0f64), (3, 1.0f64, 5.0f64), (0, 0.0f64, 4.0f64)]
-        {
-            let (old_blocks, new_blocks) = (old.graph.blocks(), new.graph.blocks());
-            pairing.propose_by_key(old_blocks, new_blocks, level, bonus as i32, bonus == 0.0);
-            pairing.grow(least as i32);
+        for round in ROUNDS {
+            pairing.propose_by_key(old.graph.blocks(), new.graph.blocks(), round.seeds);
+            pairing.grow(round.least_score);
         }
         pairing
     }
 
-    /// How alike two blocks are in themselves, from about -5 to 15.
+    /// How alike two blocks are in themselves, from -4 to 21.
     pub fn likeness(&self, old: u32, new: u32) -> i32 {
         let (a, b) = (self.old.hash(old), self.new.hash(new));
-        let anchor = match (a.anchor, b.anchor) {
+        // Both lacking a part says less than both having the same.
+        let part = |a: u16, b: u16, same, different| match (a, b) {
             (0, 0) => 1,
-            _ if a.anchor == b.anchor => 5,
-            _ => -(1),
+            _ if a == b => same,
+            _ => different,
         };
-        let test = if a.test != b.test {
-            0
-        } else if a.test == 0 {
-            1
-        } else {
-            3
-        };
-        let content = if a.loose != b.loose {
-            0
-        } else if a.strict == b.strict {
-            5
-        } else {
-            2
-        };
+        let content = i32::from(a.loose == b.loose) * if a.strict == b.strict { 5 } else { 2 };
         let sizes = [self.old.instructions[old as usize], self.new.instructions[new as usize]];
         let size = i32::from(sizes[0].abs_diff(sizes[1]) <= sizes[0].max(sizes[1]) / 3);
-        let ways = match (self.old.graph.successors(old).len(), self.new.graph.successors(new).len()) {
-            // A profile lists where a computed jump went, but a graph does not.
-            (3.., 0 | 3..) => 1,
-            (a, b) if a == b => 1,
-            _ => -(2),
+        let (old_ways, new_ways) = (self.old.graph.successors(old), self.new.graph.successors(new));
+        // A profile lists where a computed jump went, but a graph does not.
+        let ways =
+            i32::from(old_ways.len() == new_ways.len() || matches!((old_ways.len(), new_ways.len()), (3.., 0 | 3..)));
+        let is_loop = |ways: &[u32], block| ways.len() <= FEW && ways.contains(&block);
+        let loops = match (is_loop(old_ways, old), is_loop(new_ways, new)) {
+            (true, true) => 3,
+            (false, false) => 0,
+            _ => -3,
         };
-        anchor + test + content + size + ways
+        part(a.anchor, b.anchor, 5, -1) + part(a.test, b.test, 6, 0) + content + size + ways + loops
     }
 
     /// Likeness, and the support of neighbours that are paired with each other.
@@ -149,21 +180,18 @@ impl<'a> Pairing<'a> {
         }
     }
 
-    /// Proposes the free blocks that alone have their key on both sides. With `takes_repeats`, blocks whose key is
-    /// equally frequent on both sides are proposed in order.
+    /// Proposes the free blocks that alone have their key on both sides.
     fn propose_by_key(
         &mut self,
         old: impl Iterator<Item = u32>,
         new: impl Iterator<Item = u32>,
-        level: usize,
-        bonus: i32,
-        takes_repeats: bool,
+        Seeds { key, bonus, takes_repeats }: Seeds,
     ) {
         let old = old.filter(|&block| self.to_new[block as usize] == UNPAIRED);
         let new = new.filter(|&block| self.to_old[block as usize] == UNPAIRED);
         let mut keyed: Vec<(u64, bool, u32)> =
-            old.filter_map(|block| Some((self.old.key(block, level)?, false, block))).collect();
-        keyed.extend(new.filter_map(|block| Some((self.new.key(block, level)?, true, block))));
+            old.filter_map(|block| Some((self.old.key(block, key)?, false, block))).collect();
+        keyed.extend(new.filter_map(|block| Some((self.new.key(block, key)?, true, block))));
         keyed.sort_unstable();
         for same in keyed.chunk_by(|a, b| a.0 == b.0) {
             let (old, new) = same.split_at(same.partition_point(|block| !block.1));
@@ -174,8 +202,7 @@ impl<'a> Pairing<'a> {
     }
 
     fn grow(&mut self, least: i32) {
-        while let Some(&(score, _, old, new)) = self.candidates.peek().filter(|candidate| candidate.0 >= least) {
-            let _ = score;
+        while let Some(&(_, _, old, new)) = self.candidates.peek().filter(|&&(score, ..)| score >= least) {
             self.candidates.pop();
             if self.is_free(old, new) {
                 (self.to_new[old as usize], self.to_old[new as usize]) = (new, old);
@@ -190,14 +217,14 @@ impl<'a> Pairing<'a> {
     /// `adjacent` are the blocks that would be neighbours by falling through, which tends to stay as it was.
     fn propose_neighbours(&mut self, old: &[u32], new: &[u32], adjacent: (u32, u32)) {
         if old.len().max(new.len()) > FEW {
-            for level in [0, 2] {
-                self.propose_by_key(old.iter().copied(), new.iter().copied(), level, 1, level == 0);
+            for seeds in [Seeds::repeated(Key::Whole, 1), Seeds::unique(Key::Anchor, 1)] {
+                self.propose_by_key(old.iter().copied(), new.iter().copied(), seeds);
             }
             return;
         }
         for (&old, &new) in old.iter().flat_map(|old| new.iter().map(move |new| (old, new))) {
             if !self.old.is_blank(old) && !self.new.is_blank(new) {
-                self.propose(old, new, 1 * i32::from((old == adjacent.0) == (new == adjacent.1)));
+                self.propose(old, new, i32::from((old == adjacent.0) == (new == adjacent.1)));
             }
         }
     }

@@ -16,6 +16,9 @@ use crate::program::{Cfg, FunctionId};
 /// Guesses compound with every level of calls.
 const LEVELS: usize = 4;
 
+/// A guess is not worth its room for a smaller share of all calls.
+const NEGLIGIBLE: f64 = 1e-7;
+
 /// Gives counts to the functions that estimated code calls and that have none, here or among `taken`.
 pub fn warm(
     target: &Target,
@@ -29,7 +32,7 @@ pub fn warm(
     counted.chain(taken).for_each(|id| has_counts[id.0 as usize] = true);
     let total: f64 = outcome.counts.iter().map(|counts| counts.entries as f64).sum();
     // A count of 1 may only mean that a block is not known to be cold.
-    let least = (total * 1e-7f64).max(2.0) as u64;
+    let least = (total * NEGLIGIBLE).max(2.0) as u64;
     let mut callers = 0..outcome.counts.len();
     for _ in 0..LEVELS {
         let mut entries: FxHashMap<FunctionId, u64> = FxHashMap::default();

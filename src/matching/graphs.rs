@@ -73,7 +73,7 @@ impl<'a> Set<'a, '_> {
         let unchanged: Vec<bool> = self.functions.par_iter().zip(&pairs).map(is_unchanged).collect();
         let is_stale = unchanged.contains(&false)
             || self.functions.iter().zip(&pairs).any(|(profile, pairs)| pairs.is_empty() && profile.entries > 0);
-        let lore = if is_stale { Lore::learn(&self.functions.iter().collect::<Vec<_>>()) } else { Lore::default() };
+        let lore = if is_stale { Lore::learn(self.functions) } else { Lore::default() };
 
         let all = self.functions.par_iter().zip(&pairs);
         let (pairs, lore) = (&pairs, &lore);

@@ -34,6 +34,10 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    fn is_sampled(&self) -> bool {
+        matches!(self.blocks.first(), Some(Known::Samples(_)))
+    }
+
     pub fn none(graph: &Graph, odds: Vec<f32>) -> Self {
         let (blocks, edges) = (vec![Known::Nothing; graph.len()], vec![Known::Nothing; graph.edge_count()]);
         Evidence { entries: Known::Nothing, blocks, edges, odds }
@@ -67,18 +71,25 @@ struct Estimates {
     edges: Vec<f64>,
 }
 
-fn rate(samples: u64, cfg: &Cfg, block: BlockId) -> f64 {
-    samples as f64 * SAMPLE_WEIGHT as f64 / cost(cfg, block)
+/// The mean of a Poisson rate, given the samples, the count that one stands for, and what the flow so far suggests.
+fn weigh(samples: u64, per_sample: f64, expected: f64) -> f64 {
+    /// The suggestion rests on guessed odds, and is worth this many samples.
+    const TRUST: f64 = 0.08;
+    if samples == 0 && expected < per_sample / 2.0 {
+        return expected;
+    }
+    let prior = expected.max(per_sample / 2.0);
+    (samples as f64 + TRUST) * prior / (prior / per_sample + TRUST)
 }
 
 /// The time that a block takes, in instructions. A branch or a call costs several.
 fn cost(cfg: &Cfg, block: BlockId) -> f64 {
-    f64::from(cfg.block(block).instructions) + 2.0f64
+    f64::from(cfg.block(block).instructions) + 2.0
 }
 
 fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) -> Estimates {
-    // Each round takes the flow once more around the loops.
-    let rounds = 3.0f64 as usize;
+    // Each round takes the flow once more around the loops. Samples show loops by themselves.
+    let rounds = if evidence.is_sampled() { 1 } else { 3 };
     let count_of = |known: Known| if let Known::Count(count, _) = known { Some(count as f64) } else { None };
     let entries = count_of(evidence.entries).unwrap_or_else(|| sampled_entries(cfg, graph, order, evidence));
     let mut estimates = Estimates { entries, blocks: vec![0.0; graph.len()], edges: vec![0.0; graph.edge_count()] };
@@ -89,13 +100,7 @@ fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) ->
         let count = match evidence.blocks[block as usize] {
             Known::Nothing => expected,
             Known::Count(count, _) => count as f64,
-            Known::Samples(0) if expected < rate(1, cfg, block) * 0.5f64 => expected,
-            Known::Samples(samples) => {
-                // The mean of a Poisson rate, given what the flow so far suggests and what was seen.
-                let (per_sample, trust) = (rate(1, cfg, block), 1.0f64);
-                let prior = expected.max(per_sample * 0.3f64 * f64::from(samples > 0));
-                (samples as f64 + trust) * prior / (prior / per_sample + trust)
-            }
+            Known::Samples(samples) => weigh(samples, SAMPLE_WEIGHT as f64 / cost(cfg, block), expected),
         };
         let count = count.round();
         estimates.blocks[block as usize] = count;
@@ -119,7 +124,7 @@ fn estimate(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) ->
     estimates
 }
 
-/// The number of calls that would explain the function's samples if every branch went by its odds.
+/// The number of calls that would explain half the function's samples if every branch went by its odds.
 fn sampled_entries(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evidence) -> f64 {
     let mut reach = vec![0.0; graph.len()];
     reach[0] = 1.0;
@@ -132,79 +137,96 @@ fn sampled_entries(cfg: &Cfg, graph: &Graph, order: &[BlockId], evidence: &Evide
             reach[graph.target(edge) as usize] += reach[block as usize] * f64::from(evidence.odds[edge]);
         }
     }
-    samples * SAMPLE_WEIGHT as f64 / time.max(1.0) * 0.5f64
+    samples * SAMPLE_WEIGHT as f64 / time.max(1.0) / 2.0
 }
 
-/// The arcs of the blocks, then those of the edges, then the entry's, then other ways in and out.
-fn network(cfg: &Cfg, graph: &Graph, evidence: &Evidence, estimates: &Estimates, unit: f64) -> Vec<Arc> {
-    let wish = |target: f64, raise: [f64; 2], lower: [f64; 2]| {
-        let target = (target / unit).round() as i64;
-        Wish {
-            target,
-            slack: (target + 1) / 2,
-            raise: raise.map(|price| price as i32),
-            lower: lower.map(|price| price as i32),
+/// What a unit of flow costs, as tuned with `scripts/stale-score`. Changing an estimate costs a few.
+mod price {
+    /// Changing a count, for each degree of trust in it.
+    pub const OBSERVED: f64 = 40.0;
+    /// Changing a sampled block, for each of its instructions: a long block is the better witness.
+    pub const SAMPLED: f64 = 2.0;
+    /// Raising an edge, for each factor of e against it.
+    pub const SURPRISE: f64 = 6.0;
+    /// Arriving at a landing pad or a second entry.
+    pub const SIDE_ENTRY: f64 = 100.0;
+    /// Ending in a trap or running off the end.
+    pub const DEAD_END: f64 = 50.0;
+    /// Leaving through a call that throws, exits or jumps away.
+    pub const NO_RETURN: f64 = 600.0;
+}
+
+/// Turns counts into wishes on the solver's scale.
+struct Wishes {
+    unit: f64,
+}
+
+impl Wishes {
+    fn near(&self, target: f64, raise: [f64; 2], lower: [f64; 2]) -> Wish {
+        let (target, whole) =
+            ((target / self.unit).round() as i64, |prices: [f64; 2]| prices.map(|price| price as i32));
+        Wish { target, slack: (target + 1) / 2, raise: whole(raise), lower: whole(lower) }
+    }
+
+    fn toll(&self, target: f64, price: f64) -> Wish {
+        self.near(target, [price; 2], [0.0; 2])
+    }
+
+    /// What was counted, or else the estimate at the given prices.
+    fn counted_or(&self, known: Known, estimate: f64, raise: [f64; 2], lower: [f64; 2]) -> Wish {
+        let Known::Count(count, trust) = known else { return self.near(estimate, raise, lower) };
+        let price = price::OBSERVED * f64::from(trust);
+        self.near(count as f64, [0.7 * price, price], [price, 2.0 * price])
+    }
+
+    /// The prices follow the slopes of the Poisson likelihood, which is steep towards zero.
+    fn block(&self, known: Known, estimate: f64, cost: f64) -> Wish {
+        let price = price::SAMPLED * cost.min(200.0);
+        match known {
+            Known::Samples(0) => self.toll(estimate, price),
+            Known::Samples(_) => self.near(estimate, [0.3 * price, price], [0.5 * price, 32.0 * price]),
+            _ => self.counted_or(known, estimate, [0.0; 2], [0.0; 2]),
         }
-    };
-    let observed = |count: u64, trust: u8| {
-        let price = 20.0f64 * f64::from(trust);
-        wish(count as f64, [price * 0.7f64, price * 1.0f64], [price, price * 2.0f64])
-    };
-    let toll = |price: f64| wish(0.0, [price; 2], [0.0; 2]);
-    let outside = 2 * graph.len() as u32;
+    }
+
+    fn edge(&self, known: Known, estimate: f64, odds: f32) -> Wish {
+        let surprise = price::SURPRISE * -f64::from(odds.max(1e-6)).ln();
+        let starving = if odds < 1.0 { 6.0 } else { 1.0 };
+        self.counted_or(known, estimate, [1.0 + surprise / 2.0, 1.0 + surprise], [1.0, starving])
+    }
+}
+
+/// The arcs of the blocks, then those of the edges, then the entry's, then other ways in and out. Block `b` leads from
+/// node `2b` to node `2b + 1`.
+fn network(cfg: &Cfg, graph: &Graph, evidence: &Evidence, estimates: &Estimates, unit: f64) -> Vec<Arc> {
+    let (wishes, outside) = (Wishes { unit }, 2 * graph.len() as u32);
     let mut arcs = Vec::with_capacity(2 * graph.len() + graph.edge_count());
-    for block in cfg.ids() {
-        let wish = match evidence.blocks[block as usize] {
-            Known::Nothing => wish(estimates.blocks[block as usize], [0.0; 2], [0.0; 2]),
-            Known::Count(count, trust) => observed(count, trust),
-            // The slopes of the Poisson likelihood: a long block is a better witness.
-            Known::Samples(0) => Wish {
-                slack: 0,
-                ..wish(estimates.blocks[block as usize], [cost(cfg, block).min(200.0) * 2.0f64; 2], [0.0; 2])
-            },
-            Known::Samples(samples) => {
-                let price = cost(cfg, block).min(200.0) * 2.0f64;
-                let raw = 0.0f64;
-                wish(
-                    raw * rate(samples, cfg, block) + (1.0 - raw) * estimates.blocks[block as usize],
-                    [0.3 * price, price],
-                    [0.5 * price, 8.0f64 * price],
-                )
-            }
-        };
-        arcs.push(Arc { from: 2 * block, to: 2 * block + 1, wish });
+    let mut add = |from, to, wish| arcs.push(Arc { from, to, wish });
+    for (block, (&known, &estimate)) in cfg.ids().zip(evidence.blocks.iter().zip(&estimates.blocks)) {
+        add(2 * block, 2 * block + 1, wishes.block(known, estimate, cost(cfg, block)));
     }
     for (block, edge) in cfg.ids().flat_map(|block| graph.edges_from(block).map(move |edge| (block, edge))) {
-        let surprise = 6.0f64 * -f64::from(evidence.odds[edge].max(1e-6)).ln();
-        let wish = match evidence.edges[edge] {
-            Known::Count(count, trust) => observed(count, trust),
-            _ => wish(
-                estimates.edges[edge],
-                [1.0 + surprise * 0.5, 1.0 + surprise],
-                [1.0, 1.0 + 6.0f64 * f64::from(evidence.odds[edge] < 1.0)],
-            ),
-        };
-        arcs.push(Arc { from: 2 * block + 1, to: 2 * graph.target(edge), wish });
+        add(
+            2 * block + 1,
+            2 * graph.target(edge),
+            wishes.edge(evidence.edges[edge], estimates.edges[edge], evidence.odds[edge]),
+        );
     }
-    let entry = match evidence.entries {
-        Known::Count(count, trust) => observed(count, trust),
-        _ => wish(estimates.entries, [1.0; 2], [1.0; 2]),
-    };
-    arcs.push(Arc { from: outside, to: 0, wish: entry });
+    add(outside, 0, wishes.counted_or(evidence.entries, estimates.entries, [1.0; 2], [1.0; 2]));
     for (id, block) in cfg.ids().zip(&cfg.blocks) {
         if id > 0 && block.arrivals.any() {
-            let price = if block.arrivals.has(Arrivals::LABEL) { 1.0 } else { 100.0f64 };
-            arcs.push(Arc { from: outside, to: 2 * id, wish: toll(price) });
+            add(
+                outside,
+                2 * id,
+                wishes.toll(0.0, if block.arrivals.has(Arrivals::LABEL) { 1.0 } else { price::SIDE_ENTRY }),
+            );
         }
-        let leaves = graph.successors(id).is_empty() || (block.exit == Exit::Branch && block.taken == OUTSIDE);
-        if leaves {
+        if graph.successors(id).is_empty() || (block.exit == Exit::Branch && block.taken == OUTSIDE) {
             let onward: f64 = graph.edges_from(id).map(|edge| estimates.edges[edge]).sum();
-            let price = if matches!(block.exit, Exit::Fall | Exit::Stop) { 50.0f64 } else { 0.0 };
-            let flow = (estimates.blocks[id as usize] - onward).max(0.0);
-            arcs.push(Arc { from: 2 * id + 1, to: outside, wish: wish(flow, [price; 2], [0.0; 2]) });
+            let price = if matches!(block.exit, Exit::Fall | Exit::Stop) { price::DEAD_END } else { 0.0 };
+            add(2 * id + 1, outside, wishes.toll((estimates.blocks[id as usize] - onward).max(0.0), price));
         } else if cfg.sites(id).iter().any(is_call) {
-            // A call may throw, exit or jump away.
-            arcs.push(Arc { from: 2 * id + 1, to: outside, wish: toll(600.0f64) });
+            add(2 * id + 1, outside, wishes.toll(0.0, price::NO_RETURN));
         }
     }
     arcs
@@ -212,20 +234,15 @@ fn network(cfg: &Cfg, graph: &Graph, evidence: &Evidence, estimates: &Estimates,
 
 /// An unknown block is not a cold one: whatever the flow could plausibly reach gets a count of 1.
 fn keep_unknown_warm(graph: &Graph, order: &[BlockId], evidence: &Evidence, blocks: &mut [u64], edges: &mut [u64]) {
-    let is_sampled = matches!(evidence.blocks[0], Known::Samples(_));
-    let least = if is_sampled { 10.0f64 } else { 1.0f64 };
+    const PLAUSIBLE: f32 = 0.01;
+    let least = if evidence.is_sampled() { 20.0 } else { 1.0 };
+    let is_cold = |known| matches!(known, Known::Count(0, _));
     let mut reach: Vec<f64> = blocks.iter().map(|&count| count as f64).collect();
     for &block in order {
-        for edge in graph.edges_from(block) {
+        for edge in graph.edges_from(block).filter(|&edge| evidence.odds[edge] > PLAUSIBLE) {
             let (to, flow) = (graph.target(edge) as usize, reach[block as usize] * f64::from(evidence.odds[edge]));
-            let is_doubtful = |known| !matches!(known, Known::Count(0, trust) if f64::from(trust) >= 1.0f64);
-            if edges[edge] == 0
-                && flow >= least * if blocks[to] > 0 { 0.0 } else { 1.0 }
-                && blocks[block as usize] > 0
-                && evidence.odds[edge] > 0.01
-                && is_doubtful(evidence.edges[edge])
-                && is_doubtful(evidence.blocks[to])
-            {
+            let is_reached = blocks[block as usize] > 0 && (flow >= least || blocks[to] > 0);
+            if edges[edge] == 0 && is_reached && !is_cold(evidence.edges[edge]) && !is_cold(evidence.blocks[to]) {
                 edges[edge] = 1;
                 blocks[to] = blocks[to].max(1);
                 reach[to] = reach[to].max(flow);

@@ -12,8 +12,16 @@ use crate::program::{BlockId, Cfg, Exit, OUTSIDE};
 /// How branches of each look went, counting every branch once however hot it was.
 #[derive(Default)]
 pub struct Lore {
-    /// The summed probabilities and their number, by a hash of the look. Collisions only blur a guess.
-    cells: Vec<[f32; 2]>,
+    /// By a hash of the look. The first look to reach a cell keeps it.
+    cells: Vec<Cell>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    check: u16,
+    branches: u16,
+    /// The sum of their probabilities.
+    sum: f32,
 }
 
 /// Ever more exact descriptions of an edge that `source` may take instead of the one to `other`.
@@ -32,39 +40,43 @@ fn looks(source: BlockHash, to: BlockHash, other: BlockHash, falls: bool) -> [u6
 }
 
 impl Lore {
-    pub fn learn(functions: &[&FunctionProfile]) -> Self {
+    pub fn learn(functions: &[FunctionProfile]) -> Self {
         let edges: usize = functions.iter().map(|function| function.edges.len()).sum();
-        let mut lore = Lore { cells: vec![[0.0; 2]; (2 * edges).clamp(1 << 10, 1 << 21).next_power_of_two()] };
+        let mut lore = Lore { cells: vec![Cell::default(); (2 * edges).clamp(1 << 10, 1 << 21).next_power_of_two()] };
         for function in functions {
             let hash = |block: u32| function.blocks[block as usize].hash;
             for edges in function.edges.chunk_by(|a, b| a.from == b.from) {
                 let &[first, second] = edges else { continue };
                 let total = first.count as f32 + second.count as f32;
                 for (edge, other) in [(first, second), (second, first)].into_iter().filter(|_| total > 0.0) {
-                    for look in looks(hash(edge.from), hash(edge.to), hash(other.to), edge.to == edge.from + 1) {
-                        let index = lore.index(look);
-                        let [sum, number] = lore.cells[index];
-                        lore.cells[index] = [sum + edge.count as f32 / total, number + 1.0];
-                    }
+                    let looks = looks(hash(edge.from), hash(edge.to), hash(other.to), edge.to == edge.from + 1);
+                    looks.into_iter().for_each(|look| lore.note(look, edge.count as f32 / total));
                 }
             }
         }
         lore
     }
 
-    fn index(&self, look: u64) -> usize {
-        (look >> 32) as usize & (self.cells.len() - 1)
+    fn place(&self, look: u64) -> (usize, u16) {
+        ((look >> 27) as usize & self.cells.len().wrapping_sub(1), (look >> 48) as u16)
+    }
+
+    fn note(&mut self, look: u64, probability: f32) {
+        let (index, check) = self.place(look);
+        let cell = &mut self.cells[index];
+        if (cell.branches == 0 || cell.check == check) && cell.branches < u16::MAX {
+            *cell = Cell { check, branches: cell.branches + 1, sum: cell.sum + probability };
+        }
     }
 
     /// Each more exact look overrides the guess so far, the more so the more often it was seen.
     fn refine(&self, guess: f32, looks: [u64; 4]) -> f32 {
-        let doubts = [20.0f64, 3.0f64, 1.0f64, 0.3f64];
-        if self.cells.is_empty() {
-            return guess;
-        }
-        looks.iter().zip(doubts).fold(guess, |guess, (&look, doubt)| {
-            let [sum, number] = self.cells[self.index(look)];
-            (sum + doubt as f32 * guess) / (number + doubt as f32)
+        /// How many branches of each look it takes to weigh as much as the guess.
+        const DOUBTS: [f32; 4] = [10.0, 3.0, 1.5, 0.3];
+        looks.into_iter().zip(DOUBTS).fold(guess, |guess, (look, doubt)| {
+            let (index, check) = self.place(look);
+            let cell = self.cells.get(index).filter(|cell| cell.check == check);
+            cell.map_or(guess, |cell| (cell.sum + doubt * guess) / (f32::from(cell.branches) + doubt))
         })
     }
 
@@ -78,7 +90,7 @@ impl Lore {
             let block = cfg.block(from);
             match *graph.successors(from) {
                 [taken, next] if block.exit == Exit::Branch => {
-                    let guess = if taken <= from { 0.5f64 } else { 0.35f64 } as f32;
+                    let guess = if taken <= from { 0.5 } else { 0.35 };
                     let [source, taken_hash, next_hash] =
                         [from, taken, next].map(|id| hashes.get(id as usize).copied().unwrap_or_default());
                     let taken_odds = self.refine(guess, looks(source, taken_hash, next_hash, false));

@@ -22,18 +22,19 @@ use super::{Annotated, Matching, callees};
 use crate::layout;
 use crate::names;
 use crate::profile::{BlockHash, PropellerFunction, PropellerId, PropellerPlan, add};
-use crate::program::{BlockId, Cfg};
+use crate::program::Cfg;
 
 /// The count of a block that a cluster lists, in a profile without counts.
 const LISTED: u64 = 1000;
 
+type Ends = (u32, u32);
 type Map = [(u64, Vec<CompilerBlock>)];
 
 /// A function in the compiler's blocks, which are named by their index in the map.
 struct Compiled<'a> {
     blocks: &'a [CompilerBlock],
     /// Each edge, and the same edge of ours unless it lies within one of our blocks.
-    edges: Vec<((u32, u32), Option<(BlockId, BlockId)>)>,
+    edges: Vec<(Ends, Option<Ends>)>,
 }
 
 impl<'a> Compiled<'a> {

@@ -135,7 +135,13 @@ impl Recorded {
             if span.kind != SpanKind::Added {
                 let last = old(to.min(end - 1).max(from));
                 self.branches.runs.push(Span { from: old(from), to: last, count });
-                self.branches.branches.extend((to >= end).then(|| Span { from: last, to: old(end), count }));
+                // Leaving an inlined callee is a return.
+                let returns = span.call != 0 && map.span_at(end).is_some_and(|next| next.call != span.call);
+                self.branches.branches.extend((to >= end && !returns).then(|| Span {
+                    from: last,
+                    to: old(end),
+                    count,
+                }));
             }
             if to < end {
                 break;

@@ -10,6 +10,13 @@ use super::target::{Target, is_transfer};
 use crate::profile::{BlockHash, EdgeProfile, FunctionProfile};
 use crate::program::{Arrivals, Cfg, Exit, FunctionId};
 
+/// The score of a pair of blocks that may well be wrong.
+const DOUBTFUL: i32 = 8;
+
+/// By how much one way round of a branch's successors has to beat the other.
+const CLEAR_LEAD: i32 = 6;
+
+/// A function of the binary.
 pub struct Version<'a> {
     pub target: &'a Target<'a>,
     pub cfg: &'a Cfg,
@@ -18,7 +25,7 @@ pub struct Version<'a> {
     pub lore: &'a Lore,
 }
 
-pub fn shape_of(profile: &FunctionProfile) -> Shape {
+fn shape_of(profile: &FunctionProfile) -> Shape {
     let graph = Graph::new(profile.blocks.len(), profile.edges.iter().map(|edge| (edge.from, edge.to)));
     let (hashes, instructions) = profile.blocks.iter().map(|block| (block.hash, block.instructions)).unzip();
     Shape::new(hashes, instructions, &graph)
@@ -45,7 +52,7 @@ impl Version<'_> {
             Shape::new(self.hashes.clone(), self.cfg.blocks.iter().map(|block| block.instructions).collect(), &graph);
         let pairing = Pairing::new(&old, &new);
         for (block, &from) in graph.blocks().zip(&pairing.to_old).filter(|(_, from)| **from != UNPAIRED) {
-            let trust = ((f64::from(pairing.score(from, block)) - 4.0f64) / 2.0f64).clamp(1.0, SURE.into()) as u8;
+            let trust = ((pairing.score(from, block) - DOUBTFUL) / 2).clamp(1, SURE.into()) as u8;
             evidence.blocks[block as usize] = Known::Count(profile.blocks[from as usize].count, trust);
             for (old_edge, new_edge) in pair_edges(&pairing, &old.graph, from, &new.graph, block) {
                 evidence.edges[new_edge] = Known::Count(profile.edges[old_edge].count, trust);
@@ -104,7 +111,7 @@ fn pair_edges(pairing: &Pairing, old: &Graph, from: u32, new: &Graph, block: u32
         let (a, b) = (old_edges.start, new_edges.start);
         let lead = agreement(a, b) + agreement(a + 1, b + 1) - agreement(a, b + 1) - agreement(a + 1, b);
         return match lead {
-            _ if lead.abs() < 3 => Vec::new(),
+            _ if lead.abs() < CLEAR_LEAD => Vec::new(),
             1.. => vec![(a, b), (a + 1, b + 1)],
             _ => vec![(a, b + 1), (a + 1, b)],
         };

@@ -133,7 +133,9 @@ pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
             arrivals[index as usize].push((transfer.to, transfer.count));
         }
     }
-    let function = |((part, arrivals), external_entries): ((&Part, &Vec<(u64, u64)>), u64)| {
+    let external_entries = all.external_entries();
+    let function = |(index, part): (usize, &Part)| {
+        let (arrivals, external_entries) = (&arrivals[index], external_entries[index]);
         let mut function = BoltFunction {
             name: spell(&all.target, part.region),
             entries: part.entries,
@@ -174,7 +176,6 @@ pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
         function.edges.retain(|edge| has_run[edge.from as usize]);
         function
     };
-    let functions: Vec<BoltFunction> =
-        all.parts.par_iter().zip(&arrivals).zip(all.external_entries()).map(function).collect();
+    let functions: Vec<BoltFunction> = all.parts.par_iter().enumerate().map(function).collect();
     BoltProfile { xxh3: true, functions, ..BoltProfile::default() }
 }

@@ -3,12 +3,15 @@
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::{Candidate, Matcher, nearby};
+use super::{CLOSE, Candidate, Matcher, nearby};
 use crate::matching::Stage;
 use crate::program::FunctionId;
 
 /// Shorter functions are too often the same by chance; only their callers can place them.
 const TELLING_INSTRUCTIONS: u32 = 8;
+
+/// How alike two functions must be when nothing but their code speaks for them.
+const ALIKE: f32 = 0.4;
 
 impl Matcher<'_> {
     /// Pairs the unpaired callees of paired functions with each other, and then theirs.
@@ -83,7 +86,7 @@ impl Matcher<'_> {
             votes.sort_unstable();
             let favourite = votes.chunk_by(|a, b| a == b).max_by_key(|votes| votes.len()).map(|votes| votes[0]);
             let favourite = favourite
-                .filter(|&record| self.is_near_in_size(record, function) && (self.likeness)(record, &cfg) >= 0.5);
+                .filter(|&record| self.is_near_in_size(record, function) && (self.likeness)(record, &cfg) >= ALIKE);
             Some((function, Some(cfg.hash).filter(|hash| by_hash.contains_key(hash)), favourite))
         };
         let found: Vec<_> = self.worth_examining(&wanted).into_par_iter().filter_map(examine).collect();
@@ -101,16 +104,15 @@ impl Matcher<'_> {
                     .map(|(record, index)| candidate(records[record], functions[index].1)),
             );
         }
-        let is_repeated = |hash: Option<u64>| hash.is_some();
         sure.extend(
             found
                 .iter()
-                .filter(|found| !is_repeated(found.1))
+                .filter(|found| found.1.is_none())
                 .filter_map(|&(function, _, record)| Some(candidate(record?, function))),
         );
         self.pair_best(&sure, 0.0);
         // Copies of the same code are best told apart by their callers.
-        self.pair_by_call_graph(0.6);
+        self.pair_by_call_graph(CLOSE);
         doubtful.retain(|candidate| self.pairs[candidate.record].is_empty() && self.is_free(candidate.function));
         self.pair_best(&doubtful, 0.95);
     }
@@ -118,30 +120,23 @@ impl Matcher<'_> {
     /// The free functions to decode. Decoding all of a large binary takes longer than the rest of the job, so the
     /// effort follows the share of the profile at stake, and goes to functions of the hottest records' sizes.
     fn worth_examining(&self, wanted: &[usize]) -> Vec<FunctionId> {
-        const ALWAYS: f64 = 8e6;
-        let weight = |record: usize| self.records[record].weight;
-        let at_stake = wanted.iter().map(|&record| weight(record)).sum::<f64>()
-            / (0..self.records.len()).map(weight).sum::<f64>().max(1.0);
-        let mut sizes: Vec<(u64, f64)> =
-            wanted.iter().filter_map(|&record| Some((self.size(record)?, weight(record)))).collect();
-        sizes.sort_by_key(|size| size.0);
-        let sums: Vec<f64> = [0.0]
-            .into_iter()
-            .chain(sizes.iter().scan(0.0, |sum, size| {
-                *sum += size.1 + 1.0;
-                Some(*sum)
-            }))
-            .collect();
-        let weight_up_to = |bytes: u64| sums[sizes.partition_point(|size| size.0 <= bytes)];
-        let promise =
-            |bytes: u64| (weight_up_to(2 * bytes + 32) - weight_up_to((bytes / 2).saturating_sub(32))) / bytes as f64;
-
-        let free = self.target.program.function_ids().filter(|&id| self.is_free(id));
-        let mut free: Vec<(f64, u64, FunctionId)> =
-            free.map(|id| (self.bytes(id).max(1), id)).map(|(bytes, id)| (promise(bytes), bytes, id)).collect();
+        const ALWAYS_AFFORDED: f64 = 8e6;
+        let class = |bytes: u64| bytes.max(1).ilog2() as usize + 1;
+        let free: Vec<(FunctionId, u64)> =
+            self.target.program.function_ids().filter(|&id| self.is_free(id)).map(|id| (id, self.bytes(id))).collect();
+        let (mut weights, mut bytes) = ([0.0; 67], [0.0; 67]);
+        free.iter().for_each(|&(_, size)| bytes[class(size)] += size as f64);
+        for &record in wanted {
+            weights[class(self.size(record).unwrap_or(0))] += self.records[record].weight + 1.0;
+        }
+        let at_stake = weights.iter().sum::<f64>() / self.records.iter().map(|record| record.weight + 1.0).sum::<f64>();
+        let promise = |class: usize| {
+            (weights[class - 1..=class + 1].iter().sum::<f64>() + weights[class]) / bytes[class].max(1.0)
+        };
+        let mut free: Vec<_> = free.into_iter().map(|(id, size)| (promise(class(size)), size, id)).collect();
         free.retain(|function| function.0 > 0.0);
         free.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let mut budget = ALWAYS + 2.0f64 * at_stake * free.iter().map(|function| function.1 as f64).sum::<f64>();
+        let mut budget = ALWAYS_AFFORDED + 2.0 * at_stake * bytes.iter().sum::<f64>();
         let is_affordable = |function: &(f64, u64, FunctionId)| {
             budget -= function.1 as f64;
             budget >= 0.0

@@ -5,20 +5,19 @@
 //! generic instances. There the file, the callers and the code decide.
 
 use std::borrow::Cow;
-use std::collections::hash_map::Entry;
 
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::{Candidate, Matcher, Pair, nearby};
+use super::{Candidate, Matcher, nearby};
 use crate::matching::Stage;
 use crate::names::{self, Lineage};
 use crate::program::{FunctionId, Name};
 
 pub(super) struct Family<'a> {
-    records: SmallVec<[usize; 1]>,
-    functions: SmallVec<[(FunctionId, &'a Name<'a>); 1]>,
+    pub records: SmallVec<[usize; 1]>,
+    pub functions: SmallVec<[(FunctionId, &'a Name<'a>); 1]>,
 }
 
 /// A profile may give a path where a symbol table has a bare file name.
@@ -62,7 +61,7 @@ impl<'a> Matcher<'a> {
 
     /// Whether the names say that the two could be one source function. A static function of another file is not,
     /// unless the record's own file is gone.
-    fn is_plausible(&self, record: usize, name: &Name, files: &FxHashSet<&[u8]>) -> bool {
+    pub(super) fn is_plausible(&self, record: usize, name: &Name, files: &FxHashSet<&[u8]>) -> bool {
         let file = file_name(self.records[record].file.as_bytes());
         file.is_empty()
             || name.file.is_empty()
@@ -71,7 +70,7 @@ impl<'a> Matcher<'a> {
             || names::is_external(&name.text)
     }
 
-    fn files(&self) -> FxHashSet<&'a [u8]> {
+    pub(super) fn files(&self) -> FxHashSet<&'a [u8]> {
         let mut files: Vec<&str> = self.target.program.functions.iter().map(|function| &*function.file).collect();
         files.retain(|file| !file.is_empty());
         files.dedup();
@@ -127,7 +126,9 @@ impl<'a> Matcher<'a> {
             // Functions move between files, and tools drop file symbols. Then the code has to show it.
             false => -0.3,
         };
-        let is_possible = is_same_kind(self.records[record].name, &name.text);
+        // A function that has since been cloned is shared among all its clones, not given to one.
+        let is_new_clone = names::lineage(&name.text).is_clone && !names::lineage(self.records[record].name).is_clone;
+        let is_possible = is_same_kind(self.records[record].name, &name.text) && !is_new_clone;
         is_possible.then(|| Candidate { record, function, stage: self.stage(record, name), bonus })
     }
 
@@ -175,6 +176,7 @@ impl<'a> Matcher<'a> {
             }
             let functions: Vec<_> =
                 family.functions.iter().copied().filter(|&(function, _)| self.is_free(function)).collect();
+            let followers = self.followers(family);
             let by_name: FxHashMap<&str, usize> =
                 functions.iter().enumerate().map(|(index, (_, name))| (&*name.text, index)).collect();
             let same_name = records
@@ -183,153 +185,31 @@ impl<'a> Matcher<'a> {
                 .filter_map(|(index, &record)| Some((index, *by_name.get(self.records[record].name)?)));
             for (record, member) in nearby(records.len(), functions.len()).chain(same_name) {
                 let (function, name) = functions[member];
-                // Counts of one function must not go to just one of its new clones.
-                let splits = records.len() < functions.len()
-                    && names::lineage(&name.text).is_clone
-                    && !names::lineage(self.records[records[record]].name).is_clone;
-                candidates.extend(self.candidate(records[record], function, name, &files).filter(|_| !splits));
+                // Clones of one function must not each find a different function that only shares the stem.
+                if !followers.contains(&records[record]) || names::lineage(&name.text).is_clone {
+                    candidates.extend(self.candidate(records[record], function, name, &files));
+                }
             }
         }
         self.pair_best(&candidates, 0.0);
     }
 
-    /// Gives a record that is left over to the other clones of its source function.
-    pub(super) fn pair_clones(&mut self, families: &[Family<'a>], names_source: bool) {
-        let files = self.files();
-        for family in families
-            .iter()
-            .filter(|family| {
-                family.records.len() + family.functions.len() > 2 || self.pairs[family.records[0]].is_empty()
-            })
-            .collect::<Vec<_>>()
-        {
-            let lineages: Vec<Lineage> = family.functions.iter().map(|(_, name)| names::lineage(&name.text)).collect();
-            if !lineages
-                .iter()
-                .cloned()
-                .chain(family.records.iter().map(|&record| names::lineage(self.records[record].name)))
-                .any(|lineage| lineage.is_clone || lineage.is_piece)
-            {
-                continue;
-            }
-            let was_free: Vec<bool> = family.functions.iter().map(|&(function, _)| self.is_free(function)).collect();
-            for &record in family.records.iter().take(256) {
-                if self.pairs[record].is_empty() || names_source {
-                    let mut relatives = self.relatives(record, family, &lineages, &files);
-                    if !self.pairs[record].is_empty() || relatives.iter().any(|&index| was_free[index]) {
-                        relatives.retain(|&index| was_free[index]);
-                    }
-                    self.share_among(
-                        record,
-                        relatives.iter().map(|&index| (family.functions[index].0, &lineages[index])),
-                        names_source,
-                    );
-                }
-            }
-        }
-    }
-
-    /// The members of a family that come from the same source function as the record.
-    fn relatives(&self, record: usize, family: &Family, lineages: &[Lineage], files: &FxHashSet<&[u8]>) -> Vec<usize> {
-        let own = names::lineage(self.records[record].name);
-        // A sibling that is already paired shows what the record's renaming suffix has become.
-        let sibling = family.records.iter().take(256).find_map(|&other| {
-            let (lineage, function) = (names::lineage(self.records[other].name), self.pairs[other].first()?.function);
-            let is_sibling = (lineage.stem, &lineage.renaming) == (own.stem, &own.renaming)
-                && self.records[other].file == self.records[record].file;
-            family.functions.iter().position(|member| member.0 == function).filter(|_| is_sibling)
-        });
-        let origin = |index: usize| (lineages[index].stem, &lineages[index].renaming, family.functions[index].1.group);
-        let mut relatives: Vec<usize> =
-            (0..lineages.len()).filter(|&index| self.is_plausible(record, family.functions[index].1, files)).collect();
-        match sibling {
-            Some(sibling) => relatives.retain(|&index| {
-                (origin(index).0, origin(index).1) == (origin(sibling).0, origin(sibling).1)
-                    && (origin(index).2 == origin(sibling).2 || origin(index).2.min(origin(sibling).2) == 0)
-            }),
-            // Without one, a function that another record has is a different function that only shares the stem.
-            None => relatives.retain(|&index| self.is_free(family.functions[index].0)),
-        }
-        let is_one_function = relatives
-            .iter()
-            .all(|&index| (origin(index).0, origin(index).1) == (origin(relatives[0]).0, origin(relatives[0]).1));
-        let mut groups: Vec<u32> = relatives.iter().map(|&index| origin(index).2).filter(|&group| group != 0).collect();
-        groups.dedup();
-        if is_one_function && groups.len() <= 1 { relatives } else { Vec::new() }
-    }
-
-    /// Divides the record's counts evenly among the whole functions, so that none is doubled or lost.
-    fn share_among<'l>(
-        &mut self,
-        record: usize,
-        relatives: impl Iterator<Item = (FunctionId, &'l Lineage<'l>)>,
-        names_source: bool,
-    ) {
-        let is_piece = names::lineage(self.records[record].name).is_piece;
-        let pairs = &mut self.pairs[record];
-        // A piece of the binary has the same lines as the whole, but not the same blocks.
-        for (function, lineage) in relatives.filter(|(_, lineage)| names_source || is_piece || !lineage.is_piece) {
-            pairs.push(Pair { function, stage: Stage::Clone, share: 1.0, is_piece: is_piece != lineage.is_piece });
-            self.is_taken[function.0 as usize] = true;
-        }
-        for kind in [false, true] {
-            let count = pairs.iter().filter(|pair| pair.is_piece == kind).count();
-            pairs.iter_mut().filter(|pair| pair.is_piece == kind).for_each(|pair| pair.share = 1.0 / count as f64);
-        }
-    }
-
-    /// Pairs the only unpaired record and the only free function with a demangled base name.
-    pub(super) fn pair_by_base_name(&mut self) {
-        let unpaired: Vec<usize> = self.unpaired().collect();
-        let bases: Vec<Option<String>> =
-            unpaired.par_iter().map(|&record| names::base_name(self.records[record].name)).collect();
-        let mut wanted: FxHashMap<&str, Option<(usize, Option<FunctionId>)>> = FxHashMap::default();
-        for (&record, base) in unpaired.iter().zip(&bases) {
-            match base.as_deref().map(|base| wanted.entry(base.trim_start_matches('~'))) {
-                Some(Entry::Vacant(entry)) => drop(entry.insert(Some((record, None)))),
-                Some(Entry::Occupied(mut entry)) => drop(entry.insert(None)),
-                None => {}
-            }
-        }
-        wanted.retain(|_, found| found.is_some());
-        if wanted.is_empty() {
-            return;
-        }
-        // Demangling every name would take seconds, so only those that spell a wanted base name are tried.
-        let program = self.target.program;
-        let free: Vec<FunctionId> = program.function_ids().filter(|&id| self.is_free(id)).collect();
-        let spelled = |&id: &FunctionId| {
-            let words: SmallVec<[&str; 2]> =
-                names::identifiers(&program.function(id).name).filter(|word| wanted.contains_key(word)).collect();
-            (!words.is_empty()).then_some((id, words))
+    /// The clones that are not the first record of their source function.
+    fn followers(&self, family: &Family) -> FxHashSet<usize> {
+        let mut records: Vec<_> =
+            family.records.iter().map(|&record| (record, names::lineage(self.records[record].name))).collect();
+        records.retain(|(_, lineage)| !lineage.is_piece);
+        records.sort_by_key(|(record, lineage)| (self.pairs[*record].is_empty(), lineage.is_clone));
+        let mut seen = FxHashSet::default();
+        let follows = |(record, lineage): (usize, Lineage<'a>)| {
+            (!seen.insert((lineage.stem, lineage.renaming, self.records[record].file)) && lineage.is_clone)
+                .then_some(record)
         };
-        let spelled: Vec<_> = free.par_iter().filter_map(spelled).collect();
-        for (id, words) in spelled {
-            if !words.iter().any(|word| wanted.contains_key(word)) {
-                continue;
-            }
-            let Some(base) = names::base_name(&program.function(id).name) else { continue };
-            match wanted.get_mut(base.trim_start_matches('~')) {
-                Some(Some((_, found @ None))) => *found = Some(id),
-                Some(_) => drop(wanted.remove(base.trim_start_matches('~'))),
-                None => {}
-            }
-        }
-        let files = self.files();
-        for (record, function) in wanted.into_values().flatten() {
-            let Some(function) = function else { continue };
-            let (own, name) = (self.records[record].name, &program.names(program.function(function).regions[0])[0]);
-            // The same canonical name has had its chance, and a constructor is not its destructor.
-            let is_new_name =
-                names::canonical(own) != names::canonical(&name.text) || self.is_plausible(record, name, &files);
-            if is_new_name && names::base_name(own) == names::base_name(&name.text) && is_same_kind(own, &name.text) {
-                self.pair(record, function, Stage::BaseName);
-            }
-        }
+        records.into_iter().filter_map(follows).collect()
     }
 }
 
 /// A whole function is never paired one to one with a piece.
-fn is_same_kind(a: &str, b: &str) -> bool {
+pub(super) fn is_same_kind(a: &str, b: &str) -> bool {
     a == b || names::lineage(a).is_piece == names::lineage(b).is_piece
 }

@@ -3,8 +3,10 @@
 //! Pairs are one to one, except for clones. Each stage takes only what the earlier ones left, and looks its
 //! candidates up by a key, so none is quadratic.
 
+mod by_base_name;
 mod by_content;
 mod by_name;
+mod clones;
 
 use rayon::prelude::*;
 use smallvec::SmallVec;
@@ -48,6 +50,10 @@ pub type Pairs = SmallVec<[Pair; 1]>;
 /// How well a record fits a function's code, from 0 to 1.
 pub type Likeness<'a> = &'a (dyn Fn(usize, &Cfg) -> f32 + Sync);
 
+/// How alike two functions with the same caller must be: at first, and once nothing better is left.
+const CLOSE: f32 = 0.6;
+const REMOTE: f32 = 0.25;
+
 pub struct Matcher<'a> {
     target: &'a Target<'a>,
     records: &'a [Record<'a>],
@@ -86,9 +92,9 @@ impl<'a> Matcher<'a> {
         self.pair_namesakes_by_caller(&families);
         self.pair_namesakes(&families);
         self.pair_clones(&families, names_source);
-        self.pair_by_call_graph(0.6);
+        self.pair_by_call_graph(CLOSE);
         self.pair_by_content();
-        self.pair_by_call_graph(0.25);
+        self.pair_by_call_graph(REMOTE);
         self.pair_by_base_name();
         self.pairs
     }
