@@ -23,6 +23,8 @@ enum Key {
     Surroundings,
     Anchor,
     Loose,
+    /// Its operations alone.
+    Operations,
 }
 
 #[derive(Clone, Copy)]
@@ -50,11 +52,12 @@ struct Round {
 
 /// Weak growth waits until every kind of seed has had its chance. These numbers and those of the scores were tuned
 /// with `scripts/stale-score`.
-const ROUNDS: [Round; 5] = [
+const ROUNDS: [Round; 6] = [
     Round { seeds: Seeds::unique(Key::Whole, 4), least_score: 11 },
     Round { seeds: Seeds::unique(Key::Surroundings, 4), least_score: 10 },
     Round { seeds: Seeds::unique(Key::Anchor, 3), least_score: 8 },
     Round { seeds: Seeds::unique(Key::Loose, 1), least_score: 7 },
+    Round { seeds: Seeds::unique(Key::Operations, 2), least_score: 8 },
     Round { seeds: Seeds::repeated(Key::Whole, 0), least_score: 2 },
 ];
 
@@ -100,6 +103,7 @@ impl Shape {
             }
             Key::Anchor => hash.anchor.into(),
             Key::Loose => loose(block),
+            Key::Operations => hash.loose.into(),
         };
         Some(key).filter(|&key| key != 0 && !self.is_blank(block))
     }

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::counts::{Counts, Entry, Outcome, graph_of};
 use super::functions::{Matcher, Pair, Record};
@@ -161,7 +161,7 @@ impl<'a> Lookup<'a> {
         let line = self.line(parent, scope.call.0);
         let body = self.body(parent).and_then(|parent| {
             let callees = on_line(&parent.inlined, line);
-            let is_it = |name: &str| name == scope.name || names::canonical(name) == names::canonical(&scope.name);
+            let is_it = |name: &str| is_same_callee(name, &scope.name);
             let best = callees
                 .filter(|((_, name), _)| is_it(name))
                 .min_by_key(|((place, _), _)| !spellings(scope.call.1).contains(&place.discriminator));
@@ -207,18 +207,30 @@ impl<'a> Lookup<'a> {
             .collect()
     }
 
-    /// The share of the profile's own lines that the function has.
-    fn coverage(&self, cfg: &Cfg) -> f32 {
-        let rows = cfg.blocks.iter().flat_map(|block| self.lines.within(block.address..block.end()));
-        let own = rows
-            .filter_map(|row| Some((row.scope?, row.line)))
-            .filter(|&(scope, _)| self.lines.scopes[scope as usize].parent.is_none());
-        let mut lines: Vec<u16> = own.map(|(scope, line)| self.line(scope, line)).collect();
-        lines.sort_unstable();
-        lines.dedup();
-        let found = self.root.counts.keys().filter(|place| lines.binary_search(&place.line).is_ok()).count();
-        found as f32 / self.root.counts.len().max(1) as f32
+    /// The share of the profile's own lines and inlined calls that the function has.
+    fn coverage(&mut self, cfg: &Cfg) -> f32 {
+        let (all, mut lines, mut calls) = (self.lines, FxHashSet::default(), FxHashSet::default());
+        let rows = cfg.blocks.iter().flat_map(|block| all.within(block.address..block.end()));
+        for (scope, line) in rows.filter_map(|row| Some((row.scope?, row.line))) {
+            match all.scopes[scope as usize].parent {
+                None => drop(lines.insert(self.line(scope, line))),
+                Some(parent) if all.scopes[parent as usize].parent.is_none() => {
+                    calls.extend(self.body(scope).map(std::ptr::from_ref))
+                }
+                Some(_) => {}
+            }
+        }
+        let found = self.root.counts.keys().filter(|place| lines.contains(&place.line)).count() + calls.len();
+        found as f32 / (self.root.counts.len() + self.root.inlined.len()).max(1) as f32
     }
+}
+
+/// GCC gives a static function no linkage name, so one side may have only the plain one.
+fn is_same_callee(a: &str, b: &str) -> bool {
+    let is_plain_form = |plain: &str, mangled: &str| {
+        mangled.contains(plain) && names::base_name(mangled).is_some_and(|base| base == plain)
+    };
+    names::canonical(a) == names::canonical(b) || is_plain_form(a, b) || is_plain_form(b, a)
 }
 
 fn on_line<T>(sites: &BTreeMap<(Place, String), T>, line: u16) -> impl Iterator<Item = (&(Place, String), &T)> {
