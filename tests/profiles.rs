@@ -280,6 +280,7 @@ fn a_bad_line_is_named() {
         (b"1 f 10 4\n", "no_lbr"),
         (b"B 10 20 1 0\nB 10 20\n", "line 2:"),
         (b"v1\nf f\nc 0 1\nc 1\n", "line 4: block 1 is in the clusters twice"),
+        (b"no_lbr\r1 f 10 4\r", "LF or CRLF"),
         (b"v2\n", "line 1: Propeller version 2"),
         (b"f main\nc 0\n", "starts with v1"),
         (b"f:1:1\n   1: 2\n", "line 2: the line is indented too far"),

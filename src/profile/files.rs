@@ -49,8 +49,13 @@ fn first_line(bytes: &[u8]) -> Option<(usize, &[u8])> {
     text::lines(bytes).find(|(_, line)| !text::is_comment(line))
 }
 
+/// With a bare CR for a line end, the whole file would pass for one header or comment.
+fn has_bare_cr(bytes: &[u8]) -> bool {
+    text::lines(bytes).next().is_some_and(|(_, line)| line.contains(&b'\r'))
+}
+
 pub(super) fn is_fdata(bytes: &[u8]) -> bool {
-    first_line(bytes).is_some_and(|(_, line)| fdata::recognises(line))
+    !has_bare_cr(bytes) && first_line(bytes).is_some_and(|(_, line)| fdata::recognises(line))
 }
 
 fn parse_counters(bytes: &[u8]) -> Result<Profile> {
@@ -71,6 +76,7 @@ fn parser_for(bytes: &[u8]) -> Result<Parser> {
             bail!("this is a binary LLVM profile; convert it with `llvm-profdata merge --sample --text`")
         }
         [0x7f, b'E', b'L', b'F', ..] => bail!("this is a program, not a profile"),
+        _ if has_bare_cr(bytes) => bail!("line 1: this is not text with LF or CRLF line ends"),
         _ => match first_line(bytes) {
             None => |_| Ok(Profile::default()),
             Some((_, line)) if fdata::recognises(line) => fdata::parse,
