@@ -2,8 +2,7 @@
 
    Emulation goes block by block, so a branch was taken when a block does not start where the last one ended. Only
    the program itself counts, not its libraries: `code=START-END-START-END` gives its addresses and those of its new
-   code. Debian ships no header for
-   plug-ins, so the few functions are declared here. */
+   code. Debian ships no header for plug-ins, so the few functions are declared here. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
