@@ -99,11 +99,15 @@ fn check_breakpoints(pair: &Pair) {
         ("twice".into(), &[], 7),
         ("leaf".into(), &["bias", "*pair"], 3),
         (line("LEAF"), &["bias"], 3),
-        (line("CALL"), &["round"], 3),
         (marked("steps/other.c", "BOX"), &["factor"], 34),
     ] {
         assert_eq!(stops(&pair.same_session(&at_each_stop(&place, values))), count, "at {place}");
     }
+    // Where a line starts with a call that was inlined, gdb shows the callee's frame on top.
+    let script = at_each_stop(&line("CALL"), &["main::round"]);
+    let [before, after] = [&pair.original, &pair.optimized].map(|program| session(program, &script));
+    let values = |session: &str| session.lines().filter(|line| line.starts_with('$')).collect::<String>();
+    assert_eq!((stops(&after), values(&after)), (3, values(&before)));
 }
 
 /// Each copied byte has the frames and lines of its original, and so has each old byte that can still run.
