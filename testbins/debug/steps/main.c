@@ -38,10 +38,7 @@ SEPARATE int total(int count) {
     return sum;
 }
 
-SEPARATE int leaf(const struct pair *pair, int bias) {
-    sink = bias; // LEAF
-    return pair->low * pair->high + bias;
-}
+SEPARATE int leaf(const struct pair *pair, int bias) { return (sink = bias) + pair->low * pair->high; } // LEAF
 
 // The argument is gone during the call, so only the caller's call site knows it.
 SEPARATE int forget(int gone) {
