@@ -107,7 +107,7 @@ fn check_breakpoints(pair: &Pair) {
         assert_eq!(stops(&pair.same_session(&at_each_stop(&place, values))), count, "at {place}");
     }
     // Where a line starts with a call that was inlined, gdb shows the callee's frame on top.
-    let script = at_each_stop(&line("CALL"), &["main::round"]);
+    let script = at_each_stop(&line("CALL"), &["round"]).replace("bt\n", "bt\nselect-frame function main\n");
     let [before, after] = [&pair.original, &pair.optimized].map(|program| session(program, &script));
     let values = |session: &str| session.lines().filter(|line| line.starts_with('$')).collect::<String>();
     assert_eq!(stops(&after), 3);
