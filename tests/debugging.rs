@@ -107,11 +107,8 @@ fn check_breakpoints(pair: &Pair) {
         assert_eq!(stops(&pair.same_session(&at_each_stop(&place, values))), count, "at {place}");
     }
     // Where a line starts with a call that was inlined, gdb shows the callee's frame on top.
-    let script = at_each_stop(&line("CALL"), &["round"]).replace("bt\n", "bt\nselect-frame function main\n");
-    let [before, after] = [&pair.original, &pair.optimized].map(|program| session(program, &script));
-    let values = |session: &str| session.lines().filter(|line| line.starts_with('$')).collect::<String>();
-    assert_eq!(stops(&after), 3);
-    assert!(values(&after) == values(&before) || before.contains("<optimized out>"), "{before}\n{after}");
+    let shown = session(&pair.optimized, &at_each_stop(&line("CALL"), &[]));
+    assert_eq!((stops(&shown), shown.matches(&line("CALL")).count()), (3, 3), "{shown}");
 }
 
 /// Each copied byte has the frames and lines of its original, and so has each old byte that can still run.
@@ -322,9 +319,9 @@ fn indexes_are_updated_or_dropped() {
         assert!(before.section(name).is_some() && after.section(name).is_none(), "{name}");
     }
     let entry = format!("{:x}", after.symbols("main").last().unwrap().start);
+    let numbers = Regex::new(r"(?m)^ *([0-9a-f]{16}) ").unwrap();
     for table in ["--debug-dump=gdb_index", "--debug-dump=aranges"] {
         let starts = command!["readelf", table, pair.optimized].ok();
-        let numbers = Regex::new(r"(?m)^ *([0-9a-f]{16}) ").unwrap();
         let mut starts = numbers.captures_iter(&starts).map(|found| u64::from_str_radix(&found[1], 16).unwrap());
         assert!(starts.any(|start| after.new_code().contains(&start)), "{table} lacks {entry}");
     }

@@ -69,7 +69,7 @@ impl<'a> Source<'a> {
         for (section, content) in sections.0.iter_mut().zip(&self.contents) {
             *section = content.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         }
-        let rules = (!copies.inlined.is_empty()).then(|| InlineRules::of(&sections)).unwrap_or_default();
+        let rules = if copies.inlined.is_empty() { InlineRules::default() } else { InlineRules::of(&sections) };
         if let count @ 1.. = copies.inlined.iter().filter(|inlined| !rules.allows(inlined.callee, inlined.call)).count()
         {
             written
