@@ -96,10 +96,10 @@ impl Program<'_> {
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
     }
 
-    /// What the linker calls `etext`, where addresses come in pages.
+    /// What the linker calls `etext`.
     pub(super) fn end_of_code(&self) -> Option<u64> {
         let ends = self.elf.sections.iter().filter(|section| section.is_code()).map(|section| section.addresses().end);
-        self.isa.abi().reference_page.and_then(|_| ends.max())
+        ends.max()
     }
 
     /// Whether the program holds the address of its code's end, with which it may compare those of functions.

@@ -7,6 +7,8 @@
 extern char __executable_start[], etext[], end[];
 extern const ElfW(Ehdr) __ehdr_start;
 
+/* Keeps `hot` away from the start files, next to which no address moves anyway. */
+NOINLINE u64 neighbour(u64 x) { return x ^ x >> 5; }
 NOINLINE u64 hot(u64 x) { return x * 29 + x / 7; }
 static u64 (*volatile op)(u64) = hot;
 
