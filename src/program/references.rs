@@ -209,6 +209,14 @@ impl References {
             }
         });
         scanned.constants.iter().for_each(|constant| suspect(constant.value));
+        // The bytes behind an address that is read must keep a jump away too.
+        for read in scanned
+            .insts
+            .iter()
+            .filter(|inst| inst.reference == Reference::Memory && program.code.span.contains(&inst.target))
+        {
+            (0..8).for_each(|byte| self.named.insert(read.target + byte));
+        }
     }
 
     fn note_page(&self, program: &Program, address: u64) {
