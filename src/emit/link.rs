@@ -20,7 +20,7 @@ use crate::program::{FunctionId, Pin, Program};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// The output gets an address map and debug information, and function addresses move where that is proven safe.
-    Release { moves_addresses: bool, code_align: u64 },
+    Release { moves_addresses: bool, redirects_old_calls: bool, code_align: u64 },
     /// The output gets writable data.
     Training,
 }
@@ -48,7 +48,7 @@ pub struct Linker<'a> {
     /// The output's index of the section with the new code.
     pub(super) section: usize,
     pub(super) groups: Vec<Group>,
-    purpose: Purpose,
+    pub(super) purpose: Purpose,
     output: Output<'a>,
     placements: Vec<Placement>,
     indices: Vec<Option<u32>>,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use smallvec::SmallVec;
 
 use super::assemble::Door;
-use super::link::Linker;
+use super::link::{Linker, Purpose};
 use crate::arch::{Code, Decoded, Flow, Inst, Scratch, Space, TableKind, Target};
 use crate::elf::{Patch, Symbol};
 use crate::program::{AddressHolder, BlockId, Cfg, OUTSIDE, Overwrite, Program};
@@ -76,11 +76,11 @@ pub struct Redirects {
 impl Linker<'_> {
     pub(super) fn redirect(&self) -> Result<Redirects> {
         let mut out = Redirects { patches: Vec::new(), overwritten: Vec::new() };
-        let mut lacks_jump = vec![false; self.program.functions.len()];
+        let mut needs_calls = vec![false; self.program.functions.len()];
+        let wants_all = matches!(self.purpose, Purpose::Release { redirects_old_calls: true, .. });
         for (index, function) in self.functions.iter().enumerate() {
-            let entry = self.program.function(function.function).address;
             let is_entry_jump = |redirect: &Redirect| matches!(redirect, Redirect::Jump { is_entry: true, .. });
-            lacks_jump[function.function.0 as usize] = entry != 0 && !function.redirects.iter().any(is_entry_jump);
+            needs_calls[function.function.0 as usize] = wants_all || !function.redirects.iter().any(is_entry_jump);
             for redirect in &function.redirects {
                 self.apply(redirect, index, &mut out)?;
             }
@@ -89,7 +89,7 @@ impl Linker<'_> {
         for index in (0..self.functions.len()).filter(|&index| self.moves_address(index)) {
             self.move_address(index, &mut out)?;
         }
-        self.redirect_calls(&lacks_jump, &mut out)?;
+        self.redirect_calls(&needs_calls, &mut out)?;
         Ok(out)
     }
 
@@ -178,10 +178,10 @@ impl Linker<'_> {
     }
 
     /// Old code reaches a function whose entry had no room for a jump only if its calls are changed.
-    fn redirect_calls(&self, lacks_jump: &[bool], out: &mut Redirects) -> Result<()> {
+    fn redirect_calls(&self, needs_calls: &[bool], out: &mut Redirects) -> Result<()> {
         let program = self.program;
         let mut decoded = Decoded::default();
-        for call in program.direct_calls().filter(|call| lacks_jump[program.owner(call.callee).0 as usize]) {
+        for call in program.direct_calls().filter(|call| needs_calls[program.owner(call.callee).0 as usize]) {
             let address = program.elf.image().start + u64::from(call.offset);
             let end = program.region(call.caller).code.end.min(address + 15);
             decoded.insts.clear();

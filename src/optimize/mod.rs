@@ -27,6 +27,9 @@ use crate::program::{FunctionId, Program};
 use function::Rewritten;
 use huge_pages::HugePages;
 
+/// A profile of which this much has matched is taken to know all code that runs.
+const COMPLETE_SHARE: f64 = 0.99;
+
 /// Counts are those that the profile predicts.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
@@ -69,6 +72,8 @@ impl Context<'_> {
 pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Settings) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
     let mut summary = Summary { pinned: matching.pinned, ..Summary::default() };
+    // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
+    let redirects_old_calls = matching.is_sampled || matching.share_matched < COMPLETE_SHARE;
     let shortcuts = program.isa.shortcuts();
     let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
     let mut context =
@@ -95,7 +100,7 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
 
     let huge_pages = HugePages::plan(&context, summary.hot_bytes);
     let code_align = huge_pages.as_ref().map_or(0, HugePages::code_align);
-    let purpose = Purpose::Release { moves_addresses: settings.moves_addresses, code_align };
+    let purpose = Purpose::Release { moves_addresses: settings.moves_addresses, redirects_old_calls, code_align };
     let linker = Linker::new(program, order::of_functions(program, rewritten), purpose)?;
     let output = match huge_pages {
         Some(huge_pages) => huge_pages.finish(linker)?,
