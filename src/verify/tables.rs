@@ -71,13 +71,15 @@ impl Tables<'_> {
             }
             claims.check_landing(new, old, Flaw::TableEntry).map_err(|flaw| (flaw, Some(old)))
         };
-        // Decoding is needed only to dismiss a sighting that does not explain the entry.
+        // A sighting may be bytes that only look like an instruction, and the base of a table shifted a little explains
+        // an entry as well as the true one. Decoding settles it, unless it lies in the very function that the entry names.
+        let function = |address: u64| claims.old_frames.covering(address).map(|record| record.start);
         const MOST_DISMISSED: usize = 64;
         let below = self.formed[..self.formed.partition_point(|sighting| sighting.target <= place)].iter().rev();
         for sighting in below.take(MOST_DISMISSED) {
-            let outcome = check(sighting.target);
-            if outcome.is_ok() || self.code.confirm(sighting).is_some() {
-                return outcome;
+            let named = function(sighting.target.wrapping_add_signed(old.into()));
+            if (named.is_some() && named == function(sighting.at)) || self.code.confirm(sighting).is_some() {
+                return check(sighting.target);
             }
         }
         Err((Flaw::ChangedByte, None))
