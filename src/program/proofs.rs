@@ -96,15 +96,17 @@ impl Program<'_> {
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
     }
 
-    /// What the linker calls `etext`.
-    pub(super) fn end_of_code(&self) -> Option<u64> {
-        let ends = self.elf.sections.iter().filter(|section| section.is_code()).map(|section| section.addresses().end);
-        ends.max()
+    /// What linkers call `etext`: the end of the last code, or for gold that of the segment with it.
+    pub(super) fn ends_of_code(&self) -> impl Iterator<Item = u64> {
+        let sections = self.elf.sections.iter().filter(|section| section.is_code());
+        let segments = self.elf.loads().iter().filter(|load| load.has(object::elf::PF_X));
+        let ends = [sections.map(|code| code.addresses().end).max(), segments.map(|load| load.addresses().end).max()];
+        ends.into_iter().flatten()
     }
 
     /// Whether the program holds the address of its code's end, with which it may compare those of functions.
     pub fn names_end_of_code(&self) -> bool {
-        self.end_of_code().is_some_and(|end| {
+        self.ends_of_code().any(|end| {
             self.references.address_formed.binary_search(&end).is_ok()
                 || self.relocations.iter().any(|relocation| relocation.addend == end)
         })
