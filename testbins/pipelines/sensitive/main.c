@@ -4,11 +4,12 @@
 #include <signal.h>
 #include <unistd.h>
 
-extern char etext[];
+/* New code lies above all data. A program that named `etext` would keep its function addresses anyway. */
+extern char edata[];
 static const char *reaction = "nothing";
 static int moved_together;
 
-static NOINLINE int is_caller_moved(void) { return (char *)__builtin_return_address(0) > etext; }
+static NOINLINE int is_caller_moved(void) { return (char *)__builtin_return_address(0) > edata; }
 static int (*volatile ask)(void) = is_caller_moved;
 
 static NOINLINE u64 react(u64 value) {
@@ -45,6 +46,6 @@ int main(int argc, char **argv) {
         if (round % 10 == 0 && moved_together && !strcmp(victims, "pair")) sum = react(sum);
     }
     for (int index = 0; index < 2; index++)
-        if (!strcmp(victims, "address") && (char *)pointers[index] > etext) sum = react(sum);
+        if (!strcmp(victims, "address") && (char *)pointers[index] > edata) sum = react(sum);
     printf("%016lx\n", sum);
 }
