@@ -8,12 +8,10 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::assemble::{Assembled, Part};
-use super::unwind::{self, FrameTable};
 use super::veneers::{self, Group};
 use super::{debug, mirrors, probes, symbols};
 use crate::arch::{Code, Mapping, Space, Target};
 use crate::elf::address_map::{self, AddressMap};
-use crate::elf::lsda::CallSite;
 use crate::elf::{NEW_CODE_SECTION, Output, Section, Symbol};
 use crate::program::{FunctionId, Pin, Program};
 
@@ -49,13 +47,13 @@ pub struct Linker<'a> {
     pub(super) section: usize,
     pub(super) groups: Vec<Group>,
     pub(super) purpose: Purpose,
-    output: Output<'a>,
+    pub(super) output: Output<'a>,
     placements: Vec<Placement>,
     indices: Vec<Option<u32>>,
     /// By old address: the copy, and whether the function's address moves there.
     entrances: FxHashMap<u64, (u64, bool)>,
     start: u64,
-    runtime: u64,
+    pub(super) runtime: u64,
     constants: u64,
     variables: u64,
 }
@@ -180,7 +178,7 @@ impl<'a> Linker<'a> {
     }
 
     /// Each part in address order: its function's index, its own index there, and its address.
-    fn parts(&self) -> Vec<(usize, usize, u64)> {
+    pub(super) fn parts(&self) -> Vec<(usize, usize, u64)> {
         let placed = self.placements.iter().enumerate();
         let hot = placed.clone().map(|(index, placement)| (index, 0, placement.hot));
         let cold = placed.filter(|part| part.1.cold != 0).map(|(index, placement)| (index, 1, placement.cold));
@@ -261,53 +259,6 @@ impl<'a> Linker<'a> {
         if !pieces.is_empty() {
             self.output.add_data(mirrors::SECTION, 4, pieces);
         }
-    }
-
-    fn add_unwind_tables(&mut self, runtime: &Code) -> Result<()> {
-        let (parts, base) = (self.parts(), self.output.next_address(4));
-        let (mut exception_tables, mut lsdas) = (Vec::new(), Vec::new());
-        for &(index, part, address) in &parts {
-            let function = &self.functions[index];
-            lsdas.push(function.handlers.as_ref().map_or(0, |_| base + exception_tables.len() as u64));
-            let Some(handlers) = &function.handlers else { continue };
-            let sites = function.parts[part].unwind.call_sites.iter().map(|site| CallSite {
-                code: address + u64::from(site.code.start)..address + u64::from(site.code.end),
-                pad: site.pad.map_or(0, |pad| self.resolve(pad, index)),
-                action: site.action,
-            });
-            handlers.push_table(&mut exception_tables, base, address, &sites.collect::<Vec<_>>())?;
-        }
-        if !exception_tables.is_empty() {
-            self.output.add_data(".gcc_except_table.relayout", 4, vec![exception_tables.into()]);
-        }
-
-        let mut table = FrameTable::new(&self.program.frames, self.output.next_address(8))?;
-        for (&(index, part, address), lsda) in parts.iter().zip(lsdas) {
-            let (function, part) = (&self.functions[index], &self.functions[index].parts[part]);
-            table.add(
-                function.cie,
-                address..address + u64::from(part.code.offset()),
-                lsda,
-                &part.unwind.instructions,
-            )?;
-        }
-        let cies = &self.program.frames.cies;
-        let is_plain = |function: &&Assembled| {
-            let entry = self.program.function(function.function).regions[0];
-            cies[function.cie as usize].personality.is_none() && self.program.starts_like_function(entry)
-        };
-        let plain = self.functions.iter().find(is_plain).map(|function| function.cie);
-        if !runtime.bytes.is_empty() {
-            let own = self.program.isa.abi().routine_return_register.map(|register| table.add_cie(register));
-            if let Some(cie) = own.as_ref().or(plain.map(|cie| &cies[cie as usize])) {
-                let rows = unwind::describe_routines(self.program, cie, runtime);
-                table.add_under(cie, self.runtime..self.runtime + u64::from(runtime.offset()), 0, &rows)?;
-            }
-        }
-        let (records, index) = table.finish()?;
-        self.output.supersede(".eh_frame", ".old.eh_frame", 8, records);
-        self.output.supersede(".eh_frame_hdr", ".old.eh_frame_hdr", 4, index);
-        Ok(())
     }
 
     fn address_map(&self, overwritten: Vec<std::ops::Range<u64>>) -> AddressMap {

@@ -7,6 +7,7 @@
 mod assemble;
 mod body;
 pub mod debug;
+mod frames;
 mod link;
 mod mirrors;
 mod probes;

@@ -1,8 +1,6 @@
 //! The proofs that allow a write to the old image. A reference that analysis missed lands in old code, which
 //! still works; a wrong write breaks the program.
 
-use std::ops::Range;
-
 use super::references::{AddressHolder, Held};
 use super::{Arrivals, BlockId, Cfg, FunctionId, Program};
 use crate::arch::AddressUse;
@@ -183,16 +181,5 @@ impl Program<'_> {
         self.conduct(region).is_clean
             && matches!(pin, None | Some(super::Pin::SystemCall))
             && super::within(&self.references.reads, code, |&at| at).is_empty()
-    }
-
-    /// Whether the program itself, rather than the loader, may read this table of the linker's. A static
-    /// program hands `.eh_frame` to its unwinder by an address inside it.
-    pub fn reads_linker_table(&self, table: Range<u64>) -> bool {
-        self.elf.dynamic_value(object::elf::DT_NEEDED).is_none()
-            || self.references.address_formed.binary_search(&table.start).is_ok()
-            || self
-                .relocations
-                .iter()
-                .any(|relocation| table.contains(&relocation.addend) || table.contains(&relocation.place))
     }
 }

@@ -32,6 +32,8 @@ pub enum Flaw {
     CallSite,
     LandingPad,
     Actions,
+    OldImage,
+    TableForm,
 }
 
 impl fmt::Display for Flaw {
@@ -60,6 +62,8 @@ impl fmt::Display for Flaw {
             Self::CallSite => "exceptions are covered differently than in the original",
             Self::LandingPad => "a landing pad differs from the original",
             Self::Actions => "the caught types differ from the original",
+            Self::OldImage => "something that the program can find in memory is gone, has moved or is untrue",
+            Self::TableForm => "an exception table has a form that the original's do not use",
         })
     }
 }

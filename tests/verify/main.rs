@@ -1,7 +1,10 @@
 //! The verifier accepts what the optimizer writes, and rejects it after any kind of damage.
 
 #[macro_use]
+#[path = "../common/mod.rs"]
 mod common;
+mod layout;
+mod unwinding;
 
 use std::fs;
 use std::ops::Range;
@@ -9,7 +12,6 @@ use std::path::{Path, PathBuf};
 
 use common::*;
 use gimli::UnwindSection;
-use goblin::elf::program_header::{PF_W, PF_X, PT_GNU_RELRO, PT_GNU_STACK, PT_LOAD};
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic};
 use relayout::elf::Elf;
 use relayout::elf::address_map::{self, AddressMap, SpanKind};
@@ -358,83 +360,6 @@ fn a_table_entry_into_overwritten_bytes_is_found() {
         let word = &(if size == 4 { second.wrapping_sub(place.start) } else { second }).to_le_bytes()[..size as usize];
         sample.assert_finds_in_both(Flaw::EntersJump, place.start, place.start, word);
     }
-}
-
-#[test]
-fn wrong_unwind_tables_are_found() {
-    let sample = Sample::exceptions();
-    // After the first advance, `DW_CFA_def_cfa_offset 16` says that a register was pushed.
-    let first_push = |(record, _): (Range<u64>, _)| {
-        let rows = record.start + 17..record.end;
-        let found = sample.new_bytes(&rows).windows(3).position(|row| row[0] >> 6 == 1 && row[1..] == [0x0e, 16]);
-        found.map(|offset| rows.start + offset as u64)
-    };
-    for (is_new, flaw) in [(true, Flaw::UnwindRow), (false, Flaw::UnwindRecord)] {
-        let rows = || sample.records(is_new).into_iter().filter_map(first_push);
-        sample.assert_finds(&[flaw], rows().map(|row| sample.flip(row, 1)));
-        sample.assert_finds(&[flaw], rows().map(|row| sample.flip(row + 2, 8)));
-    }
-    sample.assert_finds(
-        &[Flaw::UnwindRecord],
-        sample.records(true).iter().map(|record| sample.flip(record.0.start + 12, 1)),
-    );
-    let index = sample.section(".eh_frame_hdr");
-    sample.assert_finds(&[Flaw::UnwindIndex], index.step_by(4).map(|word| sample.flip(word, 4)));
-}
-
-#[test]
-fn wrong_exception_tables_are_found() {
-    use gimli::Reader;
-    let sample = Sample::exceptions();
-    let tables = sample.section(".gcc_except_table.relayout");
-    let (mut starts, mut pads, mut actions, mut types) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for lsda in
-        sample.records(true).iter().filter_map(|record| record.1.lsda()).filter(|lsda| tables.contains(&lsda.pointer()))
-    {
-        let mut rest = Bytes::new(sample.new_bytes(&(lsda.pointer()..tables.end)), gimli::LittleEndian);
-        let here = |rest: &Bytes| tables.end - rest.len() as u64;
-        if rest.read_u8().unwrap() != 0xff {
-            rest.skip(4).unwrap();
-        }
-        let last_type = (rest.read_u8().unwrap() != 0xff).then(|| rest.read_uleb128().unwrap() + here(&rest) - 4);
-        rest.skip(1).unwrap();
-        let end = rest.read_uleb128().unwrap() + here(&rest);
-        while here(&rest) < end {
-            let [start, _, pad, action] = [(); 4].map(|()| (here(&rest), rest.read_uleb128().unwrap()));
-            if pad.1 != 0 {
-                starts.push(start.0);
-                pads.push(pad.0);
-                actions.extend((action.1 != 0).then_some(action.0));
-                types.extend(last_type.filter(|_| action.1 != 0));
-            }
-        }
-    }
-    sample.assert_finds(&[Flaw::CallSite, Flaw::UnwindRecord], starts.iter().map(|&start| sample.flip(start, 1)));
-    sample.assert_finds(&[Flaw::LandingPad], pads.iter().map(|&pad| sample.flip(pad, 2)));
-    sample.assert_finds(&[Flaw::Actions], actions.iter().map(|&action| sample.write(action, &[0])));
-    sample.assert_finds(&[Flaw::Actions], types.first().map(|&pointer| sample.flip(pointer, 8)));
-}
-
-#[test]
-fn lost_protections_are_found() {
-    let sample = Sample::mixed(Toolchain::DEFAULT);
-    let segments = sample.after.elf().program_headers;
-    let headers = || segments.iter().zip((64..).step_by(56));
-    let granting = |kind, flag: u32| {
-        let lacking = headers().filter(move |(segment, _)| segment.p_type == kind && segment.p_flags & flag == 0);
-        lacking.map(move |(segment, offset)| (offset + 4, (segment.p_flags | flag).to_le_bytes().into()))
-    };
-    sample.assert_finds(&[Flaw::Hardening], granting(PT_GNU_STACK, PF_X));
-    sample.assert_finds(&[Flaw::Hardening], granting(PT_LOAD, PF_X).chain(granting(PT_LOAD, PF_W)));
-    let sealing = headers().filter(|(segment, _)| matches!(segment.p_type, PT_GNU_RELRO | PT_GNU_STACK));
-    sample.assert_finds(&[Flaw::Hardening], sealing.map(|(_, offset)| (offset, vec![0; 4])));
-
-    // A pointer to just behind the marker of a function is equivalent, but the processor would refuse it.
-    let code = sample.after.new_code();
-    let word = |at: u64| u64::from_le_bytes(sample.new_bytes(&(at..at + 8)).try_into().unwrap());
-    let addends = sample.section(".rela.dyn").step_by(8).filter(|&at| code.contains(&word(at)));
-    sample.assert_finds(&[Flaw::Hardening], addends.map(|at| sample.write(at, &(word(at) + 4).to_le_bytes())));
-    sample.assert_finds(&[Flaw::ChangedByte], [sample.flip(sample.section(".note.gnu.property").start + 24, 1)]);
 }
 
 #[test]
