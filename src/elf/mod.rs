@@ -259,7 +259,6 @@ impl<'a> Elf<'a> {
     pub fn is_read_only(&self, address: u64) -> bool {
         self.load_at(address).is_some_and(|load| !load.has(abi::PF_W))
             || self.segment(abi::PT_GNU_RELRO).is_some_and(|relro| relro.addresses().contains(&address))
-            || self.section(".data.rel.ro").is_some_and(|section| section.addresses().contains(&address))
     }
 
     /// The file offset of bytes borrowed from this file.

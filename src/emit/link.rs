@@ -62,12 +62,7 @@ impl<'a> Linker<'a> {
     /// Places the entry parts of `functions` in this order, and then their cold parts.
     pub fn new(program: &'a Program<'a>, mut functions: Vec<Assembled>, purpose: Purpose) -> Result<Self> {
         let (elf, page_size) = (program.elf, program.isa.abi().page_size);
-        let unwind_tables = [".eh_frame", ".eh_frame_hdr"].into_iter().filter_map(|name| elf.section_index(name));
-        let mut superseded: Vec<_> = unwind_tables.collect();
-        if superseded.iter().any(|&index| program.reads_linker_table(elf.sections[index].addresses())) {
-            superseded.clear();
-        }
-        let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 }, &superseded)?;
+        let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 })?;
         let may_move = matches!(purpose, Purpose::Release { moves_addresses: true, .. })
             && !program.has_large_code_model()
             && !program.names_end_of_code();

@@ -12,7 +12,6 @@ mod room;
 mod write;
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use anyhow::Result;
 use object::elf as abi;
@@ -60,8 +59,6 @@ pub struct Output<'a> {
     elf: &'a Elf<'a>,
     page_size: u64,
     room: Room,
-    /// Old addresses that the output leaves out.
-    cut: Range<u64>,
     sections: Vec<OutputSection<'a>>,
     new_segments: Vec<Segment>,
     patches: Vec<Patch>,
@@ -71,13 +68,10 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// Plans an output with `segments` more loaded segments. The sections named by `superseded` are going to be
-    /// replaced and nothing refers to their old bytes, so the file need not keep them.
-    pub fn new(elf: &'a Elf<'a>, page_size: u64, segments: usize, superseded: &[usize]) -> Result<Self> {
-        let cut = room::cut(elf, page_size, superseded);
-        let splits_segment = elf.loads().iter().any(|load| load.address < cut.start && cut.end < load.addresses().end);
+    /// Plans an output with `segments` more loaded segments.
+    pub fn new(elf: &'a Elf<'a>, page_size: u64, segments: usize) -> Result<Self> {
         let lacks_index = elf.segment(abi::PT_GNU_EH_FRAME).is_none();
-        let headers = elf.segments.len() + segments + usize::from(splits_segment) + usize::from(lacks_index);
+        let headers = elf.segments.len() + segments + usize::from(lacks_index);
         let sections = elf.sections.iter().map(|&header| {
             let stays = header.is_loaded() || header.kind == abi::SHT_NULL;
             let content = if stays { Content::InPlace } else { Content::Pieces(vec![header.data.into()]) };
@@ -88,7 +82,6 @@ impl<'a> Output<'a> {
             elf,
             page_size,
             room: Room::find(elf, page_size, headers)?,
-            cut,
             sections: sections.collect(),
             new_segments: Vec::new(),
             patches: Vec::new(),
@@ -179,22 +172,13 @@ impl<'a> Output<'a> {
         self.sections[index] = self.place(header, pieces);
     }
 
-    /// Adds read-only data under a name that the input may use. If the old section is still part of the file, it
-    /// takes `old_name`. Returns the address of the new one.
+    /// Adds read-only data under a name that the input may use. The old section stays, and takes `old_name`.
+    /// Returns the address of the new one.
     pub fn supersede(&mut self, name: &'a str, old_name: &'a str, align: u64, data: Vec<u8>) -> u64 {
-        let address = self.next_address(align);
-        match self.elf.section_index(name) {
-            Some(index) if self.cut.contains(&self.elf.sections[index].address) => {
-                self.replace_section(index, Section { align, ..self.elf.sections[index] }, vec![data.into()]);
-            }
-            old => {
-                if let Some(header) = old.map(|index| &mut self.sections[index].header) {
-                    (header.name, header.kind) = (old_name, abi::SHT_PROGBITS);
-                }
-                self.add_data(name, align, vec![data.into()]);
-            }
+        if let Some(header) = self.elf.section_index(name).map(|index| &mut self.sections[index].header) {
+            (header.name, header.kind) = (old_name, abi::SHT_PROGBITS);
         }
-        address
+        self.add_data(name, align, vec![data.into()])
     }
 
     /// Drops a section that is not loaded, with the symbols that it defines.

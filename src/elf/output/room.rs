@@ -1,10 +1,8 @@
-//! Making room for more program headers, and finding old bytes that the file can do without.
+//! Making room for more program headers.
 //!
 //! The table grows where it is, and the sections in its way move to the new read-only segment. That works for
 //! sections that only headers and dynamic tags refer to. A static executable has others there, so its first
 //! segment grows downward instead, and the new headers go in front of the old ones.
-
-use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use object::LittleEndian as LE;
@@ -82,29 +80,4 @@ fn is_movable(elf: &Elf, section: &Section) -> bool {
         abi::SHT_GNU_VERSYM | abi::SHT_GNU_VERNEED | abi::SHT_GNU_VERDEF => true,
         _ => elf.segment(abi::PT_INTERP).is_some_and(|interpreter| interpreter.address == section.address),
     }
-}
-
-/// The addresses of the `superseded` sections, if they lie side by side in a read-only segment, are not its
-/// start, and are large enough to be worth leaving out. Otherwise an empty range.
-pub fn cut(elf: &Elf, page_size: u64, superseded: &[usize]) -> Range<u64> {
-    let ranges = superseded.iter().map(|&index| elf.sections[index].addresses());
-    let Some(mut cut) = ranges.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)) else { return 0..0 };
-    let holds_other = |(index, section): (usize, &Section)| {
-        let overlaps = section.address < cut.end && cut.start < section.addresses().end;
-        section.is_loaded() && !section.data.is_empty() && overlaps && !superseded.contains(&index)
-    };
-    let load = elf.loads().iter().find(|load| load.address < cut.start && cut.end <= load.addresses().end);
-    let Some(load) = load.filter(|load| !load.has(abi::PF_W) && load.file_size == load.memory_size) else {
-        return 0..0;
-    };
-    let align = elf.loads().iter().map(|load| load.align).fold(page_size, u64::max);
-    if elf.sections.iter().enumerate().any(holds_other) || cut.end - cut.start < 2 * align {
-        return 0..0;
-    }
-    // Padding goes too, so that what remains starts and ends with a section.
-    let others = elf.sections.iter().filter(|section| section.is_loaded() && !section.data.is_empty());
-    let inside = others.map(Section::addresses).filter(|other| load.addresses().contains(&other.start));
-    let Some(start) = inside.clone().map(|other| other.end).filter(|&end| end <= cut.start).max() else { return 0..0 };
-    cut.end = inside.map(|other| other.start).filter(|&start| start >= cut.end).min().unwrap_or(load.addresses().end);
-    start..cut.end
 }

@@ -48,17 +48,9 @@ impl<'a> Output<'a> {
         by_offset
             .retain(|section| section.header.kind != abi::SHT_NOBITS && !matches!(section.content, Content::InPlace));
         by_offset.sort_by_key(|section| section.header.offset);
-        let (mut sections, cut) = (by_offset.into_iter().peekable(), self.cut_offsets());
-        let start = self.room.cleared;
-        for old in [start..cut.start.max(start), cut.end.max(start)..self.old_end()] {
-            let offset = self.new_offset(old.start);
-            while let Some(section) = sections.next_if(|section| section.header.offset < offset) {
-                self.write_section(&mut sink, section)?;
-            }
-            sink.pad_to(offset)?;
-            self.write_old(&mut sink, old)?;
-        }
-        sections.try_for_each(|section| self.write_section(&mut sink, section))?;
+        sink.pad_to(self.new_offset(self.room.cleared))?;
+        self.write_old(&mut sink, self.room.cleared..self.old_end())?;
+        by_offset.into_iter().try_for_each(|section| self.write_section(&mut sink, section))?;
         sink.pad_to(section_table)?;
         for (&index, name) in order.iter().zip(names) {
             sink.put(object::bytes_of(&section_header(&self.sections[index].header, name, &numbers)))?;
@@ -164,30 +156,8 @@ impl<'a> Output<'a> {
             .unwrap_or(0)
     }
 
-    /// The old file offsets that no segment covers any more.
-    fn cut_offsets(&self) -> Range<u64> {
-        let start = self.elf.file_offset(self.cut.start).filter(|_| !self.cut.is_empty());
-        start.map_or(0..0, |start| start..start + (self.cut.end - self.cut.start))
-    }
-
-    /// Those of them that the file shrinks by. What follows them keeps its place within a page.
-    fn gap(&self) -> Range<u64> {
-        let start = self.cut_offsets().start;
-        let align = self.elf.loads().iter().map(|load| load.align).fold(self.page_size, u64::max);
-        let len = (self.cut.end - self.cut.start) / align * align;
-        // Where the new code is aligned for huge pages, old code behind the gap can have them too if its offset and
-        // its address agree within one.
-        let huge = self.new_segments.first().map_or(align, |code| code.align);
-        let code = self.elf.loads().iter().find(|load| load.has(abi::PF_X) && load.address >= self.cut.end);
-        let excess = code
-            .filter(|_| huge > align)
-            .map_or(0, |code| code.address.wrapping_sub(code.offset).wrapping_add(len) % huge);
-        start..start + len.checked_sub(excess).unwrap_or(len)
-    }
-
     fn new_offset(&self, old: u64) -> u64 {
-        let gap = self.gap();
-        self.room.prefix + if old >= gap.end { old - (gap.end - gap.start) } else { old.min(gap.start) }
+        self.room.prefix + old
     }
 
     /// Returns the offset of the section headers.
@@ -203,9 +173,7 @@ impl<'a> Output<'a> {
             end = segment.offset + segment.file_size;
         }
         // Padding can be megabytes, so unloaded sections that fit there fill it.
-        let cut = self.cut_offsets();
-        let before_code = old_end..self.new_segments.first().map_or(0, |segment| segment.offset);
-        let mut paddings = [self.new_offset(cut.start)..self.new_offset(cut.end), before_code];
+        let mut paddings = [old_end..self.new_segments.first().map_or(0, |segment| segment.offset)];
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = if matches!(content, Content::InPlace) {
@@ -264,15 +232,7 @@ impl<'a> Output<'a> {
             (load.offset, load.address) = (0, load.address - prefix);
             (load.file_size, load.memory_size) = (load.file_size + prefix, load.memory_size + prefix);
         }
-        if self.cut.is_empty() || !old.addresses().contains(&self.cut.start) {
-            return segments.push(load);
-        }
-        let size = self.cut.start - load.address;
-        segments.push(Segment { file_size: size, memory_size: size, ..load });
-        if let size @ 1.. = old.addresses().end - self.cut.end {
-            let offset = self.new_offset(old.offset + (self.cut.end - old.address));
-            segments.push(Segment { offset, address: self.cut.end, file_size: size, memory_size: size, ..load });
-        }
+        segments.push(load);
     }
 
     /// Derives the build id from the old one and from everything loaded that is new.
