@@ -7,8 +7,6 @@ pub enum Space {
     Fixed,
     /// The code that does what this old address does: its copy if there is one.
     Code,
-    /// The address of the function that was here, as the program sees it.
-    Function,
     /// An offset in the function's first new part.
     Hot,
     /// An offset in the function's second new part.

@@ -44,12 +44,15 @@ pub struct Arguments {
     /// Keep the counts, for later builds
     #[arg(long, value_name = "FILE", conflicts_with = "assume_hot")]
     save_profile: Option<PathBuf>,
-    /// Let every pointer to a function keep its value
+    /// Leave the slots of virtual tables and initializer arrays as they are
     #[arg(long)]
     keep_addresses: bool,
     /// Inline no calls, so that every function keeps its stack frame
     #[arg(long)]
     no_inline: bool,
+    /// Ask for huge pages even if the program does not import madvise
+    #[arg(long, conflicts_with = "no_huge_pages")]
+    huge_pages: bool,
     /// Do not ask for huge pages for the hot code
     #[arg(long)]
     no_huge_pages: bool,
@@ -82,6 +85,7 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
     job.settings.moves_addresses &= !arguments.keep_addresses;
     job.settings.inlines &= !arguments.no_inline;
     job.settings.uses_huge_pages &= !arguments.no_huge_pages;
+    job.settings.allows_madvise = arguments.huge_pages;
     (job.checks, job.atomic) = (!arguments.no_check, arguments.atomic);
     job.tune = arguments.tune.map(|seconds| Duration::from_secs(seconds.into()));
     let standard_input = Path::new("/dev/stdin");

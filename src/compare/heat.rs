@@ -18,7 +18,7 @@ use super::pairing::Pairing;
 use crate::elf::Elf;
 use crate::elf::address_map::{Span, SpanKind};
 use crate::matching::{Annotated, PinnedHot};
-use crate::program::{AddressHolder, Program};
+use crate::program::{CalledSlots, Program};
 
 /// By body; `None` for one that ran but whose counts could not be carried over.
 pub struct Heat(pub Vec<Option<Vec<Stretch>>>);
@@ -111,7 +111,7 @@ impl Heat {
         (heat, 1.0 - arrived / total.max(1.0))
     }
 
-    /// An address that we could not move leads to the old code, and from there a jump leads to the new.
+    /// A function's address leads to the old code, and from there a jump leads to the new.
     fn add_detours<'g>(&mut self, build: &Build, profiled: Profiled, graphs: impl Iterator<Item = &'g Graph<'g>>) {
         let mut arrivals: BTreeMap<u64, f64> = BTreeMap::new();
         for (address, count) in
@@ -119,11 +119,13 @@ impl Heat {
         {
             *arrivals.entry(address).or_default() += count;
         }
+        let slots = CalledSlots::find(profiled.program);
         for (address, count) in arrivals.into_iter().filter(|arrival| arrival.1 >= 0.5) {
             let marker = build.program.isa.landing_marker(build.elf.bytes_from(address).unwrap_or_default()) as u64;
             let jump = holes(build, &(address..address + marker + 1)).first();
             let Some((jump, body)) = jump.zip(build.body_at(address)) else { continue };
-            if let Some(stretches) = self.0[body].as_mut().filter(|_| !has_moved(profiled.program, build.elf, address))
+            if let Some(stretches) =
+                self.0[body].as_mut().filter(|_| !has_moved(profiled.program, &slots, build.elf, address))
             {
                 let len = (jump.end - address).min(marker + build.program.isa.abi().jump_size as u64) as u32;
                 let instructions = 1 + u32::from(marker > 0);
@@ -151,18 +153,10 @@ impl Heat {
 }
 
 /// Whether `output` has changed what holds the address of the function at `entry`.
-fn has_moved(original: &Program, output: &Elf, entry: u64) -> bool {
-    let differs = |place: Range<u64>| original.elf.bytes(place.clone()) != output.bytes(place);
-    let holders =
-        original.function_at(entry).filter(|&id| original.may_move_address(id)).map(|id| original.address_holders(id));
-    holders.into_iter().flatten().next().is_some_and(|holder| match holder {
-        AddressHolder::Instruction(inst, _) => differs(inst.address..inst.end()),
-        AddressHolder::Relocation(index) => {
-            let place = original.relocations[index as usize].addend_place;
-            differs(place..place + 8)
-        }
-        _ => true,
-    })
+fn has_moved(original: &Program, slots: &CalledSlots, output: &Elf, entry: u64) -> bool {
+    let slots = original.function_at(entry).and_then(|id| slots.holding(id)).unwrap_or_default();
+    let place = slots.first().and_then(|&slot| original.relocation_at(slot)).map(|slot| slot.addend_place);
+    place.is_some_and(|place| original.elf.u64_at(place) != output.u64_at(place))
 }
 
 fn graph<'p>(profiled: Profiled<'p>, index: usize, builds: [&Build; 2], bodies: [usize; 2]) -> Option<Graph<'p>> {

@@ -62,6 +62,8 @@ pub struct AddressMap {
     pub spans: Vec<Span>,
     /// The old instructions that a jump to new code has overwritten, wholly or in part; by address.
     pub overwritten: Vec<Range<u64>>,
+    /// Whether the user allowed `madvise` in a program that does not import it. Stored as a last byte, only if set.
+    pub is_advice_requested: bool,
 }
 
 impl AddressMap {
@@ -114,6 +116,7 @@ impl AddressMap {
             push_uleb(&mut out, range.end - range.start);
             end = range.end;
         }
+        out.extend(self.is_advice_requested.then_some(1));
         [MAGIC, &zstd::bulk::compress(&out, 1).expect("compressing into memory cannot fail")[..]].concat()
     }
 
@@ -161,6 +164,7 @@ impl AddressMap {
             end = advance(start, data.read_uleb128()?)?;
             map.overwritten.push(start..end);
         }
+        map.is_advice_requested = data.slice() == [1];
         Ok(map)
     }
 }
@@ -193,6 +197,7 @@ mod tests {
             new += random.u64(..16);
         }
         map.overwritten = vec![0x1000..0x1005, 0x1010..0x1018];
+        map.is_advice_requested = random.bool();
         map
     }
 

@@ -168,9 +168,8 @@ impl<'p> Body<'p> {
         for site in sites {
             let target = match (site.flow, site.reference) {
                 (Flow::Call, _) => Space::Code.at(site.target),
-                (_, Reference::Address) => Space::Function.at(site.target),
-                (_, Reference::Memory | Reference::Page | Reference::Dispatch) => Space::Fixed.at(site.target),
                 (_, Reference::None) => continue,
+                _ => Space::Fixed.at(site.target),
             };
             let at = (site.address - old.start) as usize;
             self.code.put(&bytes[done..at]);

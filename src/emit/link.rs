@@ -17,8 +17,8 @@ use crate::program::{FunctionId, Pin, Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// The output gets an address map and debug information, and function addresses move where that is proven safe.
-    Release { moves_addresses: bool, redirects_old_calls: bool, code_align: u64 },
+    /// The output gets an address map and debug information.
+    Release { redirects_old_calls: bool, code_align: u64, is_advice_requested: bool },
     /// The output gets writable data.
     Training,
 }
@@ -36,7 +36,6 @@ struct Placement {
     hot: u64,
     cold: u64,
     mirrors: u64,
-    moves_address: bool,
 }
 
 /// Methods that take the index of a function count in the order given to [`Linker::new`].
@@ -50,8 +49,8 @@ pub struct Linker<'a> {
     pub(super) output: Output<'a>,
     placements: Vec<Placement>,
     indices: Vec<Option<u32>>,
-    /// By old address: the copy, and whether the function's address moves there.
-    entrances: FxHashMap<u64, (u64, bool)>,
+    /// By old address: the copy.
+    entrances: FxHashMap<u64, u64>,
     start: u64,
     pub(super) runtime: u64,
     constants: u64,
@@ -60,20 +59,10 @@ pub struct Linker<'a> {
 
 impl<'a> Linker<'a> {
     /// Places the entry parts of `functions` in this order, and then their cold parts.
-    pub fn new(program: &'a Program<'a>, mut functions: Vec<Assembled>, purpose: Purpose) -> Result<Self> {
+    pub fn new(program: &'a Program<'a>, functions: Vec<Assembled>, purpose: Purpose) -> Result<Self> {
         let (elf, page_size) = (program.elf, program.isa.abi().page_size);
         let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 })?;
-        let may_move = matches!(purpose, Purpose::Release { moves_addresses: true, .. })
-            && !program.has_large_code_model()
-            && !program.names_end_of_code();
-        let place = |function: &mut Assembled| {
-            let moves_address = may_move && program.may_move_address(function.function);
-            if moves_address && program.address_holders(function.function).len() > 0 {
-                function.align(program.alignment(function.function));
-            }
-            Placement { moves_address, ..Placement::default() }
-        };
-        let mut placements: Vec<_> = functions.par_iter_mut().map(place).collect();
+        let mut placements = vec![Placement::default(); functions.len()];
 
         let least = if let Purpose::Release { code_align, .. } = purpose { code_align } else { 0 };
         let align = functions.iter().map(|function| u64::from(function.parts[0].align)).fold(least, u64::max);
@@ -113,8 +102,7 @@ impl<'a> Linker<'a> {
         for (index, function) in linker.functions.iter().enumerate() {
             linker.indices[function.function.0 as usize] = Some(index as u32);
             for &(old, new) in &function.entrances {
-                let is_entry = old == program.function(function.function).address;
-                linker.entrances.insert(old, (linker.resolve(new, index), is_entry && linker.moves_address(index)));
+                linker.entrances.insert(old, linker.resolve(new, index));
             }
         }
         Ok(linker)
@@ -134,10 +122,6 @@ impl<'a> Linker<'a> {
         self.placements[index].hot
     }
 
-    pub(super) fn moves_address(&self, index: usize) -> bool {
-        self.placements[index].moves_address
-    }
-
     /// Whether the user has asked that no byte of the function change.
     pub(super) fn is_left_alone(&self, function: FunctionId) -> bool {
         self.program.function(function).pinned == Some(Pin::Skipped)
@@ -145,11 +129,9 @@ impl<'a> Linker<'a> {
 
     /// The address of a target in the code of the function with this index.
     pub(super) fn resolve(&self, Target { space, value }: Target, index: usize) -> u64 {
-        let entrance = || self.entrances.get(&value);
         match space {
             Space::Fixed => value,
-            Space::Code => entrance().map_or(value, |entrance| entrance.0),
-            Space::Function => entrance().filter(|entrance| entrance.1).map_or(value, |entrance| entrance.0),
+            Space::Code => self.entrances.get(&value).copied().unwrap_or(value),
             Space::Hot => self.placements[index].hot + value,
             Space::Cold => self.placements[index].cold + value,
             Space::Runtime => self.runtime + value,
@@ -258,7 +240,8 @@ impl<'a> Linker<'a> {
 
     fn address_map(&self, overwritten: Vec<std::ops::Range<u64>>) -> AddressMap {
         let original_build_id = self.program.elf.build_id().unwrap_or_default().to_vec();
-        let mut map = AddressMap { original_build_id, overwritten, ..AddressMap::default() };
+        let is_advice_requested = matches!(self.purpose, Purpose::Release { is_advice_requested: true, .. });
+        let mut map = AddressMap { original_build_id, overwritten, is_advice_requested, ..AddressMap::default() };
         for (index, number, address) in self.parts() {
             let (function, first) = (&self.functions[index], map.spans.len());
             let part = &function.parts[number];

@@ -6,11 +6,11 @@ use std::ops::Range;
 use anyhow::Result;
 use smallvec::SmallVec;
 
-use super::assemble::Door;
+use super::assemble::{Assembled, Door};
 use super::link::{Linker, Purpose};
 use crate::arch::{Code, Decoded, Flow, Inst, Scratch, Space, TableKind, Target};
-use crate::elf::{Patch, Symbol};
-use crate::program::{AddressHolder, BlockId, Cfg, OUTSIDE, Overwrite, Program};
+use crate::elf::Patch;
+use crate::program::{BlockId, Cfg, OUTSIDE, Overwrite, Program};
 
 pub enum Redirect {
     /// `far` is what takes its place if it does not reach.
@@ -24,6 +24,11 @@ pub enum Redirect {
         place: u64,
         table: u64,
         kind: TableKind,
+        to: Target,
+    },
+    /// A word that can only be called.
+    Slot {
+        place: u64,
         to: Target,
     },
 }
@@ -62,6 +67,13 @@ pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Opti
     redirects
 }
 
+impl Assembled {
+    /// Makes the words at these places, which hold the function's address, lead to its copy.
+    pub fn take_over_slots(&mut self, places: &[u64]) {
+        self.redirects.extend(places.iter().map(|&place| Redirect::Slot { place, to: Space::Hot.at(0) }));
+    }
+}
+
 fn far_jump(program: &Program, cfg: &Cfg) -> Option<Box<FarJump>> {
     let (room, veneers) = (program.room_for_far_jump(cfg)?, program.isa.veneers()?);
     Some(Box::new(FarJump { scratch: program.scratch_at(veneers, room.address)?, room }))
@@ -86,9 +98,6 @@ impl Linker<'_> {
             }
         }
         out.overwritten.sort_by_key(|range| range.start);
-        for index in (0..self.functions.len()).filter(|&index| self.moves_address(index)) {
-            self.move_address(index, &mut out)?;
-        }
         self.redirect_calls(&needs_calls, &mut out)?;
         Ok(out)
     }
@@ -119,7 +128,9 @@ impl Linker<'_> {
                 let distance = i32::try_from(self.resolve(to, function).wrapping_sub(table) as i64);
                 out.patches.extend(distance.map(|distance| Patch::new(place, &distance.to_le_bytes())));
             }
-            Redirect::TableEntry { place, to, .. } => self.store_pointer(place, self.resolve(to, function), out),
+            Redirect::TableEntry { place, to, .. } | Redirect::Slot { place, to } => {
+                self.store_pointer(place, self.resolve(to, function), out)
+            }
         }
         Ok(())
     }
@@ -147,32 +158,6 @@ impl Linker<'_> {
             );
             self.fill(&mut code, inst.address, 0)?;
             out.patches.push(Patch::new(inst.address, &code.bytes));
-        }
-        Ok(())
-    }
-
-    fn move_address(&self, index: usize, out: &mut Redirects) -> Result<()> {
-        let (program, function) = (self.program, &self.functions[index]);
-        let address = self.entry_of(index);
-        for holder in program.address_holders(function.function) {
-            match holder {
-                AddressHolder::Instruction(inst, _) => self.retarget(&inst, address, out)?,
-                AddressHolder::Relocation(index) => {
-                    self.store_pointer(program.relocations[index as usize].place, address, out);
-                }
-                AddressHolder::DynamicSymbol(number, symbol) => {
-                    let table = program
-                        .elf
-                        .symbol_table(object::elf::SHT_DYNSYM)
-                        .map_or(0, |at| program.elf.sections[at].address);
-                    let moved =
-                        Symbol { address, size: function.hot_size().into(), section: self.section as u16, ..symbol };
-                    out.patches.push(Patch::new(table + u64::from(number) * Symbol::SIZE, &moved.to_bytes()));
-                }
-                AddressHolder::Word(_) | AddressHolder::Immediate | AddressHolder::Other => {
-                    unreachable!("such a holder keeps the address where it is")
-                }
-            }
         }
         Ok(())
     }

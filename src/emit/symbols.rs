@@ -4,8 +4,6 @@
 //! same name, so that profilers and backtraces name the same frames as before. Those start where control never
 //! arrives by a call, so that a breakpoint on the function is hit once.
 
-mod exported;
-
 use object::elf as abi;
 use rustc_hash::FxHashMap;
 
@@ -24,7 +22,6 @@ pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, outpu
     }
     output.symbols = follow(program, map, section, std::mem::take(&mut output.symbols));
     hide_shadowing_variables(program.elf, output.section(section).size, &mut output.symbols);
-    exported::update(program.elf, &copies, section, output);
 }
 
 /// perf looks symbols up by file offset, and works one out even for a zero-filled variable. That offset may now

@@ -3,6 +3,8 @@
 //! Such a program spends much of a short run on faults that map its own file a few pages at a time. A start-up
 //! routine advises the kernel to keep the file in huge pages, which are mapped and unmapped in one go. The code stays
 //! backed by the file, so profilers and debuggers see no difference, processes share it, and nothing is opened.
+//!
+//! A system-call filter may kill a program for a call that it never made before, so the program has to import it.
 
 use anyhow::Result;
 use object::elf as abi;
@@ -31,7 +33,9 @@ impl<'a> HugePages<'a> {
     pub fn plan(context: &Context<'a>, hot_bytes: u64) -> Option<Self> {
         let elf = context.program.elf;
         let code: u64 = elf.sections.iter().filter(|section| section.is_code()).map(|section| section.size).sum();
-        let is_wanted = context.settings.uses_huge_pages && code >= LEAST_CODE && hot_bytes > 0;
+        let is_imported = || [&b"madvise"[..], b"posix_madvise"].iter().any(|name| context.program.imports(name));
+        let is_allowed = context.settings.uses_huge_pages && (context.settings.allows_madvise || is_imported());
+        let is_wanted = is_allowed && code >= LEAST_CODE && hot_bytes > 0;
         let shortcuts = context.shortcuts.filter(|_| is_wanted)?;
         let is_pie = elf.dynamic_value(abi::DT_FLAGS_1).is_some_and(|flags| flags & abi::DF_1_PIE.0 != 0);
         let (hook, then) = if is_pie || !elf.is_position_independent() {
@@ -48,7 +52,7 @@ impl<'a> HugePages<'a> {
     }
 
     pub fn finish(self, linker: Linker<'a>) -> Result<Output<'a>> {
-        // The unwind tables are left out: they are seldom read, and their old bytes may be gone.
+        // The unwind tables are left out: they are seldom read.
         let tables = [".eh_frame_hdr", ".eh_frame"].into_iter().filter_map(|name| self.elf.section(name));
         let read_only = self.elf.loads().iter().filter(|load| !load.has(abi::PF_W)).map(|load| {
             let inside = tables.clone().map(|table| table.address).filter(|start| load.addresses().contains(start));

@@ -16,14 +16,15 @@ mod write;
 
 use anyhow::Result;
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 pub use settings::Settings;
 
 use crate::arch::Shortcuts;
 use crate::elf::Output;
 use crate::emit::{Extras, Linker, Purpose};
-use crate::matching::{Matching, PinnedHot};
-use crate::program::{FunctionId, Program};
+use crate::matching::{Annotated, Matching, PinnedHot};
+use crate::program::{CalledSlots, FunctionId, Program};
 use function::Rewritten;
 use huge_pages::HugePages;
 
@@ -57,6 +58,8 @@ struct Context<'a> {
     settings: Settings,
     shortcuts: Option<&'static dyn Shortcuts>,
     paths: inline::FastPaths,
+    /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
+    slots: FxHashMap<FunctionId, Vec<u64>>,
     /// The instructions that the whole program ran.
     instructions: f64,
 }
@@ -76,8 +79,9 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
     let redirects_old_calls = matching.is_sampled || matching.share_matched < COMPLETE_SHARE;
     let shortcuts = program.isa.shortcuts();
     let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
+    let slots = if settings.moves_addresses { called_slots(program, &matching.functions) } else { Default::default() };
     let mut context =
-        Context { program, settings: settings.clone(), shortcuts, paths: Default::default(), instructions };
+        Context { program, settings: settings.clone(), shortcuts, paths: Default::default(), slots, instructions };
     context.paths = inline::FastPaths::find(&context, &matching.functions);
     let results = matching.functions.into_par_iter().map(|function| {
         let (id, entries) = (function.cfg.function, function.entries);
@@ -100,13 +104,19 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
 
     let huge_pages = HugePages::plan(&context, summary.hot_bytes);
     let code_align = huge_pages.as_ref().map_or(0, HugePages::code_align);
-    let purpose = Purpose::Release { moves_addresses: settings.moves_addresses, redirects_old_calls, code_align };
+    let purpose = Purpose::Release { redirects_old_calls, code_align, is_advice_requested: settings.allows_madvise };
     let linker = Linker::new(program, order::of_functions(program, rewritten), purpose)?;
     let output = match huge_pages {
         Some(huge_pages) => huge_pages.finish(linker)?,
         None => linker.finish(Extras::default())?,
     };
     Ok(Optimized { output, summary })
+}
+
+fn called_slots(program: &Program, functions: &[Annotated]) -> FxHashMap<FunctionId, Vec<u64>> {
+    let slots = CalledSlots::find(program);
+    let ids = functions.par_iter().map(|function| function.cfg.function);
+    ids.filter_map(|id| Some((id, slots.holding(id)?))).collect()
 }
 
 impl Summary {

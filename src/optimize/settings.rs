@@ -5,12 +5,14 @@ use crate::layout::Weights;
 /// The defaults are the fastest safe settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    /// Whether `&f` may yield the copy of `f`, where every holder of the address is known.
+    /// Whether slots that can only be called, as those of virtual tables, may hold the address of a function's copy.
     pub moves_addresses: bool,
     /// Whether the call-free fast paths of callees may be copied into their callers.
     pub inlines: bool,
     /// Whether a large program may ask the kernel for huge pages for its code.
     pub uses_huge_pages: bool,
+    /// Whether it may do so even if it does not import `madvise`, which a system-call filter may then forbid.
+    pub allows_madvise: bool,
     /// The taken transfers in a billion instructions that each byte of inlined or duplicated code has to save.
     pub price_of_byte: f64,
     /// The share of an indirect call's remaining runs that a target needs to be tested for; above 1, none is.
@@ -30,6 +32,7 @@ impl Default for Settings {
             moves_addresses: true,
             inlines: true,
             uses_huge_pages: true,
+            allows_madvise: false,
             price_of_byte: 10.0,
             promotion_share: 0.3,
             tail_bytes: 32,

@@ -98,6 +98,13 @@ impl<'a> Program<'a> {
         self.imports.symbol_names.get(index as usize).copied().unwrap_or_default()
     }
 
+    /// Whether the binary gets a function of this name from another.
+    pub fn imports(&self, name: &[u8]) -> bool {
+        let table = self.elf.symbol_table(abi::SHT_DYNSYM).map(|index| &self.elf.sections[index]);
+        let mut symbols = table.into_iter().flat_map(|table| self.elf.symbols(table)).zip(&self.imports.symbol_names);
+        symbols.any(|(symbol, &other)| other == name && symbol.section_index().is_none())
+    }
+
     /// Where a call or jump goes.
     pub fn callee(&self, inst: &Inst) -> Callee<'a> {
         if inst.flow.is_direct() {

@@ -18,6 +18,7 @@ mod proofs;
 mod reach;
 mod references;
 mod regions;
+mod slots;
 mod switches;
 mod tables;
 
@@ -39,6 +40,7 @@ pub use pins::Pin;
 pub use proofs::Overwrite;
 pub use references::{AddressHolder, Conduct, DirectCall};
 pub use regions::{Name, Region, RegionId};
+pub use slots::CalledSlots;
 pub use switches::Mirror;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -178,14 +180,6 @@ impl<'a> Program<'a> {
     pub fn build(&self) -> u64 {
         let code = || self.code.sections.iter().fold(0, |seed, code| xxh3_64_with_seed(self.bytes(code.clone()), seed));
         self.elf.build_id().map_or_else(code, |id| xxh3_64_with_seed(id, 0)).max(1)
-    }
-
-    /// The alignment that the program may expect of a function's address.
-    pub fn alignment(&self, id: FunctionId) -> u32 {
-        let address = self.function(id).address;
-        let section =
-            self.elf.sections.iter().find(|section| section.is_code() && section.addresses().contains(&address));
-        section.map_or(1, |section| 1 << (address | section.align).trailing_zeros())
     }
 
     /// The numbers that may be addresses without a relocation saying so.

@@ -69,7 +69,7 @@ impl Program<'_> {
     }
 
     /// In a stripped file an unwind entry may also start a fragment or a cluster of landing pads.
-    fn is_proven_entry(&self, id: FunctionId) -> bool {
+    pub(super) fn is_proven_entry(&self, id: FunctionId) -> bool {
         let (function, references) = (self.function(id), &self.references);
         let start = function.address..function.address + 1;
         let has_evidence = references.called.contains(function.address)
@@ -92,86 +92,6 @@ impl Program<'_> {
         self.references.held.iter().any(forms_own_address)
             || self.elf.section(".ltext").is_some()
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
-    }
-
-    /// What linkers call `etext`: the end of the last code, or for gold that of the segment with it.
-    pub(super) fn ends_of_code(&self) -> impl Iterator<Item = u64> {
-        let sections = self.elf.sections.iter().filter(|section| section.is_code());
-        let segments = self.elf.loads().iter().filter(|load| load.has(object::elf::PF_X));
-        let ends = [sections.map(|code| code.addresses().end).max(), segments.map(|load| load.addresses().end).max()];
-        ends.into_iter().flatten()
-    }
-
-    /// Whether the program holds the address of its code's end, with which it may compare those of functions.
-    pub fn names_end_of_code(&self) -> bool {
-        self.ends_of_code().any(|end| {
-            self.references.address_formed.binary_search(&end).is_ok()
-                || self.relocations.iter().any(|relocation| relocation.addend == end)
-        })
-    }
-
-    /// What is known to hold the function's address.
-    pub fn address_holders(&self, id: FunctionId) -> impl ExactSizeIterator<Item = AddressHolder> {
-        let address = self.function(id).address;
-        self.references.holders(&(address..address + 1)).iter().map(|held| held.holder)
-    }
-
-    /// Whether everything that holds the function's address is known and can be changed.
-    pub fn may_move_address(&self, id: FunctionId) -> bool {
-        let (function, references) = (self.function(id), &self.references);
-        let region = function.regions[0];
-        let holders = references.holders(&(function.address..function.address + 1));
-        let is_changeable = |held: &Held| match held.holder {
-            AddressHolder::Instruction(inst, usage) => {
-                // Where addresses come in pages, no single instruction reaches the new code.
-                usage == AddressUse::Pointer
-                    && self.isa.abi().reference_page.is_none()
-                    && self.region_at(inst.address).is_some_and(|at| self.may_patch_operands(at))
-            }
-            AddressHolder::Relocation(index) => self.code.section_at(self.relocations[index as usize].place).is_none(),
-            AddressHolder::DynamicSymbol(..) => true,
-            AddressHolder::Word(_) | AddressHolder::Immediate | AddressHolder::Other => false,
-        };
-        // A label such as `__start_x` or `table_end` may share the address, and code may look just before an entry.
-        let gap = self.code.gap_before(region);
-        const BIAS: u64 = 16;
-        let around = references.holders(&(function.address.saturating_sub(BIAS)..function.address + function.size));
-        let is_named_with_bias = around.iter().any(|held| self.code.starting_at(held.target).is_none());
-        self.elf.is_position_independent()
-            && !references.suspected.contains(function.address)
-            && !references.is_page_named(self, function.address)
-            && holders.iter().all(is_changeable)
-            && !is_named_with_bias
-            && self.names(region).iter().all(|name| name.is_function)
-            && self.code.section_at(function.address).is_some_and(|section| section.start != function.address)
-            && self.isa.is_padding(self.bytes(gap))
-            && !self.follows_prefix(region)
-            && !self.is_end_of_range(region, holders)
-            && self.is_proven_entry(id)
-    }
-
-    /// Whether the code before the region is there to be read by its callers, as the type hash of kCFI is.
-    fn follows_prefix(&self, region: super::RegionId) -> bool {
-        let previous = self.region_at(self.region(region).code.start.wrapping_sub(1));
-        previous.is_some_and(|previous| self.fde(previous).is_none())
-    }
-
-    /// Whether the address may be meant as the end of the code before it: something holds both that code's start
-    /// and this address, side by side.
-    fn is_end_of_range(&self, region: super::RegionId, holders: &[Held]) -> bool {
-        const NEAR: u64 = 32;
-        let Some(previous) = self.region_at(self.region(region).code.start.wrapping_sub(1)) else { return false };
-        let start = self.region(previous).code.start;
-        let formed_at = |held: &Held| match held.holder {
-            AddressHolder::Instruction(inst, _) => Some(inst.address),
-            _ => None,
-        };
-        let others = self.references.holders(&(start..start + 1));
-        holders.len().saturating_mul(others.len()) < 4096
-            && holders
-                .iter()
-                .filter_map(formed_at)
-                .any(|at| others.iter().filter_map(formed_at).any(|other| at.abs_diff(other) <= NEAR))
     }
 
     /// Whether the region's instructions are surely instructions, and nothing else reads or writes their bytes.

@@ -139,7 +139,6 @@ impl References {
             linker_tables: [".eh_frame", ".eh_frame_hdr", ".got", ".got.plt"]
                 .iter()
                 .filter_map(|name| Some(program.elf.section(name)?.addresses()))
-                .chain(program.ends_of_code().map(|end| end..end))
                 .collect(),
             probes: program.elf.probes().map(|probe| probe.0).collect(),
             ..Self::default()

@@ -9,7 +9,6 @@ use anyhow::{Result, bail};
 use object::LittleEndian as LE;
 use object::elf as abi;
 
-use super::exports::GROWING;
 use super::findings::{Finding, Flaw};
 use crate::elf::{Elf, Section, Segment};
 
@@ -51,13 +50,8 @@ impl<'a> Layout<'a> {
                 None => by_address.iter().copied().find(|new| new.name == old.name && is_movable(before, old)),
                 found => found,
             };
-            let has_grown = |new: &Section| {
-                GROWING.contains(&old.kind) && new.address != old.address && new.data.len() > old.data.len()
-            };
             match new {
-                Some(new) if (new.size, new.data.len()) == (old.size, old.data.len()) || has_grown(new) => {
-                    pairs.push(Pair { old, new })
-                }
+                Some(new) if (new.size, new.data.len()) == (old.size, old.data.len()) => pairs.push(Pair { old, new }),
                 _ => {
                     bail!("the second file was not made from the first: section {} differs in place or size", old.name)
                 }

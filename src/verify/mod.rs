@@ -6,7 +6,6 @@
 
 mod changes;
 mod claims;
-mod exports;
 mod findings;
 mod frames;
 mod guards;
@@ -17,6 +16,7 @@ mod new_code;
 mod old_code;
 mod pointers;
 mod rows;
+mod slots;
 mod start_up;
 mod steps;
 mod tables;
@@ -63,9 +63,9 @@ pub struct Report {
     pub operands: u64,
     /// Changed entries of jump tables that have no relocations.
     pub table_entries: u64,
-    /// Changed relocations and dynamic symbols.
+    /// Changed relocations.
     pub pointers: u64,
-    /// Functions whose address, as the program sees it, is that of their copy.
+    /// Functions whose slots in virtual tables or initializer arrays hold the address of their copy.
     pub addresses_moved: u64,
     pub unwind_rows: u64,
     /// Stretches of new code that have a landing pad.
@@ -278,7 +278,6 @@ fn check_data(pointers: &Pointers, tally: &mut Tally) {
             changes.explain(start..start + id.len() as u64);
         }
     }
-    tally.findings.extend(exports::check(before, pointers.layout, &mut changes).err());
     pointers.check(&mut changes, tally);
     for routine in code.frames.personalities().filter_map(|pointer| pointer.direct().ok()) {
         let outcome = tally.hold(claims, routine, routine, routine, Flaw::Personality);

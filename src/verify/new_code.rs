@@ -196,6 +196,7 @@ impl SpanCheck<'_> {
             self.claims.check_landing(new, old, Flaw::TableEntry)?;
         }
         if let Some((old, new)) = recoding.formed {
+            require(old == new, Flaw::Operand)?;
             tally.hold(self.claims, self.span.new, old, new, Flaw::Operand)?;
         }
         require(!recoding.read.is_some_and(|address| self.claims.is_overwritten(address)), Flaw::EntersJump)?;

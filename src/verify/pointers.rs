@@ -1,7 +1,10 @@
 //! Proves the changes to stored addresses: relocations, dynamic symbols and dynamic tags.
 //!
-//! A pointer can be compared as well as followed. So besides leading to an equivalent place, an address that has
-//! moved must have moved to the same place everywhere, and no two functions may come to share one.
+//! A pointer can be compared as well as followed. So besides leading to an equivalent place, a label that has moved
+//! must have moved to the same place everywhere. A function's address may differ only in slots that can only be
+//! called, and only if nothing else holds it.
+
+use std::cell::LazyCell;
 
 use object::elf as abi;
 use rustc_hash::FxHashMap;
@@ -11,7 +14,7 @@ use super::findings::Flaw;
 use super::layout::Layout;
 use super::old_code::OldCode;
 use super::start_up::StartUp;
-use super::{Holder, Tally};
+use super::{Holder, Tally, slots};
 use crate::elf::{Elf, Relocation, RelocationKind, Symbol};
 
 /// The read-only slots of the offset tables whose content is known, by address. `word` reads the file in question.
@@ -107,14 +110,10 @@ impl Pointers<'_> {
             // The loader asks only whether there is a section, and strip tools renumber them.
             let section =
                 if old.section_index().and(new.section_index()).is_some() { old.section } else { new.section };
-            let mut expected = Symbol { section, ..new };
-            if old.is_function() && new.address != old.address {
-                (expected.address, expected.size) = (old.address, old.size);
-            }
-            if expected != *old {
-                tally.findings.push(Flaw::Header.at(at));
+            if (Symbol { section, ..new }) != *old {
+                tally.findings.push(Flaw::DynamicSymbol.at(at));
             } else if is_address {
-                self.hold(at, old.address, new.address, tally);
+                self.hold(at, old.address, old.address, tally);
             }
         }
         changes.explain(pair.old.address..pair.old.address + symbols.len() as u64 * Symbol::SIZE);
@@ -140,11 +139,13 @@ impl Pointers<'_> {
         let entries = claims.map.parts.iter().filter(|part| part.is_entry);
         let entries: FxHashMap<_, _> = entries.map(|part| (part.function, part.code.start)).collect();
         let mut moves = FxHashMap::default();
+        let called =
+            LazyCell::new(|| slots::only_called(claims.before.elf, self.relocations, |at| self.code.contains(at)));
         for &Holder { at, old, new } in tally.holders.iter().filter(|holder| holder.old != holder.new) {
-            // A pointer to a member function keeps a flag in its lowest bit.
-            let is_own_copy = |&entry: &u64| new == entry && (new.is_multiple_of(2) || !old.is_multiple_of(2));
-            if !claims.new_code.contains(&new) || !entries.get(&old).is_none_or(is_own_copy) {
+            if !claims.new_code.contains(&new) || entries.get(&old).is_some_and(|&entry| entry != new) {
                 tally.findings.push(Flaw::Pointer.at(at).of(old));
+            } else if entries.contains_key(&old) && !called.contains(at) {
+                tally.findings.push(Flaw::FunctionAddress.at(at).of(old));
             }
             moves.entry(old).or_insert(new);
         }
@@ -161,14 +162,8 @@ impl Pointers<'_> {
             tally.findings.extend(formed.map(|(&old, &new)| Flaw::SplitAddress.at(new).of(old)));
         }
 
-        let mut checked: Vec<_> =
-            tally.holders.iter().filter(|holder| holder.old != holder.new).map(|holder| holder.at).collect();
-        checked.sort_unstable();
         for sighting in tally.formed.iter().filter(|sighting| moves.contains_key(&sighting.target)) {
-            let nearest = checked[..checked.partition_point(|&at| at <= sighting.at)].last();
-            let is_redirected =
-                nearest.is_some_and(|&at| sighting.at - at < 16 && sighting.at < claims.before.step(at).end);
-            if !is_redirected && self.code.confirm(sighting).is_some_and(|step| !claims.is_overwritten(step.address)) {
+            if self.code.confirm(sighting).is_some_and(|step| !claims.is_overwritten(step.address)) {
                 tally.findings.push(Flaw::SplitAddress.at(sighting.at).of(sighting.target));
             }
         }

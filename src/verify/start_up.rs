@@ -10,6 +10,7 @@ use super::frames::{Frames, Record};
 use super::image::State;
 use super::rows;
 use crate::arch::check::Routine;
+use crate::elf::Elf;
 
 pub struct StartUp {
     pub code: Range<u64>,
@@ -33,6 +34,8 @@ impl StartUp {
     pub fn check(&self, claims: &Claims, frames: &Frames, record: Option<&Record>) -> Result<(), Finding> {
         let located = |flaw: Flaw| flaw.at(self.code.start).of(self.replaced);
         require(claims.matches(self.routine.then, State::at(self.replaced)), Flaw::Target).map_err(located)?;
+        require(claims.map.is_advice_requested || imports_advice(claims.before.elf), Flaw::SystemCall)
+            .map_err(|flaw| flaw.at(self.code.start))?;
         let Some(record) = record else { return Ok(()) };
         let mut found = Vec::new();
         let is_read = frames.fde(record).is_some_and(|fde| rows::read(frames, &fde, &mut found).is_ok());
@@ -44,4 +47,11 @@ impl StartUp {
         let expected = depths.map(|(address, depth)| (address, stack, entry_size + i64::from(depth)));
         require(is_read && found.iter().map(frame).eq(expected), Flaw::UnwindRow).map_err(located)
     }
+}
+
+fn imports_advice(elf: &Elf) -> bool {
+    elf.sections.iter().filter(|table| table.kind == abi::SHT_DYNSYM).any(|table| {
+        let mut undefined = elf.symbols(table).filter(|symbol| symbol.section == abi::SHN_UNDEF.0);
+        undefined.any(|symbol| matches!(elf.symbol_name(table, &symbol), b"madvise" | b"posix_madvise"))
+    })
 }

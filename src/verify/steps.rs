@@ -45,7 +45,8 @@ pub fn compare(claims: &Claims, new: &Step, origin: State, tally: &mut Tally) ->
             require(!claims.is_overwritten(new.target), Flaw::EntersJump)?;
         }
         (Action::Address, _) if is_same_operation => {
-            tally.hold(claims, new.address, old.target, new.target, Flaw::Operand)?
+            require(new.target == old.target, Flaw::Operand)?;
+            tally.hold(claims, new.address, old.target, new.target, Flaw::Operand)?;
         }
         _ => return Err(Flaw::Instruction),
     }

@@ -93,6 +93,7 @@ fn run(tool: Tool, request: &Request, console: &Console) -> Result<()> {
         (job.skip, job.delivery, job.marker) = (skip, DELIVERY, Some(MARKER));
         job.settings.inlines &= !request.forbids_inlining;
         job.settings.uses_huge_pages &= !request.forbids_huge_pages;
+        job.settings.allows_madvise = request.wants_huge_pages;
         optimize::report(output, &job.run(&console.monitor)?, false, console)
     }
 }

@@ -20,6 +20,7 @@ pub enum Meaning {
     NoThreads,
     NoOutput,
     NoInlining,
+    HugePages,
     NoHugePages,
     Help,
     Version,
@@ -56,6 +57,7 @@ const TABLE: &[(Meaning, &str)] = &[
     (NoThreads, "no-threads"),
     (NoOutput, "q"),
     (NoInlining, "no-inline skip-inline="),
+    (HugePages, "hugify"),
     (NoHugePages, "no-huge-pages"),
     (Help, "h help help-*"),
     (Version, "version"),
@@ -86,7 +88,7 @@ const TABLE: &[(Meaning, &str)] = &[
          min-branch-clusters use-edge-counts cg-from-perf-data cg-ignore-recursive-calls cg-use-split-hot-size \
          bolt-seed= align-text= align-blocks align-blocks-min-size= align-blocks-threshold= align-functions= \
          align-functions-max-bytes= align-macro-fusion= block-alignment= preserve-blocks-alignment \
-         use-compact-aligner x86-align-branch-boundary-hot-only use-old-text hugify jump-tables= reorder-data= \
+         use-compact-aligner x86-align-branch-boundary-hot-only use-old-text jump-tables= reorder-data= \
          reorder-data-algo= reorder-data-inplace reorder-data-max-bytes= reorder-data-max-symbols= reorder-symbols= \
          reorder-skip-symbols=",
     ),
