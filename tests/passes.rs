@@ -6,6 +6,7 @@ mod common;
 use std::ffi::OsStr;
 use std::fs;
 use std::ops::Range;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
 use common::*;
@@ -22,8 +23,12 @@ const FIXED: Toolchain = Toolchain { pie: false, ..PIE };
 const CLANG_FIXED: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..FIXED };
 
 fn optimized(case: &str, toolchain: Toolchain, flags: &[&str]) -> Optimized {
+    optimized_case(Case::named(case), toolchain, flags)
+}
+
+fn optimized_case(case: Case, toolchain: Toolchain, flags: &[&str]) -> Optimized {
     let dir = Scratch::new();
-    let original = Case::named(case).build(toolchain, &dir.join("build"));
+    let original = case.build(toolchain, &dir.join("build"));
     let (program, profile) = (with_suffix(&original, ".optimized"), train(&original, &[]));
     let summary = relayout!["optimize", &original, "-o", &program, "-p", profile, "--json"].args(flags).json();
     assert_eq!(command![&program, "full"].ok(), command![&original, "full"].ok());
@@ -86,6 +91,39 @@ fn usual_targets_are_called_without_their_old_entries() {
         let result = optimized("passes/promotion", toolchain, &[]);
         assert!(result.runs_without(result.entries(&result.original, &["first", "second"])), "with {toolchain}");
     }
+}
+
+#[test]
+fn slots_that_can_only_be_called_lead_straight_to_the_copies() {
+    let called = ["apply3", "apply5", "apply7", "apply9", "apply11", "initialize"];
+    for flags in ["-frtti", "-fno-rtti"] {
+        let result = optimized_case(Case::named("passes/virtual-calls").with_flags(flags), PIE, &[]);
+        assert!(result.runs_without(result.entries(&result.original, &called)), "with {flags}");
+        assert!(!result.runs_without(result.entries(&result.original, &["callback"])));
+    }
+    let kept = optimized("passes/virtual-calls", PIE, &["--keep-addresses"]);
+    for name in called {
+        assert!(!kept.runs_without(kept.entries(&kept.original, &[name])), "the slot of {name} has changed");
+    }
+}
+
+#[test]
+fn virtual_tables_are_found_without_symbols() {
+    let mut result = optimized("passes/virtual-calls", PIE, &[]);
+    let stripped = result.dir.join("stripped");
+    command!["strip", result.original, "-o", stripped].ok();
+    result.program = result.dir.join("stripped.optimized");
+    optimize(&stripped, &train(&stripped, &[]), &result.program);
+    assert!(result.runs_without(result.entries(&result.original, &["apply3", "apply11"])));
+}
+
+#[test]
+fn a_program_that_does_not_import_madvise_calls_it_only_on_request() {
+    let result = optimized("passes/filtered", PIE, &[]);
+    let forced = result.dir.join("forced");
+    relayout!["optimize", result.original, "-o", forced, "--assume-hot", "--huge-pages"].ok();
+    relayout!["verify", result.original, forced].ok();
+    assert_eq!(command![forced, "full"].outcome().status.signal(), Some(libc::SIGSYS));
 }
 
 #[test]

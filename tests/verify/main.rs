@@ -3,6 +3,7 @@
 #[macro_use]
 #[path = "../common/mod.rs"]
 mod common;
+mod addresses;
 mod layout;
 mod unwinding;
 
@@ -171,7 +172,7 @@ fn the_report_counts_what_was_proven() {
     assert_eq!(report.instructions, sample.new_instructions(|_| true).count() as u64);
     assert_eq!(report.jumps, sample.map.overwritten.len() as u64);
     assert_eq!(report.table_entries, sample.changed_words(".rodata", 4).count() as u64);
-    assert!(report.functions >= 5 && report.pointers > 0 && report.addresses_moved > 0, "{report:?}");
+    assert!(report.functions >= 5 && report.addresses_moved == 0, "{report:?}");
 }
 
 #[test]
@@ -317,36 +318,6 @@ fn an_entry_into_overwritten_bytes_is_found() {
 }
 
 #[test]
-fn an_address_that_moves_only_in_part_is_found() {
-    // The address of a function right behind the C library's start-up code stays where it is.
-    let source = "#include \"check.h\"\n\
-        NOINLINE u64 spacer(u64 x) { return x + 1; }\n\
-        NOINLINE u64 step(u64 x) { return x * 3 + 1; }\n\
-        u64 (*volatile one)(u64) = step, (*volatile other)(u64) = step;\n\
-        NOINLINE int is_step(void *pointer) { return pointer == step; }\n\
-        NOINLINE u64 spin(u64 x) { for (int i = 0; i < 9999; i++) x = one(x) + (other != step); return x; }\n\
-        __attribute__((constructor)) void begin(void) { CHECK(spin(one(1)) || is_step(one)); }\n";
-    let dir = Scratch::new();
-    fs::write(dir.join("extra.c"), source).unwrap();
-    let sample = Sample::new(
-        Case::named("programs/mixed")
-            .with_flags("-fno-toplevel-reorder")
-            .with_flags(dir.join("extra.c").to_str().unwrap()),
-        Toolchain::DEFAULT,
-    );
-    let (old, new) = (sample.before.symbols("step")[0].start, sample.after.symbols("step").pop().unwrap().start);
-    let addends =
-        sample.section(".rela.dyn").step_by(8).filter(|&at| sample.new_bytes(&(at..at + 8)) == new.to_le_bytes());
-    sample.assert_finds(&[Flaw::SplitAddress], addends.map(|at| sample.write(at, &old.to_le_bytes())));
-    let forms = |instruction: &Instruction| {
-        instruction.mnemonic() == Mnemonic::Lea && instruction.ip_rel_memory_address() == new
-    };
-    let in_old_code = sample.decode(&sample.before.symbols("is_step")[0]).into_iter().filter(forms);
-    sample.assert_finds(&[Flaw::SplitAddress], in_old_code.filter_map(|lea| sample.aim(&lea, old)));
-    sample.assert_finds(&[Flaw::SplitAddress], sample.new_instructions(forms).filter_map(|lea| sample.aim(&lea, old)));
-}
-
-#[test]
 fn a_table_entry_into_overwritten_bytes_is_found() {
     for (toolchain, size) in [(Toolchain::DEFAULT, 4), (FIXED_ADDRESS, 8)] {
         // The first instructions of `choose` are short, so its second one starts inside the jump.
@@ -383,25 +354,6 @@ fn wrong_guards_and_inlined_callees_are_found() {
         sample.map.spans.iter().find(|span| span.call != 0 && span.kind == SpanKind::Copy && span.len >= 4).unwrap();
     let code = [&b"\x48\x8b\x04\x24"[..], &vec![0x90; inlined.len as usize - 4]].concat();
     sample.assert_finds_in_both(Flaw::Inlining, inlined.old, inlined.new, &code);
-}
-
-#[test]
-fn a_wrong_start_up_routine_is_found() {
-    let dir = Scratch::new();
-    fs::write(dir.join("large.c"), r#"__asm__(".text; .fill 17 << 20, 1, 0xcc");"#).unwrap();
-    let sample = Sample::new(
-        Case::named("programs/mixed").with_flags(dir.join("large.c").to_str().unwrap()),
-        Toolchain::DEFAULT,
-    );
-    let routine = sample.decode(&(sample.after.elf().entry..sample.after.new_code().end));
-    let last = |code| routine.iter().rfind(|instruction| instruction.code() == code).unwrap();
-    let (jump, system_call) = (last(Code::Jmp_rel32_64), last(Code::Syscall));
-    sample.assert_finds(&[Flaw::Target], sample.aim(jump, sample.before.symbols("main")[0].start));
-    let (number, advice) = (system_call.ip() - 4, system_call.ip() - 9);
-    sample.assert_finds(
-        &[Flaw::Padding],
-        [number, advice, last(Code::Pop_r64).ip()].map(|address| sample.flip(address, 1)),
-    );
 }
 
 /// Whatever damage passes must be harmless, which running shows as far as the program's own checks go.

@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-/* New code lies above all data. A program that named `etext` would keep its function addresses anyway. */
+/* New code lies above all data. */
 extern char edata[];
 static const char *reaction = "nothing";
 static int moved_together;
