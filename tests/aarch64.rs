@@ -1,6 +1,6 @@
 //! Rewrites programs for AArch64, and runs them under `qemu-aarch64`.
 //!
-//! `HAZARDS=musttail,literals` and `TOOLCHAINS=gcc+bfd,clang` choose a part of each matrix; `TOOLCHAINS=arm` all of it.
+//! `HAZARDS=musttail,literals` and `TOOLCHAINS=gcc+bfd,clang` choose a part of each matrix.
 
 #[macro_use]
 mod common;
@@ -14,85 +14,7 @@ use capstone::prelude::{BuildsCapstone, Capstone};
 use common::*;
 
 const GNU: Toolchain = Toolchain { machine: Machine::AArch64, ..Toolchain::DEFAULT };
-const LLVM: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..GNU };
-
-/// Each toolchain, and whether it builds with `-mbranch-protection=standard`.
-const BUILDS: [(Toolchain, bool); 4] = [
-    (GNU, false),
-    (LLVM, true),
-    (Toolchain { linker: Linker::Lld, pie: false, ..GNU }, true),
-    (Toolchain { linker: Linker::Bfd, pie: false, ..LLVM }, false),
-];
-
-/// Signs that a hazard is written for x86-64, or needs a run-time library that Debian has only for the host.
-const NOT_PORTABLE: [&str; 19] = [
-    "asm.h",
-    "patch.h",
-    "managed.h",
-    "__asm__",
-    "signal(SIGILL",
-    "asm(",
-    "asm volatile",
-    "asm goto",
-    "REG_RIP",
-    "sys/sdt.h",
-    "fn main",
-    "driver:",
-    "-fcf-protection",
-    "-fsplit-stack",
-    "-fsanitize=address",
-    "-fxray",
-    "-stdlib=libc++",
-    "-mindirect-branch",
-    "-mcmodel=medium",
-];
-
-fn is_portable(case: &Case) -> bool {
-    let folders = case.words("sources", GNU).into_iter().chain([case.name.clone()]);
-    let files = folders.flat_map(|folder| walkdir::WalkDir::new(testbin(&folder))).map(Result::unwrap);
-    let mut texts =
-        files.filter(|file| file.file_type().is_file()).map(|file| fs::read_to_string(file.path()).unwrap());
-    let for_host = |flag: &String| flag == "-march=native" || flag == "-mtls-dialect=gnu2";
-    !texts.any(|text| NOT_PORTABLE.iter().any(|sign| text.contains(sign)))
-        && !case.words("flags", GNU).iter().any(for_host)
-}
-
-/// What the compilers do not offer for AArch64.
-fn can_build(case: &Case, toolchain: Toolchain) -> bool {
-    let has = |flag: &str| case.words("flags", toolchain).iter().any(|other| other == flag);
-    let needs_builtin_setjmp = case.name.ends_with("/long-jumps") && toolchain.compiler == Compiler::Clang;
-    !(has("-fbasic-block-sections=all") || (has("-mcmodel=large") && toolchain.pie) || needs_builtin_setjmp)
-}
-
-/// With protection, the start files are our own, so that the loader enforces it. A static C library has none.
-fn prepared(case: Case, toolchain: Toolchain, is_protected: bool) -> Case {
-    let (support, flags) = (testbin("aarch64/support"), case.words("flags", toolchain));
-    let has = |prefix: &str| flags.iter().any(|flag| flag.starts_with(prefix));
-    let mut added = format!("-I{0} -L{0}", support.display());
-    if is_protected && !has("-mbranch-protection") {
-        added += " -mbranch-protection=standard";
-    }
-    if is_protected && !has("-static") {
-        added += &format!(" -mno-outline-atomics -nostartfiles {}", support.join("start.S").display());
-    }
-    case.with_flags(&added)
-}
-
-/// Takes so many of the builds, unless `$TOOLCHAINS` chooses among all.
-fn matrix(group: &str, builds: usize, is_wanted: impl Fn(&Case) -> bool) -> Vec<(Case, Toolchain)> {
-    let (names, toolchains) = (std::env::var("HAZARDS").ok(), std::env::var("TOOLCHAINS").ok());
-    let is_named = |case: &Case| {
-        names.as_ref().is_none_or(|names| names.split(',').any(|name| case.name == format!("{group}/{name}")))
-    };
-    let mut matrix = Vec::new();
-    for (toolchain, is_protected) in BUILDS.into_iter().take(if toolchains.is_some() { BUILDS.len() } else { builds }) {
-        let is_chosen = toolchains.as_ref().is_none_or(|pattern| toolchain.matches(pattern));
-        let cases = Case::all_in(group).into_iter().filter(|case| is_chosen && is_named(case) && is_wanted(case));
-        let cases = cases.filter(|case| !case.has("skip", toolchain) && can_build(case, toolchain));
-        matrix.extend(cases.map(|case| (prepared(case, toolchain, is_protected), toolchain)));
-    }
-    matrix
-}
+const LLVM: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, is_protected: true, ..GNU };
 
 /// The mnemonic and operands of each word of the new code, by address.
 fn new_instructions(binary: &Path) -> Vec<(u64, String, String)> {
@@ -134,37 +56,28 @@ fn assert_suits_real_processors(binary: &Path, compiler: Compiler) {
     }
 }
 
-fn rewrite_all(matrix: &[(Case, Toolchain)], inspect: impl Fn(&Trial, Toolchain) + Sync) {
-    let name = |(case, toolchain): &(Case, Toolchain)| format!("{} with {toolchain}", case.name);
-    for_each_in_parallel(matrix, name, |(case, toolchain)| {
-        let trial = Trial::build(case, *toolchain);
-        trial.run();
-        inspect(&trial, *toolchain);
-    });
-}
-
 #[test]
 fn portable_hazards_behave_like_their_originals() {
-    rewrite_all(&matrix("hazards", 2, is_portable), |_, _| {});
+    rewrite_all("hazards", &arm_builds(&[]), |_, _| {});
 }
 
 #[test]
 fn hazards_of_aarch64_behave_like_their_originals() {
-    rewrite_all(&matrix("aarch64/cases", BUILDS.len(), |_| true), |trial, toolchain| {
+    rewrite_all("aarch64/cases", &arm_builds(&["arm+gcc+lld+nopie+protected"]), |trial, toolchain| {
         for version in ["counting", "usual-paths", "all-paths", "all-hot"] {
             assert_suits_real_processors(&trial.path(version, "prog"), toolchain.compiler);
         }
     });
 }
 
-fn build(name: &str, toolchain: Toolchain, is_protected: bool, folder: &Path) -> std::path::PathBuf {
-    prepared(Case::named(&format!("aarch64/cases/{name}")), toolchain, is_protected).build(toolchain, folder)
+fn build(name: &str, toolchain: Toolchain, folder: &Path) -> std::path::PathBuf {
+    Case::named(&format!("aarch64/cases/{name}")).build(toolchain, folder)
 }
 
 #[test]
 fn the_emulator_enforces_landing_pads_in_new_code() {
     let dir = Scratch::new();
-    let (original, optimized) = (build("jump-tables", LLVM, true, &dir), dir.join("optimized"));
+    let (original, optimized) = (build("jump-tables", LLVM, &dir), dir.join("optimized"));
     relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
     LLVM.run(&optimized).ok();
     let mut image = Image::read(&optimized);
@@ -179,7 +92,7 @@ fn the_emulator_enforces_landing_pads_in_new_code() {
 #[test]
 fn a_cross_build_trains_under_an_emulator() {
     let dir = Scratch::new();
-    let (original, optimized) = (build("jump-tables", GNU, false, &dir), dir.join("optimized"));
+    let (original, optimized) = (build("jump-tables", GNU, &dir), dir.join("optimized"));
     let emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "{}"];
     let summary = relayout!["optimize", original, "-o", optimized, "--json"].arg("--").args(emulator).json();
     assert!(summary["executed_share_moved"].as_f64().unwrap() > 0.99, "{summary}");
@@ -195,7 +108,7 @@ fn a_cross_build_trains_under_an_emulator() {
 fn counts_are_exact_through_every_kind_of_switch() {
     for (is_protected, options) in [(false, &[][..]), (true, &["--atomic"])] {
         let dir = Scratch::new();
-        let (original, counting) = (build("jump-tables", GNU, is_protected, &dir), dir.join("counting"));
+        let (original, counting) = (build("jump-tables", Toolchain { is_protected, ..GNU }, &dir), dir.join("counting"));
         let profile = dir.join("profile");
         relayout!["instrument", original, "-o", counting, "--profile", profile].args(options).ok();
         GNU.run(&counting).ok();
@@ -226,7 +139,7 @@ fn verify_rejects_damaged_sequences() {
     for (name, damages) in cases {
         let dir = Scratch::new();
         let (original, optimized, damaged) =
-            (build(name, GNU, false, &dir), dir.join("optimized"), dir.join("damaged"));
+            (build(name, GNU, &dir), dir.join("optimized"), dir.join("damaged"));
         relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
         let (image, code) = (Image::read(&optimized), new_instructions(&optimized));
         for &(mnemonic, operands, bits) in damages {
@@ -245,7 +158,7 @@ fn verify_rejects_damaged_sequences() {
 #[test]
 fn verify_rejects_a_veneer_that_takes_a_live_register() {
     let dir = Scratch::new();
-    let (original, optimized) = (build("beyond-128-mib", GNU, false, &dir), dir.join("optimized"));
+    let (original, optimized) = (build("beyond-128-mib", GNU, &dir), dir.join("optimized"));
     let emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "{}"];
     relayout!["optimize", original, "-o", optimized, "--"].args(emulator).ok();
     let (mut image, code) = (Image::read(&optimized), new_instructions(&optimized));

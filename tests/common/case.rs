@@ -6,10 +6,12 @@ use std::process::Command;
 
 use walkdir::WalkDir;
 
-use super::{Run, Toolchain, testbin};
+use super::{Linking, Machine, Run, Toolchain, testbin};
 
-const KEYS: [&str; 10] =
-    ["all-pinned", "flags", "libs", "sources", "driver", "skip", "moves", "stays", "refused", "check-by-running"];
+const KEYS: &[&str] = &["all-pinned", "flags", "libs", "sources", "driver", "needs", "skip", "moves", "stays", "refused", "check-by-running"];
+
+/// `NAME.arm.S` takes the place of `NAME.S` on AArch64.
+const ARM_VARIANT: &str = "arm.S";
 
 pub struct Case {
     pub name: String,
@@ -17,7 +19,7 @@ pub struct Case {
     settings: Vec<Setting>,
 }
 
-/// A line `//# KEY: VALUE`, or `//# KEY if TOOLCHAINS: VALUE`.
+/// A line `//# KEY: VALUE`, `//# KEY if TOOLCHAINS: VALUE` or `//# needs TOOLCHAINS: WHY`.
 struct Setting {
     key: String,
     condition: Option<String>,
@@ -27,8 +29,11 @@ struct Setting {
 impl Setting {
     fn parse(line: &str) -> Setting {
         let (head, value) = line.split_once(':').unwrap_or_else(|| panic!("no colon in the setting {line:?}"));
-        let (key, condition) = head.split_once(" if ").map_or((head, None), |(key, rest)| (key, Some(rest.into())));
+        let split = head.split_once(if head.starts_with("needs ") { " " } else { " if " });
+        let (key, condition) = split.map_or((head, None), |(key, rest)| (key, Some(rest.into())));
         assert!(KEYS.contains(&key), "unknown setting {key:?}");
+        let leaves_out = ["needs", "skip"].contains(&key);
+        assert!(!leaves_out || (condition.is_some() && !value.trim().is_empty()), "{line:?} must say where and why");
         Setting { key: key.into(), condition, value: value.trim().into() }
     }
 }
@@ -61,6 +66,7 @@ impl Case {
             case.sources.extend(files_in(&testbin(&other)));
         }
         case.sources.retain(|file| has_extension(file, &["c", "cpp", "S", "rs"]));
+        case.sources.retain(|file| !file.to_string_lossy().ends_with(&format!(".{ARM_VARIANT}")));
         case
     }
 
@@ -93,6 +99,14 @@ impl Case {
         !self.words(key, toolchain).is_empty()
     }
 
+    /// Whether the toolchain has all that the case declares it needs. A library needs a dynamic loader.
+    pub fn suits(&self, toolchain: Toolchain) -> bool {
+        let needs = self.settings.iter().filter(|setting| setting.key == "needs");
+        needs.filter_map(|setting| setting.condition.as_ref()).all(|pattern| toolchain.matches(pattern))
+            && !self.has("skip", toolchain)
+            && (toolchain.linking == Linking::Dynamic || self.binaries().len() == 1)
+    }
+
     /// The names of the files that `build` makes: each library, then `prog`.
     pub fn binaries(&self) -> Vec<String> {
         self.sources.iter().filter_map(|source| library_name(source)).chain(["prog".into()]).collect()
@@ -107,12 +121,16 @@ impl Case {
             return program;
         }
         let flags = self.words("flags", toolchain);
-        let mut link = self.driver(toolchain);
         // Drivers reject `-static-pie` beside `-pie`, and take `-static -pie` to mean different things.
-        let is_static = flags.iter().any(|flag| flag == "-static" || flag == "-static-pie");
-        link.args(&toolchain.pie_arguments()[..if is_static { 1 } else { 2 }]).args(&flags);
+        let links_itself = flags.iter().any(|flag| flag == "-static" || flag == "-static-pie");
+        let toolchain = if links_itself { Toolchain { linking: Linking::Static, ..toolchain } } else { toolchain };
+        let mut link = self.driver(toolchain);
+        link.args(&toolchain.pie_arguments()[..if links_itself { 1 } else { 2 }]).args(&flags);
         for source in &self.sources {
-            if let Some(name) = library_name(source) {
+            let variant = Some(source.with_extension(ARM_VARIANT)).filter(|variant| variant.exists());
+            let variant = variant.filter(|_| toolchain.machine == Machine::AArch64 && has_extension(source, &["S"]));
+            let (name, source) = (library_name(source), variant.as_ref().unwrap_or(source));
+            if let Some(name) = name {
                 let mut library = self.driver(toolchain);
                 library.args(&flags).args(["-fPIC", "-shared", &format!("-Wl,-soname,{name}")]);
                 library.arg(source).arg("-o").arg(folder.join(name)).ok();
@@ -127,17 +145,25 @@ impl Case {
 
     fn driver(&self, toolchain: Toolchain) -> Command {
         let cxx = self.sources.iter().any(|source| has_extension(source, &["cpp"]));
-        let driver = self.words("driver", toolchain).pop().unwrap_or_else(|| toolchain.driver(cxx).into());
-        let mut command = command![driver, "-O2", "-I", testbin("include")];
-        command.args(toolchain.linker_arguments());
+        let driver = self.words("driver", toolchain).pop().map(|driver| toolchain.counterpart(&driver));
+        let mut command = command![driver.unwrap_or_else(|| toolchain.driver(cxx).into()), "-O2"];
+        command.arg("-I").arg(testbin("include")).args(toolchain.linker_arguments());
+        command.args(toolchain.runtime_arguments(cxx)).args(toolchain.protection_arguments());
+        if toolchain.machine == Machine::AArch64 {
+            command.arg("-L").arg(testbin("aarch64/support"));
+        }
         command
     }
 
     fn rustc(&self, toolchain: Toolchain) -> Command {
-        let mut command = command!["rustc", "--edition=2021", "-Copt-level=2", "-Ccodegen-units=1"];
+        let mut command = command![toolchain.counterpart("rustc"), "--edition=2021", "-Copt-level=2", "-Ccodegen-units=1"];
         command.arg(format!("-Clinker={}", toolchain.driver(false)));
         command.arg(format!("-Crelocation-model={}", if toolchain.pie { "pie" } else { "static" }));
-        command.args(toolchain.linker_arguments().iter().map(|argument| format!("-Clink-arg={argument}")));
+        let arguments = toolchain.linker_arguments().into_iter().chain(toolchain.runtime_arguments(false));
+        command.args(arguments.map(|argument| format!("-Clink-arg={argument}")));
+        if toolchain.linking == Linking::Static {
+            command.arg("-Ctarget-feature=+crt-static");
+        }
         command.args(self.words("flags", toolchain));
         command
     }

@@ -1,6 +1,6 @@
 /* Stands in for the C library's start files, which Debian 12 builds without landing pads. A loader enforces
    branch target identification only on a file whose every part has them. */
-#include "arm.h"
+#include "asm.h"
 
 	.weak main
 function _start

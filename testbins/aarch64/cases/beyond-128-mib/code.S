@@ -2,7 +2,7 @@
    of the linker's registers, and `tiny` has no room for a long jump. */
 //# sources: aarch64/support/driver
 //# moves: step
-#include "arm.h"
+#include "asm.h"
 
 function tiny, 2
 	add	x0, x0, #1

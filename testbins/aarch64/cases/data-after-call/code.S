@@ -1,7 +1,7 @@
 /* The callee finds its argument behind the call, and returns past it. */
 //# sources: aarch64/support/driver
 //# stays: step
-#include "arm.h"
+#include "asm.h"
 
 function add_next_word
 	ldr	w1, [x30], #4

@@ -3,7 +3,7 @@
 //# sources: aarch64/support/driver
 //# moves: step
 //# stays: pooled marked inline_table
-#include "arm.h"
+#include "asm.h"
 
 function pooled
 	ldr	x1, 1f

@@ -4,7 +4,7 @@
 //# sources: aarch64/support/driver
 //# flags: -Wl,--fix-cortex-a53-843419
 //# moves: finish
-#include "arm.h"
+#include "asm.h"
 
 function finish
 	ldr	x4, [sp]

@@ -1,7 +1,7 @@
 /* Branches between an exclusive load and its store. A counter there could make the store fail forever. */
 //# sources: aarch64/support/driver
 //# moves: step
-#include "arm.h"
+#include "asm.h"
 
 function step
 	bti	c

@@ -1,7 +1,7 @@
 /* Every form of switch that GCC and Clang write. Entry 3 of each table is taken only by rare runs. */
 //# sources: aarch64/support/driver
 //# moves: gcc_byte gcc_half gcc_word clang_byte clang_half clang_word from_table reads_base joined
-#include "arm.h"
+#include "asm.h"
 
 .macro case label, work:vararg
 \label:	bti	j

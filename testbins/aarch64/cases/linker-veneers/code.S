@@ -2,7 +2,7 @@
 //# sources: aarch64/support/driver
 //# flags: -Wl,-T,far.ld
 //# moves: step distant
-#include "arm.h"
+#include "asm.h"
 
 function near
 	bti	c

@@ -2,7 +2,7 @@
    longer form might borrow hold values meanwhile. */
 //# sources: aarch64/support/driver
 //# moves: step
-#include "arm.h"
+#include "asm.h"
 
 function step
 	bti	c

@@ -2,7 +2,7 @@
    calls with a private convention, such as TLS descriptors have. */
 //# sources: aarch64/support/driver
 //# moves: step keeper
-#include "arm.h"
+#include "asm.h"
 
 function keeper
 	bti	c

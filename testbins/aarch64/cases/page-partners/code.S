@@ -2,7 +2,7 @@
    form has to equal the one in data. */
 //# sources: aarch64/support/driver
 //# moves: step callback
-#include "arm.h"
+#include "asm.h"
 
 	.p2align 12
 	nop

@@ -2,7 +2,7 @@
    asks for also puts more than 32 KiB between a `tbz` and its target. */
 //# sources: aarch64/support/driver
 //# moves: step
-#include "arm.h"
+#include "asm.h"
 
 function step
 	bti	c
