@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use super::wrappers::Wrapper;
+use super::{Code, Isa};
 use crate::elf::Elf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,10 @@ pub struct Step {
 pub struct Sweep {
     /// All but plain instructions, nops and markers.
     pub steps: Vec<Step>,
+    /// The addresses of the calls among the plain instructions.
+    pub computed_calls: Vec<u64>,
+    /// Of the last instruction.
+    pub end: u64,
     /// A bit for each address at which an instruction starts, counted from `base`.
     pub starts: Vec<u64>,
     /// A multiple of 64.
@@ -61,7 +67,9 @@ pub struct Sweep {
 impl Sweep {
     pub fn reset(&mut self, address: u64, len: usize) {
         self.base = address / 64 * 64;
+        self.end = address;
         self.steps.clear();
+        self.computed_calls.clear();
         self.starts.clear();
         self.starts.resize((address - self.base + len as u64).div_ceil(64) as usize, 0);
     }
@@ -143,21 +151,24 @@ pub struct Indirect {
     pub needs_marker: bool,
 }
 
-/// A comparison with a constant and a branch on its result. They change nothing but the flags.
+/// A comparison with an address and a branch on its result. They change nothing but the flags, and the word below
+/// the stack pointer.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
     pub end: u64,
     pub operand: Operand,
     pub expected: u64,
+    /// Whether the address is a constant, and so right only in a file that loads at a fixed place.
+    pub is_absolute: bool,
     pub if_equal: u64,
     pub otherwise: u64,
 }
 
-/// A start-up routine that the program cannot notice.
+/// An added routine.
 #[derive(Clone, Debug)]
 pub struct Routine {
     pub end: u64,
-    /// Where it jumps in the end.
+    /// Where a start-up routine jumps in the end.
     pub then: u64,
     /// From each of these addresses on, it has lowered the stack pointer by so many bytes.
     pub depths: Vec<(u64, u32)>,
@@ -218,6 +229,14 @@ pub trait Checker: Sync {
         None
     }
 
+    /// The wrapper that `code` starts with. Its slot is 0 if it goes on to whatever a linker's stub has loaded.
+    fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)>;
+
+    /// If the jump at `address` ends a linker's stub and names no slot itself: the slot that its target is from.
+    fn slot_of_stub(&self, _elf: &Elf, _address: u64) -> Option<u64> {
+        None
+    }
+
     /// How several instructions from `new` on stand for those from `old` on.
     fn recoding(&self, _before: &Elf, _old: u64, _after: &Elf, _new: u64) -> Option<Recoding> {
         None
@@ -230,9 +249,23 @@ pub trait Checker: Sync {
     }
 
     /// Whether `veneer` may be used to get to the old code at `at`, or to a copy of it.
-    fn admits_veneer(&self, _veneer: &Step, _before: &Elf, _function: Option<Range<u64>>, _at: u64) -> bool {
+    /// `function` gives the code that an unwind record describes around an address.
+    fn admits_veneer(&self, _: &Step, _before: &Elf, _function: &dyn Fn(u64) -> Option<Range<u64>>, _at: u64) -> bool {
         false
     }
+}
+
+/// The routine of `wrapper`, if `code` starts with it. Its instructions are fixed, and are tested by running them.
+pub fn wrapper_routine(isa: &dyn Isa, wrapper: Wrapper, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
+    let mut expected = Code::default();
+    isa.wrapper(&mut expected, wrapper);
+    for fixup in &expected.fixups {
+        let place = address + u64::from(fixup.offset);
+        isa.fill(fixup.field, &mut expected.bytes[fixup.offset as usize..], place, fixup.target().value);
+    }
+    let depths = expected.depths.iter().map(|&(offset, depth)| (address + u64::from(offset), depth)).collect();
+    let routine = Routine { end: address + u64::from(expected.offset()), then: 0, depths };
+    code.starts_with(&expected.bytes).then_some((wrapper, routine))
 }
 
 /// Packs flags that are 0 or 1 into a bit each. A loop that writes such flags can be vectorized.

@@ -7,8 +7,10 @@
 pub mod aarch64;
 pub mod check;
 mod code;
+pub mod moves;
 mod reach;
 pub mod routine;
+pub mod wrappers;
 pub mod x86;
 
 use std::ops::Range;
@@ -145,6 +147,8 @@ pub struct Decoded {
 /// A number in an instruction that may be an absolute address.
 #[derive(Clone, Copy, Debug)]
 pub struct Constant {
+    /// The address of the instruction.
+    pub at: u64,
     pub value: u64,
     /// Whether it is the address part of a memory operand.
     pub is_dereferenced: bool,
@@ -176,8 +180,15 @@ pub struct Habits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressUse {
     Pointer,
+    /// Call it, or jump to it.
+    Entry,
+    /// Test whether it equals something.
+    Equality,
+    /// Compute with it, or test whether it is larger than something.
     Arithmetic,
     Read,
+    /// Pass it to the call or jump that lies so many bytes on.
+    Argument { index: u8, call: u8 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -213,11 +224,13 @@ pub enum Dispatch {
 
 /// The fixed facts of an instruction set's ELF conventions.
 pub struct Abi {
+    pub convention: moves::Convention,
     /// The largest page size that a kernel may use.
     pub page_size: u64,
     /// DWARF register numbers.
     pub stack_pointer: u64,
     pub program_counter: u16,
+    pub return_register: u8,
     /// The distance from the stack pointer to the frame address at a function's entry.
     pub entry_frame_size: i64,
     pub relative_relocation: u32,
@@ -260,6 +273,20 @@ pub trait Isa: Sync {
 
     /// `code` starts with an instruction that forms an address.
     fn address_use(&self, code: &[u8]) -> AddressUse;
+
+    /// What each instruction of `code` does with pointers, with its address.
+    fn moves(&self, code: &[u8], address: u64) -> Vec<(u64, moves::Move)>;
+
+    /// Whether the first instruction of `code` traps, or can fault for a bad argument.
+    fn may_fault_at_once(&self, code: &[u8]) -> bool;
+
+    fn may_make_system_call(&self, code: &[u8], call: routine::Syscall) -> bool;
+
+    /// Whether `code` puts this number in the register of a second, third or fourth argument.
+    fn passes_number(&self, code: &[u8], number: u16) -> bool;
+
+    /// The 64-bit numbers that `code` puts in registers, and perhaps others.
+    fn wide_constants(&self, code: &[u8]) -> Vec<u64>;
 
     /// `code` runs straight into the indirect jump that it ends with.
     fn dispatch(&self, code: &[u8], address: u64) -> Dispatch;
@@ -311,6 +338,12 @@ pub trait Isa: Sync {
 
     fn call(&self, out: &mut Code, target: Target);
 
+    fn wrapper(&self, out: &mut Code, wrapper: wrappers::Wrapper);
+
+    /// Appends what takes the place of `transfer`, which goes through a slot, so that it enters the wrapper at `to`.
+    /// False if it is of a form that the wrapper cannot go on from.
+    fn divert(&self, out: &mut Code, transfer: &Inst, bytes: &[u8], to: u64) -> bool;
+
     /// The means for the passes that only timing can justify, if they have been timed on this instruction set.
     fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {
         None
@@ -353,6 +386,14 @@ pub trait Isa: Sync {
     fn guarded_routine(&self, out: &mut Code, guard: Target, steps: &[routine::Step]);
 }
 
+/// An old address, as an instruction can name it.
+#[derive(Clone, Copy, Debug)]
+pub enum Expected {
+    /// Below 2 GiB, in a file that loads at a fixed place.
+    Absolute(u32),
+    Relative(u64),
+}
+
 /// Rewrites that go beyond ordering code.
 pub trait Shortcuts: Sync {
     /// Whether `code` leaves alone the stack pointer and every register that a callee must keep, so that it runs
@@ -365,9 +406,12 @@ pub trait Shortcuts: Sync {
     /// Appends the indirect jump `inst` as a call.
     fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
 
-    /// Appends a comparison of the target of the indirect call or jump `inst` with an address below 2 GiB, and
-    /// returns the condition that says they are equal. It changes nothing but the flags.
-    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) -> Condition;
+    /// Whether the operand of the indirect call or jump in `bytes` lies clear of what a comparison changes.
+    fn can_compare_target(&self, bytes: &[u8]) -> bool;
+
+    /// Appends a comparison of the target of the indirect call or jump `inst` with an address, and returns the
+    /// condition that says they are equal. It changes nothing but the flags and the word below the stack pointer.
+    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: Expected) -> Condition;
 
     /// Appends a start-up routine that asks the kernel for huge pages for each start and length, and then goes on at
     /// `then` with its stack and arguments.

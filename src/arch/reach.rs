@@ -42,11 +42,11 @@ pub trait Veneers: Sync {
     /// The register that the calling convention gives up between a call and its callee.
     fn at_calls(&self) -> Scratch;
 
-    /// A register that is free throughout the function `code`.
-    fn scratch_throughout(&self, code: &[u8]) -> Option<Scratch>;
+    /// A register that is free throughout a function with these pieces of code.
+    fn scratch_throughout(&self, function: &[&[u8]]) -> Option<Scratch>;
 
-    /// A register that is free at `at`, in the function `code` that starts at `address`.
-    fn scratch_at(&self, code: &[u8], address: u64, at: u64) -> Option<Scratch>;
+    /// A register that is free at `at`, in the piece `code` that starts at `address`. It is one of those of `function`.
+    fn scratch_at(&self, code: &[u8], address: u64, at: u64, function: &[&[u8]]) -> Option<Scratch>;
 
     /// Appends a veneer for use in `elf`. `has_marker` says whether the target is marked as one of indirect jumps.
     /// False if the file's protections would stop it.

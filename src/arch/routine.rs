@@ -39,12 +39,15 @@ pub enum Syscall {
     Fchmodat,
     Fcntl,
     Ftruncate,
+    Geteuid,
     Madvise,
     Mkdirat,
     Mmap,
+    Mprotect,
     Openat,
     Pread,
     Pwrite,
+    Sigaction,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +57,8 @@ pub enum Step {
     GotoIf(Variable, Test, Value, u8),
     Set(Variable, Value),
     Add(Variable, Value),
+    And(Variable, Value),
+    ShiftLeft(Variable, u8),
     /// Loads the word at an address.
     Load(Variable, Value),
     /// Stores the second value at the address that the first gives.

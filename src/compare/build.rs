@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::arch::Flow;
 use crate::elf::address_map::{AddressMap, Part};
-use crate::elf::{Elf, NEW_CODE_SECTION, Section};
+use crate::elf::{Elf, Section};
 use crate::names;
 use crate::program::{Program, RegionId};
 
@@ -92,7 +92,7 @@ impl<'a> Build<'a> {
             let own = parts.entry(part.function).or_default();
             own.insert(if part.is_entry { 0 } else { own.len() }, index);
         }
-        let new_code = self.elf.section(NEW_CODE_SECTION).map_or(0..0, Section::addresses);
+        let new_code = self.elf.new_code().map_or(0..0, Section::addresses);
         // Each region of old code goes with the entry that it belongs to.
         let mut regions = Vec::with_capacity(program.functions.len());
         for function in &program.functions {

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
 use crate::elf::address_map::{self, AddressMap};
-use crate::elf::{Elf, NEW_CODE_SECTION};
+use crate::elf::Elf;
 use crate::matching::Matching;
 use crate::profile::Profile;
 use crate::program::Program;
@@ -91,7 +91,7 @@ fn each<T: Send>(files: &[File], read: impl Fn(usize) -> Result<T> + Sync) -> Re
 }
 
 fn optimizer(elf: &Elf) -> Option<&'static str> {
-    elf.section(NEW_CODE_SECTION)
+    elf.new_code()
         .or(elf.section(address_map::SECTION))
         .map(|_| "relayout")
         .or(build::is_from_bolt(elf).then_some("BOLT"))

@@ -5,6 +5,7 @@ use gimli::{EndianSlice, LittleEndian, Reader};
 
 pub const OMIT: u8 = 0xff;
 pub const ULEB128: u8 = 0x01;
+pub const SLEB128: u8 = 0x09;
 pub const PC_RELATIVE: u8 = 0x10;
 pub const INDIRECT: u8 = 0x80;
 /// A signed 32-bit distance from the field itself.

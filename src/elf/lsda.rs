@@ -12,7 +12,7 @@ use gimli::Reader;
 use rustc_hash::FxHashMap;
 
 use super::Elf;
-use super::encoding::{self, Cursor, INDIRECT, OMIT, PC_RELATIVE, PC_RELATIVE_32, ULEB128, push_sleb, push_uleb};
+use super::encoding::{self, Cursor, INDIRECT, OMIT, PC_RELATIVE, SLEB128, ULEB128, push_sleb, push_uleb};
 use super::frames::Fde;
 
 /// More types than any real function catches.
@@ -37,6 +37,7 @@ pub struct Handlers {
     /// The bytes of the lists of allowed types, by offset.
     specifications: BTreeMap<u64, u8>,
     type_encoding: Option<u8>,
+    call_site_encoding: Option<u8>,
 }
 
 struct Table<'a> {
@@ -125,6 +126,7 @@ impl Handlers {
             return Ok(());
         }
         let mut table = Table::parse(elf, fde)?;
+        self.call_site_encoding.get_or_insert(table.call_site_encoding);
         let mut renumbered = FxHashMap::from_iter([(0, 0)]);
         for mut site in table.read_call_sites(fde)? {
             site.action = self.add_chain(elf, &table, site.action, &mut renumbered)?;
@@ -192,25 +194,23 @@ impl Handlers {
         Ok(())
     }
 
-    /// Appends to `section`, loaded at `address`, a table for the code at `start` with these call sites.
+    /// Appends to `section`, loaded at `address`, a table for the code at `start` with these call sites. Their pads
+    /// lie behind `start`, and the encodings are those of the old table.
     pub fn push_table(&self, section: &mut Vec<u8>, address: u64, start: u64, sites: &[CallSite]) -> Result<()> {
-        // An offset of zero means "no landing pad", so the base lies below every pad.
-        let lowest = sites.iter().map(|site| site.pad).filter(|&pad| pad != 0).min();
-        let pad_base = lowest.filter(|&pad| pad <= start).map_or(start, |pad| pad - 1);
-        if pad_base == start {
-            section.push(OMIT);
-        } else {
-            section.push(PC_RELATIVE_32);
-            encoding::push_pointer(section, address, PC_RELATIVE_32, pad_base)?;
-        }
-        let mut rows = Vec::new();
+        section.push(OMIT);
+        let (site_encoding, mut rows) = (self.call_site_encoding.unwrap_or(ULEB128), Vec::new());
         for site in sites {
-            let pad = if site.pad == 0 { 0 } else { site.pad - pad_base };
-            for number in [site.code.start - start, site.code.end - site.code.start, pad, site.action.into()] {
-                push_uleb(&mut rows, number);
+            let pad = if site.pad == 0 { 0 } else { site.pad - start };
+            for number in [site.code.start - start, site.code.end - site.code.start, pad] {
+                match site_encoding {
+                    ULEB128 => push_uleb(&mut rows, number),
+                    SLEB128 => push_sleb(&mut rows, number as i64),
+                    _ => encoding::push_pointer(&mut rows, 0, site_encoding, number)?,
+                }
             }
+            push_uleb(&mut rows, site.action.into());
         }
-        let mut body = vec![ULEB128];
+        let mut body = vec![site_encoding];
         push_uleb(&mut body, rows.len() as u64);
         body.extend(rows.iter().chain(&self.actions));
         let type_encoding = self.type_encoding.unwrap_or(OMIT);

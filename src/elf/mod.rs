@@ -20,7 +20,7 @@ use object::LittleEndian as LE;
 use object::elf as abi;
 use object::read::elf::{FileHeader, NoteIterator};
 
-pub use output::{Output, Patch};
+pub use output::{Demand, Output, Patch};
 pub use relocations::{Relocation, RelocationKind};
 pub use symbols::Symbol;
 
@@ -28,6 +28,8 @@ type Header = abi::FileHeader64<LE>;
 
 /// The section that holds the copied code.
 pub const NEW_CODE_SECTION: &str = ".text.relayout";
+/// The name of the old `.text` in a file whose copied code has taken that name.
+pub const OLD_TEXT_SECTION: &str = ".old.text";
 
 /// The most address space that a binary may span, zero-filled data aside. New code has to reach all of it
 /// with 32-bit displacements.
@@ -225,6 +227,11 @@ impl<'a> Elf<'a> {
         self.section_index(name).map(|index| &self.sections[index])
     }
 
+    /// The section with the copied code, in a file that we have written.
+    pub fn new_code(&self) -> Option<&Section<'a>> {
+        self.section(NEW_CODE_SECTION).or_else(|| self.section(OLD_TEXT_SECTION).and(self.section(".text")))
+    }
+
     pub fn dynamic_value(&self, tag: abi::DynamicTag) -> Option<u64> {
         self.dynamic.iter().find(|entry| entry.tag == tag).map(|entry| entry.value)
     }
@@ -258,7 +265,23 @@ impl<'a> Elf<'a> {
     /// Whether the program cannot write to `address` once the loader has finished.
     pub fn is_read_only(&self, address: u64) -> bool {
         self.load_at(address).is_some_and(|load| !load.has(abi::PF_W))
-            || self.segment(abi::PT_GNU_RELRO).is_some_and(|relro| relro.addresses().contains(&address))
+            || self.segment(abi::PT_GNU_RELRO).is_some_and(|relro| {
+                // The loader seals whole pages.
+                (relro.address..relro.addresses().end / 4096 * 4096).contains(&address)
+            })
+    }
+
+    /// Whether the section is one of those that the dynamic loader finds by their tags.
+    pub fn is_loader_table(&self, section: &Section) -> bool {
+        use abi::{SHT_DYNSYM, SHT_GNU_HASH, SHT_GNU_VERDEF, SHT_GNU_VERNEED, SHT_GNU_VERSYM, SHT_HASH};
+        let symbols = [SHT_HASH, SHT_GNU_HASH, SHT_DYNSYM, SHT_GNU_VERSYM, SHT_GNU_VERNEED, SHT_GNU_VERDEF];
+        let others = [abi::SHT_STRTAB, abi::SHT_RELA, abi::SHT_RELR];
+        !self.dynamic.is_empty() && (symbols.contains(&section.kind) || others.contains(&section.kind))
+    }
+
+    /// Whether the section holds the name of the dynamic loader.
+    pub fn is_interpreter(&self, section: &Section) -> bool {
+        self.segment(abi::PT_INTERP).is_some_and(|interpreter| interpreter.address == section.address)
     }
 
     /// The file offset of bytes borrowed from this file.

@@ -10,7 +10,7 @@ use super::unwind::{self, PartUnwind};
 use crate::arch::{Code, Condition, Space, Target};
 use crate::elf::address_map::SpanKind;
 use crate::elf::lsda::Handlers;
-use crate::program::{Arrivals, BlockId, FunctionId, Pin};
+use crate::program::{Arrivals, BlockId, FunctionId, Overwrite, Pin};
 
 /// The ways into a block from outside the function's new code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,22 +90,21 @@ impl Part {
 
 impl Body<'_> {
     /// `door` gives the label for each way into a block, and `called_blocks` are those that inlined copies of the
-    /// function may call. Returns also where each label ended up.
+    /// function may call. `rejoins` are the blocks that get a jump in old code besides the entry and labels. Returns also where each label ended up.
     pub fn assemble(
         mut self,
         called_blocks: &[BlockId],
+        rejoins: Vec<(BlockId, Overwrite)>,
         door: impl Fn(Door, BlockId) -> Label,
     ) -> Result<(Assembled, Vec<Option<Target>>), Pin> {
-        let relaxed = self.relax();
+        let relaxed = self.relax(|block| door(Door::Foreign, block));
         let mut parts = self.write_parts(&relaxed);
         let (program, cfg) = (self.program, self.cfg);
         let way_in = |kind, block| relaxed.labels[door(kind, block).0 as usize];
-        let pad =
-            |old: u64| cfg.block_at(old).and_then(|block| way_in(Door::Foreign, block)).unwrap_or(Space::Fixed.at(old));
         super::veneers::ensure_reach(program, cfg, &parts)?;
         let describer = unwind::Describer::new(program, cfg)?;
-        for part in &mut parts {
-            part.unwind = describer.describe(&part.spans, pad)?;
+        for (part, pads) in parts.iter_mut().zip(&relaxed.pads) {
+            part.unwind = describer.describe(&part.spans, |old| relaxed.labels[pads.get(&old)?.0 as usize])?;
             part.code.bytes.shrink_to_fit();
             part.code.fixups.shrink_to_fit();
         }
@@ -118,7 +117,7 @@ impl Body<'_> {
             cie: describer.cie,
             handlers: cfg.handlers.clone(),
             entrances: entered.filter_map(|id| Some((cfg.block(id).address, way_in(Door::Direct, id)?))).collect(),
-            redirects: super::redirect::plan(program, cfg, way_in),
+            redirects: super::redirect::plan(program, cfg, rejoins, way_in),
             mirrors: self.mirrors(way_in),
         };
         Ok((assembled, relaxed.labels))
@@ -159,6 +158,10 @@ impl Body<'_> {
                 }
                 _ if size.bytes == 0 => {}
                 Item::Label(_) => {}
+                Item::Marker { old, len } => {
+                    part.code.put(self.program.bytes(old.address..old.address + u64::from(len)));
+                    part.note(start, old, SpanKind::Copy, 0);
+                }
                 Item::Jump { to, old, len } => {
                     let kind = kind_of(len, *size, false);
                     self.write_branch(&mut part, parts.len(), None, size.bytes as u8, self.target(to, relaxed));

@@ -32,6 +32,11 @@ impl Origin {
     pub fn after(self, bytes: u32) -> Self {
         Self { address: self.address + u64::from(bytes), ..self }
     }
+
+    /// The old address in the function itself, whose unwind row and call site hold here.
+    pub fn in_function(self) -> u64 {
+        if self.call == 0 { self.address } else { self.call }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +53,11 @@ pub(super) enum Item {
         code: Range<u32>,
         old: Origin,
         kind: SpanKind,
+    },
+    /// A copy of the landing marker of this length at `old`, if it has one.
+    Marker {
+        old: Origin,
+        len: u8,
     },
     /// Stands for the jump of this length at `old`; a length of 0 is for one that has no original.
     Jump {

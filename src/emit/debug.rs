@@ -89,8 +89,11 @@ pub fn write(program: &Program, output: Output, input: &Path, destination: &Path
         return Ok(written);
     }
     let source = Source::new(&elf.sections);
-    let mut output = output;
-    for edit in source.update(&Copies::new(program, &output.address_map()?), paths, &mut written) {
+    let (map, mut output) = (output.address_map()?, output);
+    if !map.parts.is_empty() {
+        output.name_new_code_text();
+    }
+    for edit in source.update(&Copies::new(program, &map), paths, &mut written) {
         match edit {
             Edit::Replace(index, pieces) => output.replace_section(index, elf.sections[index], pieces),
             Edit::Remove(index) => output.remove_section(index),

@@ -37,6 +37,11 @@ impl Linker<'_> {
                 &part.unwind.instructions,
             )?;
         }
+        for wrapper in &self.wrappers {
+            let cie = table.add_cie(self.program.isa.abi().return_register);
+            let rows = unwind::describe_wrapper(self.program, &cie, &wrapper.code);
+            table.add_under(&cie, wrapper.address..wrapper.address + u64::from(wrapper.code.offset()), 0, &rows)?;
+        }
         let cies = &self.program.frames.cies;
         let is_plain = |function: &&Assembled| {
             let entry = self.program.function(function.function).regions[0];

@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::assemble::{Assembled, Part};
 use super::veneers::{self, Group};
-use super::{debug, mirrors, probes, symbols};
+use super::{debug, mirrors, probes, symbols, wrappers};
 use crate::arch::{Code, Mapping, Space, Target};
 use crate::elf::address_map::{self, AddressMap};
-use crate::elf::{NEW_CODE_SECTION, Output, Section, Symbol};
+use crate::elf::{Demand, NEW_CODE_SECTION, Output, Section, Symbol};
 use crate::program::{FunctionId, Pin, Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,7 @@ pub struct Linker<'a> {
     /// The output's index of the section with the new code.
     pub(super) section: usize,
     pub(super) groups: Vec<Group>,
+    pub(super) wrappers: Vec<wrappers::Placed>,
     pub(super) purpose: Purpose,
     pub(super) output: Output<'a>,
     placements: Vec<Placement>,
@@ -60,13 +61,15 @@ pub struct Linker<'a> {
 impl<'a> Linker<'a> {
     /// Places the entry parts of `functions` in this order, and then their cold parts.
     pub fn new(program: &'a Program<'a>, functions: Vec<Assembled>, purpose: Purpose) -> Result<Self> {
-        let (elf, page_size) = (program.elf, program.isa.abi().page_size);
-        let mut output = Output::new(elf, page_size, if purpose == Purpose::Training { 3 } else { 2 })?;
-        let mut placements = vec![Placement::default(); functions.len()];
-
         let least = if let Purpose::Release { code_align, .. } = purpose { code_align } else { 0 };
-        let align = functions.iter().map(|function| u64::from(function.parts[0].align)).fold(least, u64::max);
-        let start = output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_X.0), align);
+        let demand = Demand {
+            segments: if purpose == Purpose::Training { 3 } else { 2 },
+            code_align: functions.iter().map(|function| u64::from(function.parts[0].align)).fold(least, u64::max),
+            is_named: &|addresses| program.names_any(addresses),
+        };
+        let output = Output::new(program.elf, &demand)?;
+        let mut placements = vec![Placement::default(); functions.len()];
+        let start = output.next_address(1);
         let mut next = start;
         let mut groups = veneers::groups(program, &functions, start);
         for group in &mut groups {
@@ -75,7 +78,7 @@ impl<'a> Linker<'a> {
                     functions.iter().zip(&mut placements).take(group.functions.end).skip(group.functions.start)
                 {
                     let Some(part) = function.parts.get(index) else { continue };
-                    // A cold part's symbol starts on a trap before it, where a breakpoint on the function is never hit.
+                    // A cold part starts behind a trap, so that no debugger joins it to the part before.
                     let address = first_place(program, function, part, next + index as u64)?;
                     *[&mut placement.hot, &mut placement.cold][index] = address;
                     next = address + u64::from(part.code.offset());
@@ -84,10 +87,13 @@ impl<'a> Linker<'a> {
             group.island = next;
             next += u64::from(group.code.offset());
         }
+        let wrappers = if functions.is_empty() { Vec::new() } else { wrappers::place(program, next) };
+        next = wrappers.last().map_or(next, |last| last.address + u64::from(last.code.offset()));
         let mut linker = Self {
             program,
-            section: elf.sections.len(),
+            section: 0,
             groups,
+            wrappers,
             purpose,
             output,
             placements,
@@ -122,9 +128,9 @@ impl<'a> Linker<'a> {
         self.placements[index].hot
     }
 
-    /// Whether the user has asked that no byte of the function change.
+    /// Whether no byte of the function may change.
     pub(super) fn is_left_alone(&self, function: FunctionId) -> bool {
-        self.program.function(function).pinned == Some(Pin::Skipped)
+        matches!(self.program.function(function).pinned, Some(Pin::Skipped | Pin::Unverified))
     }
 
     /// The address of a target in the code of the function with this index.
@@ -175,7 +181,7 @@ impl<'a> Linker<'a> {
     /// For [`Purpose::Training`]: adds `size` zero-filled bytes after runtime code of this size, and returns their address.
     pub fn place_variables(&mut self, runtime_size: u64, size: u64) -> u64 {
         self.reserve_code(runtime_size);
-        self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0), 0);
+        self.output.start_segment(abi::ProgramFlags(abi::PF_R.0 | abi::PF_W.0));
         let flags = abi::SectionFlags(abi::SHF_ALLOC.0 | abi::SHF_WRITE.0);
         // elfutils takes a writable segment with no stored bytes for a mistake.
         let stored = Section { name: ".data.relayout", kind: abi::SHT_PROGBITS, flags, ..Section::default() };
@@ -201,6 +207,7 @@ impl<'a> Linker<'a> {
             self.constants = self.output.add_data(".rodata.relayout", 8, std::mem::take(&mut extras.constants));
         }
         self.add_mirrors();
+        self.add_wrappers()?;
         self.add_unwind_tables(&extras.runtime)?;
         let redirects = self.redirect()?;
         self.output.patch(redirects.patches);
@@ -270,6 +277,7 @@ impl<'a> Linker<'a> {
         let mut parts: Vec<_> = places.into_iter().map(take).collect();
         let islands = self.groups.iter_mut().filter(|group| !group.code.bytes.is_empty());
         parts.extend(islands.map(|group| (std::mem::take(&mut group.code), group.island, usize::MAX)));
+        parts.extend(self.wrappers.drain(..).map(|wrapper| (wrapper.code, wrapper.address, usize::MAX)));
         parts.sort_by_key(|part| part.1);
         let ends: Vec<_> = parts.iter().skip(1).map(|part| part.1).chain([self.runtime]).collect();
         let trap = self.program.isa.abi().trap;

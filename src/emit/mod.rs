@@ -10,12 +10,14 @@ pub mod debug;
 mod frames;
 mod link;
 mod mirrors;
+mod pads;
 mod probes;
 mod redirect;
 mod relax;
 mod symbols;
 mod unwind;
 mod veneers;
+mod wrappers;
 
 pub use assemble::{Assembled, Door};
 pub use body::{Body, Destination, Label};

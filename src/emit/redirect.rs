@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::assemble::{Assembled, Door};
 use super::link::{Linker, Purpose};
-use crate::arch::{Code, Decoded, Flow, Inst, Scratch, Space, TableKind, Target};
+use crate::arch::{Code, Flow, Inst, Scratch, Space, TableKind, Target};
 use crate::elf::Patch;
 use crate::program::{BlockId, Cfg, OUTSIDE, Overwrite, Program};
 
@@ -39,9 +39,9 @@ pub struct FarJump {
 }
 
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
-pub fn plan(program: &Program, cfg: &Cfg, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
+pub fn plan(program: &Program, cfg: &Cfg, rejoins: Vec<(BlockId, Overwrite)>, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
-    for (id, room) in program.rooms_for_jumps(cfg) {
+    for (id, room) in program.rooms_for_jumps(cfg).chain(rejoins) {
         // A block that the jump damages must not be needed any more.
         let is_copied = |damaged| way_in(Door::Direct, damaged).is_some();
         if let Some(mut to) = way_in(Door::Foreign, id).filter(|_| cfg.blocks_in(id, room.end).all(is_copied)) {
@@ -165,14 +165,9 @@ impl Linker<'_> {
     /// Old code reaches a function whose entry had no room for a jump only if its calls are changed.
     fn redirect_calls(&self, needs_calls: &[bool], out: &mut Redirects) -> Result<()> {
         let program = self.program;
-        let mut decoded = Decoded::default();
         for call in program.direct_calls().filter(|call| needs_calls[program.owner(call.callee).0 as usize]) {
             let address = program.elf.image().start + u64::from(call.offset);
-            let end = program.region(call.caller).code.end.min(address + 15);
-            decoded.insts.clear();
-            decoded.hashes.clear();
-            program.isa.decode(program.bytes(address..end), address, &(0..0), &mut decoded);
-            if let Some(inst) = decoded.insts.first().filter(|inst| inst.flow == Flow::Call)
+            if let Some(inst) = &program.inst_at(address).filter(|inst| inst.flow == Flow::Call)
                 && let Some(index) = self.index_of(program.owner(call.callee))
                 && program.may_patch_operands(call.caller)
                 && self.is_beyond_jump(address, self.entry_of(index)).is_none()

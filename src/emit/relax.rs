@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use super::body::{Body, Destination, Item, Label};
+use super::pads::Pads;
 use crate::arch::{Condition, Isa, Space, Target};
+use crate::program::BlockId;
 
 /// Each round can settle as little as one branch, so after this many the rest take their longest form.
 const MAX_ROUNDS: usize = 10;
@@ -23,6 +25,7 @@ pub struct Relaxed {
     pub sizes: Vec<Size>,
     /// Where each label is, if it was placed.
     pub labels: Vec<Option<Target>>,
+    pub pads: Pads,
 }
 
 /// The sizes in a detour: a short branch, a short jump over the rest if the condition has no opposite, and a far jump.
@@ -33,18 +36,21 @@ pub fn detour(isa: &dyn Isa, condition: Condition) -> [u8; 3] {
 }
 
 impl Body<'_> {
-    pub(super) fn relax(&mut self) -> Relaxed {
+    /// `pad_label` gives the way into a block for the unwinder.
+    pub(super) fn relax(&mut self, pad_label: impl Fn(BlockId) -> Label) -> Relaxed {
         let mut is_needed = self.orient_branches();
         if self.program.isa.veneers().is_some() {
             self.add_relays(&mut is_needed);
         }
+        let pads = self.add_pad_relays(&mut is_needed, pad_label);
         let mut labels = vec![None; self.origins.len()];
-        let mut sizes: Vec<_> = (self.items.iter())
-            .map(|item| Size {
-                bytes: if let Item::Bytes { code, .. } = item { code.len() as u32 } else { 0 },
-                has_detour: false,
-            })
-            .collect();
+        let least_size = |item: &Item| match item {
+            Item::Bytes { code, .. } => code.len() as u32,
+            Item::Marker { len, .. } => u32::from(*len),
+            _ => 0,
+        };
+        let mut sizes: Vec<_> =
+            self.items.iter().map(|item| Size { bytes: least_size(item), has_detour: false }).collect();
         self.place_labels(&mut sizes, &mut labels);
         for round in 1.. {
             let has_grown = self.grow(&mut sizes, &labels, &is_needed, round >= MAX_ROUNDS);
@@ -53,7 +59,7 @@ impl Body<'_> {
             }
             self.place_labels(&mut sizes, &mut labels);
         }
-        Relaxed { sizes, labels }
+        Relaxed { sizes, labels, pads }
     }
 
     /// Whether `destination` is the first thing after the item at `index`.

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::assemble::Span;
 use crate::arch::{Code, Target};
 use crate::elf::address_map::SpanKind;
-use crate::elf::encoding::{self, PC_RELATIVE, PC_RELATIVE_32, push_pointer, push_uleb};
+use crate::elf::encoding::{self, PC_RELATIVE, PC_RELATIVE_32, push_pointer, push_sleb, push_uleb};
 use crate::elf::frames::{Cie, Frames};
 use crate::elf::rows::{Row, Rows, push_advance};
 use crate::program::{Cfg, Pin, Program};
@@ -68,15 +68,15 @@ impl<'p> Describer<'p> {
         Ok(Self { program, cfg, cie: chosen.cie, rows, initial })
     }
 
-    pub(super) fn describe(&self, spans: &[Span], pad: impl Fn(u64) -> Target) -> Result<PartUnwind, Pin> {
+    pub(super) fn describe(&self, spans: &[Span], pad: impl Fn(u64) -> Option<Target>) -> Result<PartUnwind, Pin> {
         let instructions = self.rows_of(spans).map_err(|_| Pin::OddUnwindEntry)?;
-        Ok(PartUnwind { instructions, call_sites: self.call_sites_of(spans, pad) })
+        Ok(PartUnwind { instructions, call_sites: self.call_sites_of(spans, pad).ok_or(Pin::OddExceptionTable)? })
     }
 
     /// The old addresses whose rows and call sites hold for a span, byte for byte if it is a plain copy.
     fn old_range(span: &Span) -> (Range<u64>, bool) {
         let is_plain = span.kind == SpanKind::Copy && span.old.call == 0;
-        let start = if span.old.call == 0 { span.old.address } else { span.old.call };
+        let start = span.old.in_function();
         (start..start + if is_plain { span.len.into() } else { 1 }, is_plain)
     }
 
@@ -110,8 +110,8 @@ impl<'p> Describer<'p> {
         Ok(out)
     }
 
-    fn call_sites_of(&self, spans: &[Span], pad: impl Fn(u64) -> Target) -> Vec<PartCallSite> {
-        let Some(handlers) = &self.cfg.handlers else { return Vec::new() };
+    fn call_sites_of(&self, spans: &[Span], pad: impl Fn(u64) -> Option<Target>) -> Option<Vec<PartCallSite>> {
+        let Some(handlers) = &self.cfg.handlers else { return Some(Vec::new()) };
         let mut found: Vec<PartCallSite> = Vec::new();
         for span in spans {
             let (old, is_plain) = Self::old_range(span);
@@ -123,7 +123,7 @@ impl<'p> Describer<'p> {
                 } else {
                     span.offset..span.offset + span.len
                 };
-                let (pad, action) = ((site.pad != 0).then(|| pad(site.pad)), site.action);
+                let (pad, action) = (if site.pad == 0 { None } else { Some(pad(site.pad)?) }, site.action);
                 match found.last_mut() {
                     Some(last) if (last.code.end, last.pad, last.action) == (code.start, pad, action) => {
                         last.code.end = code.end
@@ -132,7 +132,7 @@ impl<'p> Describer<'p> {
                 }
             }
         }
-        found
+        Some(found)
     }
 }
 
@@ -155,12 +155,29 @@ fn depends_on_address(expression: &[u8], program_counter: u16) -> bool {
 
 /// The rows of the tool's own routines, which keep no frame but what they push.
 pub fn describe_routines(program: &Program, cie: &Cie, code: &Code) -> Vec<u8> {
+    describe_depths(program, cie, code, |_, _| {})
+}
+
+/// The same for a routine that calls, under a CIE with no rules. Whatever is on its stack starts with its return address.
+pub fn describe_wrapper(program: &Program, cie: &Cie, code: &Code) -> Vec<u8> {
+    describe_depths(program, cie, code, |out, frame_size| {
+        let rule = if frame_size > 0 { gimli::DW_CFA_offset_extended_sf } else { gimli::DW_CFA_restore_extended };
+        out.extend([rule.0, program.isa.abi().return_register]);
+        if frame_size > 0 {
+            push_sleb(out, -8);
+        }
+    })
+}
+
+fn describe_depths(program: &Program, cie: &Cie, code: &Code, add_rules: impl Fn(&mut Vec<u8>, u64)) -> Vec<u8> {
     let (abi, mut out, mut position) = (program.isa.abi(), Vec::new(), 0);
     for &(offset, depth) in [&(0, 0)].into_iter().chain(&code.depths) {
+        let frame_size = abi.entry_frame_size as u64 + u64::from(depth);
         push_advance(&mut out, cie, offset - position);
         out.push(gimli::DW_CFA_def_cfa.0);
         push_uleb(&mut out, abi.stack_pointer);
-        push_uleb(&mut out, abi.entry_frame_size as u64 + u64::from(depth));
+        push_uleb(&mut out, frame_size);
+        add_rules(&mut out, frame_size);
         position = offset;
     }
     out

@@ -31,20 +31,17 @@ fn far_targets<'p>(veneers: &'p dyn Veneers, parts: &'p [Part]) -> impl Iterator
 /// Fails if the function jumps to a place where a veneer would find no free register.
 pub(super) fn ensure_reach(program: &Program, cfg: &Cfg, parts: &[Part]) -> Result<(), Pin> {
     let Some(veneers) = program.possible_veneers() else { return Ok(()) };
-    let has_scratch = |&region: &_| veneers.scratch_throughout(program.bytes(program.region(region).code.clone()));
-    let is_easy = program.function(cfg.function).regions.iter().all(|region| has_scratch(region).is_some());
+    let scratch = veneers.scratch_throughout(&program.code_around(cfg.function));
     // The veneer to an erratum's stub does not know which function the stub returns to.
     let has_stub =
         cfg.blocks[1..].iter().any(|block| block.arrivals.has(Arrivals::HELD) && block.arrivals.has(Arrivals::ENTERED));
-    if has_stub
-        && program.function(cfg.function).regions.iter().any(|region| has_scratch(region) != Some(veneers.at_calls()))
-    {
+    if has_stub && scratch != Some(veneers.at_calls()) {
         return Err(Pin::OutOfReach);
     }
     let is_reachable = |Target { space, value }| {
         space == Space::Runtime
-            || (is_easy && cfg.offset_of(value).is_some())
-            || program.function_at(value).is_some()
+            || (scratch.is_some() && cfg.offset_of(value).is_some())
+            || program.is_surely_called(value)
             || program.scratch_at(veneers, value).is_some()
     };
     if far_targets(veneers, parts).all(is_reachable) { Ok(()) } else { Err(Pin::OutOfReach) }

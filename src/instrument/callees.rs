@@ -10,6 +10,8 @@ pub struct Callees<'p> {
     program: &'p Program<'p>,
     may_leave: Vec<bool>,
     may_fork: Vec<bool>,
+    /// Whether some calls need to be told the old addresses of new code.
+    pub names_own_frames: bool,
 }
 
 impl<'p> Callees<'p> {
@@ -29,7 +31,8 @@ impl<'p> Callees<'p> {
             regions(id).any(|region| program.conduct(region).returns_from_outside)
                 || (program.function(id).pinned.is_some() && may_leave[id.0 as usize])
         });
-        Self { program, may_fork: spread(may_fork.collect(), jumps.into_iter()), may_leave }
+        let may_fork = spread(may_fork.collect(), jumps.into_iter());
+        Self { program, may_fork, may_leave, names_own_frames: program.names_own_frames() }
     }
 
     fn holds(&self, property: &[bool], call: &Inst) -> bool {

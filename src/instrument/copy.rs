@@ -92,8 +92,8 @@ pub fn with_counters<'p>(
             found => found.copied().unwrap_or(Label(id)),
         }
     };
-    let (mut code, offsets) = body.assemble(&[], door)?;
-    if !program.has_probes(cfg.function) {
+    let (mut code, offsets) = body.assemble(&[], Vec::new(), door)?;
+    if !program.has_probes(cfg.function) && !callees.names_own_frames {
         code.forget_origins();
     }
     code.align(16);

@@ -37,10 +37,10 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
     if tails::run(context, &mut graph, &hot) {
         hot = order::of_hot_nodes(&graph, &weights);
     }
-    let (cold, is_cold_part) = order::of_cold_blocks(context, function);
-    let body = write::body(context, cfg, &graph, &hot, &cold, is_cold_part);
+    let cold = order::of_cold_blocks(context, function)?;
+    let body = write::body(context, cfg, &graph, &hot, &cold.blocks, cold.is_part);
     let called_blocks = context.paths.get(cfg.blocks[0].address).map_or(&[][..], |path| &path.called_blocks);
-    let (mut code, places) = body.assemble(called_blocks, |_, id| Label(id))?;
+    let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| Label(id))?;
     code.take_over_slots(context.slots.get(&cfg.function).map_or(&[], Vec::as_slice));
     if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
         code.align(settings.function_align);

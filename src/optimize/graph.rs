@@ -41,7 +41,7 @@ pub enum End<'a> {
     /// Takes the first way if the indirect transfer `site` would go to `expected`.
     Guard {
         site: &'a Inst,
-        expected: u32,
+        expected: u64,
         ways: [Way; 2],
     },
     /// Calls the code for an old address: for the indirect call `original`, or to run the rest of an inlined callee.

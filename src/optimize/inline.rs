@@ -94,6 +94,15 @@ impl FastPaths {
         Self(paths.collect(), InlineRules::new(program.elf))
     }
 
+    fn for_call(&self, context: &Context, target: u64, call: &Inst, count: u64) -> Option<&FastPath> {
+        self.get(target).filter(|path| path.pays(context, count) && self.1.allows(target, call.address))
+    }
+
+    /// Whether `count` runs of this call would be inlined with no call left.
+    pub fn replaces_call(&self, context: &Context, target: u64, call: &Inst, count: u64) -> bool {
+        self.for_call(context, target, call, count).is_some_and(|path| path.late_calls() == 0)
+    }
+
     pub fn get(&self, address: u64) -> Option<&FastPath> {
         self.0.get(&address)
     }
@@ -171,7 +180,22 @@ impl FastPath {
         }
         let executed =
             blocks.iter().map(|&id| function.blocks[id as usize] as f64 * f64::from(cfg.block(id).instructions));
-        (path.gain > LEAST_GAIN && executed.sum::<f64>() <= MAX_INSTRUCTIONS * entries as f64).then_some(path)
+        ((path.late_calls() <= 1 || super::x("L")) && path.gain > LEAST_GAIN && executed.sum::<f64>() <= MAX_INSTRUCTIONS * entries as f64).then_some(path)
+    }
+
+    /// How many call instructions a copy has.
+    fn late_calls(&self) -> usize {
+        let mut targets = Vec::new();
+        for step in &self.steps {
+            match step.end {
+                StepEnd::Return => {}
+                StepEnd::Jump(onward) => targets.push(onward),
+                StepEnd::Branch(_, ways) => targets.extend(ways.map(|way| way.0)),
+                StepEnd::Indirect(jump) => targets.push(Onward::Call(jump.address)),
+            }
+        }
+        let called = targets.into_iter().filter_map(|onward| if let Onward::Call(target) = onward { Some(target) } else { None });
+        called.collect::<rustc_hash::FxHashSet<_>>().len()
     }
 
     fn earn(&mut self, gain: f64, count: u64) {
@@ -241,10 +265,7 @@ pub fn run<'a>(context: &'a Context<'a>, graph: &mut Graph<'a>) {
         if node.call != 0 || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
             continue;
         }
-        let path_for = |target: u64, call: &Inst| {
-            let path = context.paths.get(target).filter(|path| path.pays(context, count));
-            path.filter(|_| context.paths.1.allows(target, call.address))
-        };
+        let path_for = |target: u64, call: &Inst| context.paths.for_call(context, target, call, count);
         let calls =
             node.sites.iter().enumerate().filter(|(_, site)| matches!(site.flow, Flow::Call | Flow::IndirectCall));
         let mut inlinable = calls.filter_map(|(index, site)| match context.program.callee(site) {

@@ -11,6 +11,7 @@ mod inline;
 mod order;
 mod promote;
 mod settings;
+mod strays;
 mod tails;
 mod write;
 
@@ -60,6 +61,8 @@ struct Context<'a> {
     paths: inline::FastPaths,
     /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
     slots: FxHashMap<FunctionId, Vec<u64>>,
+    /// Whether functions may get a second part, whose symbol has another name.
+    splits: bool,
     /// The instructions that the whole program ran.
     instructions: f64,
 }
@@ -80,8 +83,8 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
     let shortcuts = program.isa.shortcuts();
     let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
     let slots = if settings.moves_addresses { called_slots(program, &matching.functions) } else { Default::default() };
-    let mut context =
-        Context { program, settings: settings.clone(), shortcuts, paths: Default::default(), slots, instructions };
+    let (splits, paths) = (!program.may_read_symbol_table(), Default::default());
+    let mut context = Context { program, settings: settings.clone(), shortcuts, paths, slots, splits, instructions };
     context.paths = inline::FastPaths::find(&context, &matching.functions);
     let results = matching.functions.into_par_iter().map(|function| {
         let (id, entries) = (function.cfg.function, function.entries);
@@ -132,4 +135,9 @@ impl Summary {
         let total = moved + self.pinned.iter().map(|pinned| pinned.instructions as f64).sum::<f64>();
         self.executed_share_moved = if total > 0.0 { moved / total } else { 0.0 };
     }
+}
+
+pub fn x(key: &str) -> bool {
+    static X: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| std::env::var("X").unwrap_or_default());
+    X.contains(key)
 }

@@ -3,10 +3,11 @@
 use super::Context;
 use super::function::Rewritten;
 use super::graph::{End, Graph, NodeId, To};
+use super::strays::Strays;
 use crate::emit::Assembled;
 use crate::layout::{self, Weights};
 use crate::matching::Annotated;
-use crate::program::{BlockId, Exit, OUTSIDE, Program};
+use crate::program::{Arrivals, BlockId, OUTSIDE, Overwrite, Pin, Program};
 
 /// A block is in a loop that is worth returning to if it runs this many times for each call, and this often in a
 /// billion instructions.
@@ -42,45 +43,41 @@ pub fn of_hot_nodes(graph: &Graph, weights: &Weights) -> Vec<NodeId> {
     layout::order_blocks(&nodes, &edges, weights).into_iter().map(|index| hot[index as usize]).collect()
 }
 
-/// The blocks that never ran and are copied all the same, in their old order, and whether they are enough
-/// for a part of their own.
-pub fn of_cold_blocks(context: &Context, function: &Annotated) -> (Vec<BlockId>, bool) {
-    let (program, cfg) = (context.program, &function.cfg);
-    let mut cold = leading_back(context, function);
-    let is_part = !cold.is_empty();
-    // A jump in the old code destroys what it covers. Just behind it the old copy's symbol starts, where a
-    // breakpoint on the function would stop a second time.
-    let rooms = program.rooms_for_jumps(cfg).chain(program.room_for_far_jump(cfg).map(|room| (0, room)));
-    let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
-    cold.extend(covered.filter(|&id| function.blocks[id as usize] == 0));
-    cold.sort_unstable();
-    cold.dedup();
-    (cold, is_part)
+/// What is copied of a function besides the code that ran.
+pub struct Cold {
+    /// In their old order.
+    pub blocks: Vec<BlockId>,
+    /// Whether they go into a part of their own.
+    pub is_part: bool,
+    /// The places at which control that has strayed into old code jumps back.
+    pub rejoins: Vec<(BlockId, Overwrite)>,
 }
 
-/// The blocks that never ran but lead back into a hot loop, in their old order. The others can stay in the old
-/// copy: a call that strays there soon returns, or comes back through a jump table.
-fn leading_back(context: &Context, function: &Annotated) -> Vec<BlockId> {
-    let cfg = &function.cfg;
+pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<Cold, Pin> {
+    let (program, cfg) = (context.program, &function.cfg);
+    let has_run = |id: BlockId| id == 0 || function.blocks[id as usize] > 0;
+    let strays = Strays::new(program, cfg);
+    let mut is_copied = leading_back(context, function, &strays);
+    let is_whole = program.needs_one_table(cfg.function);
+    let is_part = cfg.ids().any(|id| is_copied[id as usize] && !has_run(id)) && !is_whole && context.splits;
+    cfg.ids().for_each(|id| is_copied[id as usize] |= has_run(id) || is_whole);
+    // A jump in the old code destroys what it covers. Just behind it the old copy's debug information starts, where
+    // a breakpoint on the function would stop a second time.
+    let rooms = program.rooms_for_jumps(cfg).chain(program.room_for_far_jump(cfg).map(|room| (0, room)));
+    let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
+    covered.for_each(|id| is_copied[id as usize] = true);
+    let rejoins = strays.settle(&mut is_copied)?;
+    Ok(Cold { blocks: cfg.ids().filter(|&id| is_copied[id as usize] && !has_run(id)).collect(), is_part, rejoins })
+}
+
+/// By block: whether it leads back into a hot loop. The others can stay in the old copy: a call that strays there
+/// soon returns, or comes back through a jump table.
+fn leading_back(context: &Context, function: &Annotated, strays: &Strays) -> Vec<bool> {
     let threshold = function.entries.max(4).saturating_mul(LOOP_ROUNDS);
     let is_hot_loop = |count: u64| count >= threshold && context.is_frequent(count as f64, LOOP_RATE);
-    let mut pending: Vec<_> = cfg.ids().filter(|&id| is_hot_loop(function.blocks[id as usize])).collect();
-    if pending.is_empty() {
-        return Vec::new();
-    }
-    let direct = cfg.ids().filter(|&id| cfg.block(id).exit != Exit::Table);
-    let mut predecessors: Vec<_> = direct.flat_map(|from| cfg.successors(from).map(move |to| (to, from))).collect();
-    predecessors.sort_unstable();
-    let mut leads_back = vec![false; cfg.blocks.len()];
-    while let Some(id) = pending.pop() {
-        let later = &predecessors[predecessors.partition_point(|edge| edge.0 < id)..];
-        for &(_, from) in later.iter().take_while(|edge| edge.0 == id) {
-            if !std::mem::replace(&mut leads_back[from as usize], true) {
-                pending.push(from);
-            }
-        }
-    }
-    cfg.ids().filter(|&id| id != 0 && leads_back[id as usize] && function.blocks[id as usize] == 0).collect()
+    let loops = function.cfg.ids().filter(|&id| is_hot_loop(function.blocks[id as usize]));
+    let is_direct = |id| !function.cfg.block(id).arrivals.has(Arrivals::LANDING_PAD);
+    strays.leading_to(loops.collect(), is_direct)
 }
 
 pub fn of_functions(program: &Program, functions: Vec<Rewritten>) -> Vec<Assembled> {

@@ -16,9 +16,7 @@ const GUARD_BYTES: f64 = 20.0;
 
 pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>) {
     let (program, cfg) = (context.program, &function.cfg);
-    if program.elf.is_position_independent() || context.shortcuts.is_none() || program.passes_flags_by_pointer() {
-        return;
-    }
+    let Some(shortcuts) = context.shortcuts.filter(|_| !program.passes_flags_by_pointer()) else { return };
     let has_labels = cfg.blocks.iter().any(|block| block.arrivals.has(Arrivals::LABEL));
     // Later sites first, so that the earlier ones of a block stay in its node.
     for calls in function.calls.chunk_by(|a, b| a.site == b.site).rev() {
@@ -30,8 +28,10 @@ pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>
             && cfg.block(id).exit == Exit::Indirect
             && !has_labels
             && program.flags_needed_outside(cfg, id) == 0;
-        if (site.flow == Flow::IndirectCall || is_tail_call) && matches!(program.callee(site), Callee::Unknown) {
-            let targets = usual_targets(context, calls, graph.node(id).count);
+        if (site.flow == Flow::IndirectCall || is_tail_call) && matches!(program.callee(site), Callee::Unknown) && shortcuts.can_compare_target(program.bytes(site.address..site.end())) {
+            let mut targets = usual_targets(context, calls, graph.node(id).count);
+            let lax = super::x("G");
+            targets.retain(|&(target, count)| is_tail_call || lax || context.paths.replaces_call(context, target, site, count));
             if !targets.is_empty() {
                 promote(graph, id, index, &targets);
             }
@@ -40,7 +40,7 @@ pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>
 }
 
 /// The addresses and counts of the targets that are worth a comparison, most frequent first.
-fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<(u32, u64)> {
+fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<(u64, u64)> {
     let program = context.program;
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| std::cmp::Reverse(call.count));
@@ -49,14 +49,15 @@ fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<
         let is_usual = (1..=total).contains(&count)
             && count as f64 >= total as f64 * context.settings.promotion_share
             && context.is_frequent(count as f64, context.settings.price_of_byte * GUARD_BYTES)
+            && !context.slots.contains_key(&callee)
             && program.flags_needed_by(Callee::Known(address)) == 0;
         total = total.saturating_sub(count);
-        i32::try_from(address).ok().filter(|_| is_usual).map(|address| (address as u32, count))
+        is_usual.then_some((address, count))
     });
     usual.collect()
 }
 
-fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(u32, u64)]) {
+fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(u64, u64)]) {
     let site: &Inst = &graph.node(id).sites[index];
     let rest = graph.split(id, index);
     let original =
@@ -71,9 +72,9 @@ fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(u32, u64
     let mut left = graph.node(id).count;
     for (&(expected, count), is_last) in targets.iter().zip((0..targets.len()).rev().map(|later| later == 0)) {
         let end = if is_call {
-            End::Call { target: expected.into(), original: Some(site), then: To::Node(rest) }
+            End::Call { target: expected, original: Some(site), then: To::Node(rest) }
         } else {
-            End::Jump { to: To::Old(expected.into()), original: Some(site) }
+            End::Jump { to: To::Old(expected), original: Some(site) }
         };
         let hit = graph.add_empty(site.address, 0, count, end);
         left -= count;

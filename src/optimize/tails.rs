@@ -2,10 +2,11 @@
 //!
 //! Where paths join, only one of them can run straight on. A copy of the join for each of the others saves a taken
 //! jump, and gives the branch that ends it a history of its own. This duplicates epilogues and an interpreter's
-//! dispatch, and rotates loops that test at the top.
+//! dispatch, and rotates loops that test at the top. A call is never duplicated, as it would get two return addresses.
 
 use super::Context;
 use super::graph::{End, Graph, NodeId, To, Way, scale};
+use crate::arch::Flow;
 
 /// The usual size of what ends a node.
 const END_BYTES: u64 = 2;
@@ -23,6 +24,7 @@ pub fn run(context: &Context, graph: &mut Graph, order: &[NodeId]) -> bool {
                 && Some(to) != follower
                 && to != id
                 && target.count > 0
+                && !target.sites.iter().any(|site| matches!(site.flow, Flow::Call | Flow::IndirectCall))
                 && matches!(target.end, End::Final(_) | End::Jump { .. } | End::Branch { .. })
                 && context.is_frequent(count as f64, context.settings.price_of_byte * size as f64);
             if !pays {

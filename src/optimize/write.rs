@@ -6,7 +6,7 @@
 
 use super::Context;
 use super::graph::{End, Graph, Node, NodeId, To};
-use crate::arch::{Code, Flow, Inst, Shortcuts, Space};
+use crate::arch::{Code, Expected, Flow, Inst, Shortcuts, Space};
 use crate::emit::{Body, Destination, Label};
 use crate::program::{Callee, Cfg};
 
@@ -128,6 +128,8 @@ impl Writer<'_> {
                 );
             }
             End::Guard { site, expected, ways } => {
+                let absolute = i32::try_from(expected).ok().filter(|_| !context.program.elf.is_position_independent());
+                let expected = absolute.map_or(Expected::Relative(expected), |address| Expected::Absolute(address as u32));
                 let equal =
                     body.add(site.address, |code| shortcuts().compare_target(code, site, bytes(site), expected));
                 body.branch(

@@ -44,6 +44,10 @@ impl AddressSet {
         }
     }
 
+    pub fn count(&self) -> u64 {
+        self.words.iter().map(|word| u64::from(word.load(Relaxed).count_ones())).sum()
+    }
+
     pub fn contains_any(&self, mut range: Range<u64>) -> bool {
         range.any(|address| self.contains(address))
     }

@@ -171,11 +171,16 @@ impl Cfg {
             .take_while(move |&id| (self.block(first).address..end).contains(&self.block(id).address))
     }
 
+    /// The addresses of the landing pads that exceptions in this old code go to.
+    pub fn pads_of(&self, code: Range<u64>) -> impl Iterator<Item = u64> {
+        let sites = self.handlers.as_ref().map_or(&[][..], |handlers| &handlers.call_sites);
+        let later = &sites[sites.partition_point(|site| site.code.end <= code.start)..];
+        later.iter().take_while(move |site| site.code.start < code.end).map(|site| site.pad).filter(|&pad| pad != 0)
+    }
+
     /// The landing pads that exceptions in the block go to.
     pub fn landing_pads(&self, id: BlockId) -> impl Iterator<Item = BlockId> {
-        let (block, sites) = (self.block(id), self.handlers.as_ref().map_or(&[][..], |handlers| &handlers.call_sites));
-        let later = &sites[sites.partition_point(|site| site.code.end <= block.address)..];
-        later.iter().take_while(|site| site.code.start < block.end()).filter_map(|site| self.block_at(site.pad))
+        self.pads_of(self.block(id).address..self.block(id).end()).filter_map(|pad| self.block_at(pad))
     }
 }
 
@@ -235,20 +240,26 @@ impl Program<'_> {
         settle_mirrors(&cfg, &mut dispatches, scratch);
         self.cut_blocks(&mut cfg, scratch);
         connect(&mut cfg, &dispatches, &scratch.numbers);
-        self.ensure_no_hidden_entry(&cfg)?;
+        self.ensure_no_hidden_entry(&cfg, !dispatches.loose_labels.is_empty())?;
         self.find_live_flags(&mut cfg, function, &scratch.kept_flags);
         cfg.hash = hash::of_function(&cfg.blocks);
         Ok(cfg)
     }
 
     /// Code that nothing leads to, and that some number may name, is where a fault handler resumes. Such a handler
-    /// knows the faulting instruction by its address.
-    fn ensure_no_hidden_entry(&self, cfg: &Cfg) -> Result<(), Pin> {
+    /// knows the faulting instruction by its address. Where labels are held, such code is reached by adding to one.
+    fn ensure_no_hidden_entry(&self, cfg: &Cfg, has_loose_labels: bool) -> Result<(), Pin> {
         let unreached = cfg.blocks.windows(2).filter(|pair| pair[0].next == OUTSIDE && !pair[1].is_target);
-        let mut addresses = unreached.map(|pair| pair[1].address);
         let is_named =
             |at: u64| self.references.suspected.contains(at) || !self.references.holders(&(at..at + 1)).is_empty();
-        if addresses.any(is_named) { Err(Pin::InteriorAddress) } else { Ok(()) }
+        for block in unreached.map(|pair| &pair[1]) {
+            if is_named(block.address) {
+                return Err(Pin::InteriorAddress);
+            } else if has_loose_labels && block.exit != Exit::Stop && !self.isa.is_padding(self.bytes(block.address..block.end())) {
+                return Err(Pin::ComputedJump);
+            }
+        }
+        Ok(())
     }
 
     fn mark_leaders(
@@ -290,9 +301,15 @@ impl Program<'_> {
             let arrivals = if table.only_jump.is_some() { 0 } else { Arrivals::LABEL.0 };
             table.targets.iter().for_each(|&target| mark(target, arrivals));
         }
+        // A switch forms the address that its entries count from, so a table of labels cannot name another for it.
+        let mut bases: Vec<_> = self.switch_bases(function).collect();
+        bases.sort_unstable();
+        let absolute = dispatches.tables.iter().filter(|table| table.found.kind == TableKind::Absolute);
+        let formed = absolute.flat_map(|table| table.targets).filter(|target| bases.binary_search(target).is_ok());
+        formed.for_each(|&label| mark(label, Arrivals::HELD.0));
         dispatches.loose_labels.iter().for_each(|&label| mark(label, Arrivals::LABEL.0 | Arrivals::HELD.0));
         for site in cfg.handlers.iter().flat_map(|handlers| &handlers.call_sites).filter(|site| site.pad != 0) {
-            if !self.references.instruction_starts.contains(site.pad) {
+            if !self.references.instruction_starts.contains(site.pad) || cfg.offset_of(site.pad).is_none() {
                 return Err(Pin::OddExceptionTable);
             }
             mark(site.pad, Arrivals::LANDING_PAD.0);

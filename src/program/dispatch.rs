@@ -4,9 +4,10 @@
 //! the jump matters only for counting: a table with a single known jump gives ordinary edges. In every other case
 //! the targets are *labels*, which any indirect jump of the function may reach.
 
+use super::references::Held;
 use super::tables::FoundTable;
 use super::{Callee, Function, Mirror, Pin, Program};
-use crate::arch::{Dispatch, Flow, Inst, TableKind};
+use crate::arch::{AddressUse, Dispatch, Flow, Inst, TableKind};
 
 /// How many instructions before a jump may take part in computing its target.
 const WINDOW: usize = 24;
@@ -142,7 +143,10 @@ fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) 
             if Program::is_surely_held(holders) && !(is_instruction && has_pointer_jump) {
                 return Err(if is_instruction { Pin::InteriorAddress } else { Pin::DataInCode });
             }
-            if is_instruction && has_pointer_jump {
+            let is_summed = |held: &Held| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
+            if is_instruction && has_pointer_jump && holders.iter().any(is_summed) {
+                return Err(Pin::ComputedJump);
+            } else if is_instruction && has_pointer_jump {
                 labels.push(address);
             }
         }

@@ -4,6 +4,7 @@
 //! Loading makes one quick pass over all code and data. The control-flow graph of a function is built only on
 //! request, since most functions of a large program are never moved.
 
+mod arguments;
 mod bits;
 mod cfg;
 mod data;
@@ -13,11 +14,14 @@ mod handlers;
 mod hash;
 mod headers;
 mod imports;
+mod known;
 mod pins;
 mod proofs;
 mod reach;
 mod references;
 mod regions;
+mod returns;
+mod services;
 mod slots;
 mod switches;
 mod tables;
@@ -29,7 +33,7 @@ use anyhow::Result;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::arch::{self, Isa};
+use crate::arch::{self, Decoded, Inst, Isa};
 use crate::elf::frames::{Fde, Frames};
 use crate::elf::{Elf, Relocation, RelocationKind};
 
@@ -83,6 +87,8 @@ pub struct Program<'a> {
     tables: tables::Tables,
     /// The function of each region.
     owners: Vec<FunctionId>,
+    /// By CIE.
+    personalities: Vec<handlers::Personality>,
 }
 
 impl<'a> Program<'a> {
@@ -111,12 +117,14 @@ impl<'a> Program<'a> {
             references: Default::default(),
             tables: Default::default(),
             owners: Vec::new(),
+            personalities: Vec::new(),
         };
         // Each step reads only what the steps before it have filled in.
         program.references = references::References::find(&program);
         program.tables = tables::Tables::find(&program);
         program.references.settle(&program.tables, &program.code);
         (program.functions, program.owners) = fragments::join(&program);
+        program.personalities = program.find_personalities();
         for (function, pin) in pins::find(&program) {
             program.functions[function.0 as usize].pinned.get_or_insert(pin);
         }
@@ -165,6 +173,14 @@ impl<'a> Program<'a> {
     /// The bytes of old code; empty if the range is not in the file.
     pub fn bytes(&self, code: Range<u64>) -> &'a [u8] {
         self.elf.bytes(code).unwrap_or_default()
+    }
+
+    /// The instruction that starts at `address`.
+    pub fn inst_at(&self, address: u64) -> Option<Inst> {
+        const LONGEST: usize = 16;
+        let (code, mut decoded) = (self.elf.bytes_from(address)?, Decoded::default());
+        self.isa.decode(&code[..code.len().min(LONGEST)], address, &(0..0), &mut decoded);
+        decoded.insts.first().copied()
     }
 
     /// Pins the functions that the user wants left alone.

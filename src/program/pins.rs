@@ -13,7 +13,6 @@ use crate::elf::{Elf, address_map};
 pub enum Pin {
     Skipped,
     GoCode,
-    V8Builtin,
     FrameTables,
     NoUnwindEntry,
     OddUnwindEntry,
@@ -29,8 +28,16 @@ pub enum Pin {
     InteriorAddress,
     ComputedJump,
     PatchedAtRunTime,
+    MayBePatched,
+    OwnAddress,
+    AddressCompared,
+    FaultRecognised,
+    Profiled,
+    NamesFrames,
+    TwoReturnAddresses,
     TooLarge,
     OutOfReach,
+    Unverified,
 }
 
 impl fmt::Display for Pin {
@@ -38,7 +45,6 @@ impl fmt::Display for Pin {
         formatter.write_str(match self {
             Self::Skipped => "skipped on request",
             Self::GoCode => "part of a Go program, whose runtime looks code up by address",
-            Self::V8Builtin => "a V8 built-in, which the engine looks up by address",
             Self::FrameTables => "a garbage collector's tables describe it by address",
             Self::NoUnwindEntry => "has no unwind entry",
             Self::OddUnwindEntry => "its unwind entry cannot be carried over",
@@ -54,6 +60,14 @@ impl fmt::Display for Pin {
             Self::InteriorAddress => "an address inside it is used as a value",
             Self::ComputedJump => "jumps to a computed address that no table explains",
             Self::PatchedAtRunTime => "is patched or looked up by address at run time",
+            Self::MayBePatched => "its address goes to code that changes the protection of memory",
+            Self::OwnAddress => "forms its own address, by which it may know its frame",
+            Self::AddressCompared => "its address is a bound, or is computed with",
+            Self::FaultRecognised => "a signal handler may know its instructions by address",
+            Self::Profiled => "is profiled for gprof, which counts by address",
+            Self::NamesFrames => "asks for the names of addresses without a linker's stub",
+            Self::TwoReturnAddresses => "a call in it could run in both copies",
+            Self::Unverified => "its copy did not pass verification",
             Self::TooLarge => "is larger than 64 MiB",
             Self::OutOfReach => "jumps too far for a copy, with no register free for a veneer",
         })
@@ -79,7 +93,7 @@ impl Program<'_> {
         let elf = self.elf;
         let has = |name| elf.section(name).is_some();
         ensure!(
-            !has(address_map::SECTION) && !has(crate::elf::NEW_CODE_SECTION),
+            !has(address_map::SECTION) && elf.new_code().is_none(),
             "already rewritten by relayout; start from the original binary"
         );
         ensure!(
@@ -102,8 +116,7 @@ impl Program<'_> {
             "FIPS_signature",
             "FIPS_text_start",
         ];
-        let is_fips_provider = exports(elf, &["OSSL_provider_init"])
-            && elf.section(".rodata").is_some_and(|data| memchr::memmem::find(data.data, b"module-mac").is_some());
+        let is_fips_provider = exports(elf, &["OSSL_provider_init"]) && has_text(elf, b"module-mac");
         let named_check = self.code.names.iter().any(|name| self_checks.contains(&name.text.as_ref()));
         ensure!(
             !named_check && !is_fips_provider && !has(".note.fdo.integrity") && !exports(elf, &self_checks),
@@ -117,21 +130,11 @@ impl Program<'_> {
         let has = |name| self.elf.section(name).is_some();
         if has(".gopclntab") || has(".go.buildinfo") || has(".note.go.buildid") {
             Some(Pin::GoCode)
+        } else if self.elf.dynamic_value(abi::DT_NEEDED).is_none() && has_text(self.elf, b"\0GMON_OUT_PREFIX\0") {
+            // The C library's profiling code is linked in, perhaps with no symbol to show who calls it.
+            Some(Pin::Profiled)
         } else {
             has(".llvm_stackmaps").then_some(Pin::FrameTables)
-        }
-    }
-
-    fn pin_by_name(&self, region: RegionId) -> Option<Pin> {
-        let name = self.names(region).first()?.text.as_ref();
-        let is_ocaml = name.strip_prefix("caml").is_some_and(|rest| rest.starts_with(char::is_uppercase))
-            || ["caml_apply", "caml_curry", "caml_tuplify", "caml_send", "caml_program"]
-                .iter()
-                .any(|p| name.starts_with(p));
-        if name.starts_with("Builtins_") || name.starts_with("v8_Default_embedded_blob_") {
-            Some(Pin::V8Builtin)
-        } else {
-            is_ocaml.then_some(Pin::FrameTables)
         }
     }
 
@@ -141,9 +144,8 @@ impl Program<'_> {
         let interior = code.start + 1..code.end;
         let lands_between = |address: u64| !self.references.instruction_starts.contains(address);
         let is_data_symbol = |name: &super::Name| !name.is_function && name.size > 0;
-        let Some(fde) = self.fde(id) else { return self.pin_by_name(id).or(Some(Pin::NoUnwindEntry)) };
-        self.pin_by_name(id)
-            .or(region.is_contested.then_some(Pin::OddUnwindEntry))
+        let Some(fde) = self.fde(id) else { return Some(Pin::NoUnwindEntry) };
+        (region.is_contested.then_some(Pin::OddUnwindEntry))
             .or(self.frames.cie(fde).is_signal_frame.then_some(Pin::SignalFrame))
             .or((code.end - code.start > MAX_FUNCTION_SIZE).then_some(Pin::TooLarge))
             .or((!super::within(&self.references.reads, &interior, |&at| at).is_empty()).then_some(Pin::DataInCode))
@@ -170,6 +172,10 @@ impl Program<'_> {
     }
 }
 
+fn has_text(elf: &Elf, text: &[u8]) -> bool {
+    elf.section(".rodata").is_some_and(|data| memchr::memmem::find(data.data, text).is_some())
+}
+
 fn exports(elf: &Elf, names: &[&str]) -> bool {
     elf.symbol_table(abi::SHT_DYNSYM).map(|index| &elf.sections[index]).is_some_and(|table| {
         let mut defined = elf.symbols(table).filter(|symbol| symbol.section_index().is_some());
@@ -192,6 +198,7 @@ pub fn find(program: &Program) -> Vec<(FunctionId, Pin)> {
         .collect();
     let callers = program.direct_calls().filter(|call| takes_return_address[call.callee.0 as usize]);
     pins.extend(callers.map(|call| (call.caller, Pin::ReturnAddressAsData)));
+    pins.extend(program.known_by_address());
     pins.into_iter().map(|(region, pin)| (program.owner(region), pin)).collect()
 }
 

@@ -88,7 +88,7 @@ impl Program<'_> {
     /// Whether code may build addresses from 64-bit offsets, which no scan can follow.
     pub fn has_large_code_model(&self) -> bool {
         let offset_table = self.elf.section(".got.plt").or(self.elf.section(".got")).map(|section| section.address);
-        let forms_own_address = |held: &Held| matches!(held.holder, AddressHolder::Instruction(inst, AddressUse::Arithmetic) if inst.target == inst.address);
+        let forms_own_address = |held: &Held| matches!(held.holder, AddressHolder::Instruction(at, AddressUse::Arithmetic) if held.target == at);
         self.references.held.iter().any(forms_own_address)
             || self.elf.section(".ltext").is_some()
             || offset_table.is_some_and(|base| self.references.address_formed.binary_search(&base).is_ok())
@@ -99,7 +99,7 @@ impl Program<'_> {
         let code = &self.region(region).code;
         let pin = self.function(self.owner(region)).pinned;
         self.conduct(region).is_clean
-            && matches!(pin, None | Some(super::Pin::SystemCall))
+            && matches!(pin, None | Some(super::Pin::SystemCall | super::Pin::NamesFrames))
             && super::within(&self.references.reads, code, |&at| at).is_empty()
     }
 }

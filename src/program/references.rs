@@ -11,10 +11,12 @@ use rayon::prelude::*;
 
 use super::bits::AddressSet;
 use super::regions::Regions;
+use super::returns::StoredReturns;
+use super::services::{Service, ServiceUse};
 use super::tables::Tables;
-use super::{Callee, Pin, Program, RegionId, data};
+use super::{Callee, Import, Pin, Program, RegionId, data};
 use crate::arch::{AddressUse, Flow, Habits, Inst, Reference, Scanned, Switch};
-use crate::elf::{RelocationKind, Symbol, lsda};
+use crate::elf::{RelocationKind, Section, Symbol, lsda};
 
 /// Regions per parallel task.
 const BATCH: usize = 256;
@@ -31,6 +33,7 @@ pub struct Conduct {
     pub calls_out: bool,
     /// It enters the kernel or jumps to a library, so that its caller may find itself in a new process.
     pub returns_from_outside: bool,
+    pub(super) enters_kernel: bool,
     pub(super) has_indirect_jump: bool,
     reads_flags_after_pointer: bool,
 }
@@ -55,17 +58,27 @@ pub struct DirectCall {
 /// Something that holds the address of code as a value.
 #[derive(Clone, Copy, Debug)]
 pub enum AddressHolder {
-    Instruction(Inst, AddressUse),
+    /// The instruction at this address.
+    Instruction(u64, AddressUse),
     /// The relocation with this index in [`Program::relocations`].
     Relocation(u32),
-    /// The entry of `.dynsym` with this index.
-    DynamicSymbol(u32, Symbol),
+    DynamicSymbol,
     /// A word of data at this place, in a file without relocations: an address or a number.
     Word(u64),
-    /// A constant of an instruction, in a file without relocations.
-    Immediate,
+    /// A constant of the instruction at this address, in a file without relocations.
+    Immediate(u64, AddressUse),
     /// Something that we cannot change.
     Other,
+}
+
+impl AddressHolder {
+    /// The address of the instruction, and what its function does with the value.
+    pub fn instruction(self) -> Option<(u64, AddressUse)> {
+        match self {
+            Self::Instruction(at, usage) | Self::Immediate(at, usage) => Some((at, usage)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +99,7 @@ struct Findings {
     table_candidates: Vec<(u64, RegionId)>,
     switches: Vec<(RegionId, Switch)>,
     address_formed: Vec<u64>,
+    service_uses: Vec<ServiceUse>,
 }
 
 #[derive(Default)]
@@ -98,6 +112,10 @@ pub struct References {
     /// Addresses of code that bytes of unknown meaning may name.
     pub suspected: AddressSet,
     pub called: AddressSet,
+    /// The addresses at which calls end.
+    pub returns: AddressSet,
+    pub stored_returns: StoredReturns,
+    pub service_uses: Vec<ServiceUse>,
     /// The data whose address an instruction forms.
     pub formed: AddressSet,
     /// The numbers of the pages in which code may form any address.
@@ -133,6 +151,7 @@ impl References {
             suspected: AddressSet::new(&code.span),
             formed: AddressSet::new(&image),
             called: AddressSet::new(&code.span),
+            returns: AddressSet::new(&code.span),
             pages: (program.isa.abi().reference_page)
                 .map_or_else(AddressSet::default, |page| AddressSet::new(&(image.start / page..image.end / page + 1))),
             reads: code.data_marks.clone(),
@@ -162,6 +181,7 @@ impl References {
             this.table_candidates.extend(findings.table_candidates);
             this.switches.extend(findings.switches);
             this.address_formed.extend(findings.address_formed);
+            this.service_uses.extend(findings.service_uses);
         }
         this.add_headers(program);
         this.add_data(program);
@@ -253,7 +273,11 @@ impl References {
             if program.code.section_at(constant.value).is_none() {
                 self.note_data(program, id, constant.value, out);
             } else if program.code.starting_at(constant.value).is_some() || !constant.is_dereferenced {
-                out.held.push(Held { target: constant.value, holder: AddressHolder::Immediate });
+                let usage = match constant.is_dereferenced {
+                    true => AddressUse::Read,
+                    false => program.isa.address_use(program.bytes(constant.at..code.end)),
+                };
+                out.held.push(Held { target: constant.value, holder: AddressHolder::Immediate(constant.at, usage) });
             } else {
                 self.named.insert(constant.value);
             }
@@ -291,14 +315,23 @@ impl References {
             Flow::Unsupported => return flaw(Pin::UnsupportedInstruction, false),
             Flow::System => {
                 flaw(Pin::SystemCall, true);
-                (conduct.calls_out, conduct.returns_from_outside) = (true, true);
+                (conduct.calls_out, conduct.returns_from_outside, conduct.enters_kernel) = (true, true, true);
                 return;
             }
             Flow::Next | Flow::Nop | Flow::Return | Flow::Stop => return,
             Flow::Call | Flow::IndirectCall | Flow::Jump | Flow::Branch | Flow::IndirectJump => {}
         }
         let is_call = matches!(inst.flow, Flow::Call | Flow::IndirectCall);
-        match program.callee(inst) {
+        if is_call {
+            self.returns.insert(inst.end());
+        }
+        let callee = program.callee(inst);
+        if let Callee::Import(Import { service: Some(service), .. }) = callee
+            && service != Service::ReadBytes
+        {
+            out.service_uses.push(ServiceUse { service, region: id, inst: *inst });
+        }
+        match callee {
             Callee::Known(target) if is_call => match program.code.starting_at(target) {
                 Some(callee) => {
                     self.called.insert(target);
@@ -338,6 +371,9 @@ impl References {
 
     fn note_operand(&self, program: &Program, id: RegionId, inst: &Inst, conduct: &mut Conduct, out: &mut Findings) {
         if !program.code.span.contains(&inst.target) || program.code.section_at(inst.target).is_none() {
+            if inst.flow == Flow::Next && inst.reference == Reference::Memory && program.is_slot(inst.target) {
+                note_loaded_slot(program, id, inst, out);
+            }
             return match inst.reference {
                 Reference::Address => self.note_data(program, id, inst.target, out),
                 _ => self.named.insert(inst.target),
@@ -352,7 +388,7 @@ impl References {
             out.reads.push(inst.target);
             conduct.is_clean &= !code.contains(&inst.target);
         }
-        out.held.push(Held { target: inst.target, holder: AddressHolder::Instruction(*inst, usage) });
+        out.held.push(Held { target: inst.target, holder: AddressHolder::Instruction(inst.address, usage) });
     }
 
     fn note_data(&self, program: &Program, id: RegionId, address: u64, out: &mut Findings) {
@@ -385,13 +421,9 @@ impl References {
         let elf = program.elf;
         let table = elf.symbol_table(abi::SHT_DYNSYM).map(|index| &elf.sections[index]);
         let exported: Vec<_> = table.map(|table| elf.symbols(table).collect()).unwrap_or_default();
-        for (&symbol, index) in exported.iter().zip(0..) {
+        for symbol in &exported {
             if symbol.section_index().is_some() && symbol.kind() != abi::STT_TLS {
-                let holder = if symbol.is_function() {
-                    AddressHolder::DynamicSymbol(index, symbol)
-                } else {
-                    AddressHolder::Other
-                };
+                let holder = if symbol.is_function() { AddressHolder::DynamicSymbol } else { AddressHolder::Other };
                 self.hold(program, symbol.address, holder);
             }
         }
@@ -411,7 +443,13 @@ impl References {
             self.hold(program, address, AddressHolder::Other);
         }
         let symbols = elf.symbol_table(abi::SHT_SYMTAB).into_iter().flat_map(|index| elf.symbols(&elf.sections[index]));
-        for symbol in symbols.filter(|symbol| symbol.section_index().is_some() && symbol.kind() != abi::STT_TLS) {
+        // The program cannot see these symbols, so they follow a section that gives way to the program headers.
+        let may_move = |section: &Section| {
+            section.kind == abi::SHT_NOTE || elf.is_loader_table(section) || elf.is_interpreter(section)
+        };
+        let is_fixed: Vec<_> = elf.sections.iter().map(|section| section.is_loaded() && !may_move(section)).collect();
+        let in_fixed = |symbol: &Symbol| symbol.section_index().is_some_and(|index| is_fixed.get(index) == Some(&true));
+        for symbol in symbols.filter(|symbol| in_fixed(symbol) && symbol.kind() != abi::STT_TLS) {
             self.named.insert(symbol.address);
         }
         self.probes.iter().for_each(|&address| self.named.insert(address));
@@ -419,7 +457,9 @@ impl References {
 
     /// Adds the words of data that may be addresses of code, absolute or counted from the word itself.
     fn add_data(&mut self, program: &Program) {
-        for (place, value) in data::scan(program, self) {
+        let words = data::scan(program, self);
+        self.stored_returns = words.returns;
+        for (place, value) in words.absolute {
             let span = &program.code.span;
             if self.instruction_starts.contains(value) || !span.contains(&value) {
                 self.hold(program, value, AddressHolder::Word(place));
@@ -464,6 +504,16 @@ impl References {
 
     pub fn links_into(&self, range: &Range<u64>) -> &[Link] {
         super::within(&self.links, range, |link| link.to)
+    }
+}
+
+/// Loading the address of a function from an offset table is one more way to form it.
+fn note_loaded_slot(program: &Program, region: RegionId, inst: &Inst, out: &mut Findings) {
+    let service = program.import_in(inst.target).and_then(|import| import.service);
+    out.service_uses.extend(service.map(|service| ServiceUse { service, region, inst: *inst }));
+    if let Some(target) = program.own_pointer_at(inst.target).filter(|&target| program.code.starting_at(target).is_some()) {
+        let usage = program.isa.address_use(program.bytes(inst.address..program.region(region).code.end));
+        out.held.push(Held { target, holder: AddressHolder::Instruction(inst.address, usage) });
     }
 }
 

@@ -180,16 +180,16 @@ impl<'a> Regions<'a> {
         (region.code.start <= address).then_some(RegionId(id))
     }
 
+    /// The regions that start at these addresses.
+    pub fn within(&self, addresses: Range<u64>) -> impl Iterator<Item = RegionId> + use<> {
+        let [first, end] =
+            [addresses.start, addresses.end].map(|at| self.regions.partition_point(|region| region.code.start < at));
+        (first as u32..end as u32).map(RegionId)
+    }
+
     /// The region that starts at `address`.
     pub fn starting_at(&self, address: u64) -> Option<RegionId> {
         self.at(address).filter(|id| self.regions[id.0 as usize].code.start == address)
-    }
-
-    /// The bytes of the section that lie between a region and the one before it.
-    pub fn gap_before(&self, id: RegionId) -> Range<u64> {
-        let start = self.regions[id.0 as usize].code.start;
-        let previous = id.0.checked_sub(1).map_or(0, |previous| self.regions[previous as usize].code.end);
-        previous.max(self.section_at(start).map_or(start, |section| section.start))..start
     }
 
     pub fn gap_after(&self, id: RegionId) -> Range<u64> {

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 
 use super::dispatch::UsedTable;
 use super::tables::FoundTable;
-use super::{Program, RegionId};
+use super::{Function, Program, RegionId};
 use crate::arch::{Switch, TableKind};
 
 /// A halfword tells no more targets apart.
@@ -53,6 +53,14 @@ pub fn read(program: &Program, region: RegionId, switch: Switch) -> Option<Found
         users: smallvec![region],
     };
     (!table.targets.is_empty()).then_some(FoundSwitch { switch, table })
+}
+
+impl Program<'_> {
+    /// The labels that the function's switches count from.
+    pub(super) fn switch_bases(&self, function: &Function) -> impl Iterator<Item = u64> {
+        let switches = function.regions.iter().flat_map(|&region| self.tables.switches_in(&self.region(region).code));
+        switches.map(|found| found.switch.base)
+    }
 }
 
 impl FoundSwitch {

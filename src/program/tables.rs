@@ -69,6 +69,12 @@ impl Tables {
         this
     }
 
+    /// Whether `place` lies among the entries of a table.
+    pub fn covers(&self, place: u64) -> bool {
+        let table = self.tables[..self.tables.partition_point(|table| table.address <= place)].last();
+        table.is_some_and(|table| place - table.address < table.kind.entry_size() * table.targets.len() as u64)
+    }
+
     pub fn switches_in(&self, code: &Range<u64>) -> &[FoundSwitch] {
         super::within(&self.switches, code, |found| found.switch.jump)
     }

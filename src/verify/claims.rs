@@ -99,8 +99,8 @@ impl<'a> Claims<'a> {
     pub fn origin_behind(&self, veneer: &Step) -> Option<State> {
         let is_code = !self.new_code.contains(&veneer.target) || self.span_at(veneer.target).is_some();
         let origin = is_code.then(|| self.origin(veneer.target))??;
-        let function = self.old_frames.covering(origin.at).map(|record| record.start..record.end());
-        self.before.checker.admits_veneer(veneer, self.before.elf, function, origin.at).then_some(origin)
+        let function = |address| self.old_frames.covering(address).map(|record| record.start..record.end());
+        self.before.checker.admits_veneer(veneer, self.before.elf, &function, origin.at).then_some(origin)
     }
 
     /// Whether a jump has taken the place of the old byte at `address`.

@@ -38,6 +38,9 @@ pub enum Flaw {
     Actions,
     OldImage,
     TableForm,
+    KnownAddress,
+    Names,
+    Symbol,
 }
 
 impl fmt::Display for Flaw {
@@ -66,11 +69,14 @@ impl fmt::Display for Flaw {
             Self::UnwindRecord => "an unwind record is missing, changed or unreadable",
             Self::UnwindIndex => "the unwind index does not match the records",
             Self::UnwindRow => "the unwind rules differ from the original",
-            Self::Personality => "the personality routine differs from the original",
+            Self::Personality => "the personality routine differs from the original, or is not one that has been tested",
             Self::CallSite => "exceptions are covered differently than in the original",
             Self::LandingPad => "a landing pad differs from the original",
             Self::Actions => "the caught types differ from the original",
             Self::OldImage => "something that the program can find in memory is gone, has moved or is untrue",
+            Self::KnownAddress => "code has moved that the program knows by its address",
+            Self::Names => "the C library is given a wrong address to name",
+            Self::Symbol => "a function symbol names neither an entry nor a fragment",
             Self::TableForm => "an exception table has a form that the original's do not use",
         })
     }

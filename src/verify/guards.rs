@@ -60,8 +60,7 @@ pub fn strengthen(claims: &Claims) -> FxHashMap<u64, State> {
 /// Checks a guard in front of the transfer at `site`. It changes the flags, which mean nothing to a callee.
 pub fn check(claims: &Claims, guard: &Guard, site: State) -> Result<(), Flaw> {
     let if_equal = state_if_equal(claims, guard, site.at).filter(|_| site.call == 0).ok_or(Flaw::Instruction)?;
-    // An address in an instruction is right only in a file that loads at a fixed place.
-    if claims.before.elf.is_position_independent() || claims.new_code.contains(&guard.expected) {
+    if (guard.is_absolute && claims.before.elf.is_position_independent()) || claims.new_code.contains(&guard.expected) {
         return Err(Flaw::Operand);
     }
     let next_guard = |guard: &Guard| match claims.after.rest_from(State::at(guard.otherwise)) {

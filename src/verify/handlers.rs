@@ -69,9 +69,17 @@ impl<'a> Place<'a> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Form {
+    pub has_base: bool,
+    pub sites: DwEhPe,
+    pub types: Option<DwEhPe>,
+}
+
 pub struct Table<'a> {
     elf: &'a Elf<'a>,
     record: Record,
+    has_base: bool,
     pad_base: u64,
     /// The encoding of the types, and the address that they are counted back from.
     types: Option<(DwEhPe, u64)>,
@@ -83,7 +91,8 @@ pub struct Table<'a> {
 impl<'a> Table<'a> {
     pub fn new(elf: &'a Elf<'a>, record: &Record, address: u64) -> Result<Self> {
         let mut place = Place::new(elf, address)?;
-        let pad_base = match place.encoding()? {
+        let base_encoding = place.encoding()?;
+        let pad_base = match base_encoding {
             Some(encoding) if encoding.is_indirect() => bail!("an indirect base"),
             Some(encoding) => portable(elf, encoding, place.value(encoding)?)?,
             None => record.start,
@@ -94,7 +103,7 @@ impl<'a> Table<'a> {
         };
         let site_encoding = place.encoding()?.context("no call sites")?;
         let actions = place.rest.read_uleb128()?.saturating_add(place.address());
-        Ok(Self { elf, record: *record, pad_base, types, site_encoding, sites: place, actions })
+        Ok(Self { elf, record: *record, has_base: base_encoding.is_some(), pad_base, types, site_encoding, sites: place, actions })
     }
 
     /// The next call site: its start, its end, its landing pad or 0, and its first action.
@@ -126,6 +135,11 @@ impl<'a> Table<'a> {
             }
         }
         sites
+    }
+
+    /// Whether the table names a base for its landing pads, and how it encodes call sites and types.
+    pub fn form(&self) -> Form {
+        Form { has_base: self.has_base, sites: self.site_encoding, types: self.types.map(|types| types.0) }
     }
 
     pub fn is_read_to_its_end(&self) -> bool {

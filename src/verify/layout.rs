@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 use object::LittleEndian as LE;
 use object::elf as abi;
 
-use super::findings::{Finding, Flaw};
-use crate::elf::{Elf, Section, Segment};
+use super::findings::{Failure, Finding, Flaw};
+use crate::elf::{Elf, OLD_TEXT_SECTION, Section, Segment};
 
 /// A loaded section of the original, and its counterpart.
 pub struct Pair<'a> {
@@ -19,9 +19,9 @@ pub struct Pair<'a> {
 }
 
 pub struct Layout<'a> {
-    before: &'a Elf<'a>,
-    after: &'a Elf<'a>,
-    /// By old address. Unwind tables that the optimized file leaves out have no pair.
+    pub(super) before: &'a Elf<'a>,
+    pub(super) after: &'a Elf<'a>,
+    /// By old address.
     pub pairs: Vec<Pair<'a>>,
     /// The old addresses of each section that has moved, and its new start.
     moved: Vec<(Range<u64>, u64)>,
@@ -45,8 +45,8 @@ impl<'a> Layout<'a> {
             let is_superseded = matches!(old.name, ".eh_frame" | ".eh_frame_hdr");
             let here = by_address[by_address.partition_point(|new| new.address < old.address)..].iter();
             let mut here = here.copied().take_while(|new| new.address == old.address);
-            let new = match here.find(|new| new.name == old.name || is_superseded) {
-                None if is_superseded => continue,
+            let new = match here.find(|new| new.name == old.name || is_superseded || new.name == OLD_TEXT_SECTION) {
+                None if is_superseded => return Err(Failure::new(vec![Flaw::OldImage.at(old.address)], before).into()),
                 None => by_address.iter().copied().find(|new| new.name == old.name && is_movable(before, old)),
                 found => found,
             };
@@ -74,7 +74,7 @@ impl<'a> Layout<'a> {
         self.after.u64_at(self.follow(address))
     }
 
-    pub fn check(&self, new_code: &Range<u64>, page_size: u64, findings: &mut Vec<Finding>) {
+    pub fn check(&self, new_code: &Range<u64>, findings: &mut Vec<Finding>) {
         let identity = |elf: &Elf| {
             let header = elf.header;
             (header.e_ident.os_abi, header.e_type.get(LE), header.e_flags.get(LE))
@@ -83,11 +83,12 @@ impl<'a> Layout<'a> {
             findings.push(Flaw::Header.at(self.after.image().start));
         }
         findings.extend(self.pairs.iter().filter_map(|pair| self.check_section(pair).err()));
-        findings.extend(self.after.loads().iter().filter_map(|load| self.check_load(load, new_code, page_size).err()));
+        findings.extend(self.after.loads().iter().filter_map(|load| self.check_load(load, new_code).err()));
         if !load_around(self.after, new_code).is_some_and(|load| load.has(abi::PF_X)) {
             findings.push(Flaw::Segment.at(new_code.start));
         }
         self.check_descriptions(findings);
+        self.check_front(findings);
     }
 
     fn check_section(&self, &Pair { old, new }: &Pair) -> Result<(), Finding> {
@@ -107,7 +108,8 @@ impl<'a> Layout<'a> {
         let seals = (is_sealed(self.before, old.address), is_sealed(self.after, new.address));
         // Zero-filled padding at the end of the sealed range holds nothing to protect.
         let has_content = !old.data.is_empty();
-        if new_load.flags.0 & !old_load.flags.0 != 0 || (has_content && seals == (true, false)) {
+        let tolerated = if !is_in_place && self.has_no_room_for_header() { abi::PF_X.0 } else { 0 };
+        if new_load.flags.0 & !old_load.flags.0 & !tolerated != 0 || (has_content && seals == (true, false)) {
             return Err(Flaw::Hardening.at(new.address));
         }
         let is_sound = if is_in_place { new_load.flags == old_load.flags } else { new_load.has(abi::PF_R) }
@@ -117,7 +119,7 @@ impl<'a> Layout<'a> {
         if is_sound { Ok(()) } else { Err(Flaw::Segment.at(new.address)) }
     }
 
-    fn check_load(&self, load: &Segment, new_code: &Range<u64>, page_size: u64) -> Result<(), Finding> {
+    fn check_load(&self, load: &Segment, new_code: &Range<u64>) -> Result<(), Finding> {
         let addresses = load.addresses();
         let overlaps = |other: &Segment| other.address < addresses.end && addresses.start < other.addresses().end;
         let is_congruent = load.address.wrapping_sub(load.offset).is_multiple_of(load.align.max(1));
@@ -127,9 +129,11 @@ impl<'a> Layout<'a> {
         if load.memory_size == 0 || self.before.loads().iter().any(overlaps) {
             return Ok(());
         }
-        if load.has(abi::PF_W) || (load.has(abi::PF_X) && addresses != *new_code) {
+        let is_code_alone = addresses == *new_code || (addresses.start == new_code.start && self.has_no_room_for_header());
+        if load.has(abi::PF_W) || (load.has(abi::PF_X) && !is_code_alone) {
             return Err(Flaw::Hardening.at(load.address));
         }
+        let page_size = self.before.loads().iter().map(|old| old.align).min().unwrap_or(0).max(4096);
         // A page has one set of permissions and one content.
         let shares_page = |other: &Segment| {
             other.address < load.address && other.addresses().end > load.address / page_size * page_size
@@ -143,7 +147,7 @@ impl<'a> Layout<'a> {
         let essence = |segment: &Segment, address: u64| match segment.kind {
             abi::PT_GNU_STACK => Some((segment.kind.0, segment.flags.0.into(), segment.memory_size)),
             // These are judged by their effect.
-            abi::PT_LOAD | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => None,
+            abi::PT_LOAD | abi::PT_NOTE | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => None,
             _ => (segment.file_size > 0 || segment.memory_size > 0).then_some((
                 segment.kind.0,
                 address,
@@ -185,6 +189,10 @@ impl<'a> Layout<'a> {
 /// Whether programs find the section through headers and dynamic tags alone.
 fn is_movable(elf: &Elf, section: &Section) -> bool {
     let is_named_by = |kind| elf.segments.iter().any(|by| by.kind == kind && by.addresses().contains(&section.address));
-    let is_for_loader = !matches!(section.kind, abi::SHT_PROGBITS | abi::SHT_NOBITS) && !section.has(abi::SHF_WRITE);
-    section.kind == abi::SHT_NOTE || is_named_by(abi::PT_INTERP) || (is_for_loader && !elf.dynamic.is_empty())
+    section.kind == abi::SHT_NOTE || is_named_by(abi::PT_INTERP) || is_for_loader(elf, section)
+}
+
+pub fn is_for_loader(elf: &Elf, section: &Section) -> bool {
+    let is_plain = matches!(section.kind, abi::SHT_PROGBITS | abi::SHT_NOBITS | abi::SHT_X86_64_UNWIND | abi::SHT_DYNAMIC);
+    !is_plain && !section.has(abi::SHF_WRITE) && !elf.dynamic.is_empty()
 }

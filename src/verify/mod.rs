@@ -8,29 +8,35 @@ mod changes;
 mod claims;
 mod findings;
 mod frames;
+mod front;
 mod guards;
 mod handlers;
+mod identity;
 mod image;
 mod layout;
 mod new_code;
 mod old_code;
 mod pointers;
+mod returns;
 mod rows;
+mod sealed;
 mod slots;
 mod start_up;
 mod steps;
+mod symbols;
 mod tables;
 mod unwind;
+mod wrappers;
 
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use crate::arch::check::Sighting;
+use crate::arch::check::{Sighting, Watched};
 use crate::arch::{self, Abi};
 use crate::elf::address_map::{self, AddressMap};
-use crate::elf::{Elf, MappedFile, NEW_CODE_SECTION, Relocation, RelocationKind};
+use crate::elf::{Elf, MappedFile, Relocation, RelocationKind};
 use changes::Changes;
 use claims::Claims;
 pub use findings::{Failure, Finding, Flaw};
@@ -40,9 +46,11 @@ use layout::Layout;
 use new_code::NewCode;
 use old_code::OldCode;
 use pointers::Pointers;
+use returns::Returns;
 use start_up::StartUp;
 use tables::Tables;
 use unwind::Unwinding;
+use wrappers::Wrappers;
 
 /// The most bytes of the original that one task compares.
 const SLICE: u64 = 1 << 20;
@@ -102,6 +110,8 @@ struct Tally {
     formed: Vec<Sighting>,
     /// Pages whose addresses old code seems to form.
     pages: Vec<u64>,
+    /// The old addresses of the calls that have copies.
+    calls: Vec<u64>,
 }
 
 impl Tally {
@@ -129,6 +139,7 @@ impl Tally {
         self.holders.extend(other.holders);
         self.formed.extend(other.formed);
         self.pages.extend(other.pages);
+        self.calls.extend(other.calls);
     }
 }
 
@@ -138,7 +149,7 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
     let (map, new_code) = read_map(before, after, abi)?;
     let layout = Layout::new(before, after)?;
     let mut tally = Tally::default();
-    layout.check(&new_code, abi.page_size, &mut tally.findings);
+    layout.check(&new_code, &mut tally.findings);
 
     let (vendor, [old_bytes, new_bytes]) = (checker.unwind_vendor(), [before, after].map(frames::for_gimli));
     let ((old_frames, relocations), new_frames) = rayon::join(
@@ -153,8 +164,6 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
     let new_slots = pointers::constant_slots(before, &relocations, |address| layout.new_word(address));
     let images = [Image::new(before, checker, old_slots, is_mapped), Image::new(after, checker, new_slots, is_mapped)];
     let claims = Claims::new(abi, images, &old_frames, &map, new_code);
-    let sections = layout.pairs.iter().filter(|pair| pair.old.is_code()).map(|pair| pair.old.addresses()).collect();
-    let code = OldCode { claims: &claims, frames: &old_frames, sections };
 
     let (start_up, mut records) = (StartUp::find(&claims), new_frames.records());
     if let Some(routine) = &start_up {
@@ -162,11 +171,20 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
         records = &records[..records.len() - usize::from(record.is_some())];
         tally.findings.extend(routine.check(&claims, &new_frames, record).err());
     }
+    let wrappers = Wrappers::find(&claims, &relocations, &new_frames, &mut records, &mut tally.findings);
+    let sections = layout.pairs.iter().filter(|pair| pair.old.is_code()).map(|pair| pair.old.addresses()).collect();
+    let lost = layout.lost();
+    let watched = Watched::new([&lost, claims.tails.touching(0..u64::MAX)].concat());
+    let code = OldCode { claims: &claims, frames: &old_frames, sections, wrappers: &wrappers, lost, watched };
     claims.release(None);
-    check_code(&code, &new_frames, records, &mut tally);
-    tally
-        .findings
-        .extend(new_code::check_padding(&claims, start_up.as_ref().map(|routine| routine.code.clone())).err());
+    check_code(&code, &new_frames, records, &identity::untested_personalities(&claims, &relocations), &mut tally);
+    let routines: Vec<_> = wrappers.code().chain(start_up.as_ref().map(|routine| routine.code.clone())).collect();
+    tally.findings.extend(new_code::check_padding(&claims, &routines).err());
+    let mut calls = std::mem::take(&mut tally.calls);
+    calls.par_sort_unstable();
+    identity::check_stored_returns(&code, &relocations, &calls, &mut tally);
+    tally.findings.extend(identity::check_profiling(&claims, &relocations, &calls));
+    tally.findings.extend(symbols::check(before, after, &map));
     claims.release(None);
     check_data(
         &Pointers { code: &code, layout: &layout, relocations: &relocations, start_up: start_up.as_ref() },
@@ -194,7 +212,7 @@ fn read_map(before: &Elf, after: &Elf, abi: &Abi) -> Result<(AddressMap, Range<u
         before.machine() == after.machine() && map.original_build_id == before.build_id().unwrap_or_default(),
         "the second file was not made from the first: it names another build id as its original"
     );
-    let section = after.section(NEW_CODE_SECTION).filter(|section| section.is_code());
+    let section = after.new_code().filter(|section| section.is_code());
     let new_code = section.context("the second file has an address map but no new code")?.addresses();
     let is_inside =
         |code: &Range<u64>| new_code.start <= code.start && code.start < code.end && code.end <= new_code.end;
@@ -220,7 +238,7 @@ fn read_relocations(elf: &Elf, abi: &Abi) -> Vec<Relocation> {
 
 /// Goes through the old code once. Each slice is checked together with the copies of its functions, while its
 /// pages are at hand.
-fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], tally: &mut Tally) {
+fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], untested: &[gimli::Pointer], tally: &mut Tally) {
     let (claims, parts) = (code.claims, &code.claims.map.parts);
     let described =
         parts.iter().zip(records).take_while(|(part, record)| part.code == (record.start..record.end())).count();
@@ -235,15 +253,20 @@ fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], tally: &m
     let slices = code.slices((size / 32).clamp(SLICE / 16, SLICE));
     let check_slice = |slice: Range<u64>| {
         let (mut tally, mut new_code) = (Tally::default(), NewCode::default());
-        let mut unwinding = Unwinding::new(claims, new_frames);
+        let (mut unwinding, mut returns) = (Unwinding::new(claims, new_frames, untested), Returns::default());
         code.check(slice.clone(), &mut new_code.sweep, &mut tally);
         let later = &by_function[by_function.partition_point(|part| part.0 < slice.start)..];
-        for &(_, index) in later.iter().take_while(|part| part.0 < slice.end) {
-            let mut outcome = new_code.check_part(claims, &parts[index], &mut tally);
-            if index < described {
-                outcome = outcome
-                    .and_then(|()| unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally));
+        for own in later.chunk_by(|one, other| one.0 == other.0).take_while(|own| own[0].0 < slice.end) {
+            for &(_, index) in own {
+                let mut outcome = new_code.check_part(claims, &parts[index], &mut tally);
+                if index < described {
+                    outcome = outcome
+                        .and_then(|()| unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally));
+                }
+                tally.findings.extend(outcome.err());
+                returns.note_part(claims, &new_code.sweep);
             }
+            let outcome = returns.check(claims, own[0].0, &mut tally.calls);
             tally.findings.extend(outcome.err());
         }
         tally.holders.retain(|holder| holder.old != holder.new || code.contains(holder.old));

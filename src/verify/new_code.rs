@@ -68,9 +68,9 @@ impl NewCode {
     }
 }
 
-/// Between the parts there may be veneers and the start-up routine. All else must trap, so that nothing can run
+/// Between the parts there may be veneers and the added routines. All else must trap, so that nothing can run
 /// there unchecked.
-pub fn check_padding(claims: &Claims, routine: Option<Range<u64>>) -> Result<(), Finding> {
+pub fn check_padding(claims: &Claims, routines: &[Range<u64>]) -> Result<(), Finding> {
     let (code, parts) = (&claims.new_code, &claims.map.parts);
     let starts = [code.start].into_iter().chain(parts.iter().map(|part| part.code.end));
     for (mut start, end) in starts.zip(parts.iter().map(|part| part.code.start).chain([code.end])) {
@@ -80,7 +80,7 @@ pub fn check_padding(claims: &Claims, routine: Option<Range<u64>>) -> Result<(),
             Some((start + offset as u64) / align * align)
         };
         while let Some(address) = first_other(start) {
-            let known = routine.as_ref().filter(|routine| routine.start == address).map(|routine| routine.end);
+            let known = routines.iter().find(|routine| routine.start == address).map(|routine| routine.end);
             let known = known.or_else(|| Some(claims.after.veneer(address)?.end));
             start = known.filter(|&known| start < known && known <= end).ok_or(Flaw::Padding.at(address))?;
         }

@@ -13,18 +13,28 @@ use super::findings::{Finding, Flaw};
 use super::frames::Frames;
 use super::image::State;
 use super::steps::compare;
-use crate::arch::check::{Action, Sighting, Sightings, Step, Sweep};
+use super::wrappers::Wrappers;
+use crate::arch::check::{Action, Sighting, Sightings, Step, Sweep, Watched};
 
 pub struct OldCode<'c> {
     pub claims: &'c Claims<'c>,
     pub frames: &'c Frames<'c>,
     /// The sections with code, by address.
     pub sections: Vec<Range<u64>>,
+    pub wrappers: &'c Wrappers<'c>,
+    /// The old addresses whose content has made way for program headers.
+    pub lost: Vec<Range<u64>>,
+    /// Those, and the bytes that jumps have overwritten.
+    pub watched: Watched,
 }
 
 impl OldCode<'_> {
     pub fn contains(&self, address: u64) -> bool {
         self.section_at(address).is_some()
+    }
+
+    pub fn is_lost(&self, address: u64) -> bool {
+        self.lost.last().is_some_and(|last| address < last.end) && self.lost.iter().any(|lost| lost.contains(&address))
     }
 
     fn section_at(&self, address: u64) -> Option<&Range<u64>> {
@@ -86,7 +96,7 @@ impl OldCode<'_> {
         };
         let mut changes = Changes::between(old, new, slice.start);
         let mut sightings = Sightings::default();
-        claims.before.checker.sight(old, slice.start, &claims.tails, &mut sightings);
+        claims.before.checker.sight(old, slice.start, &self.watched, &mut sightings);
 
         let mut questions = Vec::new();
         for tail in claims.tails.touching(slice.clone()) {
@@ -99,7 +109,7 @@ impl OldCode<'_> {
             }
         }
         questions.extend(changes.unexplained().map(|address| (address, Question::IsRedirect)));
-        let into_tails = sightings.addresses.iter().filter(|sighting| claims.tails.contains(sighting.target));
+        let into_tails = sightings.addresses.iter().filter(|sighting| self.watched.contains(sighting.target));
         questions.extend(into_tails.chain(&sightings.intrusions).map(|sighting| (sighting.at, Question::Intrudes)));
         questions.sort_unstable();
         let mut rest = &questions[..];
@@ -148,6 +158,9 @@ impl OldCode<'_> {
                 (Question::Intrudes, Some(step)) if self.intrudes(step) => {
                     Err(Flaw::EntersJump.at(step.address).of(step.target))
                 }
+                (Question::Intrudes, Some(step)) if self.is_lost(step.target) && matches!(step.action, Action::Address | Action::Memory) => {
+                    Err(Flaw::OldImage.at(step.address))
+                }
                 (Question::IsRedirect, _) if address >= judged_until => {
                     judged_until = step.map_or(u64::MAX, |step| step.end);
                     let outcome = step.map_or(Err(Flaw::ChangedByte), |step| self.check_operand(step, tally));
@@ -173,6 +186,9 @@ impl OldCode<'_> {
             return Err(Flaw::ChangedByte);
         }
         let new = self.claims.after.step(old.address);
+        if let Some(outcome) = self.wrappers.check_diversion(old, &new) {
+            return outcome;
+        }
         if (new.action, new.operation, new.end) != (old.action, old.operation, old.end) {
             return Err(Flaw::ChangedByte);
         }

@@ -14,7 +14,7 @@ use super::findings::Flaw;
 use super::layout::Layout;
 use super::old_code::OldCode;
 use super::start_up::StartUp;
-use super::{Holder, Tally, slots};
+use super::{Holder, Tally, sealed, slots};
 use crate::elf::{Elf, Relocation, RelocationKind, Symbol};
 
 /// The read-only slots of the offset tables whose content is known, by address. `word` reads the file in question.
@@ -31,7 +31,7 @@ pub fn constant_slots(
         None if !before.is_position_independent() => word(slot),
         _ => None,
     };
-    slots.filter(|&slot| before.is_read_only(slot)).filter_map(|slot| Some((slot, content(slot)?))).collect()
+    slots.filter(|&slot| sealed::is_read_only(before, slot)).filter_map(|slot| Some((slot, content(slot)?))).collect()
 }
 
 pub fn relocation_at(relocations: &[Relocation], place: u64) -> Option<&Relocation> {
@@ -78,7 +78,9 @@ impl Pointers<'_> {
     }
 
     fn hold(&self, at: u64, old: u64, new: u64, tally: &mut Tally) {
-        if old != new || self.code.contains(old) {
+        if self.code.is_lost(old) {
+            tally.findings.push(Flaw::OldImage.at(at));
+        } else if old != new || self.code.contains(old) {
             tally.report.pointers += u64::from(old != new);
             let outcome = tally.hold(self.code.claims, at, old, new, Flaw::Pointer);
             tally.findings.extend(outcome.err().map(|flaw| flaw.at(at).of(old)));

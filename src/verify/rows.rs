@@ -9,7 +9,8 @@ use gimli::{CallFrameInstruction as Instruction, Register, UnwindExpression};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::frames::{Fde, Frames};
+use super::frames::{Fde, Frames, Record};
+use crate::arch::Abi;
 
 /// How to find the caller's frame and registers.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -113,6 +114,16 @@ pub fn read(frames: &Frames, fde: &Fde, out: &mut Vec<(u64, Row)>) -> Result<()>
     }
     out.push((address, machine.rules.row));
     Ok(())
+}
+
+/// Whether the record describes a routine that has no frame but what it has pushed from each of these addresses on.
+pub fn follow_depths(abi: &Abi, frames: &Frames, record: &Record, depths: &[(u64, u32)]) -> bool {
+    let mut found = Vec::new();
+    let is_read = frames.fde(record).is_some_and(|fde| read(frames, &fde, &mut found).is_ok());
+    let frame = |&(address, row): &(u64, Row)| (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset);
+    let depths = [(record.start, 0)].into_iter().chain(depths.iter().copied());
+    let expected = depths.map(|(address, depth)| (address, Some(abi.stack_pointer), abi.entry_frame_size + i64::from(depth)));
+    is_read && found.iter().map(frame).eq(expected)
 }
 
 impl Machine<'_> {

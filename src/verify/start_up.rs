@@ -36,16 +36,8 @@ impl StartUp {
         require(claims.matches(self.routine.then, State::at(self.replaced)), Flaw::Target).map_err(located)?;
         require(claims.map.is_advice_requested || imports_advice(claims.before.elf), Flaw::SystemCall)
             .map_err(|flaw| flaw.at(self.code.start))?;
-        let Some(record) = record else { return Ok(()) };
-        let mut found = Vec::new();
-        let is_read = frames.fde(record).is_some_and(|fde| rows::read(frames, &fde, &mut found).is_ok());
-        let frame = |&(address, row): &(u64, rows::Row)| {
-            (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset)
-        };
-        let depths = [(self.code.start, 0)].into_iter().chain(self.routine.depths.iter().copied());
-        let (stack, entry_size) = (Some(claims.abi.stack_pointer), claims.abi.entry_frame_size);
-        let expected = depths.map(|(address, depth)| (address, stack, entry_size + i64::from(depth)));
-        require(is_read && found.iter().map(frame).eq(expected), Flaw::UnwindRow).map_err(located)
+        let is_described = record.is_none_or(|record| rows::follow_depths(claims.abi, frames, record, &self.routine.depths));
+        require(is_described, Flaw::UnwindRow).map_err(located)
     }
 }
 

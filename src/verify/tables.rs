@@ -6,7 +6,7 @@
 
 use object::elf as abi;
 
-use super::Tally;
+use super::{Tally, sealed};
 use super::changes::Changes;
 use super::findings::{Finding, Flaw};
 use super::old_code::OldCode;
@@ -33,7 +33,7 @@ impl Tables<'_> {
             let pointer = before.u64_at(word).filter(|&old| !before.is_position_independent() && self.is_label(old));
             judged_until = if pointer.is_some() { word + 8 } else { half + 4 };
             let outcome = match pointer {
-                _ if !before.is_read_only(address) => Err((Flaw::ChangedByte, None)),
+                _ if !sealed::is_read_only(before, address) => Err((Flaw::ChangedByte, None)),
                 Some(old) => self.check_absolute(word, old, tally).map_err(|flaw| (flaw, Some(old))),
                 None => self.check_relative(half),
             };
@@ -92,7 +92,7 @@ impl Tables<'_> {
         let before = claims.before.elf;
         let may_hold_tables = |section: &&Section| {
             let is_data = section.kind == abi::SHT_PROGBITS && section.is_loaded() && !section.is_code();
-            is_data && !section.name.starts_with(".eh_frame") && before.is_read_only(section.address)
+            is_data && !section.name.starts_with(".eh_frame") && sealed::is_read_only(before, section.address)
         };
         for section in before.sections.iter().filter(|_| !before.is_position_independent()).filter(may_hold_tables) {
             let start = section.address.next_multiple_of(8);

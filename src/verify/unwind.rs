@@ -10,7 +10,7 @@ use super::Tally;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
 use super::frames::{FrameKind, Frames, Record};
-use super::handlers::{Cover, Table};
+use super::handlers::{Cover, Form, Table};
 use super::rows::{self, Row};
 use crate::arch::check::Action;
 use crate::elf::Elf;
@@ -23,7 +23,8 @@ struct Description {
     end: u64,
     kind: FrameKind,
     personality: Option<Pointer>,
-    has_handlers: bool,
+    /// Of its exception table, if it has one.
+    form: Option<Form>,
     rows: Vec<(u64, Row)>,
     covers: Vec<(u64, Cover)>,
 }
@@ -35,12 +36,13 @@ impl Description {
         self.kind = frames.kind(fde.cie());
         rows::read(frames, &fde, &mut self.rows)?;
         self.covers.clear();
-        self.has_handlers = frames.lsda(&fde).is_some();
+        self.form = None;
         let Some(lsda) = frames.lsda(&fde) else {
             self.covers.push((self.start, Cover::Pass));
             return Ok(());
         };
         let mut table = Table::new(elf, record, lsda)?;
+        self.form = Some(table.form());
         table.read_covers(&mut self.covers)?;
         ensure!(table.is_read_to_its_end() || elf.section(crate::elf::address_map::SECTION).is_none(), "out of order");
         Ok(())
@@ -87,6 +89,8 @@ impl Stretch {
 pub struct Unwinding<'c> {
     claims: &'c Claims<'c>,
     new_frames: &'c Frames<'c>,
+    /// The personality routines whose functions must not have copies.
+    untested: &'c [Pointer],
     new: Description,
     /// The first `known` are those of `function`; the others are kept for their memory.
     old: Vec<Description>,
@@ -95,8 +99,8 @@ pub struct Unwinding<'c> {
 }
 
 impl<'c> Unwinding<'c> {
-    pub fn new(claims: &'c Claims<'c>, new_frames: &'c Frames<'c>) -> Self {
-        Self { claims, new_frames, new: Description::default(), old: Vec::new(), known: 0, function: 0 }
+    pub fn new(claims: &'c Claims<'c>, new_frames: &'c Frames<'c>, untested: &'c [Pointer]) -> Self {
+        Self { claims, new_frames, untested, new: Description::default(), old: Vec::new(), known: 0, function: 0 }
     }
 
     /// `record` is the one for `part`, and `depths` say where its code has pushed more than the original.
@@ -168,22 +172,28 @@ impl<'c> Unwinding<'c> {
     fn check_stretch(&self, stretch: Stretch, old: &Description, depth: u32) -> Result<(), Finding> {
         let new = &self.new;
         // A function may have a routine for the sake of another of its fragments. Without a table it does nothing.
-        let needs_same_routine = old.has_handlers || (old.personality.is_some() && old.start == self.function);
+        let needs_same_routine = old.form.is_some() || (old.personality.is_some() && old.start == self.function);
         if new.kind != old.kind {
             return Err(Flaw::UnwindRow.at(stretch.new).of(stretch.old));
-        } else if needs_same_routine && new.personality != old.personality {
+        } else if (needs_same_routine && new.personality != old.personality) || old.personality.is_some_and(|routine| self.untested.contains(&routine)) {
             return Err(Flaw::Personality.at(stretch.new).of(stretch.old));
+        } else if new.form.zip(old.form).is_some_and(|(new, old)| {
+            let types_differ = new.types.zip(old.types).is_some_and(|(new, old)| new != old);
+            new.has_base || new.sites != old.sites || types_differ
+        }) {
+            return Err(Flaw::TableForm.at(stretch.new).of(stretch.old));
         }
         let stack_pointer = self.claims.abi.stack_pointer;
         stretch.compare(&new.rows, &old.rows, |new, old| {
             require(*new == old.pushed(depth, stack_pointer), Flaw::UnwindRow)
         })?;
-        if !new.has_handlers && !old.has_handlers {
+        if new.form.is_none() && old.form.is_none() {
             return Ok(());
         }
         stretch.compare(&new.covers, &old.covers, |new, old| match (*new, *old) {
             (Cover::Pad { address: new, actions }, Cover::Pad { address: old, actions: old_actions }) => {
                 self.claims.check_landing(new, old, Flaw::LandingPad)?;
+                require((self.new.start..self.new.end).contains(&new), Flaw::TableForm)?;
                 require(actions == old_actions, Flaw::Actions)
             }
             _ => require(new == old, Flaw::CallSite),

@@ -39,7 +39,8 @@ impl Image {
 
     /// The addresses of the new code.
     pub fn new_code(&self) -> Range<u64> {
-        let section = self.section(NEW_CODE).unwrap_or_else(|| panic!("{} has no {NEW_CODE}", self.path.display()));
+        let name = if self.section(".old.text").is_some() { ".text" } else { NEW_CODE };
+        let section = self.section(name).unwrap_or_else(|| panic!("{} has no {NEW_CODE}", self.path.display()));
         section.sh_addr..section.sh_addr + section.sh_size
     }
 

@@ -74,7 +74,7 @@ pub fn scan(code: &[u8], address: u64, addresses: &Range<u64>, out: &mut Scanned
             out.insts.push(inst);
         } else if !addresses.is_empty() {
             let value = wide_constant(words, index).filter(|value| addresses.contains(value));
-            out.constants.extend(value.map(|value| Constant { value, is_dereferenced: false }));
+            out.constants.extend(value.map(|value| Constant { at: inst.address, value, is_dereferenced: false }));
         }
     }
     values::complete_references(words, out);

@@ -11,9 +11,11 @@ mod routine;
 mod switch;
 #[cfg(test)]
 mod tests;
+mod uses;
 mod values;
 mod veneers;
 mod word;
+mod wrappers;
 
 use std::ops::Range;
 
@@ -21,10 +23,12 @@ use capstone::arch::arm64::ArchMode;
 use capstone::prelude::{BuildsCapstone, Capstone};
 use object::elf as abi;
 
-use super::routine::{PairTable, Step};
+use super::moves::{Convention, Move};
+use super::routine::{PairTable, Step, Syscall};
+use super::wrappers::Wrapper;
 use super::{
     Abi, AddressUse, Code, Condition, Decoded, Dispatch, Field, Flags, Habits, Inst, Isa, Mapping, RESERVATION,
-    Scanned, Switch, Target, Veneers,
+    Scanned, Space, Switch, Target, Veneers,
 };
 use word::{NOP, Word, Words};
 
@@ -48,9 +52,11 @@ impl Isa for AArch64 {
 
     fn abi(&self) -> &'static Abi {
         &Abi {
+            convention: Convention { arguments: &[0, 1, 2, 3, 4, 5, 6, 7], saved_counter: 0x1b8 },
             page_size: 1 << 16,
             stack_pointer: 31,
             program_counter: 32,
+            return_register: 30,
             entry_frame_size: 0,
             relative_relocation: abi::R_AARCH64_RELATIVE.0,
             indirect_relocation: abi::R_AARCH64_IRELATIVE.0,
@@ -79,11 +85,31 @@ impl Isa for AArch64 {
     }
 
     fn habits(&self, code: &[u8]) -> Habits {
-        values::habits(Words::new(code, 0))
+        uses::habits(Words::new(code, 0))
     }
 
     fn address_use(&self, code: &[u8]) -> AddressUse {
-        values::address_use(Words::new(code, 0))
+        uses::of_address(Words::new(code, 0))
+    }
+
+    fn moves(&self, code: &[u8], address: u64) -> Vec<(u64, Move)> {
+        uses::moves(Words::new(code, address))
+    }
+
+    fn may_fault_at_once(&self, code: &[u8]) -> bool {
+        uses::may_fault_at_once(Words::new(code, 0))
+    }
+
+    fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool {
+        routine::sets_number(Words::new(code, 0), call)
+    }
+
+    fn passes_number(&self, code: &[u8], number: u16) -> bool {
+        uses::passes_number(Words::new(code, 0), number)
+    }
+
+    fn wide_constants(&self, code: &[u8]) -> Vec<u64> {
+        uses::wide_constants(Words::new(code, 0))
     }
 
     fn dispatch(&self, code: &[u8], address: u64) -> Dispatch {
@@ -155,6 +181,15 @@ impl Isa for AArch64 {
 
     fn call(&self, out: &mut Code, target: Target) {
         encode::put_naming(out, encode::BL, encode::BRANCH_26, target);
+    }
+
+    fn wrapper(&self, out: &mut Code, wrapper: Wrapper) {
+        wrappers::write(out, wrapper);
+    }
+
+    fn divert(&self, out: &mut Code, _: &Inst, bytes: &[u8], to: u64) -> bool {
+        encode::branch(out, None, Space::Fixed.at(to));
+        first_word(bytes).0 == wrappers::JUMP_OF_STUB
     }
 
     fn veneers(&self) -> Option<&'static dyn Veneers> {

@@ -2,7 +2,7 @@
 
 use super::counting::{RETURN, land};
 use super::encode::{self, BRANCH_19, BTI_C, pop, push, put};
-use super::word::STACK;
+use super::word::{STACK, Words};
 use crate::arch::routine::{STACK_WORDS, Step, Syscall, Test, VARIABLES, Value, Variable};
 use crate::arch::{Code, Target};
 
@@ -66,6 +66,13 @@ fn assemble_steps(out: &mut Code, steps: &[Step]) {
                 set(out, first, value);
                 put(out, 0x8b00_0000 | first << 16 | register(variable) << 5 | register(variable)); // add
             }
+            Step::And(variable, value) => {
+                set(out, first, value);
+                put(out, 0x8a00_0000 | first << 16 | register(variable) << 5 | register(variable)); // and
+            }
+            Step::ShiftLeft(variable, bits) => {
+                put(out, 0xaa00_03e0 | register(variable) << 16 | u32::from(bits) << 10 | register(variable)); // mov, lsl
+            }
             Step::Load(variable, address) => {
                 set(out, first, address);
                 put(out, 0xf940_0000 | first << 5 | register(variable)); // ldr
@@ -97,6 +104,11 @@ fn set(out: &mut Code, to: u32, value: Value) {
     }
 }
 
+/// Whether an instruction puts the number of this call where the kernel looks for it.
+pub fn sets_number(words: Words, call: Syscall) -> bool {
+    words.iter().any(|word| word.is(0x7fff_ffff, 0x5280_0000 | (number(call) as u32) << 5 | CALL_NUMBER))
+}
+
 fn number(call: Syscall) -> i64 {
     match call {
         Syscall::Fcntl => 25,
@@ -109,7 +121,10 @@ fn number(call: Syscall) -> i64 {
         Syscall::Close => 57,
         Syscall::Pread => 67,
         Syscall::Pwrite => 68,
+        Syscall::Sigaction => 134,
+        Syscall::Geteuid => 175,
         Syscall::Mmap => 222,
+        Syscall::Mprotect => 226,
         Syscall::Madvise => 233,
     }
 }

@@ -155,6 +155,6 @@ fn random_bytes_never_panic() {
         }
         AArch64.scan_blindly(code, address, &(1..1 << 20), &mut |_| {});
         AArch64.dispatch(code, address);
-        AArch64.veneers().unwrap().scratch_at(code, address, address + 4);
+        AArch64.veneers().unwrap().scratch_at(code, address, address + 4, &[code]);
     }
 }

@@ -10,8 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::decode::forms_page;
 use super::switch;
-use super::word::{ALL_REGISTERS, CALLER_SAVED, LINK, LINKER_REGISTERS, Registers, STACK, Word, Words, only};
-use crate::arch::{AddressUse, Constant, Dispatch, Flow, Habits, Inst, Reference, Scanned};
+use super::word::{ALL_REGISTERS, CALLER_SAVED, LINKER_REGISTERS, Registers, STACK, Word, Words, only};
+use crate::arch::{Constant, Dispatch, Flow, Inst, Reference, Scanned};
 
 /// How many instructions may be visited for each one of a region, which keeps the time linear.
 const STEPS_PER_INSTRUCTION: usize = 48;
@@ -150,7 +150,8 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
                     name(offset, Reference::Address);
                 } else {
                     // GCC reaches several variables from one anchor.
-                    out.constants.push(Constant { value: held.value.wrapping_add(offset), is_dereferenced: true });
+                    let (at, value) = (words.address_of(index), held.value.wrapping_add(offset));
+                    out.constants.push(Constant { at, value, is_dereferenced: true });
                 }
                 pass_on(index, word.rd(), held.value.wrapping_add(offset), false);
             } else if let Some(offset) = word.unsigned_offset().filter(|_| is_base && held.is_page) {
@@ -210,51 +211,23 @@ pub fn dispatch(words: Words) -> Dispatch {
     Dispatch::Pointer
 }
 
-const LOOK_AHEAD: usize = 8;
-
-/// What the first instruction that reads `register` as a base or for a sum does with it.
-fn first_use(words: impl Iterator<Item = Word>, register: u32) -> AddressUse {
-    for word in words.take(LOOK_AHEAD) {
-        let effects = word.effects();
-        if effects.reads & only(register) != 0 {
-            let is_sum = word.is(0x1f00_0000, 0x0b00_0000) || word.is(0x1f80_0000, 0x1100_0000);
-            if word.is_memory_access() && word.rn() == register {
-                return AddressUse::Read;
-            } else if is_sum && effects.writes != 0 {
-                return AddressUse::Arithmetic;
-            }
-        }
-        if effects.writes & only(register) != 0 || !matches!(word.flow(), Flow::Next | Flow::Nop | Flow::Branch) {
-            break;
-        }
-    }
-    AddressUse::Pointer
-}
-
-pub fn address_use(words: Words) -> AddressUse {
-    words.get(0).map_or(AddressUse::Arithmetic, |first| first_use(words.iter().skip(1), first.rd()))
-}
-
-pub fn habits(words: Words) -> Habits {
-    Habits { reads_flags: false, takes_return_address: first_use(words.iter(), LINK) != AddressUse::Pointer }
-}
-
 /// What counts as read where control goes out of sight.
 #[derive(Clone, Copy)]
 pub enum Beyond {
     Nothing,
-    /// Everything that the calling convention does not give to linkers.
-    AllThatMayMatter,
+    /// Everything that the calling convention does not give to linkers, and behind a jump what any piece of the
+    /// function reads.
+    AllThatMayMatter { read_in_function: Registers },
 }
 
 /// Those of `registers` that some path from one of `starts` may read before it writes them.
 pub fn live(words: Words, starts: impl IntoIterator<Item = usize>, registers: Registers, beyond: Beyond) -> Registers {
     let outside = match beyond {
         Beyond::Nothing => 0,
-        Beyond::AllThatMayMatter => ALL_REGISTERS & !LINKER_REGISTERS,
+        Beyond::AllThatMayMatter { .. } => ALL_REGISTERS & !LINKER_REGISTERS,
     };
     let mut open: Vec<_> = starts.into_iter().map(|index| (index, registers)).collect();
-    let (mut seen, mut live, mut read_anywhere) = (FxHashMap::<usize, Registers>::default(), 0, None);
+    let (mut seen, mut live) = (FxHashMap::<usize, Registers>::default(), 0);
     while let Some((mut index, mut unsettled)) = open.pop() {
         let known = seen.entry(index).or_default();
         unsettled &= !*known & !live;
@@ -272,9 +245,8 @@ pub fn live(words: Words, starts: impl IntoIterator<Item = usize>, registers: Re
                 (Flow::Next | Flow::Nop | Flow::System, ..) => {}
                 (Flow::Jump | Flow::Branch, Some(target), _) => open.push((target, unsettled)),
                 // A table, a fragment or a linker's stub may lead back anywhere.
-                (Flow::IndirectJump | Flow::Jump | Flow::Branch, _, Beyond::AllThatMayMatter) => {
-                    let all = || words.iter().fold(0, |all, word| all | word.effects().reads);
-                    live |= unsettled & (outside | *read_anywhere.get_or_insert_with(all));
+                (Flow::IndirectJump | Flow::Jump | Flow::Branch, _, Beyond::AllThatMayMatter { read_in_function }) => {
+                    live |= unsettled & (outside | read_in_function);
                 }
                 _ => live |= unsettled & outside,
             }

@@ -5,7 +5,7 @@
 
 use super::encode::{self, BRANCH_26, put};
 use super::values::{Beyond, live};
-use super::word::{LINKER_REGISTERS, Words};
+use super::word::{LINKER_REGISTERS, Registers, Words};
 use crate::arch::{Code, Field, Scratch, Target, Veneers};
 use crate::elf::Elf;
 
@@ -25,6 +25,10 @@ pub fn protections(elf: &Elf) -> (bool, bool) {
     (bits & CHECKS_LANDINGS != 0, bits & CHECKS_RETURNS != 0)
 }
 
+fn read_in(function: &[&[u8]]) -> Registers {
+    function.iter().flat_map(|code| Words::new(code, 0).iter()).fold(0, |all, word| all | word.effects().reads)
+}
+
 impl Veneers for ThroughRegister {
     fn reach(&self) -> u64 {
         1 << 27
@@ -42,21 +46,20 @@ impl Veneers for ThroughRegister {
         Scratch(16)
     }
 
-    fn scratch_throughout(&self, code: &[u8]) -> Option<Scratch> {
-        let is_read = |register: u8| Words::new(code, 0).iter().any(|word| word.effects().reads >> register & 1 == 1);
-        [16, 17].into_iter().find(|&register| !is_read(register)).map(Scratch)
+    fn scratch_throughout(&self, function: &[&[u8]]) -> Option<Scratch> {
+        [16, 17].into_iter().find(|&register| read_in(function) >> register & 1 == 0).map(Scratch)
     }
 
-    fn scratch_at(&self, code: &[u8], address: u64, at: u64) -> Option<Scratch> {
+    fn scratch_at(&self, code: &[u8], address: u64, at: u64, function: &[&[u8]]) -> Option<Scratch> {
         // `x18` belongs to the platform, and unwinders read the registers above it.
         const CANDIDATES: u32 = (1 << 18) - 1;
         let words = Words::new(code, address);
         let start = words.index_of(at)?;
         let first_dead = |candidates: u32| {
-            let dead = candidates & !live(words, [start], candidates, Beyond::AllThatMayMatter);
+            let dead = candidates & !live(words, [start], candidates, Beyond::AllThatMayMatter { read_in_function: read_in(function) });
             (dead != 0).then(|| Scratch(dead.trailing_zeros() as u8))
         };
-        self.scratch_throughout(code).or_else(|| [1 << 16, 1 << 17, CANDIDATES].into_iter().find_map(first_dead))
+        self.scratch_throughout(function).or_else(|| [1 << 16, 1 << 17, CANDIDATES].into_iter().find_map(first_dead))
     }
 
     fn write(&self, out: &mut Code, elf: &Elf, Scratch(register): Scratch, to: Target, has_marker: bool) -> bool {

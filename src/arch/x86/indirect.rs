@@ -34,6 +34,11 @@ pub fn call(out: &mut Code, inst: &Inst, bytes: &[u8]) {
     with_operand(out, inst, bytes, 0, CALL, &[]);
 }
 
+/// Compares with a register of the first eight.
+pub fn compare_with(out: &mut Code, inst: &Inst, bytes: &[u8], register: u8) {
+    with_operand(out, inst, bytes, REX_W, (0x39, register), &[]);
+}
+
 pub fn compare(out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) {
     with_operand(out, inst, bytes, REX_W, COMPARE_WITH_32_BITS, &expected.to_le_bytes());
 }

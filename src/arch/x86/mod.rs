@@ -8,14 +8,18 @@ pub mod hash;
 mod indirect;
 mod routine;
 mod shortcuts;
+mod uses;
 mod values;
+mod wrappers;
 
 use std::ops::Range;
 
 use iced_x86::{Formatter, GasFormatter};
 use object::elf as abi;
 
-use super::routine::{PairTable, Step};
+use super::moves::{Convention, Move};
+use super::routine::{PairTable, Step, Syscall};
+use super::wrappers::Wrapper;
 use super::{
     Abi, AddressUse, Code, Condition, Decoded, Dispatch, Field, Flags, Habits, Inst, Isa, Scanned, Shortcuts, Target,
 };
@@ -31,9 +35,11 @@ pub struct X86;
 impl Isa for X86 {
     fn abi(&self) -> &'static Abi {
         &Abi {
+            convention: Convention { arguments: &[7, 6, 2, 1, 8, 9], saved_counter: 0xa8 },
             page_size: 4096,
             stack_pointer: 7,
             program_counter: 16,
+            return_register: 16,
             entry_frame_size: 8,
             relative_relocation: abi::R_X86_64_RELATIVE.0,
             indirect_relocation: abi::R_X86_64_IRELATIVE.0,
@@ -69,7 +75,27 @@ impl Isa for X86 {
     }
 
     fn address_use(&self, code: &[u8]) -> AddressUse {
-        values::address_use(code)
+        uses::of_address(code)
+    }
+
+    fn moves(&self, code: &[u8], address: u64) -> Vec<(u64, Move)> {
+        uses::moves(code, address)
+    }
+
+    fn may_fault_at_once(&self, code: &[u8]) -> bool {
+        uses::may_fault_at_once(code)
+    }
+
+    fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool {
+        routine::sets_number(code, call)
+    }
+
+    fn passes_number(&self, code: &[u8], number: u16) -> bool {
+        uses::passes_number(code, number)
+    }
+
+    fn wide_constants(&self, code: &[u8]) -> Vec<u64> {
+        uses::wide_constants(code)
     }
 
     fn dispatch(&self, code: &[u8], address: u64) -> Dispatch {
@@ -116,6 +142,15 @@ impl Isa for X86 {
 
     fn call(&self, out: &mut Code, target: Target) {
         encode::with_rel32(out, &[0xe8], target);
+    }
+
+    fn wrapper(&self, out: &mut Code, wrapper: Wrapper) {
+        wrappers::write(out, wrapper);
+    }
+
+    fn divert(&self, out: &mut Code, transfer: &Inst, _: &[u8], to: u64) -> bool {
+        wrappers::divert(out, transfer, to);
+        true
     }
 
     fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {

@@ -56,6 +56,14 @@ fn assemble_steps(out: &mut Code, steps: &[Step]) {
                 set(out, R11, value);
                 between(out, 0x01, R11, register(variable)); // add
             }
+            Step::And(variable, value) => {
+                set(out, R11, value);
+                between(out, 0x21, R11, register(variable)); // and
+            }
+            Step::ShiftLeft(variable, bits) => {
+                between(out, 0xc1, 4, register(variable)); // shl
+                out.put(&[*bits]);
+            }
             Step::Load(variable, address) => {
                 set(out, RCX, address);
                 out.put(b"\x4c\x8b\x19"); // mov (%rcx),%r11
@@ -100,16 +108,25 @@ fn set(out: &mut Code, register: u8, value: &Value) {
     }
 }
 
+/// Whether the bytes of a `mov` that puts the number of this call in `%eax` or `%rax` are among the code.
+pub fn sets_number(code: &[u8], call: Syscall) -> bool {
+    let number = (number(call) as u32).to_le_bytes();
+    [&b"\xb8"[..], b"\xc7\xc0"].iter().any(|opcode| memchr::memmem::find(code, &[opcode, &number[..]].concat()).is_some())
+}
+
 fn number(call: Syscall) -> i64 {
     match call {
         Syscall::Close => 3,
         Syscall::Mmap => 9,
+        Syscall::Mprotect => 10,
+        Syscall::Sigaction => 13,
         Syscall::Pread => 17,
         Syscall::Pwrite => 18,
         Syscall::Madvise => 28,
         Syscall::Fcntl => 72,
         Syscall::Ftruncate => 77,
         Syscall::Fchmod => 91,
+        Syscall::Geteuid => 107,
         Syscall::Openat => 257,
         Syscall::Mkdirat => 258,
         Syscall::Fchmodat => 268,

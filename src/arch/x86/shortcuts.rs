@@ -7,7 +7,7 @@ use super::decode::decoder;
 use super::encode::with_rel32;
 use super::values::writes;
 use super::{ENDBR64, X86, indirect};
-use crate::arch::{Code, Condition, Inst, Shortcuts, Space};
+use crate::arch::{Code, Condition, Expected, Inst, Shortcuts, Space};
 
 const EQUAL: Condition = Condition(4);
 
@@ -34,8 +34,26 @@ impl Shortcuts for X86 {
         indirect::call(out, inst, bytes);
     }
 
-    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) -> Condition {
-        indirect::compare(out, inst, bytes, expected);
+    fn can_compare_target(&self, bytes: &[u8]) -> bool {
+        let transfer = decoder(bytes, 0).decode();
+        transfer.memory_base() != Register::RSP
+            || (transfer.memory_index() == Register::None && transfer.memory_displacement64() as i64 >= 0)
+    }
+
+    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: Expected) -> Condition {
+        match expected {
+            Expected::Absolute(address) => indirect::compare(out, inst, bytes, address),
+            Expected::Relative(address) => {
+                let transfer = decoder(bytes, 0).decode();
+                let used = [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()].map(Register::full_register);
+                let free = [Register::RCX, Register::RDX, Register::RSI].into_iter().find(|register| !used.contains(register));
+                let number = free.expect("an operand has two registers at most").number() as u8;
+                out.put(&[0x48, 0x89, 0x44 | number << 3, 0x24, 0xf8]); // mov borrowed,-8(%rsp)
+                with_rel32(out, &[0x48, 0x8d, 0x05 | number << 3], Space::Fixed.at(address)); // lea address,borrowed
+                indirect::compare_with(out, inst, bytes, number);
+                out.put(&[0x48, 0x8b, 0x44 | number << 3, 0x24, 0xf8]); // mov -8(%rsp),borrowed
+            }
+        }
         EQUAL
     }
 

@@ -1,9 +1,9 @@
-//! Follows values through a few straight-line instructions: into an indirect jump, out of a `lea`, and on entry.
+//! Follows values through a few straight-line instructions: into an indirect jump, and on entry.
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 use super::decode::{decoder, flags_overwritten, flags_read};
-use crate::arch::{ALL_FLAGS, AddressUse, Dispatch, Habits, TableKind};
+use crate::arch::{ALL_FLAGS, Dispatch, Habits, TableKind};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Value {
@@ -137,34 +137,6 @@ pub fn dispatch(code: &[u8], address: u64) -> Dispatch {
     Dispatch::Computed
 }
 
-pub fn address_use(code: &[u8]) -> AddressUse {
-    const LOOK_AHEAD: usize = 8;
-    let mut instructions = decoder(code, 0).into_iter();
-    let Some(first) = instructions.next().filter(|first| first.op0_register().is_gpr64()) else {
-        return AddressUse::Arithmetic;
-    };
-    let holder = first.op0_register();
-    for instruction in instructions.take(LOOK_AHEAD).filter(|instruction| instruction.mnemonic() != Mnemonic::Nop) {
-        let holds = |register: Register| register.full_register() == holder;
-        if holds(instruction.memory_base()) || holds(instruction.memory_index()) {
-            return if instruction.mnemonic() == Mnemonic::Lea { AddressUse::Arithmetic } else { AddressUse::Read };
-        }
-        let (is_first, is_second) = (holds(instruction.op0_register()), holds(instruction.op1_register()));
-        match instruction.mnemonic() {
-            Mnemonic::Add | Mnemonic::Sub | Mnemonic::Inc | Mnemonic::Dec | Mnemonic::And | Mnemonic::Neg
-                if is_first || is_second =>
-            {
-                return AddressUse::Arithmetic;
-            }
-            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push => {}
-            _ if is_first => break,
-            _ if !matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch) => break,
-            _ => {}
-        }
-    }
-    AddressUse::Pointer
-}
-
 pub fn habits(code: &[u8]) -> Habits {
     const LOOK_AHEAD: usize = 8;
     let mut habits = Habits::default();
@@ -224,14 +196,5 @@ mod tests {
         assert_eq!(of(&[bounded, absolute]), table(TableKind::Absolute, Some(0x3000), Some(6)));
         assert_eq!(of(&[b"\x48\x8b\x07\xff\x60\x10"]), Dispatch::Pointer);
         assert_eq!(of(&[base, b"\x48\x83\xc2\x10\xff\xe2"]), Dispatch::Computed);
-    }
-
-    #[test]
-    fn tells_pointers_from_data_and_arithmetic() {
-        let after_lea = |rest: &[u8]| address_use(&[b"\x48\x8d\x15\0\0\0\0", rest].concat());
-        assert_eq!(after_lea(b"\x8b\x04\xba"), AddressUse::Read);
-        assert_eq!(after_lea(b"\x0f\x1f\x02"), AddressUse::Pointer);
-        assert_eq!(after_lea(b"\x48\x29\xd0"), AddressUse::Arithmetic);
-        assert_eq!(after_lea(b"\x48\x89\x17\x31\xd2\x8b\x02"), AddressUse::Pointer);
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use relayout::elf::{Elf, MappedFile, NEW_CODE_SECTION};
+use relayout::elf::{Elf, MappedFile};
 use relayout::profile::{self, Format, Input};
 use relayout::{Delivery, Draft, Instrument, Merge, Optimize, ProfileFile, Replace, Skip};
 
@@ -105,7 +105,7 @@ fn inputs(paths: &[PathBuf]) -> Vec<Input> {
 fn convert(request: &Request, binary: &Path, output: &Path, format: Format, console: &Console) -> Result<()> {
     ensure!(!request.profiles.is_empty(), "no profile was named with -p or -data");
     // Offsets into the new code would mean nothing in the original, to which the profile is going to be applied.
-    let is_optimized = Elf::parse(&MappedFile::open(binary)?).is_ok_and(|elf| elf.section(NEW_CODE_SECTION).is_some());
+    let is_optimized = Elf::parse(&MappedFile::open(binary)?).is_ok_and(|elf| elf.new_code().is_some());
     ensure!(!is_optimized, "{} is optimized; name its original, which a recording maps back to", binary.display());
     let mut job = Merge::new(inputs(&request.profiles), output);
     (job.binary, job.format) = (Some(binary.into()), format);

@@ -7,16 +7,20 @@
 //! Strip tools rebuild a file from its sections, so every new byte is covered by one, and the program headers
 //! stay right behind the ELF header, the only place where all of those tools expect them.
 
-mod dynamic;
+mod headers;
+mod offsets;
 mod room;
 mod write;
 
 use std::borrow::Cow;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use object::elf as abi;
 
-use super::{Elf, Section, Segment, Symbol};
+use super::address_map::{self, AddressMap};
+use super::{Elf, NEW_CODE_SECTION, OLD_TEXT_SECTION, Section, Segment, Symbol};
+use offsets::Offsets;
+pub use room::Demand;
 use room::Room;
 
 /// A change to at most 24 loaded bytes of the input.
@@ -42,6 +46,8 @@ impl Patch {
 enum Content<'a> {
     /// Among the old loaded bytes.
     InPlace,
+    /// A note that has moved within the first page.
+    InFront,
     /// Old loaded bytes, patched, from this address.
     Displaced(u64),
     /// To be written one after another.
@@ -57,8 +63,8 @@ struct OutputSection<'a> {
 /// Sections keep their input index here and new ones follow; they are renumbered when the file is written.
 pub struct Output<'a> {
     elf: &'a Elf<'a>,
-    page_size: u64,
     room: Room,
+    offsets: Offsets<'a>,
     sections: Vec<OutputSection<'a>>,
     new_segments: Vec<Segment>,
     patches: Vec<Patch>,
@@ -68,40 +74,86 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// Plans an output with `segments` more loaded segments.
-    pub fn new(elf: &'a Elf<'a>, page_size: u64, segments: usize) -> Result<Self> {
-        let lacks_index = elf.segment(abi::PT_GNU_EH_FRAME).is_none();
-        let headers = elf.segments.len() + segments + usize::from(lacks_index);
+    pub fn new(elf: &'a Elf<'a>, demand: &Demand) -> Result<Self> {
         let sections = elf.sections.iter().map(|&header| {
             let stays = header.is_loaded() || header.kind == abi::SHT_NULL;
             let content = if stays { Content::InPlace } else { Content::Pieces(vec![header.data.into()]) };
             OutputSection { header, content }
         });
         let symbols = elf.symbol_table(abi::SHT_SYMTAB).map(|table| elf.symbols(&elf.sections[table]).collect());
-        Ok(Self {
+        let room = Room::find(elf, demand, offsets::alignment(elf).max(demand.code_align))?;
+        let offsets = Offsets::new(elf, room.prefix, demand.code_align);
+        let flags = abi::ProgramFlags(abi::PF_R.0 | abi::PF_X.0);
+        let mut output = Self {
             elf,
-            page_size,
-            room: Room::find(elf, page_size, headers)?,
+            room,
+            offsets,
             sections: sections.collect(),
-            new_segments: Vec::new(),
+            new_segments: vec![Segment { flags, ..offsets.first_segment(demand.code_align) }],
             patches: Vec::new(),
             entry: elf.entry(),
             symbols: symbols.unwrap_or_default(),
-        })
+        };
+        output.rearrange_front();
+        Ok(output)
     }
 
-    /// Starts a loaded segment above everything so far, and returns its address.
-    pub fn start_segment(&mut self, flags: abi::ProgramFlags, align: u64) -> u64 {
-        let last = self.new_segments.last().or(self.elf.loads().last());
-        let align = align.max(self.page_size);
-        let address = last.map_or(0, |last| last.addresses().end).next_multiple_of(align);
-        self.new_segments.push(Segment { kind: abi::PT_LOAD, flags, address, align, ..Segment::default() });
-        address
+    /// The address of the ELF header.
+    fn base(&self) -> u64 {
+        self.elf.loads()[0].address - self.room.prefix
+    }
+
+    /// The number of bytes at the start of the file that hold headers and moved notes.
+    fn front_size(&self) -> u64 {
+        let notes = self.room.notes.iter().map(|&(index, offset)| offset + self.elf.sections[index].size);
+        notes.fold(self.room.table_end, u64::max)
+    }
+
+    fn rearrange_front(&mut self) {
+        let base = self.base();
+        for &(index, offset) in &self.room.notes {
+            let header = Section { address: base + offset, offset, ..self.sections[index].header };
+            self.sections[index] = OutputSection { header, content: Content::InFront };
+        }
+        // Strip tools keep only the bytes that a section covers.
+        self.sections.extend(self.room.vacated.iter().map(|addresses| {
+            let header = Section {
+                name: ".old.front",
+                kind: abi::SHT_PROGBITS,
+                flags: abi::SHF_ALLOC,
+                address: addresses.start,
+                offset: addresses.start - self.elf.loads()[0].address,
+                size: addresses.end - addresses.start,
+                align: 1,
+                ..Section::default()
+            };
+            OutputSection { header, content: Content::InPlace }
+        }));
+    }
+
+    /// Whether the distance between address and file offset is the same for the new code as for the old.
+    pub fn is_code_in_step(&self) -> bool {
+        self.new_segments[0].address.wrapping_sub(self.new_segments[0].offset) == self.offsets.code_distance()
+    }
+
+    /// Ends the current segment, which at first is the one for code, and starts one above it. If that would have no
+    /// program header, the current one goes on and gains these permissions.
+    pub fn start_segment(&mut self, flags: abi::ProgramFlags) {
+        let count = self.new_segments.len();
+        let last = &mut self.new_segments[count - 1];
+        if count < self.room.segments {
+            let next = self.offsets.next_segment(last);
+            self.new_segments.push(Segment { flags, ..next });
+        } else {
+            last.flags.0 |= flags.0;
+        }
     }
 
     /// Starts the read-only segment, with the sections that had to make room for the program headers.
     pub fn start_read_only_segment(&mut self) {
-        let start = self.start_segment(abi::PF_R, 0);
+        self.start_segment(abi::PF_R);
+        let aligns = self.room.displaced.iter().map(|&(index, _)| self.elf.sections[index].align);
+        let start = self.next_address(aligns.fold(1, u64::max));
         for (index, offset) in self.room.displaced.clone() {
             let section = &mut self.sections[index];
             section.content = Content::Displaced(section.header.address);
@@ -139,7 +191,11 @@ impl<'a> Output<'a> {
     }
 
     /// Adds a section of the header's size that is zero-filled, or whose content [`Output::fill_section`] gives.
-    pub fn reserve_section(&mut self, header: Section<'a>) -> usize {
+    pub fn reserve_section(&mut self, mut header: Section<'a>) -> usize {
+        // Only the end of a segment can be left out of the file.
+        if self.new_segments.len() == self.room.segments {
+            header.kind = abi::SHT_PROGBITS;
+        }
         let header = self.locate(header);
         self.sections.push(OutputSection { header, content: Content::Pieces(Vec::new()) });
         self.sections.len() - 1
@@ -172,6 +228,14 @@ impl<'a> Output<'a> {
         self.sections[index] = self.place(header, pieces);
     }
 
+    /// Appends to a section that is not loaded.
+    pub fn extend_section(&mut self, index: usize, bytes: Vec<u8>) {
+        if let OutputSection { header, content: Content::Pieces(pieces) } = &mut self.sections[index] {
+            header.size += bytes.len() as u64;
+            pieces.push(bytes.into());
+        }
+    }
+
     /// Adds read-only data under a name that the input may use. The old section stays, and takes `old_name`.
     /// Returns the address of the new one.
     pub fn supersede(&mut self, name: &'a str, old_name: &'a str, align: u64, data: Vec<u8>) -> u64 {
@@ -179,6 +243,14 @@ impl<'a> Output<'a> {
             (header.name, header.kind) = (old_name, abi::SHT_PROGBITS);
         }
         self.add_data(name, align, vec![data.into()])
+    }
+
+    /// Gives the new code the name `.text`. Valgrind looks up lines in no other section.
+    pub fn name_new_code_text(&mut self) {
+        let new = self.sections.iter().position(|section| section.header.name == NEW_CODE_SECTION);
+        if let Some((old, new)) = self.elf.section_index(".text").zip(new) {
+            (self.sections[old].header.name, self.sections[new].header.name) = (OLD_TEXT_SECTION, ".text");
+        }
     }
 
     /// Drops a section that is not loaded, with the symbols that it defines.
@@ -198,6 +270,15 @@ impl<'a> Output<'a> {
     /// The header of a section as it stands now.
     pub fn section(&self, index: usize) -> &Section<'a> {
         &self.sections[index].header
+    }
+
+    /// The address map, which only an optimized output has.
+    pub fn address_map(&self) -> Result<AddressMap> {
+        let stored = self.sections.iter().find_map(|section| match &section.content {
+            Content::Pieces(pieces) if section.header.name == address_map::SECTION => Some(pieces),
+            _ => None,
+        });
+        AddressMap::decode(&stored.context("the output has no address map")?.concat())
     }
 
     /// Changes old loaded bytes. Patches name old addresses, also in sections that get displaced.

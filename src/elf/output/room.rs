@@ -1,10 +1,18 @@
 //! Making room for more program headers.
 //!
-//! The table grows where it is, and the sections in its way move to the new read-only segment. That works for
-//! sections that only headers and dynamic tags refer to. A static executable has others there, so its first
-//! segment grows downward instead, and the new headers go in front of the old ones.
+//! Strip tools want the table right behind the ELF header, so it grows where it is. What lies in its way must be
+//! known only to headers and dynamic tags:
+//!
+//! - Notes move on within the first page, which is all that a core dump keeps of a file.
+//! - The interpreter's name goes to the new read-only segment.
+//! - So do the loader's tables, all together: programs measure one table by the start of the next.
+//!
+//! If that is not enough, a file with fixed addresses grows downward, and gets a new first page. The last resort is
+//! to do with fewer headers, by letting new segments share one.
 
-use anyhow::{Result, ensure};
+use std::ops::Range;
+
+use anyhow::{Context, Result};
 use object::LittleEndian as LE;
 use object::elf as abi;
 
@@ -12,72 +20,235 @@ use crate::elf::{Elf, Section};
 
 pub const HEADER_SIZE: u64 = 64;
 pub const PROGRAM_HEADER_SIZE: u64 = 56;
+const FIRST_PAGE: u64 = 4096;
 
 /// The kernel maps nothing below this address by default.
 const LOWEST_ADDRESS: u64 = 0x10000;
 
+/// What an output asks for.
+pub struct Demand<'d> {
+    /// New loaded segments.
+    pub segments: usize,
+    /// The least alignment of the new code.
+    pub code_align: u64,
+    /// Whether code, data or a dynamic symbol names one of these addresses.
+    pub is_named: &'d dyn Fn(Range<u64>) -> bool,
+}
+
 #[derive(Default)]
 pub struct Room {
-    /// Sections in the way, each with its offset in the new read-only segment.
+    /// How many new loaded segments get a header.
+    pub segments: usize,
+    /// The end of the program headers and of the free slot behind them.
+    pub table_end: u64,
+    /// The notes that move, each with its new file offset.
+    pub notes: Vec<(usize, u64)>,
+    /// The sections that go to the new read-only segment, each with its offset there.
     pub displaced: Vec<(usize, u64)>,
-    /// The file offset up to which old bytes give way to the new headers.
-    pub cleared: u64,
+    /// Old addresses whose bytes stay, although no old section covers them any more.
+    pub vacated: Vec<Range<u64>>,
     /// The number of bytes put in front of the first segment.
     pub prefix: u64,
 }
 
 impl Room {
-    pub fn find(elf: &Elf, page_size: u64, headers: usize) -> Result<Self> {
-        let first = &elf.loads()[0];
-        ensure!(first.offset == 0, "the ELF header is not loaded");
+    /// `align` is what the distance between addresses and file offsets has to be a multiple of.
+    pub fn find(elf: &Elf, demand: &Demand, align: u64) -> Result<Self> {
+        anyhow::ensure!(elf.loads()[0].offset == 0, "the ELF header is not loaded");
+        let front = Front::new(elf, demand.is_named);
+        let others = elf.segments.len() + usize::from(elf.segment(abi::PT_GNU_EH_FRAME).is_none());
+        let table_end = |more: usize| HEADER_SIZE + (others + more) as u64 * PROGRAM_HEADER_SIZE;
         // patchelf 0.14 corrupts a file that has no free slot after the table.
-        let end = HEADER_SIZE + (headers as u64 + 1) * PROGRAM_HEADER_SIZE;
-        if let Some(room) = Self::by_displacing(elf, end) {
-            return Ok(room);
-        }
-        let prefix = end.next_multiple_of(page_size);
-        let can_grow_down = !elf.is_position_independent() && first.address >= LOWEST_ADDRESS + prefix;
-        ensure!(can_grow_down, "there is no room for more program headers");
-        Ok(Self { prefix, ..Self::default() })
-    }
-
-    fn by_displacing(elf: &Elf, mut end: u64) -> Option<Self> {
-        let first = &elf.loads()[0];
-        let is_other_load_in_the_way = elf.loads()[1..].iter().any(|load| load.file_size > 0 && load.offset < end);
-        if elf.header.e_phoff.get(LE) != HEADER_SIZE || end > first.file_size || is_other_load_in_the_way {
-            return None;
-        }
-        let cleared = end;
-        // The notes of one segment have to stay together.
-        for notes in elf.segments.iter().filter(|segment| segment.kind == abi::PT_NOTE && segment.offset < cleared) {
-            end = end.max(notes.offset + notes.file_size);
-        }
-        let is_in_the_way = |section: &Section| section.is_loaded() && !section.data.is_empty() && section.offset < end;
-        let mut sections: Vec<_> =
-            elf.sections.iter().enumerate().filter(|(_, section)| is_in_the_way(section)).collect();
-        if !sections.iter().all(|(_, section)| is_movable(elf, section)) {
-            return None;
-        }
-        // `objcopy --only-keep-debug` wants notes first in their segment.
-        sections.sort_by_key(|(_, section)| (section.kind != abi::SHT_NOTE, section.offset));
-        let mut displaced = Vec::new();
-        let mut next = 0u64;
-        for (index, section) in sections {
-            next = next.next_multiple_of(section.align);
-            displaced.push((index, next));
-            next += section.size;
-        }
-        Some(Self { displaced, cleared, prefix: 0 })
+        let in_place = |segments: usize| {
+            let plans = [1, 0].into_iter().flat_map(|spare| [Tables::Stay, Tables::Move].map(|tables| (spare, tables)));
+            let mut rooms = plans.filter_map(|(spare, tables)| front.grow_in_place(table_end(segments + spare), tables));
+            Some(Self { segments, ..rooms.next()? })
+        };
+        // A note that stays divides its segment.
+        let is_fixed_note = |placed: &&Placed| placed.is_note() && front.is_named(placed.offsets.clone());
+        let more = demand.segments + 1 + 2 * front.sections.iter().filter(is_fixed_note).count();
+        in_place(demand.segments)
+            .or_else(|| Some(Self { segments: demand.segments, ..front.grow_downward(table_end(more), align)? }))
+            .or_else(|| (1..demand.segments).rev().find_map(in_place))
+            .context("there is no room for more program headers: the program refers to what lies behind them")
     }
 }
 
-fn is_movable(elf: &Elf, section: &Section) -> bool {
-    match section.kind {
-        abi::SHT_NOTE => true,
-        abi::SHT_HASH | abi::SHT_GNU_HASH | abi::SHT_DYNSYM | abi::SHT_STRTAB | abi::SHT_RELA | abi::SHT_RELR => {
-            !elf.dynamic.is_empty()
-        }
-        abi::SHT_GNU_VERSYM | abi::SHT_GNU_VERNEED | abi::SHT_GNU_VERDEF => true,
-        _ => elf.segment(abi::PT_INTERP).is_some_and(|interpreter| interpreter.address == section.address),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tables {
+    Stay,
+    Move,
+}
+
+/// A section of the first segment.
+struct Placed<'e> {
+    index: usize,
+    section: &'e Section<'e>,
+    offsets: Range<u64>,
+}
+
+impl Placed<'_> {
+    fn is_note(&self) -> bool {
+        self.section.kind == abi::SHT_NOTE
     }
+}
+
+struct Front<'e> {
+    elf: &'e Elf<'e>,
+    is_named: &'e dyn Fn(Range<u64>) -> bool,
+    /// By offset.
+    sections: Vec<Placed<'e>>,
+}
+
+impl<'e> Front<'e> {
+    fn new(elf: &'e Elf<'e>, is_named: &'e dyn Fn(Range<u64>) -> bool) -> Self {
+        let first = elf.loads()[0].addresses();
+        let inside = |section: &Section| section.is_loaded() && !section.data.is_empty() && first.contains(&section.address);
+        let placed = |(index, section): (usize, &'e Section)| {
+            inside(section).then(|| Placed { index, section, offsets: section.offset..section.offset + section.size })
+        };
+        let mut sections: Vec<_> = elf.sections.iter().enumerate().filter_map(placed).collect();
+        sections.sort_by_key(|placed| placed.offsets.start);
+        Self { elf, is_named, sections }
+    }
+
+    fn addresses(&self, offsets: Range<u64>) -> Range<u64> {
+        let base = self.elf.loads()[0].address;
+        base + offsets.start..base + offsets.end
+    }
+
+    /// The address just behind something that is named counts as the end of that.
+    fn is_named(&self, offsets: Range<u64>) -> bool {
+        let before = self.sections.iter().find(|placed| placed.offsets.end == offsets.start && placed.is_note());
+        let is_end = before.is_some_and(|note| (self.is_named)(self.addresses(note.offsets.clone())));
+        (self.is_named)(self.addresses(offsets.start + u64::from(is_end)..offsets.end))
+    }
+
+    /// The notes of each note segment.
+    fn note_runs(&self) -> impl Iterator<Item = &[Placed<'e>]> {
+        let segment_of = |placed: &Placed| {
+            let mut segments = self.elf.segments.iter();
+            segments.position(|notes| notes.kind == abi::PT_NOTE && notes.addresses().contains(&placed.section.address))
+        };
+        let runs = self.sections.chunk_by(move |a, b| a.is_note() && b.is_note() && segment_of(a) == segment_of(b));
+        runs.filter(|run| run[0].is_note())
+    }
+
+    /// The first of the loader's tables, and those that follow it without anything between.
+    fn tables(&self) -> &[Placed<'e>] {
+        let is_table = |placed: &Placed| self.elf.is_loader_table(placed.section);
+        self.sections.chunk_by(|a, b| is_table(a) == is_table(b)).find(|run| is_table(&run[0])).unwrap_or_default()
+    }
+
+    /// The offset up to which notes may go. The first segment can grow into the padding behind it.
+    fn limit(&self) -> u64 {
+        let (first, later) = (&self.elf.loads()[0], &self.elf.loads()[1..]);
+        let is_padded = first.memory_size == first.file_size
+            && later.iter().all(|load| load.address >= first.address + FIRST_PAGE);
+        let stored = later.iter().filter(|load| load.file_size > 0).map(|load| load.offset);
+        stored.fold(if is_padded { FIRST_PAGE } else { FIRST_PAGE.min(first.file_size) }, u64::min)
+    }
+
+    fn grow_in_place(&self, table_end: u64, tables: Tables) -> Option<Room> {
+        if self.elf.header.e_phoff.get(LE) != HEADER_SIZE || table_end > self.limit() {
+            return None;
+        }
+        let is_in_the_way = |placed: &Placed| placed.offsets.start < table_end;
+        let tables = if tables == Tables::Move { self.tables() } else { &[] };
+        let interpreter = self.sections.iter().find(|placed| {
+            self.elf.is_interpreter(placed.section) && is_in_the_way(placed) && !self.is_named(placed.offsets.clone())
+        });
+        // Each group of notes that moves as one, and the place that it must have to stay next to the others.
+        let mut groups = Vec::new();
+        for run in self.note_runs().filter(|run| is_in_the_way(&run[0])) {
+            let moving = if self.is_named(span(run)) { run.partition_point(is_in_the_way) } else { run.len() };
+            if self.is_named(span(&run[..moving])) {
+                return None;
+            }
+            groups.push((&run[..moving], (moving < run.len()).then(|| span(run).end)));
+        }
+        groups.sort_by_key(|group| group.1.is_none());
+
+        let leaving = || groups.iter().flat_map(|group| group.0).chain(tables).chain(interpreter);
+        let staying = self.sections.iter().filter(|placed| leaving().all(|other| other.index != placed.index));
+        let mut taken: Vec<_> = staying.map(|placed| placed.offsets.clone()).collect();
+        if taken.first().is_some_and(|first| first.start < table_end) {
+            return None;
+        }
+        let mut room = Room { table_end, ..Room::default() };
+        let mut written = table_end;
+        for &(notes, place) in &groups {
+            let offsets = first_fit(notes, place.unwrap_or(table_end), &taken);
+            if offsets.end > self.limit() || place.is_some_and(|place| place != offsets.start) {
+                return None;
+            }
+            room.notes.extend(shifted(notes, offsets.start));
+            written = written.max(offsets.end);
+            taken.push(offsets);
+        }
+        if let Some(Range { start, end }) = (!tables.is_empty()).then(|| span(tables)) {
+            if start < written && self.is_named(start..written.min(end)) {
+                return None;
+            }
+            room.vacated.extend((written < end).then(|| self.addresses(written.max(start)..end)));
+            room.displaced.extend(shifted(tables, start % alignment(tables)));
+        }
+        let end = room.displaced.last().map_or(0, |&(index, offset)| offset + self.elf.sections[index].size);
+        room.displaced.extend(interpreter.map(|placed| (placed.index, end.next_multiple_of(placed.section.align))));
+        Some(room)
+    }
+
+    /// The old first page stays whole. The notes that nothing names get copies in the new one.
+    fn grow_downward(&self, table_end: u64, align: u64) -> Option<Room> {
+        let first = &self.elf.loads()[0];
+        let fits = |&prefix: &u64| !self.elf.is_position_independent() && first.address >= LOWEST_ADDRESS + prefix;
+        let prefix = [align, FIRST_PAGE].map(|unit| table_end.next_multiple_of(unit)).into_iter().find(fits)?;
+        let mut room = Room { table_end, prefix, ..Room::default() };
+        let headers = self.sections.first().map_or(first.file_size, |placed| placed.offsets.start);
+        room.vacated.push(self.addresses(0..headers));
+        let is_free = |placed: &Placed| !self.is_named(placed.offsets.clone());
+        let mut next = table_end;
+        for notes in self.note_runs().flat_map(|run| run.chunk_by(|a, b| is_free(a) == is_free(b))) {
+            let offsets = first_fit(notes, next, &[]);
+            if is_free(&notes[0]) && offsets.end <= FIRST_PAGE {
+                room.notes.extend(shifted(notes, offsets.start));
+                room.vacated.push(self.addresses(span(notes)));
+                next = offsets.end;
+            }
+        }
+        room.vacated.dedup_by(|next, kept| {
+            let is_joined = next.start - kept.end < 8;
+            kept.end = if is_joined { next.end } else { kept.end };
+            is_joined
+        });
+        Some(room)
+    }
+}
+
+/// `sections` are by offset, and there is at least one.
+fn span(sections: &[Placed]) -> Range<u64> {
+    sections[0].offsets.start..sections[sections.len() - 1].offsets.end
+}
+
+fn alignment(sections: &[Placed]) -> u64 {
+    sections.iter().map(|placed| placed.section.align).fold(1, u64::max)
+}
+
+/// The index and the offset of each section, if the first one is at `start`.
+fn shifted(sections: &[Placed], start: u64) -> impl Iterator<Item = (usize, u64)> {
+    sections.iter().map(move |placed| (placed.index, start + placed.offsets.start - sections[0].offsets.start))
+}
+
+/// The lowest offsets from `from` on that are free, and keep each of the sections aligned.
+fn first_fit(sections: &[Placed], from: u64, taken: &[Range<u64>]) -> Range<u64> {
+    let (old, align) = (span(sections), alignment(sections));
+    let at = |from: u64| {
+        let start = from + old.start.wrapping_sub(from) % align;
+        start..start + (old.end - old.start)
+    };
+    let mut offsets = at(from);
+    while let Some(other) = taken.iter().find(|other| other.start < offsets.end && offsets.start < other.end) {
+        offsets = at(other.end);
+    }
+    offsets
 }

@@ -1,7 +1,8 @@
 //! Gives every part of the output its file offset and index, and writes the bytes.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -9,9 +10,9 @@ use object::LittleEndian as LE;
 use object::elf as abi;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::room::{HEADER_SIZE, PROGRAM_HEADER_SIZE};
+use super::room::HEADER_SIZE;
 use super::{Content, Output, OutputSection, Patch};
-use crate::elf::{Section, Segment, Symbol};
+use crate::elf::{Header, Section, Segment, Symbol};
 
 /// The page cache keeps a file in pieces as large as the writes that made it, and programs start faster
 /// from large pieces.
@@ -32,24 +33,24 @@ const TABLE_TAGS: [abi::DynamicTag; 10] = [
 ];
 
 impl<'a> Output<'a> {
-    pub fn write(mut self, file: &mut dyn Write) -> Result<()> {
+    pub fn write(mut self, file: &mut File) -> Result<()> {
         let (order, numbers) = self.number_sections();
-        self.follow_moved_sections(&numbers);
+        self.follow_moved_sections();
         self.finish_symbols(&numbers);
         let names = self.name_sections(&order)?;
         let section_table = self.assign_offsets(&order);
-        let segments = self.program_headers();
         self.patches.sort_unstable();
         self.renew_build_id();
 
+        let mut header = *self.elf.header;
+        header.e_shoff.set(LE, section_table);
+        header.e_shnum.set(LE, order.len() as u16);
+        header.e_shstrndx.set(LE, abi::SymbolSection(numbers[self.name_table()] as u16));
         let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: 0 };
-        self.write_headers(&mut sink, &segments, section_table, &numbers, order.len())?;
+        self.write_old_image(&mut sink, header)?;
         let mut by_offset: Vec<_> = order.iter().map(|&index| &self.sections[index]).collect();
-        by_offset
-            .retain(|section| section.header.kind != abi::SHT_NOBITS && !matches!(section.content, Content::InPlace));
+        by_offset.retain(|section| section.header.kind != abi::SHT_NOBITS);
         by_offset.sort_by_key(|section| section.header.offset);
-        sink.pad_to(self.new_offset(self.room.cleared))?;
-        self.write_old(&mut sink, self.room.cleared..self.old_end())?;
         by_offset.into_iter().try_for_each(|section| self.write_section(&mut sink, section))?;
         sink.pad_to(section_table)?;
         for (&index, name) in order.iter().zip(names) {
@@ -74,30 +75,20 @@ impl<'a> Output<'a> {
     }
 
     /// How far the section with this input index has moved.
-    fn shift(&self, index: usize) -> u64 {
+    pub(super) fn shift(&self, index: usize) -> u64 {
         self.elf.sections.get(index).map_or(0, |old| self.sections[index].header.address.wrapping_sub(old.address))
     }
 
     /// The moved section that held `address`.
-    fn moved_from(&self, address: u64) -> Option<usize> {
+    pub(super) fn moved_from(&self, address: u64) -> Option<usize> {
         (0..self.elf.sections.len())
             .find(|&index| self.shift(index) != 0 && self.elf.sections[index].addresses().contains(&address))
     }
 
-    fn follow_moved_sections(&mut self, numbers: &[u32]) {
+    fn follow_moved_sections(&mut self) {
         for entry in self.elf.dynamic.iter().filter(|entry| TABLE_TAGS.contains(&entry.tag)) {
             if let Some(index) = self.moved_from(entry.value) {
                 self.patches.push(Patch::new(entry.place, &entry.value.wrapping_add(self.shift(index)).to_le_bytes()));
-            }
-        }
-        // Patches to `.dynsym` name sections by input index.
-        let Some(table) = self.elf.symbol_table(abi::SHT_DYNSYM).map(|index| &self.elf.sections[index]) else { return };
-        let is_entry =
-            |patch: &Patch| table.addresses().contains(&patch.address) && u64::from(patch.len) == Symbol::SIZE;
-        for patch in self.patches.iter_mut().filter(|patch| is_entry(patch)) {
-            let section = usize::from(u16::from_le_bytes([patch.bytes[6], patch.bytes[7]]));
-            if let Some(&number) = numbers.get(section) {
-                patch.bytes[6..8].copy_from_slice(&(number as u16).to_le_bytes());
             }
         }
     }
@@ -146,93 +137,33 @@ impl<'a> Output<'a> {
         offsets.context("too many section names")
     }
 
-    fn old_end(&self) -> u64 {
-        self.elf
-            .loads()
-            .iter()
-            .filter(|load| load.file_size > 0)
-            .map(|load| load.offset + load.file_size)
-            .max()
-            .unwrap_or(0)
-    }
-
-    fn new_offset(&self, old: u64) -> u64 {
-        self.room.prefix + old
-    }
-
     /// Returns the offset of the section headers.
     fn assign_offsets(&mut self, order: &[usize]) -> u64 {
-        let mut end = self.new_offset(self.old_end());
-        let old_end = end;
-        // perf turns the addresses of zero-filled variables into file offsets too, and would name new code after them.
-        let with_zeros = self.elf.loads().iter().map(|load| self.new_offset(load.offset) + load.memory_size).max();
-        let is_affordable = |&padded: &u64| padded > end && padded - end <= (end / 8).max(1 << 20);
-        end = with_zeros.filter(is_affordable).unwrap_or(end);
-        for segment in &mut self.new_segments {
-            segment.offset = end.next_multiple_of(segment.align);
-            end = segment.offset + segment.file_size;
-        }
+        const PAGE: u64 = 4096;
+        let mut end = self.new_segments.last().map_or(0, |last| last.offset + last.file_size);
         // Padding can be megabytes, so unloaded sections that fit there fill it.
-        let mut paddings = [old_end..self.new_segments.first().map_or(0, |segment| segment.offset)];
+        let mut padding = self.offsets.of_old(self.offsets.old_end()).max(self.front_size())..self.new_segments[0].offset;
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
-            self.sections[index].header.offset = if matches!(content, Content::InPlace) {
-                self.new_offset(header.offset)
-            } else if header.is_loaded() {
-                let segment = self.new_segments.iter().rfind(|segment| segment.address <= header.address);
-                segment.map_or(0, |segment| segment.offset + (header.address - segment.address))
-            } else {
-                let (align, size) =
-                    (header.align.min(self.page_size), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
-                let fits = |free: &&mut Range<u64>| {
-                    size > self.page_size && free.start.next_multiple_of(align) + size <= free.end
-                };
-                let next = paddings.iter_mut().find(fits).map_or(&mut end, |free| &mut free.start);
-                let offset = next.next_multiple_of(align);
-                *next = offset + size;
-                offset
+            self.sections[index].header.offset = match content {
+                Content::InPlace => self.offsets.of_old(header.offset),
+                Content::InFront => header.offset,
+                _ if header.is_loaded() => {
+                    let segment = self.new_segments.iter().rfind(|segment| segment.address <= header.address);
+                    segment.map_or(0, |segment| segment.offset + (header.address - segment.address))
+                }
+                _ => {
+                    let (align, size) =
+                        (header.align.min(PAGE), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
+                    let fits = size > PAGE && padding.start.next_multiple_of(align) + size <= padding.end;
+                    let next = if fits { &mut padding.start } else { &mut end };
+                    let offset = next.next_multiple_of(align);
+                    *next = offset + size;
+                    offset
+                }
             };
         }
         end.next_multiple_of(8)
-    }
-
-    fn program_headers(&self) -> Vec<Segment> {
-        let mut segments = Vec::new();
-        for old in self.elf.segments.iter().filter(|segment| segment.kind != abi::PT_GNU_EH_FRAME) {
-            if old.kind == abi::PT_LOAD {
-                self.push_load(&mut segments, old);
-            } else if let Some(index) = self.moved_from(old.address).filter(|_| old.file_size > 0) {
-                let (section, inside) = (&self.sections[index].header, old.address - self.elf.sections[index].address);
-                segments.push(Segment { address: section.address + inside, offset: section.offset + inside, ..*old });
-            } else {
-                let offset = if old.memory_size == 0 { old.offset } else { self.new_offset(old.offset) };
-                segments.push(Segment { offset, ..*old });
-            }
-        }
-        let after_loads = segments.iter().rposition(|segment| segment.kind == abi::PT_LOAD).map_or(0, |last| last + 1);
-        segments.splice(after_loads..after_loads, self.new_segments.iter().copied());
-        let mut headers = self.sections.iter().map(|section| &section.header);
-        if let Some(&Section { offset, address, size, .. }) = headers.find(|header| header.name == ".eh_frame_hdr") {
-            let (kind, flags) = (abi::PT_GNU_EH_FRAME, abi::PF_R);
-            segments.push(Segment { kind, flags, offset, address, file_size: size, memory_size: size, align: 4 });
-        }
-        let size = segments.len() as u64 * PROGRAM_HEADER_SIZE;
-        let address = self.elf.loads()[0].address - self.room.prefix + HEADER_SIZE;
-        for table in segments.iter_mut().filter(|segment| segment.kind == abi::PT_PHDR) {
-            *table = Segment { offset: HEADER_SIZE, address, file_size: size, memory_size: size, ..*table };
-        }
-        segments
-    }
-
-    fn push_load(&self, segments: &mut Vec<Segment>, old: &Segment) {
-        let align = if self.room.prefix > 0 { old.align.min(self.page_size) } else { old.align };
-        let mut load = Segment { offset: self.new_offset(old.offset), align, ..*old };
-        if old == &self.elf.loads()[0] {
-            let prefix = self.room.prefix;
-            (load.offset, load.address) = (0, load.address - prefix);
-            (load.file_size, load.memory_size) = (load.file_size + prefix, load.memory_size + prefix);
-        }
-        segments.push(load);
     }
 
     /// Derives the build id from the old one and from everything loaded that is new.
@@ -258,44 +189,33 @@ impl<'a> Output<'a> {
         }
     }
 
-    fn write_headers(
-        &self,
-        sink: &mut Sink,
-        segments: &[Segment],
-        table: u64,
-        numbers: &[u32],
-        count: usize,
-    ) -> Result<()> {
-        let mut header = *self.elf.header;
-        header.e_entry.set(LE, self.entry);
-        header.e_phoff.set(LE, HEADER_SIZE);
-        header.e_phnum.set(LE, segments.len().try_into().context("too many program headers")?);
-        header.e_shoff.set(LE, table);
-        header.e_shnum.set(LE, count as u16);
-        header.e_shstrndx.set(LE, abi::SymbolSection(numbers[self.name_table()] as u16));
-        sink.put(object::bytes_of(&header))?;
-        for segment in segments {
-            sink.put(object::bytes_of(&abi::ProgramHeader64::<LE> {
-                p_type: segment.kind.into(),
-                p_flags: segment.flags.into(),
-                p_offset: segment.offset.into(),
-                p_vaddr: segment.address.into(),
-                p_paddr: segment.address.into(),
-                p_filesz: segment.file_size.into(),
-                p_memsz: segment.memory_size.into(),
-                p_align: segment.align.into(),
-            }))?;
+    fn write_old_image(&self, sink: &mut Sink, header: Header) -> Result<()> {
+        let (prefix, old_end) = (self.room.prefix, self.offsets.old_end());
+        let done = self.front_size().saturating_sub(prefix).max(HEADER_SIZE);
+        let mut front = vec![0; prefix as usize];
+        self.patched(0..done.min(old_end), |bytes| front.write_all(bytes))?;
+        front.resize((prefix + done) as usize, 0);
+        for &(index, offset) in &self.room.notes {
+            let (note, mut place) = (&self.elf.sections[index], &mut front[offset as usize..]);
+            self.patched(note.offset..note.offset + note.size, |bytes| place.write_all(bytes))?;
+        }
+        self.write_headers(&mut front, header)?;
+        sink.put(&front)?;
+        let cut = if self.offsets.gap > 0 { self.offsets.gap_at() } else { done };
+        for offsets in [done..cut, cut..old_end].into_iter().filter(|offsets| !offsets.is_empty()) {
+            sink.pad_to(self.offsets.of_old(offsets.start))?;
+            self.patched(offsets, |bytes| sink.put(bytes))?;
         }
         Ok(())
     }
 
     fn write_section(&self, sink: &mut Sink, section: &OutputSection) -> io::Result<()> {
         match &section.content {
-            Content::InPlace | Content::Removed => Ok(()),
+            Content::InPlace | Content::InFront | Content::Removed => Ok(()),
             Content::Displaced(from) => {
                 let start = self.elf.file_offset(*from).unwrap_or(0);
                 sink.pad_to(section.header.offset)?;
-                self.write_old(sink, start..start + section.header.size)
+                self.patched(start..start + section.header.size, |bytes| sink.put(bytes))
             }
             Content::Pieces(_) if section.header.size == 0 => Ok(()),
             Content::Pieces(pieces) => {
@@ -305,21 +225,24 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Writes the input's bytes at these file offsets, patched.
-    fn write_old(&self, sink: &mut Sink, offsets: Range<u64>) -> io::Result<()> {
-        let located =
-            self.patches.iter().filter_map(|patch| Some((self.elf.file_offset(patch.address)?, patch.bytes())));
-        let mut patches: Vec<_> =
-            located.filter(|(at, bytes)| offsets.start <= *at && at + bytes.len() as u64 <= offsets.end).collect();
+    /// Hands the input's bytes at these file offsets to `put`, patched.
+    fn patched(&self, offsets: Range<u64>, mut put: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let located = self.patches.iter().filter_map(|patch| {
+            let at = self.elf.file_offset(patch.address)?;
+            let inside = at.max(offsets.start)..(at + patch.bytes().len() as u64).min(offsets.end);
+            let bytes = || &patch.bytes()[(inside.start - at) as usize..(inside.end - at) as usize];
+            (!inside.is_empty()).then(|| (inside.start, bytes()))
+        });
+        let mut patches: Vec<_> = located.collect();
         patches.sort_by_key(|patch| patch.0);
         let mut next = offsets.start as usize;
         for (at, bytes) in patches {
             let old = self.elf.data.get(next..at as usize);
-            sink.put(old.ok_or_else(|| io::Error::other("two changes to the same bytes"))?)?;
-            sink.put(bytes)?;
+            put(old.ok_or_else(|| io::Error::other("two changes to the same bytes"))?)?;
+            put(bytes)?;
             next = at as usize + bytes.len();
         }
-        sink.put(self.elf.data.get(next..offsets.end as usize).unwrap_or_default())
+        put(self.elf.data.get(next..offsets.end as usize).unwrap_or_default())
     }
 }
 
@@ -335,7 +258,7 @@ fn section_header(section: &Section, name: u32, numbers: &[u32]) -> abi::Section
 
 /// A buffered writer whose writes all start at multiples of [`WRITE_SIZE`].
 struct Sink<'f> {
-    file: &'f mut dyn Write,
+    file: &'f mut File,
     buffer: Vec<u8>,
     position: u64,
 }
@@ -359,7 +282,14 @@ impl Sink<'_> {
 
     fn pad_to(&mut self, offset: u64) -> io::Result<()> {
         let len = offset.checked_sub(self.position).ok_or_else(|| io::Error::other("parts of the output overlap"))?;
-        self.put(&vec![0; len as usize])
+        // Whole writes of zeros are left as a hole.
+        let size = WRITE_SIZE as u64;
+        let first = len.min(self.position.wrapping_neg() % size);
+        self.put(&vec![0; first as usize])?;
+        let hole = (len - first) / size * size;
+        self.file.seek_relative(hole as i64)?;
+        self.position += hole;
+        self.put(&vec![0; (offset - self.position) as usize])
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -5,7 +5,6 @@ use std::ops::Range;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
-use crate::arch::Decoded;
 use crate::elf::address_map::{AddressMap, Part, Span, SpanKind};
 use crate::program::Program;
 
@@ -204,9 +203,7 @@ impl<'a> Copies<'a> {
 
 /// The end of the call or jump at `address`.
 fn branch_end(program: &Program, address: u64) -> Option<u64> {
-    let (code, mut decoded) = (program.elf.bytes_from(address)?, Decoded::default());
-    program.isa.decode(&code[..code.len().min(LONGEST_BRANCH as usize)], address, &(0..0), &mut decoded);
-    decoded.insts.first().filter(|inst| inst.address == address).map(|inst| inst.end())
+    program.inst_at(address).map(|inst| inst.end())
 }
 
 /// `entries` are the new addresses at which inlined calls start.

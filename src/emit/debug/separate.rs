@@ -18,7 +18,7 @@ use super::splice::Pieces;
 use super::{Companion, Paths, STALE, Written};
 use crate::elf::address_map::AddressMap;
 use crate::elf::dwarf::{read_unloaded, write_unloaded};
-use crate::elf::{Elf, MappedFile, NEW_CODE_SECTION, Output, Section, Symbol};
+use crate::elf::{Elf, MappedFile, Output, Section, Symbol};
 use crate::emit::symbols;
 use crate::program::Program;
 
@@ -88,6 +88,9 @@ pub fn write(
     link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
     output.add_section(Section { align: 4, ..new_section(LINK) }, vec![link.into()]);
     let map = output.address_map()?;
+    if !map.parts.is_empty() && Source::is_in(&read_unloaded(&old.data)?.1) {
+        output.name_new_code_text();
+    }
     output.write(file)?;
 
     // SAFETY: the file is ours alone until it gets its final name.
@@ -137,10 +140,12 @@ fn debug_file(
             (0, 0, header.flags.0 & !(abi::SHF_INFO_LINK.0 | abi::SHF_LINK_ORDER.0));
     }
     if let Some(table) = headers.iter().find(|header| header.kind == abi::SHT_SYMTAB) {
-        let (info, entries) = symbol_table(program, map, table, &headers, &loaded);
-        let strings = headers[table.link as usize];
+        let symbols::Table { mut symbols, added_names } = symbol_table(program, map, table, &headers, &loaded);
+        symbols.sort_by_key(|symbol| !symbol.is_local());
+        let (info, strings) = (symbols.partition_point(Symbol::is_local) as u32, headers[table.link as usize]);
+        let entries: Vec<_> = symbols.iter().flat_map(|symbol| symbol.to_bytes()).collect();
         sections.push((Section { info, link: sections.len() as u32 + 2, ..*table }, vec![entries.into()]));
-        sections.push((strings, vec![strings.data.into()]));
+        sections.push((strings, vec![strings.data.into(), added_names.into()]));
     }
     let mut segments = new.header.program_headers(LE, new.data)?.to_vec();
     segments.retain(|segment| matches!(segment.p_type.get(LE), abi::PT_LOAD | abi::PT_TLS));
@@ -161,14 +166,14 @@ fn content<'a>(header: &Section<'a>, file: &DebugFile) -> Pieces<'a> {
     vec![anchored().unwrap_or(header.data.into())]
 }
 
-/// Returns the number of local symbols and the table, for a file that starts with the `loaded` sections.
+/// The symbols for a file that starts with the `loaded` sections.
 fn symbol_table(
     program: &Program,
     map: &AddressMap,
     table: &Section,
     old: &[Section],
     loaded: &[Section],
-) -> (u32, Vec<u8>) {
+) -> symbols::Table {
     let named = |name: &str| loaded.iter().position(|new| new.name == name);
     let successor = |old: &Section| {
         let stayed = loaded.iter().position(|new| new.addresses() == old.addresses() && new.flags == old.flags);
@@ -181,7 +186,6 @@ fn symbol_table(
         Some(Symbol { section: section as u16, address: symbol.address.wrapping_add(shift), ..symbol })
     };
     let renumbered = program.elf.symbols(table).filter_map(renumber).collect();
-    let mut symbols = symbols::follow(program, map, named(NEW_CODE_SECTION).map_or(0, |index| index + 1), renumbered);
-    symbols.sort_by_key(|symbol| !symbol.is_local());
-    (symbols.partition_point(Symbol::is_local) as u32, symbols.iter().flat_map(|symbol| symbol.to_bytes()).collect())
+    let section = loaded.iter().rposition(Section::is_code).map_or(0, |index| index + 1);
+    symbols::follow(program, map, section, renumbered, old[table.link as usize].data)
 }

@@ -3,7 +3,7 @@
 //!
 //! Those files go on serving the input, so they are never changed. The output gets a package of its own if the
 //! input has one. Otherwise each unit with new code gets a new file in the folder `OUTPUT.dwos`, and its skeleton
-//! the new name.
+//! the new name and a new id.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -17,6 +17,7 @@ use gimli::constants as dw;
 use object::LittleEndian as LE;
 use object::elf as abi;
 use rayon::prelude::*;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::changes::{Changes, Site, Target};
 use super::copies::Copies;
@@ -49,6 +50,8 @@ type Place = PerSection<Option<(usize, Range<usize>)>>;
 
 pub struct SplitChanges {
     id: u64,
+    /// Where the unit stores it.
+    id_offset: Option<usize>,
     /// The `.dwo` file, unless the unit is in the package.
     path: Option<PathBuf>,
     place: Place,
@@ -95,12 +98,12 @@ impl<'a> Split<'a> {
         let mut rewrite = |archive: &Archive, place: Place, path| {
             let mut sections = *skeleton.unit.sections;
             OWN.iter().for_each(|&(id, _)| sections[id] = archive.stretch(&place, id));
-            let (extent, mut changes) = rewrite_unit(id, &sections, &skeleton.unit, root, copies, out)?;
+            let (extent, id_offset, mut changes) = rewrite_unit(id, &sections, &skeleton.unit, root, copies, out)?;
             // Coming first, they keep their offsets among the skeleton's additions.
             for shared in [Id::Ranges, Id::Addr] {
                 skeleton.changes.added[shared] = std::mem::take(&mut changes.added[shared]);
             }
-            anyhow::Ok(SplitChanges { id, path, place, extent, changes })
+            anyhow::Ok(SplitChanges { id, id_offset, path, place, extent, changes })
         };
         if let Some((archive, index)) = &self.package {
             let row = index.row(id).context("it is not in the .dwp file")?;
@@ -115,7 +118,7 @@ impl<'a> Split<'a> {
         let text = |attribute| Path::new(OsStr::from_bytes(skeleton.unit.string(attribute).unwrap_or_default()));
         let (path, file) = self.open(root.get(dw::DW_AT_comp_dir).map_or(Path::new(""), text), text(name))?;
         let archive = Archive::read(&file)?;
-        let changes = rewrite(&archive, archive.locate(id)?, Some(path))?;
+        let mut changes = rewrite(&archive, archive.locate(id)?, Some(path))?;
         match name.spec.form {
             dw::DW_FORM_strp => skeleton.unit.renamed_at = Some(name.start),
             form if is_string_index(form) => {
@@ -124,7 +127,13 @@ impl<'a> Split<'a> {
             }
             form => bail!("the name of its .dwo file has the form {form}"),
         }
-        skeleton.changes.added[Id::Str] = [self.new_path(id)?.as_os_str().as_bytes(), &[0]].concat();
+        // A tool that packs both files later would take one unit for the other.
+        changes.id = xxh3_64_with_seed(&changes.changes.added[Id::Info], id);
+        let places = [(&mut skeleton.changes, id_offset(&skeleton.unit, root)), (&mut changes.changes, changes.id_offset)];
+        for (own, offset) in places {
+            own.patches.push((Id::Info, offset.context("its id has an unusual form")?, changes.id.to_le_bytes().into()));
+        }
+        skeleton.changes.added[Id::Str] = [self.new_path(changes.id)?.as_os_str().as_bytes(), &[0]].concat();
         Ok(changes)
     }
 
@@ -168,7 +177,7 @@ fn rewrite_unit(
     skeleton_root: &Attributes,
     copies: &Copies,
     out: &mut Rewritten,
-) -> Result<(Contribution, Changes)> {
+) -> Result<(Contribution, Option<usize>, Changes)> {
     let (extent, body) = Contribution::read(sections[Id::Info], 0)?;
     let header = Header::read(Id::Info, extent, body)?;
     ensure!(header.abbreviations == 0, "its abbreviations are not the first of their file");
@@ -185,7 +194,13 @@ fn rewrite_unit(
             unit.bases.tables[id] = length + rest;
         }
     }
-    Ok((extent, rewrite_entries(Writer::new(unit), &root, copies, out)))
+    Ok((extent, id_offset(&unit, &root), rewrite_entries(Writer::new(unit), &root, copies, out)))
+}
+
+/// The id is the last field of the header, or before DWARF 5 an attribute.
+fn id_offset(unit: &Unit, root: &Attributes) -> Option<usize> {
+    let attribute = root.get(dw::DW_AT_GNU_dwo_id).filter(|id| id.spec.form == dw::DW_FORM_data8);
+    unit.header.dwo_id.map(|_| unit.header.root_at - size_of::<u64>()).or(attribute.map(|id| id.start))
 }
 
 impl SplitChanges {

@@ -7,7 +7,8 @@ mod registers;
 use std::ops::Range;
 
 use super::AArch64;
-use crate::arch::check::{Action, Checker, Recoding, Sighting, Sightings, Step, Sweep, Watched};
+use crate::arch::check::{Action, Checker, Recoding, Routine, Sighting, Sightings, Step, Sweep, Watched, wrapper_routine};
+use crate::arch::wrappers::Wrapper;
 use crate::elf::Elf;
 
 const BR: u32 = 0xd61f_0000;
@@ -16,6 +17,10 @@ const ADD_CONSTANT: u32 = 0x9100_0000;
 
 fn word_of(code: &[u8], index: usize) -> Option<u32> {
     code.get(4 * index..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+fn is_computed_call(word: u32) -> bool {
+    word & 0xfeff_f000 == 0xd63f_0000
 }
 
 /// The signed field that ends below bit `top` and starts at bit `bottom`.
@@ -79,7 +84,10 @@ impl Checker for AArch64 {
             out.mark_start(step.address);
             if !matches!(step.action, Action::Plain | Action::Nop | Action::Marker) {
                 out.steps.push(step);
+            } else if word_of(&code[(step.address - address) as usize..], 0).is_some_and(is_computed_call) {
+                out.computed_calls.push(step.address);
             }
+            out.end = step.end;
         }
     }
 
@@ -112,6 +120,22 @@ impl Checker for AArch64 {
         matches!(word_of(code, 0), Some(0xd503_245f | 0xd503_249f | 0xd503_24df | 0xd503_233f | 0xd503_237f))
     }
 
+    fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
+        const LONGEST: usize = 16;
+        let (index, (_, table)) =
+            (0..LONGEST).find_map(|index| Some((index, formed_address(code.get(4 * index..)?, address + 4 * index as u64)?)))?;
+        wrapper_routine(self, Wrapper { takes_list: index > 1, table, slot: 0 }, code, address)
+    }
+
+    fn slot_of_stub(&self, elf: &Elf, address: u64) -> Option<u64> {
+        const LOAD_X17_FROM_X16: u32 = 0xf940_0211;
+        let word = |back: u64| word_of(elf.bytes_from(address.checked_sub(4 * back)?)?, 0);
+        let back = (2..4).find(|&back| word(back).is_some_and(|load| load & 0xffc0_03ff == LOAD_X17_FROM_X16))?;
+        let page = describe(word(back + 1)?, address - 4 * (back + 1));
+        let is_stub = (page.action, page.operation) == (Action::Page, 16) && word(0)? == BR | 17 << 5;
+        is_stub.then_some(page.target + 8 * u64::from(word(back)? >> 10 & 0xfff))
+    }
+
     fn recoding(&self, before: &Elf, old: u64, after: &Elf, new: u64) -> Option<Recoding> {
         let (old, new) = ((before.bytes_from(old)?, old), (after.bytes_from(new)?, new));
         recoding::of_operand(old, new).or_else(|| recoding::of_switch(before, old, after, new))
@@ -123,16 +147,14 @@ impl Checker for AArch64 {
         [BR, RET].contains(&(jump ^ register << 5)).then_some(step)
     }
 
-    fn admits_veneer(&self, veneer: &Step, before: &Elf, function: Option<Range<u64>>, at: u64) -> bool {
+    fn admits_veneer(&self, veneer: &Step, before: &Elf, function: &dyn Fn(u64) -> Option<Range<u64>>, at: u64) -> bool {
         let register = veneer.operation as u32 >> 5 & 31;
         let is_linkers = matches!(register, 16 | 17);
-        let is_called = function.as_ref().is_none_or(|function| function.start == at);
         let (checks_landings, checks_returns) = super::veneers::protections(before);
         let is_let_through = match veneer.operation as u32 & !(31 << 5) {
             BR => !checks_landings || (is_linkers && self.has_marker(before.bytes_from(at).unwrap_or_default())),
             _ => !checks_returns,
         };
-        let code = function.unwrap_or(at..at + 4096);
-        is_let_through && ((is_linkers && is_called) || registers::is_free(before, &code, at, register))
+        is_let_through && ((is_linkers && function(at).is_none()) || registers::is_free(before, function, at, register))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::{describe, word_of};
+use super::{describe, is_computed_call, word_of};
 use crate::arch::Isa;
 use crate::arch::aarch64::AArch64;
 use crate::arch::check::Action;
@@ -53,29 +53,36 @@ fn word_at(elf: &Elf, address: u64) -> Option<u32> {
 }
 
 /// Whether every path from `start` overwrites the register before reading it. The linker's registers are also free
-/// at calls and returns.
-pub fn is_free(elf: &Elf, function: &Range<u64>, start: u64, register: u32) -> bool {
+/// at calls and returns. A path goes on through direct jumps, since a jump to a fragment looks like a tail call.
+/// `function` gives the code that an unwind record describes around an address.
+pub fn is_free(elf: &Elf, function: &dyn Fn(u64) -> Option<Range<u64>>, start: u64, register: u32) -> bool {
     let is_linkers = matches!(register, 16 | 17);
     let reads = |address: u64| word_at(elf, address).is_some_and(|word| use_of(word, register) == Use::Read);
-    if is_linkers && !function.clone().step_by(4).any(reads) {
-        return true;
-    }
     let (mut open, mut seen) = (vec![start], FxHashSet::default());
+    let mut code = function(start).unwrap_or(start..start + 4096);
     while let Some(address) = open.pop() {
-        let Some(word) = word_at(elf, address).filter(|_| function.contains(&address)) else { return false };
+        if !code.contains(&address) {
+            match function(address) {
+                Some(other) => code = other,
+                None if is_linkers => continue,
+                None => return false,
+            }
+        }
+        let Some(word) = word_at(elf, address) else { return false };
         let step = describe(word, address);
-        let is_call = step.action == Action::Call || word & 0xfeff_f000 == 0xd63f_0000;
+        let is_call = step.action == Action::Call || is_computed_call(word);
         let is_computed_jump = word & 0xfeff_f000 == 0xd61f_0000;
         match (use_of(word, register), step.action) {
             (Use::Read, _) => return false,
             (Use::Overwritten, _) => {}
             _ if !seen.insert(address) => {}
-            _ if is_computed_jump || ((is_call || step.action == Action::Leave) && !is_linkers) => return false,
+            _ if (is_call || step.action == Action::Leave) && !is_linkers => return false,
+            _ if is_computed_jump && code.clone().step_by(4).any(reads) => return false,
             (_, Action::Leave) => {}
             _ if is_call => {}
             (_, Action::Jump) => open.push(step.target),
             (_, Action::Branch) => open.extend([step.target, step.end]),
-            _ => open.extend(Some(step.end).filter(|&end| end != function.end || !is_linkers)),
+            _ => open.extend(Some(step.end).filter(|&end| end != code.end || !is_linkers)),
         }
     }
     true

@@ -7,8 +7,9 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 use super::X86;
 use super::decode::decoder;
 use crate::arch::check::{
-    Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched, gather,
+    Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched, gather, wrapper_routine,
 };
+use crate::arch::wrappers::Wrapper;
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
 const CONDITIONS: u128 = 16;
@@ -37,8 +38,12 @@ impl Checker for X86 {
                 if !matches!(step.action, Action::Plain | Action::Nop) {
                     out.steps.push(step);
                 }
+                if instruction.code() == Code::Call_rm64 && step.action != Action::CallThrough {
+                    out.computed_calls.push(step.address);
+                }
             }
         }
+        out.end = address + decoder.position() as u64;
     }
 
     fn are_opposite(&self, one: &Step, other: &Step) -> bool {
@@ -72,6 +77,14 @@ impl Checker for X86 {
 
     fn start_up_routine(&self, code: &[u8], address: u64) -> Option<Routine> {
         shortcuts::start_up_routine(code, address)
+    }
+
+    fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
+        const LONGEST: usize = 64;
+        let mut operands = decoder(code, address).into_iter().take(LONGEST).filter(Instruction::is_ip_rel_memory_operand);
+        let (table, transfer) = (operands.next()?.memory_displacement64(), operands.next()?);
+        let wrapper = Wrapper { takes_list: transfer.is_call_near_indirect(), table, slot: transfer.memory_displacement64() };
+        wrapper_routine(self, wrapper, code, address)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Recognises the instructions of inlined callees, guarded calls and the start-up routine.
 
-use iced_x86::{Code, ConditionCode, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{Code, ConditionCode, Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 use crate::arch::check::{Guard, Indirect, Operand, Routine};
 use crate::arch::x86::decode::decoder;
@@ -43,9 +43,38 @@ pub fn indirect(code: &[u8], address: u64) -> Option<Indirect> {
     })
 }
 
+/// Where addresses are not fixed, a register is borrowed to form one, and is kept below the stack pointer meanwhile.
+fn relative_comparison(decoder: &mut Decoder, save: &Instruction) -> Option<(Instruction, u64)> {
+    let [form, compare, restore] = [(); 3].map(|()| decoder.decode());
+    let register = save.op1_register();
+    let is_spare_word = |instruction: &Instruction| {
+        let operand = (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64() as i64);
+        operand == (Register::RSP, Register::None, -8) && instruction.segment_prefix() == Register::None
+    };
+    let used = [compare.op0_register(), compare.memory_base(), compare.memory_index()].map(Register::full_register);
+    let is_below_stack = compare.memory_base() == Register::RSP
+        && (compare.memory_index() != Register::None || (compare.memory_displacement64() as i64) < 0);
+    let is_sound = [save, &form, &compare, &restore].map(Instruction::code)
+        == [Code::Mov_rm64_r64, Code::Lea_r64_m, Code::Cmp_rm64_r64, Code::Mov_r64_rm64]
+        && is_spare_word(save)
+        && is_spare_word(&restore)
+        && form.memory_base() == Register::RIP
+        && [form.op0_register(), compare.op1_register(), restore.op0_register()] == [register; 3]
+        && [Register::RCX, Register::RDX, Register::RSI].contains(&register)
+        && !used.contains(&register)
+        && !is_below_stack;
+    is_sound.then(|| (compare, form.memory_displacement64()))
+}
+
 pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
     let mut decoder = decoder(code, address);
-    let compare = Some(decoder.decode()).filter(|compare| compare.code() == Code::Cmp_rm64_imm32)?;
+    let first = decoder.decode();
+    let is_absolute = first.code() == Code::Cmp_rm64_imm32;
+    let (compare, expected) = match first.code() {
+        Code::Cmp_rm64_imm32 => (first, first.immediate(1)),
+        Code::Mov_rm64_r64 => relative_comparison(&mut decoder, &first)?,
+        _ => return None,
+    };
     let branch = Some(decoder.decode()).filter(Instruction::is_jcc_short_or_near)?;
     let (taken, end) = (branch.near_branch64(), branch.next_ip());
     let (if_equal, otherwise) = match branch.condition_code() {
@@ -53,7 +82,7 @@ pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
         ConditionCode::ne => (end, taken),
         _ => return None,
     };
-    Some(Guard { end, operand: first_operand(&compare), expected: compare.immediate(1), if_equal, otherwise })
+    Some(Guard { end, operand: first_operand(&compare), expected, is_absolute, if_equal, otherwise })
 }
 
 /// Accepts a routine that saves each register before it changes it, and whose system calls all advise huge pages.

@@ -1,0 +1,86 @@
+//! Where the old bytes and the new segments lie in the file.
+//!
+//! Symbolizers such as Abseil's and pprof's take the distance between address and file offset to be the same for all
+//! code of a file. So the new code is stored as far behind the old as it is loaded, with a hole in the file for the
+//! zero-filled data between them.
+
+use object::elf as abi;
+
+use crate::elf::{Elf, Segment};
+
+/// Beyond this, a copy of the file that knows nothing of holes would be mostly zeros.
+const MOST_PADDING: u64 = 256 << 20;
+/// No kernel has larger pages, so segments that are this far apart in the file share none.
+const LARGEST_PAGE: u64 = 1 << 16;
+
+/// The segment that holds most of the code.
+fn code_segment<'e>(elf: &'e Elf) -> &'e Segment {
+    let code = elf.loads().iter().filter(|load| load.has(abi::PF_X));
+    code.max_by_key(|load| load.file_size).unwrap_or(&elf.loads()[0])
+}
+
+/// The alignment that the file was linked for.
+pub fn alignment(elf: &Elf) -> u64 {
+    code_segment(elf).align.max(4096)
+}
+
+#[derive(Clone, Copy)]
+pub struct Offsets<'a> {
+    elf: &'a Elf<'a>,
+    /// The number of bytes put in front of the old file.
+    prefix: u64,
+    /// The number of bytes put in front of the old code, so that it can lie in huge pages.
+    pub gap: u64,
+}
+
+impl<'a> Offsets<'a> {
+    pub fn new(elf: &'a Elf<'a>, prefix: u64, code_align: u64) -> Self {
+        let code = code_segment(elf);
+        let gap = code.address.wrapping_sub(code.offset + prefix) % code_align.max(1);
+        // Some linkers leave a page of addresses free between segments, but none of the file.
+        let is_apart = elf.loads().iter().all(|load| load.offset >= code.offset || load.offset + load.file_size <= code.offset);
+        let is_possible = code.offset > 0 && is_apart && gap.is_multiple_of(alignment(elf)) && gap <= 2 * LARGEST_PAGE;
+        Self { elf, prefix, gap: if is_possible { gap } else { 0 } }
+    }
+
+    /// The old offset in front of which the gap lies.
+    pub fn gap_at(&self) -> u64 {
+        code_segment(self.elf).offset
+    }
+
+    pub fn of_old(&self, offset: u64) -> u64 {
+        self.prefix + offset + if offset >= self.gap_at() { self.gap } else { 0 }
+    }
+
+    /// The old offset of the end of all loaded bytes.
+    pub fn old_end(&self) -> u64 {
+        let stored = self.elf.loads().iter().filter(|load| load.file_size > 0);
+        stored.map(|load| load.offset + load.file_size).max().unwrap_or(0)
+    }
+
+    /// The address of old code less its new offset.
+    pub fn code_distance(&self) -> u64 {
+        let code = code_segment(self.elf);
+        code.address.wrapping_sub(self.of_old(code.offset))
+    }
+
+    /// An empty segment for new code, above the old image. It gets the alignment `wanted` if the old code allows that.
+    pub fn first_segment(&self, wanted: u64) -> Segment {
+        let (distance, stored) = (self.code_distance(), self.of_old(self.old_end()));
+        let align = alignment(self.elf).max(if distance.is_multiple_of(wanted.max(1)) { wanted } else { 0 });
+        let loaded = self.elf.loads().last().map_or(0, |last| last.addresses().end);
+        let address = loaded.max(stored.saturating_add_signed(distance as i64)).next_multiple_of(align);
+        let in_step = Some(address.wrapping_sub(distance)).filter(|offset| offset.is_multiple_of(align));
+        let offset = in_step.filter(|offset| offset.wrapping_sub(stored) <= MOST_PADDING);
+        let offset = offset.unwrap_or(stored.next_multiple_of(align));
+        Segment { kind: abi::PT_LOAD, offset, address, align, ..Segment::default() }
+    }
+
+    /// An empty segment behind `last`.
+    pub fn next_segment(&self, last: &Segment) -> Segment {
+        let align = alignment(self.elf);
+        let offset = (last.offset + last.file_size).next_multiple_of(align.min(LARGEST_PAGE));
+        let address = last.addresses().end.next_multiple_of(align) + offset % align;
+        Segment { kind: abi::PT_LOAD, offset, address, align, ..Segment::default() }
+    }
+}

@@ -1,0 +1,159 @@
+//! Finds the code that the program knows by its address, and that so must run nowhere else.
+//!
+//! A function's address keeps its value, so holding one is no reason. The evidence is of something more: that the
+//! address is set against a program counter, or that the bytes there are read or written.
+
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::arguments::Fate;
+use super::references::{AddressHolder, Held};
+use super::services::Service;
+use super::{Callee, Pin, Program, RegionId};
+use crate::arch::{AddressUse, Flow, Reference, Scanned};
+
+/// How many calls may lie between the code that names a function and the code that hands it to the system.
+const CALLS_BETWEEN: usize = 2;
+/// A table of functions is followed this far at most.
+const LONGEST_TABLE: u64 = 4096;
+
+impl Program<'_> {
+    pub(super) fn known_by_address(&self) -> Vec<(RegionId, Pin)> {
+        let with = |pin| move |region| (region, pin);
+        let regions = (0..self.code.regions.len() as u32).into_par_iter().map(RegionId);
+        let uses = regions.map_init(FxHashMap::default, |fates, region| Some((region, self.use_of_address(region, fates)?)));
+        let mut pins: Vec<_> = uses.flatten().collect();
+        pins.extend(self.in_bounded_sections().map(with(Pin::AddressCompared)));
+        pins.extend(self.with_stored_returns().into_iter().map(with(Pin::ReturnAddressAsData)));
+        pins.extend(self.named_by(self.patchers()).into_iter().map(with(Pin::MayBePatched)));
+        pins.extend(self.with_recognised_faults().into_iter().map(with(Pin::FaultRecognised)));
+        pins.extend(self.profiled().into_iter().map(with(Pin::Profiled)));
+        // Such a call goes to a wrapper, which only its old copy is taught.
+        let stubless = self.stubless_uses_of_namers().filter(|_| self.names_own_frames());
+        pins.extend(stubless.map(|used| (used.region, Pin::NamesFrames)));
+        pins
+    }
+
+    fn holders_of_start(&self, region: RegionId) -> &[Held] {
+        let start = self.region(region).code.start;
+        self.references.holders(&(start..start + 1))
+    }
+
+    /// What instructions do with the address at which the region starts. `fates` remembers what callees do with
+    /// their arguments.
+    fn use_of_address(&self, region: RegionId, fates: &mut FxHashMap<(u64, u8), Fate>) -> Option<Pin> {
+        self.holders_of_start(region).iter().find_map(|held| {
+            let (at, usage) = held.holder.instruction()?;
+            let is_harmless = match usage {
+                AddressUse::Arithmetic => return Some(Pin::AddressCompared),
+                AddressUse::Read => return Some(Pin::DataInCode),
+                AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
+                    Callee::Import(import) if import.service == Some(Service::ReadBytes) => return Some(Pin::DataInCode),
+                    Callee::Known(target) if let Some(callee) = self.code.starting_at(target) => {
+                        let fate = fates.entry((target, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
+                        if !fate.is_called && fate.accesses.iter().any(|offsets| offsets.start >= 0) {
+                            return Some(Pin::DataInCode);
+                        }
+                        fate.is_called || fate.is_tested_for_equality
+                    }
+                    _ => false,
+                },
+                AddressUse::Entry => return None,
+                AddressUse::Equality => true,
+                AddressUse::Pointer => false,
+            };
+            let is_own = self.function_containing(at) == Some(self.owner(region));
+            (is_own && (!is_harmless || self.may_find_functions())).then_some(Pin::OwnAddress)
+        })
+    }
+
+    /// Whether the program can get from a program counter to the start of its function, which in a copy is another.
+    fn may_find_functions(&self) -> bool {
+        self.elf.dynamic_value(object::elf::DT_NEEDED).is_none() || self.uses_of(Service::FindFunction).next().is_some()
+    }
+
+    /// The regions of a small section whose bounds the program has, as it does by `__start_NAME` and `__stop_NAME`.
+    fn in_bounded_sections(&self) -> impl Iterator<Item = RegionId> {
+        let largest = self.code.sections.iter().max_by_key(|section| section.end - section.start);
+        let sections = self.elf.sections.iter().filter(move |section| {
+            let holders = self.references.holders(&(section.address..section.address + 1));
+            let has_bounds = section.name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric());
+            let is_computed = |held: &Held| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
+            section.is_code()
+                && Some(&section.addresses()) != largest
+                && self.references.named.contains(section.addresses().end)
+                && holders.iter().any(|held| has_bounds || is_computed(held))
+        });
+        sections.flat_map(|section| self.code.within(section.addresses()))
+    }
+
+    pub(super) fn scan_of(&self, region: RegionId) -> Scanned {
+        let (code, mut scanned) = (&self.region(region).code, Scanned::default());
+        self.isa.scan(self.bytes(code.clone()), code.start, &self.absolute_addresses(), &mut scanned);
+        scanned
+    }
+
+    /// The functions whose addresses the code of `regions` forms, or finds in the data that it names.
+    fn named_by(&self, regions: impl IntoIterator<Item = RegionId>) -> FxHashSet<RegionId> {
+        let mut named = FxHashSet::default();
+        for scanned in regions.into_iter().map(|region| self.scan_of(region)) {
+            let operands = scanned.insts.iter().filter(|inst| {
+                inst.flow == Flow::Next && matches!(inst.reference, Reference::Address | Reference::Memory)
+            });
+            for address in operands.map(|inst| inst.target).chain(scanned.constants.iter().map(|found| found.value)) {
+                named.extend(self.code.starting_at(address));
+                named.extend(self.stored_at(address).filter_map(|pointer| self.code.starting_at(pointer)));
+            }
+        }
+        named
+    }
+
+    /// The pointers in the object at `address`, which ends where anything names another.
+    fn stored_at(&self, address: u64) -> impl Iterator<Item = u64> {
+        let places = (address.next_multiple_of(8)..address + LONGEST_TABLE).step_by(8);
+        let inside = places.take_while(move |&place| {
+            !self.code.span.contains(&place) && (place == address || !self.references.named.contains(place))
+        });
+        inside.filter_map(|place| self.own_pointer_at(place))
+    }
+
+    /// The regions that make memory executable, as one does after a patch if not during it, and their callers.
+    fn patchers(&self) -> FxHashSet<RegionId> {
+        const EXECUTABLE: [u16; 2] = [(libc::PROT_READ | libc::PROT_EXEC) as u16, (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u16];
+        let mut users = self.users_of(Service::Protect, 1);
+        users.retain(|&region| EXECUTABLE.iter().any(|&rights| self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights)));
+        self.with_callers(users, CALLS_BETWEEN)
+    }
+
+    /// A signal handler that reads the program counter may know any function that it names, and the first
+    /// instruction of any whose address the program holds.
+    fn with_recognised_faults(&self) -> FxHashSet<RegionId> {
+        let with_callees = |handler: RegionId| {
+            let transfers = self.scan_of(handler).insts.into_iter().filter(|inst| inst.flow.is_direct());
+            transfers.filter_map(|inst| self.code.starting_at(inst.target)).chain([handler]).collect::<FxHashSet<_>>()
+        };
+        let bytes = |region: RegionId| self.bytes(self.region(region).code.clone());
+        let counter = self.isa.abi().convention.saved_counter;
+        let reads_counter = |&handler: &RegionId| self.fate_of_argument(handler, 2).accesses.iter().any(|offsets| offsets.contains(&counter));
+        let handlers = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
+        let readers: Vec<_> = handlers.into_iter().filter(reads_counter).flat_map(with_callees).collect();
+        if readers.is_empty() {
+            return FxHashSet::default();
+        }
+        let mut known = self.named_by(readers);
+        let is_held = |held: &Held| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
+        let faults_at_once = |&region: &RegionId| {
+            self.holders_of_start(region).iter().any(is_held) && self.isa.may_fault_at_once(bytes(region))
+        };
+        known.extend(self.code.ids().filter(faults_at_once));
+        known
+    }
+
+    /// gprof counts a call only if caller and callee lie in the old code.
+    fn profiled(&self) -> FxHashSet<RegionId> {
+        let mut callees = self.users_of(Service::CountCall, 0);
+        let own = self.code.names.iter().filter(|name| Service::of(name.text.as_bytes()) == Some(Service::CountCall));
+        callees.extend(self.with_callers(own.filter_map(|name| self.code.starting_at(name.address)).collect(), 1));
+        self.with_callers(callees, 1)
+    }
+}
