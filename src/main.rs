@@ -2,9 +2,8 @@
 
 mod cli;
 
-/// A rewrite makes millions of small allocations on several threads, which cost the C library's allocator a sixth of the run.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: cli::Allocator = cli::Allocator;
 
 fn main() -> std::process::ExitCode {
     // Each phase frees much that the next cannot reuse. Kept for the default second, that adds a quarter to the peak.

@@ -108,7 +108,8 @@ fn a_cross_build_trains_under_an_emulator() {
 fn counts_are_exact_through_every_kind_of_switch() {
     for (is_protected, options) in [(false, &[][..]), (true, &["--atomic"])] {
         let dir = Scratch::new();
-        let (original, counting) = (build("jump-tables", Toolchain { is_protected, ..GNU }, &dir), dir.join("counting"));
+        let (original, counting) =
+            (build("jump-tables", Toolchain { is_protected, ..GNU }, &dir), dir.join("counting"));
         let profile = dir.join("profile");
         relayout!["instrument", original, "-o", counting, "--profile", profile].args(options).ok();
         GNU.run(&counting).ok();
@@ -138,8 +139,7 @@ fn verify_rejects_damaged_sequences() {
     ];
     for (name, damages) in cases {
         let dir = Scratch::new();
-        let (original, optimized, damaged) =
-            (build(name, GNU, &dir), dir.join("optimized"), dir.join("damaged"));
+        let (original, optimized, damaged) = (build(name, GNU, &dir), dir.join("optimized"), dir.join("damaged"));
         relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
         let (image, code) = (Image::read(&optimized), new_instructions(&optimized));
         for &(mnemonic, operands, bits) in damages {

@@ -87,7 +87,7 @@ fn a_skipped_callee_is_not_inlined() {
 
 #[test]
 fn usual_targets_are_called_without_their_old_entries() {
-    for toolchain in [FIXED, CLANG_FIXED] {
+    for toolchain in [FIXED, CLANG_FIXED, PIE] {
         let result = optimized("passes/promotion", toolchain, &[]);
         assert!(result.runs_without(result.entries(&result.original, &["first", "second"])), "with {toolchain}");
     }

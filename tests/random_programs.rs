@@ -34,8 +34,37 @@ fn functions(image: &Image) -> Vec<Function> {
     defined.map(function).collect()
 }
 
+/// Each direct call, jump and side of a branch in some code: where it is, and where it goes.
+type Transfers = fn(&[u8], u64) -> Vec<(u64, u64)>;
+
+fn x86_transfers(code: &[u8], address: u64) -> Vec<(u64, u64)> {
+    let targets = |instruction: iced_x86::Instruction| {
+        let count = match instruction.flow_control() {
+            FlowControl::ConditionalBranch => 2,
+            FlowControl::UnconditionalBranch | FlowControl::Call => 1,
+            _ => 0,
+        };
+        [instruction.near_branch64(), instruction.next_ip()].map(|to| (instruction.ip(), to)).into_iter().take(count)
+    };
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter().flat_map(targets).collect()
+}
+
+fn arm_transfers(code: &[u8], address: u64) -> Vec<(u64, u64)> {
+    let targets = |(word, at): (&[u8; 4], u64)| {
+        let word = i32::from_le_bytes(*word);
+        let (distance, count) = match word >> 24 & 0x7f {
+            0x14..=0x17 => (word << 6 >> 6, 1),
+            0x34 | 0x35 | 0x54 => (word << 8 >> 13, 2),
+            0x36 | 0x37 => (word << 13 >> 18, 2),
+            _ => (0, 0),
+        };
+        [distance, 1].map(|words| (at, at.wrapping_add_signed(4 * i64::from(words)))).into_iter().take(count)
+    };
+    code.as_chunks().0.iter().zip((address..).step_by(4)).flat_map(targets).collect()
+}
+
 /// An fdata profile that gives the branches and calls of the program counts that no run could produce.
-fn random_profile(image: &Image, rng: &mut Rng) -> String {
+fn random_profile(image: &Image, transfers: Transfers, rng: &mut Rng) -> String {
     let functions = functions(image);
     let place = |address: u64| {
         let function = functions.iter().find(|function| (function.start..function.end).contains(&address))?;
@@ -45,18 +74,10 @@ fn random_profile(image: &Image, rng: &mut Rng) -> String {
     let mut profile = String::from("0 [unknown] 0 1 main 0 0 1\n");
     for function in &functions {
         let code = &image.bytes[image.offsets(&(function.start..function.end))];
-        for instruction in Decoder::with_ip(64, code, function.start, DecoderOptions::NONE) {
-            let targets = match instruction.flow_control() {
-                FlowControl::ConditionalBranch => &[instruction.near_branch64(), instruction.next_ip()][..],
-                FlowControl::UnconditionalBranch | FlowControl::Call => &[instruction.near_branch64()],
-                _ => &[],
-            };
-            for to in targets.iter().filter_map(|&target| place(target)) {
-                if rng.f32() > share_cold {
-                    let magnitude = rng.u32(1..40);
-                    writeln!(profile, "{} {to} 0 {}", place(instruction.ip()).unwrap(), rng.u64(1..1 << magnitude))
-                        .unwrap();
-                }
+        for (from, to) in transfers(code, function.start) {
+            if let Some(to) = place(to).filter(|_| rng.f32() > share_cold) {
+                let magnitude = rng.u32(1..40);
+                writeln!(profile, "{} {to} 0 {}", place(from).unwrap(), rng.u64(1..1 << magnitude)).unwrap();
             }
         }
     }
@@ -64,15 +85,16 @@ fn random_profile(image: &Image, rng: &mut Rng) -> String {
 }
 
 /// Builds a random program that ends soon, and returns it with its output. About one in ten never ends.
-fn random_program(rng: &mut Rng, dir: &Path) -> (PathBuf, String) {
-    let (source, program, toolchains) = (dir.join("random.c"), dir.join("prog"), Toolchain::chosen());
+fn random_program(rng: &mut Rng, toolchain: Toolchain, dir: &Path) -> (PathBuf, String) {
+    let (source, program) = (dir.join("random.c"), dir.join("prog"));
     for _ in 0..20 {
         let seed = rng.u32(..).to_string();
         command!["csmith", "--seed", seed, "--max-funcs", "6", "--output", source].current_dir(dir).ok();
-        let mut compile = toolchains[rng.usize(..toolchains.len())].command(false);
+        let mut compile = toolchain.command(false);
         compile.args(LEVELS[rng.usize(..LEVELS.len())].split(' ')).args(["-w", "-I/usr/include/csmith", "-o"]);
         compile.arg(&program).arg(&source).ok();
-        let outcome = command!["prlimit", "--cpu=1", program].outcome();
+        let run = toolchain.run(&program);
+        let outcome = command!["prlimit", "--cpu=1", run.get_program()].args(run.get_args()).outcome();
         if outcome.status.success() {
             return (program, outcome.stdout);
         }
@@ -80,31 +102,41 @@ fn random_program(rng: &mut Rng, dir: &Path) -> (PathBuf, String) {
     panic!("none of these programs ends");
 }
 
-fn check(seed: u64) {
+fn check(seed: u64, toolchains: &[Toolchain], transfers: Transfers) {
     let (dir, mut rng) = (Scratch::new(), Rng::with_seed(seed));
-    let (program, expected) = random_program(&mut rng, &dir);
+    let toolchain = toolchains[rng.usize(..toolchains.len())];
+    let (program, expected) = random_program(&mut rng, toolchain, &dir);
     let assert_same = |rewritten: &Path| {
-        assert_eq!(command![rewritten].ok(), expected, "the output of {}", rewritten.display());
-        assert_new_code_runs(rewritten, |rewritten| command![rewritten]);
+        assert_eq!(toolchain.run(rewritten).ok(), expected, "the output of {}", rewritten.display());
+        assert_new_code_runs(rewritten, |rewritten| toolchain.run(rewritten));
     };
     let mut profiles = vec![dir.join("counted")];
     instrument(&program, &dir.join("counting"), &profiles[0]);
     assert_same(&dir.join("counting"));
     for name in ["first.fdata", "second.fdata", "third.fdata"] {
-        fs::write(dir.join(name), random_profile(&Image::read(&program), &mut rng)).unwrap();
+        fs::write(dir.join(name), random_profile(&Image::read(&program), transfers, &mut rng)).unwrap();
         profiles.push(dir.join(name));
     }
     for profile in profiles {
         let output = with_suffix(&profile, ".optimized");
-        optimize(&program, &profile, &output);
+        assert_is_verified(&optimize(&program, &profile, &output));
         assert_same(&output);
     }
 }
 
-#[test]
-fn random_layouts_of_random_programs_keep_their_checksums() {
+fn check_all(toolchains: &[Toolchain], transfers: Transfers) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse::<u64>().unwrap());
     let first = setting("RANDOM_SEED", 0);
     let seeds: Vec<u64> = (first..first + setting("RANDOM_PROGRAMS", 12)).collect();
-    for_each_in_parallel(&seeds, |seed| format!("RANDOM_SEED={seed}"), |&seed| check(seed));
+    for_each_in_parallel(&seeds, |seed| format!("RANDOM_SEED={seed}"), |&seed| check(seed, toolchains, transfers));
+}
+
+#[test]
+fn random_layouts_of_random_programs_keep_their_checksums() {
+    check_all(&x86_builds(), x86_transfers);
+}
+
+#[test]
+fn so_do_those_for_aarch64() {
+    check_all(&arm_builds(&[]), arm_transfers);
 }

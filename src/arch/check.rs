@@ -164,6 +164,20 @@ pub struct Guard {
     pub otherwise: u64,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Selection {
+    pub end: u64,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    Relative(u64),
+    /// Right only in a file that loads at a fixed place.
+    Absolute(u64),
+    Operand(Operand),
+}
+
 /// An added routine.
 #[derive(Clone, Debug)]
 pub struct Routine {
@@ -223,6 +237,22 @@ pub trait Checker: Sync {
 
     fn guard(&self, _code: &[u8], _address: u64) -> Option<Guard> {
         None
+    }
+
+    /// The instructions at the start of `code`, if they leave a target below the stack pointer and change nothing else
+    /// that a call would keep.
+    fn selection(&self, _code: &[u8], _address: u64) -> Option<Selection> {
+        None
+    }
+
+    /// Whether the processor may be asked to check where the file's indirect transfers arrive.
+    fn may_check_landings(&self, _: &Elf) -> bool {
+        true
+    }
+
+    /// Whether `code` is one call, of the address that a selection has left.
+    fn calls_selection(&self, _code: &[u8]) -> bool {
+        false
     }
 
     fn start_up_routine(&self, _code: &[u8], _address: u64) -> Option<Routine> {

@@ -18,6 +18,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use object::elf as abi;
 
+use crate::elf::Elf;
 pub use code::{Code, Field, Fixup, Space, Target};
 pub use reach::{Scratch, Switch, Veneers};
 
@@ -188,7 +189,10 @@ pub enum AddressUse {
     Arithmetic,
     Read,
     /// Pass it to the call or jump that lies so many bytes on.
-    Argument { index: u8, call: u8 },
+    Argument {
+        index: u8,
+        call: u8,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -405,6 +409,21 @@ pub trait Shortcuts: Sync {
 
     /// Appends the indirect jump `inst` as a call.
     fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
+
+    /// Appends code that leaves `target` for [`Shortcuts::call_selected`], below the stack pointer.
+    fn select(&self, out: &mut Code, target: Target);
+
+    /// The same in a file that loads at a fixed place.
+    fn select_fixed(&self, out: &mut Code, target: Target);
+
+    /// The same for the target of the indirect call or jump `inst`.
+    fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
+
+    /// Whether the file asks that indirect transfers arrive only at markers.
+    fn checks_landings(&self, elf: &Elf) -> bool;
+
+    /// Appends a call of what was selected, which need not be marked as a target of indirect transfers.
+    fn call_selected(&self, out: &mut Code);
 
     /// Whether the operand of the indirect call or jump in `bytes` lies clear of what a comparison changes.
     fn can_compare_target(&self, bytes: &[u8]) -> bool;

@@ -7,6 +7,7 @@ mod inspect;
 mod instrument;
 mod link;
 mod manual;
+mod memory;
 mod merge;
 mod optimize;
 mod options;
@@ -20,11 +21,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use bolt::Tool;
 use console::Console;
+pub use memory::Allocator;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -92,10 +94,10 @@ fn execute(quiet: bool, threads: Option<NonZeroUsize>, run: impl FnOnce(&Console
     const MAX_THREADS: usize = 256;
     let console: &Console = Box::leak(Box::new(Console::new(quiet)));
     let set_up_and_run = || {
-        signals::clean_up_on_signals(console)?;
-        if let Some(threads) = threads {
-            rayon::ThreadPoolBuilder::new().num_threads(threads.get().min(MAX_THREADS)).build_global()?;
-        }
+        memory::clean_up_when_exhausted(console);
+        signals::clean_up_on_signals(console).context("cannot start a thread")?;
+        let threads = threads.map_or(0, |threads| threads.get().min(MAX_THREADS));
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start a thread")?;
         run(console)
     };
     let result = set_up_and_run();

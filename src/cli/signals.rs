@@ -12,14 +12,14 @@ pub fn clean_up_on_signals(console: &'static Console) -> Result<()> {
     // With SIGXFSZ caught, a write beyond the file size limit fails like one to a full disk.
     let caught = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ].into_iter().filter(|&signal| !is_ignored(signal));
     let mut signals = Signals::new(caught)?;
-    thread::spawn(move || {
+    thread::Builder::new().spawn(move || {
         for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
             console.monitor.abandon(|| {
                 console.clear_progress();
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
             });
         }
-    });
+    })?;
     Ok(())
 }
 

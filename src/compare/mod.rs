@@ -21,8 +21,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use crate::elf::address_map::{self, AddressMap};
 use crate::elf::Elf;
+use crate::elf::address_map::{self, AddressMap};
 use crate::matching::Matching;
 use crate::profile::Profile;
 use crate::program::Program;

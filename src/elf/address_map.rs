@@ -40,6 +40,12 @@ pub struct Span {
     pub kind: SpanKind,
 }
 
+/// The `old` of code that is about to make the inlined call at `call`, to a target that it has selected. No
+/// instruction starts there.
+pub fn selected(call: u64) -> u64 {
+    call + 1
+}
+
 /// Contiguous new code of one function, with one unwind entry. Its spans cover it without gaps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {

@@ -307,6 +307,16 @@ impl<'a> Elf<'a> {
         self.notes().find(|note| note.owner == b"GNU" && note.kind == abi::NT_GNU_BUILD_ID.0).map(|note| note.body)
     }
 
+    /// The bits of a GNU property of four bytes; none if the file lacks it.
+    pub fn property(&self, kind: u32) -> u32 {
+        let notes = self.notes().filter(|note| note.owner == b"GNU" && note.kind == abi::NT_GNU_PROPERTY_TYPE_0.0);
+        let mut properties = notes.flat_map(|note| (0..note.body.len()).step_by(8).map(move |at| &note.body[at..]));
+        let start = [kind, 4].map(u32::to_le_bytes);
+        properties
+            .find_map(|rest| rest.strip_prefix(start.as_flattened())?.first_chunk().copied())
+            .map_or(0, u32::from_le_bytes)
+    }
+
     /// The statically defined tracing probes (USDT), each with the address of its `nop`.
     pub fn probes(&self) -> impl Iterator<Item = (u64, Note<'a>)> {
         let probes = self.notes().filter(|note| note.owner == b"stapsdt");

@@ -47,6 +47,8 @@ const STALE: [&str; 3] = [".llvm_bb_addr_map", ".gnu_debuglink", ".gnu_debugdata
 /// A file of debug information that belongs with the output.
 pub struct Companion {
     pub path: PathBuf,
+    /// The input's file that it is made from.
+    pub source: PathBuf,
     pub bytes: Vec<u8>,
 }
 
@@ -81,10 +83,21 @@ pub fn write(program: &Program, output: Output, input: &Path, destination: &Path
     if elf.section(".gnu_debugdata").is_some() {
         written.warnings.push("dropped .gnu_debugdata, whose symbols name only the old code".into());
     }
+    if !output.is_code_in_step() {
+        let warning =
+            "the file gets no hole for this much zero-filled data, so Abseil and pprof will misname the new code";
+        written.warnings.push(warning.into());
+    }
     if !Source::is_in(&elf.sections) {
         match separate::find(elf, input) {
             Some(found) => separate::write(program, output, &found, paths, file, &mut written)?,
-            None => output.write(file)?,
+            None => {
+                let missing = separate::linked_name(elf).map(|name| name.display());
+                written.warnings.extend(
+                    missing.map(|name| format!("cannot find the debug file {name}, which will not fit the output")),
+                );
+                output.write(file)?;
+            }
         }
         return Ok(written);
     }

@@ -75,7 +75,9 @@ impl Body<'_> {
             Item::Bytes { ref code, old, kind: SpanKind::Copy } if old.call == 0 => {
                 [Some(old.address..old.address + code.len() as u64), None, None]
             }
-            Item::Branch { condition, to, old, len, .. } if self.program.isa.branch_size(Some(condition), None).is_none() => {
+            Item::Branch { condition, to, old, len, .. }
+                if self.program.isa.branch_size(Some(condition), None).is_none() =>
+            {
                 [old, old.after(len.into()), self.origin(to)].map(first_byte)
             }
             Item::Branch { old, len, .. } | Item::Jump { old, len, .. } if old.call == 0 => {

@@ -39,7 +39,12 @@ pub struct FarJump {
 }
 
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
-pub fn plan(program: &Program, cfg: &Cfg, rejoins: Vec<(BlockId, Overwrite)>, way_in: impl Fn(Door, BlockId) -> Option<Target>) -> SmallVec<[Redirect; 1]> {
+pub fn plan(
+    program: &Program,
+    cfg: &Cfg,
+    rejoins: Vec<(BlockId, Overwrite)>,
+    way_in: impl Fn(Door, BlockId) -> Option<Target>,
+) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
     for (id, room) in program.rooms_for_jumps(cfg).chain(rejoins) {
         // A block that the jump damages must not be needed any more.

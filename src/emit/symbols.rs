@@ -25,7 +25,8 @@ pub fn update<'a>(program: &Program<'a>, map: &AddressMap, section: usize, outpu
     let (elf, copies) = (program.elf, parts_by_function(map));
     let is_copied = |symbol: &Symbol| symbol.is_function() && copies.contains_key(&symbol.address);
     let own = elf.symbol_table(abi::SHT_SYMTAB).map(|table| elf.sections[table].link as usize);
-    let Some((index, names)) = own.map(|names| (names, elf.sections[names].data)).or_else(|| restore_table(elf, is_copied, output))
+    let Some((index, names)) =
+        own.map(|names| (names, elf.sections[names].data)).or_else(|| restore_table(elf, is_copied, output))
     else {
         return;
     };
@@ -83,7 +84,8 @@ pub fn follow(program: &Program, map: &AddressMap, section: usize, old: Vec<Symb
         }
     }
     for part in map.parts.iter().filter(|part| part.is_entry) {
-        let Some(&(symbol, cold)) = fragmented.get(&part.function).filter(|found| !keeps_names || found.1.is_some()) else {
+        let Some(&(symbol, cold)) = fragmented.get(&part.function).filter(|found| !keeps_names || found.1.is_some())
+        else {
             continue;
         };
         let name = (names.len() + table.added_names.len()) as u32;
@@ -98,13 +100,18 @@ pub fn follow(program: &Program, map: &AddressMap, section: usize, old: Vec<Symb
 
 /// A stripped file names its frames through `.dynsym`, which covers no new code. If a copied function has such a
 /// name, the exported symbols become the start of a symbol table. Returns the index and content of its strings.
-fn restore_table<'a>(elf: &Elf<'a>, is_copied: impl Fn(&Symbol) -> bool, output: &mut Output<'a>) -> Option<(usize, &'a [u8])> {
+fn restore_table<'a>(
+    elf: &Elf<'a>,
+    is_copied: impl Fn(&Symbol) -> bool,
+    output: &mut Output<'a>,
+) -> Option<(usize, &'a [u8])> {
     let table = &elf.sections[elf.symbol_table(abi::SHT_DYNSYM)?];
     elf.symbols(table).find(is_copied)?;
     let defined = elf.symbols(table).filter(|symbol| symbol.section_index().is_some());
     output.symbols = [Symbol::default()].into_iter().chain(defined).collect();
     let names = elf.sections[table.link as usize].data;
-    let link = output.add_section(Section { name: ".strtab", kind: abi::SHT_STRTAB, ..Section::default() }, vec![names.into()]);
+    let link = output
+        .add_section(Section { name: ".strtab", kind: abi::SHT_STRTAB, ..Section::default() }, vec![names.into()]);
     let header = Section {
         name: ".symtab",
         kind: abi::SHT_SYMTAB,

@@ -64,9 +64,19 @@ impl Linker<'_> {
         for placed in &mut wrappers {
             placed.code.clear();
             self.program.isa.wrapper(&mut placed.code, Wrapper { table, ..placed.wrapper });
-            for transfer in placed.transfers.iter().filter(|old| self.is_beyond_jump(old.address, placed.address).is_none()).collect::<Vec<_>>() {
+            for transfer in placed
+                .transfers
+                .iter()
+                .filter(|old| self.is_beyond_jump(old.address, placed.address).is_none())
+                .collect::<Vec<_>>()
+            {
                 let mut code = Code::default();
-                if self.program.isa.divert(&mut code, transfer, self.program.bytes(transfer.address..transfer.end()), placed.address) {
+                if self.program.isa.divert(
+                    &mut code,
+                    transfer,
+                    self.program.bytes(transfer.address..transfer.end()),
+                    placed.address,
+                ) {
                     self.fill(&mut code, transfer.address, usize::MAX)?;
                     self.output.patch([Patch::new(transfer.address, &code.bytes)]);
                 }

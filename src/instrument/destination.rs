@@ -1,8 +1,9 @@
 //! Where an instrumented binary counts.
 //!
 //! The paths are part of the binary, so it can be copied and run with an empty environment. The profile is readable
-//! by its owner alone. A process that may not open it counts into a *guest file* instead, whose name is a secret
-//! that only the binary and the profile hold, in a folder that nobody can list.
+//! by its owner alone. A process that may not open it counts into a *guest file* instead, which only its own user
+//! can write. Those files lie in a folder whose name is a secret of the binary and the profile, inside one that nobody
+//! can list.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
@@ -14,30 +15,32 @@ use anyhow::{Context, Result, ensure};
 use crate::elf::MappedFile;
 use crate::profile::counters;
 
-/// Records are padded to this size, so that every kind of machine can map those that follow.
-const LARGEST_PAGE: u64 = 1 << 16;
-
 pub struct Destination {
     /// Absolute, and no symbolic link. The first process to run creates the file if need be.
     pub profile: PathBuf,
-    /// The first guest creates the file and its folder.
+    /// As in a guest record. The first guest creates the folders.
     pub guest: Option<PathBuf>,
 }
 
 impl Destination {
     /// Creates the profile, or keeps the counts that it holds.
     pub fn prepare(profile: &Path) -> Result<Self> {
-        Self::try_prepare(profile).with_context(|| format!("cannot count into {}", profile.display()))
+        let guest =
+            Path::new("/var/tmp").join(format!("relayout-{:032x}", secret()?)).join(format!("{:032x}", secret()?));
+        Self::prepare_with_guests(profile, guest)
     }
 
-    fn try_prepare(profile: &Path) -> Result<Self> {
+    /// `guest` is the path for the guest record of a new profile.
+    pub fn prepare_with_guests(profile: &Path, guest: PathBuf) -> Result<Self> {
+        Self::try_prepare(profile, guest).with_context(|| format!("cannot count into {}", profile.display()))
+    }
+
+    fn try_prepare(profile: &Path, guest: PathBuf) -> Result<Self> {
         ensure!(profile.metadata().map_or(true, |found| found.is_file()), "not a regular file");
         let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(profile)?;
         let old = MappedFile::open(profile)?;
         let guest = if old.is_empty() {
-            let guest =
-                Path::new("/var/tmp").join(format!("relayout-{:032x}", secret()?)).join(format!("{:032x}", secret()?));
-            file.write_all(&counters::guest_record(&guest, LARGEST_PAGE))?;
+            file.write_all(&counters::guest_record(&guest))?;
             Some(guest)
         } else {
             ensure!(

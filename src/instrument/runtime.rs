@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::Destination;
-use crate::arch::routine::Step::{self, Add, Goto, GotoIf, Label, Load, Set, Store, System};
+use crate::arch::routine::Step::{self, Add, And, Goto, GotoIf, Label, Load, Set, ShiftLeft, Store, System};
 use crate::arch::routine::Value::{self, Address, Number, Of, Stack};
 use crate::arch::routine::{PairTable, RESULT, Syscall, Test, Variable};
 use crate::arch::{Code, Space, Target};
@@ -29,6 +29,7 @@ const MAX_SLOTS: u64 = 1024;
 // Linux's numbers, the same on every machine that we support.
 const AT_FDCWD: Value = Number(-100);
 const O_RDWR_CREAT_CLOEXEC: i64 = 0o2 | 0o100 | 0o2000000;
+const O_PATH_CLOEXEC: i64 = 0o10000000 | 0o2000000;
 const EINTR: i64 = 4;
 const EACCES: i64 = 13;
 const EOPNOTSUPP: i64 = 95;
@@ -49,7 +50,8 @@ const LAST_SLOT: Variable = Variable(5);
 
 #[derive(Clone, Copy)]
 enum At {
-    GuestFolder,
+    OuterFolder,
+    InnerFolder,
     Opened,
     Lock,
     Walk,
@@ -79,6 +81,21 @@ fn lock(command: i64, kind: i64, byte: Value) -> Vec<Step> {
 /// Byte 0 guards the row of records, so a slot is claimed by its second byte.
 fn try_claim_slot() -> Vec<Step> {
     [vec![Set(RESULT, Of(OFFSET)), Add(RESULT, Number(1))], lock(F_OFD_SETLK, F_WRLCK, Of(RESULT))].concat()
+}
+
+/// Puts a file name on the stack that has a letter for each four bits of the user's number.
+fn spell_user() -> Vec<Step> {
+    vec![
+        System(Syscall::Geteuid, Vec::new()),
+        Set(FILE, Of(RESULT)),
+        And(FILE, Number(0xf0f0_f0f0)),
+        ShiftLeft(FILE, 28),
+        And(RESULT, Number(0x0f0f_0f0f)),
+        Add(RESULT, Of(FILE)),
+        Add(RESULT, Number(i64::from_le_bytes(*b"aaaaaaaa"))),
+        Store(Stack(0), Of(RESULT)),
+        Store(Stack(1), Number(0)),
+    ]
 }
 
 pub struct Runtime<'r> {
@@ -129,20 +146,30 @@ impl Runtime<'_> {
             open(constant(&self.destination.profile)),
             when(RESULT, Test::NotLess, 0, At::Opened),
         ];
-        if let Some((guest, folder)) = self.destination.guest.as_ref().and_then(|guest| Some((guest, guest.parent()?)))
-        {
-            let folder = vec![AT_FDCWD, constant(folder), Number(0o711)];
+        if let Some((guest, outer)) = self.destination.guest.as_ref().and_then(|guest| Some((guest, guest.parent()?))) {
+            let (outer, inner) = (constant(outer), constant(&counters::guest_folder(guest)));
+            steps.push(when(RESULT, Test::NotEqual, -EACCES, At::End));
+            // The mode of a new file or folder is subject to the umask.
+            for (folder, mode, made) in [(outer, 0o711, At::OuterFolder), (inner, 0o1777, At::InnerFolder)] {
+                steps.extend([
+                    System(Syscall::Mkdirat, vec![AT_FDCWD, folder, Number(mode)]),
+                    when(RESULT, Test::NotEqual, 0, made),
+                    System(Syscall::Fchmodat, vec![AT_FDCWD, folder, Number(mode)]),
+                    Label(made as u8),
+                ]);
+            }
             steps.extend([
-                when(RESULT, Test::NotEqual, -EACCES, At::End),
-                System(Syscall::Mkdirat, folder.clone()),
-                when(RESULT, Test::NotEqual, 0, At::GuestFolder),
-                // The mode of a new file or folder is subject to the umask.
-                System(Syscall::Fchmodat, folder),
-                Label(At::GuestFolder as u8),
-                open(constant(guest)),
+                System(Syscall::Openat, vec![AT_FDCWD, inner, Number(O_PATH_CLOEXEC | abi.open_no_follow)]),
                 when(RESULT, Test::Less, 0, At::End),
+                Set(OFFSET, Of(RESULT)),
+            ]);
+            steps.extend(spell_user());
+            steps.extend([
+                System(Syscall::Openat, vec![Of(OFFSET), Stack(0), flags, Number(0o600)]),
                 Set(FILE, Of(RESULT)),
-                System(Syscall::Fchmod, vec![Of(FILE), Number(0o666)]),
+                System(Syscall::Close, vec![Of(OFFSET)]),
+                when(FILE, Test::Less, 0, At::End),
+                System(Syscall::Fchmod, vec![Of(FILE), Number(0o644)]),
                 Goto(At::Lock as u8),
             ]);
         }

@@ -3,12 +3,13 @@
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::monitor::{Monitor, Temporary};
+use super::overlap::is_same_file;
 
 /// How a new file takes the place of an old one. A symbolic link is followed either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +21,8 @@ pub enum Replace {
     Content,
 }
 
-/// How a rewritten binary reaches its place. By default it is renamed there, with the mode of its input.
+/// How a rewritten binary reaches its place. By default it is renamed there, with the mode of its input and
+/// the owner of the file that it replaces.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delivery {
     pub replace: Replace,
@@ -35,6 +37,10 @@ pub struct Draft<'m> {
     replace: Replace,
     /// That of the old file or of any new one, unless another is set.
     mode: u32,
+    /// Of the file that is replaced.
+    old: Option<Metadata>,
+    /// The file that the mode is taken from.
+    model: Option<PathBuf>,
 }
 
 impl<'m> Draft<'m> {
@@ -57,10 +63,11 @@ impl<'m> Draft<'m> {
         // Opened here, since tempfile would add its random name to the error.
         let create = || tempfile::Builder::new().prefix(".relayout-").make_in(folder, |path| File::create_new(path));
         let temporary = monitor.temporary(|| Ok(create()?.keep()?.1))?;
-        let mode = old.filter(Metadata::is_file).map_or_else(|| temporary.path.metadata(), Ok)?.mode() & 0o777;
+        let old = old.filter(Metadata::is_file);
+        let mode = old.clone().map_or_else(|| temporary.path.metadata(), Ok)?.mode() & 0o777;
         // The final mode may keep others out.
         fs::set_permissions(&temporary.path, Permissions::from_mode(0o600))?;
-        Ok(Self { temporary, target, replace, mode })
+        Ok(Self { temporary, target, replace, mode, old, model: None })
     }
 
     /// Where the content is until the commit.
@@ -78,19 +85,40 @@ impl<'m> Draft<'m> {
         start_over().with_context(|| cannot_write(&self.target))
     }
 
-    /// Takes the mode of `model`. A set-id bit stays only if it would grant the same rights.
-    pub(super) fn copy_mode(&mut self, model: &Metadata, added: u32) -> Result<()> {
-        let owner = if self.replace == Replace::Name { self.path() } else { &self.target };
-        let own = owner.metadata().with_context(|| cannot_write(&self.target))?;
-        let lost_user = if own.uid() == model.uid() { 0 } else { libc::S_ISUID };
-        let lost_group = if own.gid() == model.gid() { 0 } else { libc::S_ISGID };
-        self.mode = (model.mode() | added) & !(lost_user | lost_group);
+    /// Takes the mode and the access list of the file that the draft is made from, with the bits of `added`. A set-id
+    /// bit stays only if it would grant the same rights, and a group gets rights only if it is the same.
+    pub(super) fn take_after(&mut self, model: &Path, added: u32) -> Result<()> {
+        let metadata = model.metadata().with_context(|| format!("cannot read {}", model.display()))?;
+        let is_in_place = self.old.as_ref().is_some_and(|old| is_same_file(old, &metadata));
+        let own = self.settle_owner(Some(&metadata), is_in_place).with_context(|| cannot_write(&self.target))?;
+        let lost_user = if own.uid() == metadata.uid() { 0 } else { libc::S_ISUID };
+        let as_others = libc::S_IRWXG & !(metadata.mode() << 3);
+        let lost_group = if own.gid() == metadata.gid() { 0 } else { libc::S_ISGID | as_others };
+        self.mode = (metadata.mode() & !(lost_user | lost_group)) | added;
+        self.model = Some(model.to_owned());
         Ok(())
     }
 
-    pub fn commit(self) -> Result<()> {
+    /// Gives the draft the owner of the file that it replaces, or else the group of its model. If that is not
+    /// allowed and `must_keep_owner`, the old file is overwritten instead. Returns the metadata of what will be.
+    fn settle_owner(&mut self, model: Option<&Metadata>, must_keep_owner: bool) -> io::Result<Metadata> {
+        let (user, group) = (self.old.as_ref().map(Metadata::uid), self.old.as_ref().or(model).map(Metadata::gid));
+        if self.replace == Replace::Name && chown(self.path(), user, group).is_err() {
+            let _ = chown(self.path(), None, group);
+            if must_keep_owner || (self.old.is_some() && OpenOptions::new().write(true).open(&self.target).is_ok()) {
+                self.replace = Replace::Content;
+            }
+        }
+        if self.replace == Replace::Name { self.path().metadata() } else { self.target.metadata() }
+    }
+
+    pub fn commit(mut self) -> Result<()> {
+        if self.model.is_none() {
+            self.settle_owner(None, false).with_context(|| cannot_write(&self.target))?;
+        }
         let done = match self.replace {
             Replace::Name => self.temporary.monitor.uninterrupted(|| {
+                self.copy_attributes()?;
                 self.set_mode(self.path())?;
                 fs::rename(self.path(), &self.target)
             }),
@@ -99,8 +127,23 @@ impl<'m> Draft<'m> {
         done.with_context(|| cannot_write(&self.target))
     }
 
+    /// Without its access list, a file's mode would give its group what the list gave only to some. Capabilities and
+    /// signatures are for the old content, and are not taken over.
+    fn copy_attributes(&self) -> io::Result<()> {
+        const ACCESS_LIST: &str = "system.posix_acl_access";
+        let names = xattr::list(&self.target).into_iter().flatten();
+        for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"user.") || name == "security.selinux") {
+            if let Ok(Some(value)) = xattr::get(&self.target, &name) {
+                let _ = xattr::set(self.path(), name, &value);
+            }
+        }
+        let list = xattr::get_deref(self.model.as_ref().unwrap_or(&self.target), ACCESS_LIST);
+        list.ok().flatten().map_or(Ok(()), |list| xattr::set(self.path(), ACCESS_LIST, &list))
+    }
+
     fn set_mode(&self, path: &Path) -> io::Result<()> {
-        fs::set_permissions(path, Permissions::from_mode(self.mode))
+        let is_set = path.metadata()?.mode() & 0o7777 == self.mode & 0o7777;
+        if is_set { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(self.mode)) }
     }
 
     fn overwrite(&self) -> io::Result<()> {
@@ -122,14 +165,6 @@ impl<'m> Draft<'m> {
             self.set_mode(&self.target)
         })
     }
-}
-
-/// Refuses a profile that is to be written over one of the binaries.
-pub(super) fn ensure_apart(profile: &Path, binaries: [&PathBuf; 2]) -> Result<()> {
-    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    let is_apart = binaries.iter().all(|binary| place(binary) != place(profile));
-    ensure!(is_apart, "{} cannot be both a binary and the profile", profile.display());
-    Ok(())
 }
 
 fn cannot_write(target: &Path) -> String {

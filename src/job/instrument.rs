@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::binary::Binary;
-use super::draft::ensure_apart;
 use super::inspect::count_reasons;
 use super::monitor::Temporary;
+use super::overlap::ensure_apart;
 use super::{Delivery, Draft, Monitor, Skip};
 use crate::instrument::{Destination, instrument};
 use crate::program::Program;
@@ -65,7 +65,8 @@ impl Instrument {
     }
 
     pub fn run(&self, monitor: &Monitor) -> Result<InstrumentSummary> {
-        ensure_apart(&self.profile, [&self.binary, &self.output])?;
+        ensure_apart(&self.profile, "a binary", [&self.binary, &self.output])?;
+        ensure_apart(&self.output, "the original, which `optimize` is going to need", [&self.binary])?;
         monitor.step("reading");
         let binary = Binary::open(&self.binary)?;
         let elf = binary.elf()?;
@@ -76,7 +77,7 @@ impl Instrument {
         let new_profile = is_new.then(|| monitor.temporary(|| Ok(self.profile.clone()))).transpose()?;
         let instrumented = binary.blame(instrument(&program, &self.destination(&program)?, self.atomic))?;
         draft.write(|file| instrumented.output.write(file))?;
-        draft.copy_mode(&binary.metadata, self.delivery.added_mode)?;
+        draft.take_after(&self.binary, self.delivery.added_mode)?;
         draft.commit()?;
         new_profile.into_iter().for_each(Temporary::keep);
         Ok(InstrumentSummary {

@@ -12,6 +12,7 @@ mod link;
 mod merge;
 mod monitor;
 mod optimize;
+mod overlap;
 mod skip;
 mod stage;
 mod trial;

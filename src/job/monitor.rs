@@ -5,13 +5,16 @@
 
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
+
+/// Takes out of a temporary folder what is not the job's own. Returns whether the rest may go.
+pub(super) type Rescue = Box<dyn FnOnce() -> bool + Send>;
 
 /// Reports a job's progress and knows its temporary files. The default reports to nobody.
 #[derive(Default)]
@@ -22,7 +25,8 @@ pub struct Monitor {
 
 #[derive(Default)]
 struct Leftovers {
-    paths: Vec<PathBuf>,
+    /// Each with what has to be done before it is removed.
+    paths: Vec<(PathBuf, Option<Rescue>)>,
     groups: Vec<ProcessGroup>,
 }
 
@@ -43,7 +47,7 @@ impl Monitor {
     pub fn abandon(&self, end: impl FnOnce()) {
         let mut leftovers = self.lock();
         leftovers.groups.drain(..).for_each(ProcessGroup::end);
-        leftovers.paths.drain(..).for_each(|path| remove(&path));
+        leftovers.paths.drain(..).for_each(remove);
         end();
     }
 
@@ -51,7 +55,7 @@ impl Monitor {
     pub(super) fn temporary(&self, create: impl FnOnce() -> io::Result<PathBuf>) -> io::Result<Temporary<'_>> {
         let mut leftovers = self.lock();
         let path = create()?;
-        leftovers.paths.push(path.clone());
+        leftovers.paths.push((path.clone(), None));
         Ok(Temporary { monitor: self, path })
     }
 
@@ -91,19 +95,28 @@ pub(super) struct Temporary<'m> {
 impl Temporary<'_> {
     /// Leaves the file where it is.
     pub fn keep(self) {
-        self.monitor.lock().paths.retain(|path| *path != self.path);
+        self.monitor.lock().paths.retain(|(path, _)| *path != self.path);
+    }
+
+    pub fn before_removal(&self, rescue: Rescue) {
+        let mut leftovers = self.monitor.lock();
+        if let Some(own) = leftovers.paths.iter_mut().find(|(path, _)| *path == self.path) {
+            own.1 = Some(rescue);
+        }
     }
 }
 
 impl Drop for Temporary<'_> {
     fn drop(&mut self) {
         let mut leftovers = self.monitor.lock();
-        leftovers.paths.extract_if(.., |path| *path == self.path).for_each(|path| remove(&path));
+        leftovers.paths.extract_if(.., |(path, _)| *path == self.path).for_each(remove);
     }
 }
 
-fn remove(path: &Path) {
-    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+fn remove((path, rescue): (PathBuf, Option<Rescue>)) {
+    if rescue.is_none_or(|rescue| rescue()) {
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+    }
 }
 
 /// A command with all the processes that it has started.

@@ -11,11 +11,13 @@
 //! ```
 //!
 //! A command may switch to another user, so anyone who is told the path can follow it. Nobody can list `relayout-X`.
+//! What the command makes in these folders was meant for the real ones, and goes there in the end.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -28,6 +30,8 @@ pub struct Stage<'m> {
     file: PathBuf,
     /// The copy under the name that the user gave, which may be that of a symbolic link.
     path: PathBuf,
+    /// The original, with no symbolic link in its path.
+    real: PathBuf,
     mode: u32,
 }
 
@@ -62,7 +66,9 @@ impl<'m> Stage<'m> {
                 let _ = fs::remove_file(&path);
                 symlink(&file, &path)?;
             }
-            Ok(Self { folder, file, path, mode: real.metadata()?.permissions().mode() & 0o777 })
+            let own = [file.clone(), path.clone(), real.clone()];
+            folder.before_removal(Box::new(move || hand_back(&own[0], &own[1], &own[2]).iter().all(Result::is_ok)));
+            Ok(Self { folder, file, path, mode: real.metadata()?.permissions().mode() & 0o755, real })
         };
         make().with_context(|| format!("cannot make a temporary folder for {}", original.display()))
     }
@@ -75,6 +81,13 @@ impl<'m> Stage<'m> {
     /// The path of a file that goes away with the stage, and that only those who are told can find.
     pub(super) fn secret_path(&self) -> io::Result<PathBuf> {
         Ok(self.folder.path.join(secret()?))
+    }
+
+    /// Moves what commands have made beside the copy to the same places beside the original, as also happens when the
+    /// stage is dropped. Returns a sentence for each thing that could not get its name there.
+    pub fn hand_back(&self) -> Vec<String> {
+        let outcomes = self.folder.monitor.uninterrupted(|| hand_back(&self.file, &self.path, &self.real));
+        outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(Some)).collect()
     }
 
     /// Puts a copy of `binary` on the stage, in place of the last one.
@@ -102,6 +115,39 @@ fn secret() -> io::Result<String> {
     let mut bytes = [0; 12];
     File::open("/dev/urandom")?.read_exact(&mut bytes)?;
     Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+}
+
+/// For each thing that is neither the copy nor one of our links: what is to be said of its move, or why it stays.
+fn hand_back(file: &Path, path: &Path, real: &Path) -> Vec<Result<Option<String>, String>> {
+    let mut outcomes = Vec::new();
+    for (own, real) in file.ancestors().zip(real.ancestors()).take_while(|(_, real)| real.parent().is_some()) {
+        for entry in own.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten() {
+            let (made, meant) = (entry.path(), real.with_file_name(entry.file_name()));
+            let is_our_link = made.read_link().is_ok_and(|link| link == meant || meant.symlink_metadata().is_ok());
+            if made != own && made != path && !is_our_link {
+                outcomes.push(move_beside(&made, &meant));
+            }
+        }
+    }
+    outcomes
+}
+
+/// Never replaces a file, since the command saw only a link to it.
+fn move_beside(made: &Path, meant: &Path) -> Result<Option<String>, String> {
+    let numbered = (1..).map(|number: u32| meant.with_added_extension(number.to_string()));
+    let mut names = [meant.to_owned()].into_iter().chain(numbered);
+    let free = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+    // `mv` can take a folder to another file system.
+    let copy_over = || Command::new("mv").arg("--").arg(made).arg(&free).output().is_ok_and(|mv| mv.status.success());
+    match fs::rename(made, &free) {
+        Err(error) if error.kind() != io::ErrorKind::CrossesDevices || !copy_over() => Err(format!(
+            "the command made {}, which cannot be written; it is kept as {}",
+            meant.display(),
+            made.display()
+        )),
+        _ => Ok((free != meant)
+            .then(|| format!("the command made a new {}; it is kept as {}", meant.display(), free.display()))),
+    }
 }
 
 /// Repeats the folders that lead to `file` below `shadow`, and returns the place of `file` there.

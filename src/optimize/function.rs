@@ -1,7 +1,7 @@
 //! Runs the passes on one function.
 
-use super::graph::{End, Graph, NodeId, To};
-use super::{Context, inline, order, promote, tails, write};
+use super::graph::{End, Graph, NodeId, Selection, To};
+use super::{Context, inline, order, promote, share, tails, write};
 use crate::emit::{Assembled, Label};
 use crate::layout::Weights;
 use crate::matching::Annotated;
@@ -29,6 +29,7 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
     let mut graph = Graph::new(program, function);
     promote::run(context, function, &mut graph);
     inline::run(context, &mut graph);
+    share::run(&mut graph, cfg.blocks.len());
     graph.thread_jumps(cfg.blocks.len());
     let instructions = function.executed_instructions();
     let effort = if (instructions as f64) < context.instructions * HASTY_SHARE { 0 } else { settings.weights.effort };
@@ -54,7 +55,7 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
         (call.callee, offset(call.block) + call.site.saturating_sub(cfg.block(call.block).address) as u32, call.count)
     });
     let late = hot.iter().filter_map(|&id| match graph.node(id).end {
-        End::Call { target, original: None, .. } => {
+        End::Call { target, original: None, .. } | End::Select { selection: Selection::Code(target), .. } => {
             Some((program.function_containing(target)?, offset(id), graph.node(id).count))
         }
         _ => None,

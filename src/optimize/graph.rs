@@ -50,11 +50,27 @@ pub enum End<'a> {
         original: Option<&'a Inst>,
         then: To,
     },
-    /// Runs the indirect jump of an inlined callee as a call.
-    CallIndirect {
-        jump: &'a Inst,
+    /// Leaves a target for the [`End::CallSelected`] that follows.
+    Select {
+        selection: Selection<'a>,
         then: To,
     },
+    CallSelected {
+        then: To,
+    },
+    /// Runs an indirect call that no guard has caught, or the indirect jump of an inlined callee as a call.
+    CallIndirect {
+        transfer: &'a Inst,
+        then: To,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Selection<'a> {
+    /// The code for this old address.
+    Code(u64),
+    /// Wherever this indirect call or jump would go.
+    Operand(&'a Inst),
 }
 
 #[derive(Clone, Debug)]
@@ -81,9 +97,11 @@ impl End<'_> {
     pub fn ways(&self, count: u64) -> impl Iterator<Item = Way> + use<> {
         let ways = match *self {
             End::Final(_) => [None, None],
-            End::Jump { to, .. } | End::Call { then: to, .. } | End::CallIndirect { then: to, .. } => {
-                [Some(Way { to, count }), None]
-            }
+            End::Jump { to, .. }
+            | End::Call { then: to, .. }
+            | End::Select { then: to, .. }
+            | End::CallSelected { then: to }
+            | End::CallIndirect { then: to, .. } => [Some(Way { to, count }), None],
             End::Branch { ways, .. } | End::Guard { ways, .. } => ways.map(Some),
         };
         ways.into_iter().flatten()
@@ -92,7 +110,11 @@ impl End<'_> {
     pub fn redirect(&mut self, mut change: impl FnMut(To) -> To) {
         match self {
             End::Final(_) => {}
-            End::Jump { to, .. } | End::Call { then: to, .. } | End::CallIndirect { then: to, .. } => *to = change(*to),
+            End::Jump { to, .. }
+            | End::Call { then: to, .. }
+            | End::Select { then: to, .. }
+            | End::CallSelected { then: to }
+            | End::CallIndirect { then: to, .. } => *to = change(*to),
             End::Branch { ways, .. } | End::Guard { ways, .. } => {
                 ways.iter_mut().for_each(|way| way.to = change(way.to))
             }

@@ -11,7 +11,8 @@
 //!                   done:
 //! ```
 //!
-//! No call is ever made from an inlined frame, so every backtrace through a call is as it was.
+//! No call is ever made from an inlined frame, so every backtrace through a call is as it was. Several late
+//! calls are [shared](super::share) afterwards.
 
 use std::ops::Range;
 
@@ -36,8 +37,11 @@ const GAIN_OF_RETURN: f64 = 2.0;
 const GAIN_OF_TAIL_CALL: f64 = 1.0;
 const GAIN_OF_LATE_CALL: f64 = -1.5;
 const LEAST_GAIN: f64 = 0.5;
-/// The size of a late call and its jump back.
+/// What it costs a late call to select its target first.
+const GAIN_OF_SELECTION: f64 = -0.5;
+/// The size of a late call and its jump back, and that of a selection.
 const LATE_CALL_BYTES: u32 = 7;
+const SELECTION_BYTES: u32 = 14;
 
 #[derive(Clone, Copy)]
 enum Onward {
@@ -68,6 +72,8 @@ pub struct FastPath {
     /// The taken transfers that inlining saves on an average call.
     gain: f64,
     bytes: u32,
+    /// The target and the count of each way out that needs a call, an indirect jump aside.
+    late_calls: Vec<(u64, u64)>,
     /// The blocks that late calls go to.
     pub called_blocks: Vec<BlockId>,
 }
@@ -88,7 +94,7 @@ impl FastPaths {
                 && program.starts_like_function(callee.regions[0])
         });
         let paths = candidates.filter_map(|function| {
-            let path = FastPath::new(program, function, &choose_blocks(program, shortcuts, function))?;
+            let path = FastPath::new(context, function, &choose_blocks(program, shortcuts, function))?;
             Some((function.cfg.blocks[0].address, path))
         });
         Self(paths.collect(), InlineRules::new(program.elf))
@@ -100,7 +106,7 @@ impl FastPaths {
 
     /// Whether `count` runs of this call would be inlined with no call left.
     pub fn replaces_call(&self, context: &Context, target: u64, call: &Inst, count: u64) -> bool {
-        self.for_call(context, target, call, count).is_some_and(|path| path.late_calls() == 0)
+        self.for_call(context, target, call, count).is_some_and(|path| path.calls() == 0)
     }
 
     pub fn get(&self, address: u64) -> Option<&FastPath> {
@@ -141,10 +147,17 @@ fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annota
 }
 
 impl FastPath {
-    fn new(program: &Program, function: &Annotated, blocks: &[BlockId]) -> Option<Self> {
-        let (cfg, entries) = (&function.cfg, function.entries);
-        let mut path =
-            Self { function: cfg.function, steps: Vec::new(), entries, gain: 0.0, bytes: 0, called_blocks: Vec::new() };
+    fn new(context: &Context, function: &Annotated, blocks: &[BlockId]) -> Option<Self> {
+        let (program, cfg, entries) = (context.program, &function.cfg, function.entries);
+        let mut path = Self {
+            function: cfg.function,
+            steps: Vec::new(),
+            entries,
+            gain: 0.0,
+            bytes: 0,
+            late_calls: Vec::new(),
+            called_blocks: Vec::new(),
+        };
         for &id in blocks {
             let (block, count) = (cfg.block(id), function.blocks[id as usize]);
             let (last, sites) = (cfg.terminator(id), cfg.sites(id));
@@ -178,24 +191,20 @@ impl FastPath {
                 end,
             });
         }
+        if path.calls() > 1 {
+            path.bytes += SELECTION_BYTES * path.calls() as u32;
+            path.earn(GAIN_OF_SELECTION, path.late_calls.iter().fold(0, |sum, late| late.1.saturating_add(sum)));
+        }
         let executed =
             blocks.iter().map(|&id| function.blocks[id as usize] as f64 * f64::from(cfg.block(id).instructions));
-        ((path.late_calls() <= 1 || super::x("L")) && path.gain > LEAST_GAIN && executed.sum::<f64>() <= MAX_INSTRUCTIONS * entries as f64).then_some(path)
+        let can_share = path.calls() <= 1 || path.calls() == path.late_calls.len() || context.selects_pointers;
+        (can_share && path.gain > LEAST_GAIN && executed.sum::<f64>() <= MAX_INSTRUCTIONS * entries as f64)
+            .then_some(path)
     }
 
-    /// How many call instructions a copy has.
-    fn late_calls(&self) -> usize {
-        let mut targets = Vec::new();
-        for step in &self.steps {
-            match step.end {
-                StepEnd::Return => {}
-                StepEnd::Jump(onward) => targets.push(onward),
-                StepEnd::Branch(_, ways) => targets.extend(ways.map(|way| way.0)),
-                StepEnd::Indirect(jump) => targets.push(Onward::Call(jump.address)),
-            }
-        }
-        let called = targets.into_iter().filter_map(|onward| if let Onward::Call(target) = onward { Some(target) } else { None });
-        called.collect::<rustc_hash::FxHashSet<_>>().len()
+    /// How many ways out need a call.
+    fn calls(&self) -> usize {
+        self.late_calls.len() + self.steps.iter().filter(|step| matches!(step.end, StepEnd::Indirect(_))).count()
     }
 
     fn earn(&mut self, gain: f64, count: u64) {
@@ -206,14 +215,22 @@ impl FastPath {
         if let Some(step) = blocks.iter().position(|&block| block == to) {
             return Onward::Step(step as u32);
         }
-        self.bytes += LATE_CALL_BYTES;
-        if to == OUTSIDE {
+        let target = if to == OUTSIDE {
             self.earn(GAIN_OF_TAIL_CALL, count);
-            return Onward::Call(function.cfg.terminator(from).map_or(0, |jump| jump.target));
+            function.cfg.terminator(from).map_or(0, |jump| jump.target)
+        } else {
+            self.earn(GAIN_OF_LATE_CALL, count);
+            self.called_blocks.push(to);
+            function.cfg.block(to).address
+        };
+        match self.late_calls.iter_mut().find(|late| late.0 == target) {
+            Some(late) => late.1 = late.1.saturating_add(count),
+            None => {
+                self.bytes += LATE_CALL_BYTES;
+                self.late_calls.push((target, count));
+            }
         }
-        self.earn(GAIN_OF_LATE_CALL, count);
-        self.called_blocks.push(to);
-        Onward::Call(function.cfg.block(to).address)
+        Onward::Call(target)
     }
 
     fn pays(&self, context: &Context, count: u64) -> bool {
@@ -229,15 +246,15 @@ impl FastPath {
             let end = End::Jump { to: then, original: None };
             graph.add(Node { code: step.code.clone(), sites: &step.sites, call, count: scaled(step.count), end });
         }
-        let mut late_calls = FxHashMap::default();
-        let mut way = |graph: &mut Graph<'a>, (onward, count): (Onward, u64)| {
+        let first_late = graph.ids().end;
+        for &(target, count) in &self.late_calls {
+            graph.add_empty(target, call, scaled(count), End::Call { target, original: None, then });
+        }
+        let way = |(onward, count): (Onward, u64)| {
             let node = match onward {
                 Onward::Step(step) => first + step,
                 Onward::Call(target) => {
-                    let add = || graph.add_empty(target, call, 0, End::Call { target, original: None, then });
-                    let node = *late_calls.entry(target).or_insert_with(add);
-                    graph.node_mut(node).count = graph.node(node).count.saturating_add(scaled(count));
-                    node
+                    first_late + self.late_calls.iter().take_while(|late| late.0 != target).count() as u32
                 }
             };
             Way { to: To::Node(node), count: scaled(count) }
@@ -245,11 +262,9 @@ impl FastPath {
         for (step, id) in self.steps.iter().zip(first..) {
             graph.node_mut(id).end = match &step.end {
                 StepEnd::Return => continue,
-                StepEnd::Jump(onward) => End::Jump { to: way(graph, (*onward, step.count)).to, original: None },
-                StepEnd::Indirect(jump) => End::CallIndirect { jump, then },
-                StepEnd::Branch(original, ways) => {
-                    End::Branch { original, ways: ways.map(|onward| way(graph, onward)) }
-                }
+                StepEnd::Jump(onward) => End::Jump { to: way((*onward, step.count)).to, original: None },
+                StepEnd::Indirect(jump) => End::CallIndirect { transfer: jump, then },
+                StepEnd::Branch(original, ways) => End::Branch { original, ways: ways.map(|onward| way(onward)) },
             };
         }
         graph.inlined.push((call, self.function, count));

@@ -11,6 +11,7 @@ mod inline;
 mod order;
 mod promote;
 mod settings;
+mod share;
 mod strays;
 mod tails;
 mod write;
@@ -63,6 +64,8 @@ struct Context<'a> {
     slots: FxHashMap<FunctionId, Vec<u64>>,
     /// Whether functions may get a second part, whose symbol has another name.
     splits: bool,
+    /// Whether a pointer may go by way of a selection, whose call the processor does not check.
+    selects_pointers: bool,
     /// The instructions that the whole program ran.
     instructions: f64,
 }
@@ -84,7 +87,17 @@ pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Set
     let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
     let slots = if settings.moves_addresses { called_slots(program, &matching.functions) } else { Default::default() };
     let (splits, paths) = (!program.may_read_symbol_table(), Default::default());
-    let mut context = Context { program, settings: settings.clone(), shortcuts, paths, slots, splits, instructions };
+    let selects_pointers = shortcuts.is_some_and(|shortcuts| !shortcuts.checks_landings(program.elf));
+    let mut context = Context {
+        program,
+        settings: settings.clone(),
+        shortcuts,
+        paths,
+        slots,
+        splits,
+        selects_pointers,
+        instructions,
+    };
     context.paths = inline::FastPaths::find(&context, &matching.functions);
     let results = matching.functions.into_par_iter().map(|function| {
         let (id, entries) = (function.cfg.function, function.entries);
@@ -135,9 +148,4 @@ impl Summary {
         let total = moved + self.pinned.iter().map(|pinned| pinned.instructions as f64).sum::<f64>();
         self.executed_share_moved = if total > 0.0 { moved / total } else { 0.0 };
     }
-}
-
-pub fn x(key: &str) -> bool {
-    static X: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| std::env::var("X").unwrap_or_default());
-    X.contains(key)
 }

@@ -1,11 +1,11 @@
-//! Tests an indirect call for its usual targets, and calls those directly.
+//! Tests an indirect call or jump for its usual targets.
 //!
-//! In a file without relocations a function's address can never be proven to move, so a call through a pointer lands
-//! on the old entry and pays for the jump there. A comparison with the old address spares both, and lets the callee be
-//! inlined. Where addresses do move, the processor predicts such calls so well that promotion gained nothing.
+//! A function's address keeps its value, so a transfer through a pointer lands on the old entry and pays for the jump
+//! there. A comparison with the old address spares both, and lets the callee be inlined. The calls that remain
+//! are [shared](super::share) afterwards.
 
 use super::Context;
-use super::graph::{End, Graph, Node, NodeId, To, Way};
+use super::graph::{End, Graph, NodeId, To, Way};
 use crate::arch::{Flow, Inst};
 use crate::matching::{Annotated, CallCount};
 use crate::program::{Arrivals, Callee, Exit};
@@ -28,10 +28,14 @@ pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>
             && cfg.block(id).exit == Exit::Indirect
             && !has_labels
             && program.flags_needed_outside(cfg, id) == 0;
-        if (site.flow == Flow::IndirectCall || is_tail_call) && matches!(program.callee(site), Callee::Unknown) && shortcuts.can_compare_target(program.bytes(site.address..site.end())) {
+        if (site.flow == Flow::IndirectCall || is_tail_call)
+            && matches!(program.callee(site), Callee::Unknown)
+            && shortcuts.can_compare_target(program.bytes(site.address..site.end()))
+        {
             let mut targets = usual_targets(context, calls, graph.node(id).count);
-            let lax = super::x("G");
-            targets.retain(|&(target, count)| is_tail_call || lax || context.paths.replaces_call(context, target, site, count));
+            let needs_no_call =
+                |&(target, count): &_| is_tail_call || context.paths.replaces_call(context, target, site, count);
+            targets.retain(|target| context.selects_pointers || needs_no_call(target));
             if !targets.is_empty() {
                 promote(graph, id, index, &targets);
             }
@@ -45,12 +49,13 @@ fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| std::cmp::Reverse(call.count));
     let usual = calls.into_iter().take(MAX_TARGETS).map_while(|CallCount { callee, count, .. }| {
-        let address = program.function(callee).address;
+        let (address, entry) = (program.function(callee).address, program.function(callee).regions[0]);
         let is_usual = (1..=total).contains(&count)
             && count as f64 >= total as f64 * context.settings.promotion_share
             && context.is_frequent(count as f64, context.settings.price_of_byte * GUARD_BYTES)
             && !context.slots.contains_key(&callee)
-            && program.flags_needed_by(Callee::Known(address)) == 0;
+            && !program.conduct(entry).habits.reads_flags
+            && program.starts_like_function(entry);
         total = total.saturating_sub(count);
         is_usual.then_some((address, count))
     });
@@ -60,13 +65,12 @@ fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<
 fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(u64, u64)]) {
     let site: &Inst = &graph.node(id).sites[index];
     let rest = graph.split(id, index);
-    let original =
-        Node { code: site.address..site.end(), sites: std::slice::from_ref(site), ..graph.node(rest).clone() };
     let is_call = site.flow == Flow::IndirectCall;
     let miss = if is_call {
-        graph.add(Node { end: End::Jump { to: To::Node(rest), original: None }, ..original })
+        graph.add_empty(site.address, 0, 0, End::CallIndirect { transfer: site, then: To::Node(rest) })
     } else {
-        *graph.node_mut(rest) = original;
+        let node = graph.node_mut(rest);
+        (node.code, node.sites) = (site.address..site.end(), std::slice::from_ref(site));
         rest
     };
     let mut left = graph.node(id).count;

@@ -5,7 +5,7 @@
 //! that cannot change.
 
 use super::Context;
-use super::graph::{End, Graph, Node, NodeId, To};
+use super::graph::{End, Graph, Node, NodeId, Selection, To};
 use crate::arch::{Code, Expected, Flow, Inst, Shortcuts, Space};
 use crate::emit::{Body, Destination, Label};
 use crate::program::{Callee, Cfg};
@@ -98,10 +98,11 @@ impl Writer<'_> {
             }
         }
         self.body.copy(done..node.code.end, &node.sites[first..]);
-        self.write_end(node.end);
+        self.write_end(node.end, node.code.start);
     }
 
-    fn write_end(&mut self, end: End) {
+    /// `old` is what the node stands for.
+    fn write_end(&mut self, end: End, old: u64) {
         let (context, body) = (self.context, &mut self.body);
         let (isa, bytes) = (context.program.isa, |inst: &Inst| context.program.bytes(inst.address..inst.end()));
         let shortcuts = || context.shortcuts.expect("only passes that need them make such nodes");
@@ -129,7 +130,8 @@ impl Writer<'_> {
             }
             End::Guard { site, expected, ways } => {
                 let absolute = i32::try_from(expected).ok().filter(|_| !context.program.elf.is_position_independent());
-                let expected = absolute.map_or(Expected::Relative(expected), |address| Expected::Absolute(address as u32));
+                let expected =
+                    absolute.map_or(Expected::Relative(expected), |address| Expected::Absolute(address as u32));
                 let equal =
                     body.add(site.address, |code| shortcuts().compare_target(code, site, bytes(site), expected));
                 body.branch(
@@ -146,8 +148,33 @@ impl Writer<'_> {
                 }
                 body.jump(destination(then), None);
             }
-            End::CallIndirect { jump, then } => {
-                body.add(jump.address, |code| shortcuts().call_instead_of_jump(code, jump, bytes(jump)));
+            End::Select { selection, then } => {
+                let is_fixed = context.program.has_low_addresses();
+                match selection {
+                    Selection::Code(target) if is_fixed => {
+                        body.add(target, |code| shortcuts().select_fixed(code, Space::Code.at(target)))
+                    }
+                    Selection::Code(target) => {
+                        body.add(target, |code| shortcuts().select(code, Space::Code.at(target)))
+                    }
+                    Selection::Operand(transfer) => {
+                        body.add(transfer.address, |code| shortcuts().select_operand(code, transfer, bytes(transfer)));
+                    }
+                }
+                body.jump(destination(then), None);
+            }
+            End::CallSelected { then } => {
+                body.add(old, |code| shortcuts().call_selected(code));
+                body.jump(destination(then), None);
+            }
+            End::CallIndirect { transfer, then } => {
+                if transfer.flow == Flow::IndirectCall {
+                    body.copy(transfer.address..transfer.end(), std::slice::from_ref(transfer));
+                } else {
+                    body.add(transfer.address, |code| {
+                        shortcuts().call_instead_of_jump(code, transfer, bytes(transfer))
+                    });
+                }
                 body.jump(destination(then), None);
             }
         }

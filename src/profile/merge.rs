@@ -55,7 +55,8 @@ pub fn merge(inputs: &[Input]) -> Result<Profile> {
     sum.unwrap_or_else(|| Ok(Profile::default())).map_err(|(_, error)| error)
 }
 
-fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
+/// The inputs with each folder replaced by its files.
+pub fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
     let mut files = Vec::new();
     for input in inputs {
         ensure!(input.weight > 0, "{}: a weight must be at least 1", input.path.display());

@@ -17,6 +17,6 @@ mod text;
 mod yaml;
 
 pub use files::{Format, parse, read, write};
-pub use merge::{Input, merge};
+pub use merge::{Input, list_files, merge};
 pub use model::*;
 pub use sum::fold_by_key;

@@ -43,9 +43,13 @@ impl Program<'_> {
             }
             let held = |register: Register| holders[usize::from(register)];
             match step {
-                Move::Form(to, from) => holders[usize::from(to)] = held(from.base).map(|added| added.wrapping_add(from.offset)),
+                Move::Form(to, from) => {
+                    holders[usize::from(to)] = held(from.base).map(|added| added.wrapping_add(from.offset))
+                }
                 Move::Spill(from, slot) => spills.extend(held(from).map(|added| (slot, added))),
-                Move::Reload(to, slot) => holders[usize::from(to)] = spills.iter().rfind(|spill| spill.0 == slot).map(|spill| spill.1),
+                Move::Reload(to, slot) => {
+                    holders[usize::from(to)] = spills.iter().rfind(|spill| spill.0 == slot).map(|spill| spill.1)
+                }
                 Move::Access(place, size) => {
                     let start = held(place.base).map(|added| added.wrapping_add(place.offset));
                     fate.accesses.extend(start.map(|start| start..start.saturating_add(size.into())));
@@ -56,7 +60,12 @@ impl Program<'_> {
                 Move::Transfer(target) if code.contains(&target) => _ = ahead.entry(target).or_insert(holders),
                 Move::Transfer(target) => {
                     let mut passed = Holders::default();
-                    self.isa.abi().convention.arguments.iter().for_each(|&register| passed[usize::from(register)] = held(register));
+                    self.isa
+                        .abi()
+                        .convention
+                        .arguments
+                        .iter()
+                        .for_each(|&register| passed[usize::from(register)] = held(register));
                     let callee = self.code.starting_at(target).filter(|_| depth > 0 && passed != Holders::default());
                     callees.extend(callee.map(|callee| (callee, passed)).filter(|new| !callees.contains(new)));
                 }
@@ -64,6 +73,9 @@ impl Program<'_> {
         }
         /// Keeps the walk from growing with the number of calls.
         const MOST_CALLEES: usize = 8;
-        callees.into_iter().take(MOST_CALLEES).for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, fate));
+        callees
+            .into_iter()
+            .take(MOST_CALLEES)
+            .for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, fate));
     }
 }

@@ -255,7 +255,10 @@ impl Program<'_> {
         for block in unreached.map(|pair| &pair[1]) {
             if is_named(block.address) {
                 return Err(Pin::InteriorAddress);
-            } else if has_loose_labels && block.exit != Exit::Stop && !self.isa.is_padding(self.bytes(block.address..block.end())) {
+            } else if has_loose_labels
+                && block.exit != Exit::Stop
+                && !self.isa.is_padding(self.bytes(block.address..block.end()))
+            {
                 return Err(Pin::ComputedJump);
             }
         }

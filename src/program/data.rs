@@ -62,7 +62,8 @@ struct Batch<'b> {
 
 impl<'b> Batch<'b> {
     fn new(program: &'b Program<'b>, references: &'b References, start: u64) -> Self {
-        let mut this = Self { program, references, start, bases: [0; BASES], function: (0..0, 0), found: Words::default() };
+        let mut this =
+            Self { program, references, start, bases: [0; BASES], function: (0..0, 0), found: Words::default() };
         (start.saturating_sub(BASE_REACH)..start).step_by(4).for_each(|place| this.note_base(place));
         this
     }
@@ -120,7 +121,8 @@ impl<'b> Batch<'b> {
                 }
             }
             self.note_return(Reading::FromItself, place, place.wrapping_add_signed(distance));
-            near.take(1).for_each(|base| self.note_return(Reading::FromTable, place, base.wrapping_add_signed(distance)));
+            near.take(1)
+                .for_each(|base| self.note_return(Reading::FromTable, place, base.wrapping_add_signed(distance)));
         }
         if distance > 0 {
             self.note_return(Reading::FromImage, place, program.elf.loads()[0].address + distance as u64);

@@ -3,8 +3,8 @@
 use object::elf as abi;
 use rustc_hash::FxHashMap;
 
-use super::regions::holds_stubs;
 use super::Program;
+use super::regions::holds_stubs;
 use super::services::{Service, ServiceUse};
 use crate::arch::{Flow, Inst, Isa, Reference};
 use crate::elf::{Elf, Relocation, RelocationKind};
@@ -57,7 +57,10 @@ impl<'a> Imports<'a> {
                 RelocationKind::Symbolic(index) => symbol_names.get(index as usize).copied(),
             };
             let name = name.unwrap_or_default();
-            by_slot.insert(relocation.place, Import { name, slot: relocation.place, is_pure: true, service: Service::of(name) });
+            by_slot.insert(
+                relocation.place,
+                Import { name, slot: relocation.place, is_pure: true, service: Service::of(name) },
+            );
         }
         let mut by_stub = FxHashMap::default();
         for section in elf.sections.iter().filter(|section| holds_stubs(section)) {
@@ -136,12 +139,15 @@ impl<'a> Program<'a> {
         if !self.names_own_frames() {
             return Vec::new();
         }
-        let stubs = self.imports.by_stub.iter().filter(|stub| stub.1.names_addresses()).filter_map(|(&stub, &import)| {
-            let mut insts = std::iter::successors(self.inst_at(stub), |inst| self.inst_at(inst.end())).take(LONGEST_STUB);
-            Some((import, insts.find(|inst| inst.flow == Flow::IndirectJump)?))
-        });
+        let stubs =
+            self.imports.by_stub.iter().filter(|stub| stub.1.names_addresses()).filter_map(|(&stub, &import)| {
+                let mut insts =
+                    std::iter::successors(self.inst_at(stub), |inst| self.inst_at(inst.end())).take(LONGEST_STUB);
+                Some((import, insts.find(|inst| inst.flow == Flow::IndirectJump)?))
+            });
         let direct = self.stubless_uses_of_namers().filter(|used| self.may_patch_operands(used.region));
-        let mut all: Vec<_> = direct.filter_map(|used| Some((*self.import_in(used.inst.target)?, used.inst))).chain(stubs).collect();
+        let mut all: Vec<_> =
+            direct.filter_map(|used| Some((*self.import_in(used.inst.target)?, used.inst))).chain(stubs).collect();
         all.sort_by_key(|transfer| transfer.1.address);
         all.dedup_by_key(|transfer| transfer.1.address);
         all

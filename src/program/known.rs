@@ -21,7 +21,8 @@ impl Program<'_> {
     pub(super) fn known_by_address(&self) -> Vec<(RegionId, Pin)> {
         let with = |pin| move |region| (region, pin);
         let regions = (0..self.code.regions.len() as u32).into_par_iter().map(RegionId);
-        let uses = regions.map_init(FxHashMap::default, |fates, region| Some((region, self.use_of_address(region, fates)?)));
+        let uses =
+            regions.map_init(FxHashMap::default, |fates, region| Some((region, self.use_of_address(region, fates)?)));
         let mut pins: Vec<_> = uses.flatten().collect();
         pins.extend(self.in_bounded_sections().map(with(Pin::AddressCompared)));
         pins.extend(self.with_stored_returns().into_iter().map(with(Pin::ReturnAddressAsData)));
@@ -48,9 +49,12 @@ impl Program<'_> {
                 AddressUse::Arithmetic => return Some(Pin::AddressCompared),
                 AddressUse::Read => return Some(Pin::DataInCode),
                 AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
-                    Callee::Import(import) if import.service == Some(Service::ReadBytes) => return Some(Pin::DataInCode),
+                    Callee::Import(import) if import.service == Some(Service::ReadBytes) => {
+                        return Some(Pin::DataInCode);
+                    }
                     Callee::Known(target) if let Some(callee) = self.code.starting_at(target) => {
-                        let fate = fates.entry((target, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
+                        let fate =
+                            fates.entry((target, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
                         if !fate.is_called && fate.accesses.iter().any(|offsets| offsets.start >= 0) {
                             return Some(Pin::DataInCode);
                         }
@@ -119,9 +123,14 @@ impl Program<'_> {
 
     /// The regions that make memory executable, as one does after a patch if not during it, and their callers.
     fn patchers(&self) -> FxHashSet<RegionId> {
-        const EXECUTABLE: [u16; 2] = [(libc::PROT_READ | libc::PROT_EXEC) as u16, (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u16];
+        const EXECUTABLE: [u16; 2] =
+            [(libc::PROT_READ | libc::PROT_EXEC) as u16, (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u16];
         let mut users = self.users_of(Service::Protect, 1);
-        users.retain(|&region| EXECUTABLE.iter().any(|&rights| self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights)));
+        users.retain(|&region| {
+            EXECUTABLE
+                .iter()
+                .any(|&rights| self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights))
+        });
         self.with_callers(users, CALLS_BETWEEN)
     }
 
@@ -134,7 +143,9 @@ impl Program<'_> {
         };
         let bytes = |region: RegionId| self.bytes(self.region(region).code.clone());
         let counter = self.isa.abi().convention.saved_counter;
-        let reads_counter = |&handler: &RegionId| self.fate_of_argument(handler, 2).accesses.iter().any(|offsets| offsets.contains(&counter));
+        let reads_counter = |&handler: &RegionId| {
+            self.fate_of_argument(handler, 2).accesses.iter().any(|offsets| offsets.contains(&counter))
+        };
         let handlers = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
         let readers: Vec<_> = handlers.into_iter().filter(reads_counter).flat_map(with_callees).collect();
         if readers.is_empty() {

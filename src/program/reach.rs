@@ -20,6 +20,12 @@ impl Program<'_> {
         self.isa.veneers().is_none_or(|veneers| end - span.start + (span.end - span.start) + MARGIN < veneers.reach())
     }
 
+    /// Whether the file loads at a fixed place, so low that the addresses of any new code fit in 31 bits.
+    pub fn has_low_addresses(&self) -> bool {
+        let end = self.elf.loads().last().map_or(0, |last| last.addresses().end);
+        !self.elf.is_position_independent() && end < 1 << 29
+    }
+
     /// Room for a veneer at the function's entry, if it could need one.
     pub fn room_for_far_jump(&self, cfg: &Cfg) -> Option<Overwrite> {
         self.room_for_jump(cfg, 0, self.possible_veneers()?.size())
@@ -33,8 +39,10 @@ impl Program<'_> {
         while let Some(&region) = regions.get(next) {
             let code = &self.region(region).code;
             let entering = self.references.links_into(code).iter().filter(|link| !self.is_surely_called(link.to));
-            let jumps = self.scan_of(region).insts.into_iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
-            let entered = jumps.filter(|jump| !self.is_surely_called(jump.target)).filter_map(|jump| self.region_at(jump.target));
+            let jumps =
+                self.scan_of(region).insts.into_iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
+            let entered =
+                jumps.filter(|jump| !self.is_surely_called(jump.target)).filter_map(|jump| self.region_at(jump.target));
             for other in entering.map(|link| link.from).chain(entered) {
                 regions.extend((!regions.contains(&other)).then_some(other));
             }

@@ -511,7 +511,9 @@ impl References {
 fn note_loaded_slot(program: &Program, region: RegionId, inst: &Inst, out: &mut Findings) {
     let service = program.import_in(inst.target).and_then(|import| import.service);
     out.service_uses.extend(service.map(|service| ServiceUse { service, region, inst: *inst }));
-    if let Some(target) = program.own_pointer_at(inst.target).filter(|&target| program.code.starting_at(target).is_some()) {
+    if let Some(target) =
+        program.own_pointer_at(inst.target).filter(|&target| program.code.starting_at(target).is_some())
+    {
         let usage = program.isa.address_use(program.bytes(inst.address..program.region(region).code.end));
         out.held.push(Held { target, holder: AddressHolder::Instruction(inst.address, usage) });
     }

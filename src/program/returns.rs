@@ -78,13 +78,16 @@ impl Program<'_> {
         let calls = references.returns.count() as f64;
         let odds = calls.max(1.0) * f64::from(self.isa.abi().instruction_align)
             / (self.code.span.end - self.code.span.start).max(1) as f64;
-        let mut targets: Vec<_> = references.held.iter().filter(|held| self.holds_return(held)).map(|held| held.target).collect();
+        let mut targets: Vec<_> =
+            references.held.iter().filter(|held| self.holds_return(held)).map(|held| held.target).collect();
         for row in &references.stored_returns.0 {
             let needed = ((row.words.max(1) as f64 / CHANCE_ROWS).ln() / -odds.min(0.5).ln()).ceil().max(1.0) as usize;
             let hits: Vec<_> = row.hits.iter().filter(|hit| !self.tables.covers(hit.place)).collect();
             for table in hits.chunk_by(|one, next| next.place - one.place <= STRIDE) {
-                let distinct = |row: &[&Hit]| row.iter().map(|hit| hit.target).collect::<rustc_hash::FxHashSet<_>>().len();
-                if table.chunk_by(|_, next| next.follows_hit).any(|row| row.len() >= needed && distinct(row) >= needed) {
+                let distinct =
+                    |row: &[&Hit]| row.iter().map(|hit| hit.target).collect::<rustc_hash::FxHashSet<_>>().len();
+                if table.chunk_by(|_, next| next.follows_hit).any(|row| row.len() >= needed && distinct(row) >= needed)
+                {
                     targets.extend(table.iter().map(|hit| hit.target));
                 }
             }
@@ -104,7 +107,8 @@ impl Program<'_> {
                 && self.function(function).address != target
                 && !references.returns.contains(target)
         };
-        let labels_near = |places: Range<u64>| places.step_by(8).filter_map(|place| self.pointer_at(place)).any(is_label);
+        let labels_near =
+            |places: Range<u64>| places.step_by(8).filter_map(|place| self.pointer_at(place)).any(is_label);
         match held.holder {
             _ if self.region(region).code.start == held.target => false,
             AddressHolder::Relocation(index) => {

@@ -29,7 +29,10 @@ impl Service {
             b"mprotect" | b"pkey_mprotect" => Self::Protect,
             b"sigaction" | b"signal" | b"sigset" => Self::InstallHandler,
             b"mcount" | b"_mcount" | b"__fentry__" => Self::CountCall,
-            b"_Unwind_FindEnclosingFunction" | b"_Unwind_Find_FDE" | b"_Unwind_GetRegionStart" | b"unw_get_proc_info" => Self::FindFunction,
+            b"_Unwind_FindEnclosingFunction"
+            | b"_Unwind_Find_FDE"
+            | b"_Unwind_GetRegionStart"
+            | b"unw_get_proc_info" => Self::FindFunction,
             b"dladdr" | b"dladdr1" => Self::NameAddress,
             b"backtrace_symbols" | b"backtrace_symbols_fd" => Self::NameAddresses,
             b"memcpy" | b"memmove" | b"memcmp" | b"bcmp" | b"memmem" | b"memchr" | b"__memcpy_chk" | b"fwrite"

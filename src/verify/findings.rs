@@ -69,7 +69,9 @@ impl fmt::Display for Flaw {
             Self::UnwindRecord => "an unwind record is missing, changed or unreadable",
             Self::UnwindIndex => "the unwind index does not match the records",
             Self::UnwindRow => "the unwind rules differ from the original",
-            Self::Personality => "the personality routine differs from the original, or is not one that has been tested",
+            Self::Personality => {
+                "the personality routine differs from the original, or is not one that has been tested"
+            }
             Self::CallSite => "exceptions are covered differently than in the original",
             Self::LandingPad => "a landing pad differs from the original",
             Self::Actions => "the caught types differ from the original",

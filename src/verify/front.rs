@@ -24,7 +24,10 @@ impl Layout<'_> {
             let len = pair.new.data.len().min(FIRST_PAGE as usize);
             let last = (0..len).rfind(|&at| now.get(at) != Some(&pair.new.data[at]))?;
             // The end of a note that stays is the start of what follows.
-            let is_end = self.pairs.iter().any(|other| other.new.addresses().end == pair.old.address && other.old.address == other.new.address);
+            let is_end = self
+                .pairs
+                .iter()
+                .any(|other| other.new.addresses().end == pair.old.address && other.old.address == other.new.address);
             Some(pair.old.address + u64::from(is_end)..pair.old.address + last as u64 + 1)
         };
         self.moved_pairs().filter_map(lost).collect()
@@ -39,8 +42,10 @@ impl Layout<'_> {
             require(has_stayed || !is_in_first_page(old) || is_in_first_page(new), new.address);
             require(is_listed(self.before, old) == is_listed(self.after, new), new.address);
         }
-        for notes in self.after.segments.iter().filter(|segment| segment.kind == abi::PT_NOTE && segment.file_size > 0) {
-            let is_old = self.before.segments.iter().any(|old| (old.kind, old.addresses()) == (notes.kind, notes.addresses()));
+        for notes in self.after.segments.iter().filter(|segment| segment.kind == abi::PT_NOTE && segment.file_size > 0)
+        {
+            let is_old =
+                self.before.segments.iter().any(|old| (old.kind, old.addresses()) == (notes.kind, notes.addresses()));
             let sections = self.pairs.iter().map(|pair| pair.new).filter(|section| section.kind == abi::SHT_NOTE);
             let inside = sections.filter(|section| notes.addresses().contains(&section.address));
             let size: u64 = inside.map(|section| section.size.next_multiple_of(notes.align.max(1))).sum();
@@ -51,7 +56,8 @@ impl Layout<'_> {
             let tail = new.data.get((beyond.start - old.address) as usize..).unwrap_or_default();
             require(tail.is_empty() || self.after.bytes(beyond) == Some(tail), old.address);
         }
-        let is_table = |pair: &Pair| pair.old.kind != abi::SHT_NOTE && super::layout::is_for_loader(self.before, pair.old);
+        let is_table =
+            |pair: &Pair| pair.old.kind != abi::SHT_NOTE && super::layout::is_for_loader(self.before, pair.old);
         let shift = |pair: &Pair| pair.new.address.wrapping_sub(pair.old.address);
         for pairs in self.pairs.windows(2).filter(|pairs| pairs.iter().all(is_table)) {
             require(shift(&pairs[0]) == shift(&pairs[1]), pairs[1].new.address);
@@ -62,7 +68,8 @@ impl Layout<'_> {
     /// Whether the ELF header at the old start of the image leads to the program headers.
     fn old_header_is_true(&self) -> bool {
         let (start, header) = (self.before.image().start, self.after.header);
-        let found = self.after.bytes_from(start).and_then(|bytes| object::from_bytes::<abi::FileHeader64<LE>>(bytes).ok());
+        let found =
+            self.after.bytes_from(start).and_then(|bytes| object::from_bytes::<abi::FileHeader64<LE>>(bytes).ok());
         found.is_some_and(|(found, _)| {
             found.e_ident.magic == abi::ELFMAG
                 && found.e_phnum.get(LE) == header.e_phnum.get(LE)
@@ -73,7 +80,8 @@ impl Layout<'_> {
     /// Whether something that has stayed in place leaves no room for one more program header.
     pub(super) fn has_no_room_for_header(&self) -> bool {
         let header = self.after.header;
-        let end = header.e_phoff.get(LE) + (u64::from(header.e_phnum.get(LE)) + 1) * u64::from(header.e_phentsize.get(LE));
+        let end =
+            header.e_phoff.get(LE) + (u64::from(header.e_phnum.get(LE)) + 1) * u64::from(header.e_phentsize.get(LE));
         let moved_notes = self.moved_pairs().filter(|pair| pair.old.kind == abi::SHT_NOTE);
         let needed = end + moved_notes.map(|pair| pair.new.size + pair.new.align).sum::<u64>();
         self.pairs.iter().any(|pair| pair.old.address == pair.new.address && pair.new.offset < needed)

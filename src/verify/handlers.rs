@@ -103,7 +103,16 @@ impl<'a> Table<'a> {
         };
         let site_encoding = place.encoding()?.context("no call sites")?;
         let actions = place.rest.read_uleb128()?.saturating_add(place.address());
-        Ok(Self { elf, record: *record, has_base: base_encoding.is_some(), pad_base, types, site_encoding, sites: place, actions })
+        Ok(Self {
+            elf,
+            record: *record,
+            has_base: base_encoding.is_some(),
+            pad_base,
+            types,
+            site_encoding,
+            sites: place,
+            actions,
+        })
     }
 
     /// The next call site: its start, its end, its landing pad or 0, and its first action.

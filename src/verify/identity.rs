@@ -30,13 +30,22 @@ pub fn check_stored_returns(code: &OldCode, relocations: &[Relocation], calls: &
     const NEARBY: u64 = 64;
     let claims = code.claims;
     let is_return = |address: u64| {
-        let call = calls[..calls.partition_point(|&call| call < address)].last().filter(|&&call| address - call <= LONGEST_CALL);
+        let call = calls[..calls.partition_point(|&call| call < address)]
+            .last()
+            .filter(|&&call| address - call <= LONGEST_CALL);
         call.is_some_and(|&call| claims.before.step(call).end == address)
     };
     let is_inside = |address: u64| claims.old_frames.covering(address).is_some_and(|record| record.start != address);
-    for stored in relocations.iter().filter(|stored| stored.kind == RelocationKind::Relative && code.contains(stored.addend)) {
-        let is_label = |place| relocation_at(relocations, place).is_some_and(|other| is_inside(other.addend) && !is_return(other.addend));
-        if is_return(stored.addend) && is_inside(stored.addend) && !(stored.place.saturating_sub(NEARBY)..stored.place + NEARBY).step_by(8).any(is_label) {
+    for stored in
+        relocations.iter().filter(|stored| stored.kind == RelocationKind::Relative && code.contains(stored.addend))
+    {
+        let is_label = |place| {
+            relocation_at(relocations, place).is_some_and(|other| is_inside(other.addend) && !is_return(other.addend))
+        };
+        if is_return(stored.addend)
+            && is_inside(stored.addend)
+            && !(stored.place.saturating_sub(NEARBY)..stored.place + NEARBY).step_by(8).any(is_label)
+        {
             tally.findings.push(Flaw::KnownAddress.at(stored.place).of(stored.addend));
         }
     }
@@ -45,15 +54,22 @@ pub fn check_stored_returns(code: &OldCode, relocations: &[Relocation], calls: &
 /// Finds copied calls of the routine that counts for gprof.
 pub fn check_profiling(claims: &Claims, relocations: &[Relocation], calls: &[u64]) -> Vec<Finding> {
     let before = &claims.before;
-    let is_counter = |slot: u64| matches!(import_at(before.elf, relocations, slot), Some(b"mcount" | b"_mcount" | b"__fentry__"));
+    let is_counter =
+        |slot: u64| matches!(import_at(before.elf, relocations, slot), Some(b"mcount" | b"_mcount" | b"__fentry__"));
     let tables = before.elf.sections.iter().filter(|section| section.name.starts_with(".got"));
-    let slots: Vec<_> = tables.flat_map(|table| table.addresses().step_by(8)).filter(|&slot| is_counter(slot)).collect();
+    let slots: Vec<_> =
+        tables.flat_map(|table| table.addresses().step_by(8)).filter(|&slot| is_counter(slot)).collect();
     let counts = |&&call: &&u64| {
         let step = before.step(call);
         let through = |rest| matches!(rest, Rest::Through(state) if slots.contains(&state.at));
         matches!(step.action, Action::Call | Action::CallThrough) && through(before.rest_from(State::at(call)))
     };
-    calls.iter().filter(|_| !slots.is_empty()).filter(counts).map(|&call| Flaw::KnownAddress.at(call).of(call)).collect()
+    calls
+        .iter()
+        .filter(|_| !slots.is_empty())
+        .filter(counts)
+        .map(|&call| Flaw::KnownAddress.at(call).of(call))
+        .collect()
 }
 
 /// The name of the symbol that the loader binds the word at `place` to.
@@ -77,7 +93,11 @@ pub fn untested_personalities(claims: &Claims, relocations: &[Relocation]) -> Ve
             gimli::Pointer::Direct(address) => names_at(address),
             gimli::Pointer::Indirect(place) => match import_at(elf, relocations, place) {
                 Some(name) => vec![name],
-                None => relocation_at(relocations, place).map(|stored| stored.addend).or(elf.u64_at(place)).map(names_at).unwrap_or_default(),
+                None => relocation_at(relocations, place)
+                    .map(|stored| stored.addend)
+                    .or(elf.u64_at(place))
+                    .map(names_at)
+                    .unwrap_or_default(),
             },
         };
         !names.is_empty() && !names.iter().any(|name| TESTED.contains(name))

@@ -29,6 +29,11 @@ impl State {
     pub fn moved_to(self, at: u64) -> Self {
         Self { at, ..self }
     }
+
+    /// Whether the callee's next instruction is not `at`, but what a word below the stack pointer leads to.
+    pub fn is_selected(self) -> bool {
+        self.call != 0 && self.at == address_map::selected(self.call)
+    }
 }
 
 /// What happens first, apart from jumping.
@@ -86,6 +91,9 @@ impl<'a> Image<'a> {
     }
 
     pub fn rest_from(&self, mut state: State) -> Rest {
+        if state.is_selected() {
+            return Rest::At(state);
+        }
         // Brent's test for cycles: compare with an earlier state, which is renewed at each power of two.
         let (mut earlier, mut count) = (state, 0u64);
         loop {

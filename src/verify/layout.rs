@@ -129,7 +129,8 @@ impl<'a> Layout<'a> {
         if load.memory_size == 0 || self.before.loads().iter().any(overlaps) {
             return Ok(());
         }
-        let is_code_alone = addresses == *new_code || (addresses.start == new_code.start && self.has_no_room_for_header());
+        let is_code_alone =
+            addresses == *new_code || (addresses.start == new_code.start && self.has_no_room_for_header());
         if load.has(abi::PF_W) || (load.has(abi::PF_X) && !is_code_alone) {
             return Err(Flaw::Hardening.at(load.address));
         }
@@ -147,7 +148,9 @@ impl<'a> Layout<'a> {
         let essence = |segment: &Segment, address: u64| match segment.kind {
             abi::PT_GNU_STACK => Some((segment.kind.0, segment.flags.0.into(), segment.memory_size)),
             // These are judged by their effect.
-            abi::PT_LOAD | abi::PT_NOTE | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => None,
+            abi::PT_LOAD | abi::PT_NOTE | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => {
+                None
+            }
             _ => (segment.file_size > 0 || segment.memory_size > 0).then_some((
                 segment.kind.0,
                 address,
@@ -193,6 +196,7 @@ fn is_movable(elf: &Elf, section: &Section) -> bool {
 }
 
 pub fn is_for_loader(elf: &Elf, section: &Section) -> bool {
-    let is_plain = matches!(section.kind, abi::SHT_PROGBITS | abi::SHT_NOBITS | abi::SHT_X86_64_UNWIND | abi::SHT_DYNAMIC);
+    let is_plain =
+        matches!(section.kind, abi::SHT_PROGBITS | abi::SHT_NOBITS | abi::SHT_X86_64_UNWIND | abi::SHT_DYNAMIC);
     !is_plain && !section.has(abi::SHF_WRITE) && !elf.dynamic.is_empty()
 }

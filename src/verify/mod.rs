@@ -260,8 +260,9 @@ fn check_code(code: &OldCode, new_frames: &Frames, records: &[Record], untested:
             for &(_, index) in own {
                 let mut outcome = new_code.check_part(claims, &parts[index], &mut tally);
                 if index < described {
-                    outcome = outcome
-                        .and_then(|()| unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally));
+                    outcome = outcome.and_then(|()| {
+                        unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally)
+                    });
                 }
                 tally.findings.extend(outcome.err());
                 returns.note_part(claims, &new_code.sweep);

@@ -9,8 +9,11 @@ use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
 use super::image::State;
 use super::{Tally, guards, steps};
-use crate::arch::check::{Action, Recoding, Step, Sweep};
-use crate::elf::address_map::{Part, Span, SpanKind};
+use crate::arch::check::{Action, Recoding, Source, Step, Sweep};
+use crate::elf::address_map::{self, Part, Span, SpanKind};
+
+/// Most added spans are jumps that are shorter than this.
+const SHORTEST_SELECTION: u32 = 5;
 
 /// Checks parts one after another, and keeps its memory from one to the next.
 #[derive(Default)]
@@ -38,8 +41,17 @@ impl NewCode {
             let recoding = (span.kind == SpanKind::Recoded && origin.call == 0)
                 .then(|| claims.after.checker.recoding(claims.before.elf, origin.at, claims.after.elf, span.new))
                 .flatten();
+            let selection = (span.kind == SpanKind::Added
+                && span.len >= SHORTEST_SELECTION
+                && guard.is_none()
+                && !origin.is_selected())
+            .then(|| claims.after.checker.selection(claims.after.bytes_from(span.new), span.new))
+            .flatten();
             // These sequences are proven as a whole, so nothing may enter them in the middle.
-            let sequence_end = guard.map(|guard| guard.end).or(recoding.as_ref().map(|recoding| recoding.end));
+            let sequence_end = guard
+                .map(|guard| guard.end)
+                .or(recoding.as_ref().map(|recoding| recoding.end))
+                .or(selection.map(|selection| selection.end));
             let end = sequence_end.unwrap_or(span.new + u64::from(span.len));
             spans = &spans[1 + spans[1..].iter().take_while(|span| span.new < end).count()..];
             let ends_well =
@@ -57,6 +69,8 @@ impl NewCode {
             if let Some(guard) = guard {
                 tally.report.guards += 1;
                 guards::check(claims, &guard, origin).map_err(located)?;
+            } else if let Some(selection) = selection {
+                check.check_selection(selection.source).map_err(located)?;
             } else if let Some(recoding) = recoding {
                 check.check_recoding(&recoding, tally).map_err(located)?;
                 self.depths.extend(recoding.depths);
@@ -117,6 +131,10 @@ impl SpanCheck<'_> {
     }
 
     fn run(&self, steps: &[Step], tally: &mut Tally) -> Result<(), Finding> {
+        let may_follow_selection =
+            self.span.kind == SpanKind::Added && steps.iter().all(|step| step.action == Action::Jump);
+        require(!self.origin.is_selected() || may_follow_selection, Flaw::Instruction)
+            .map_err(|flaw| self.finding(flaw, self.span.new))?;
         if self.origin.call != 0 && self.span.kind == SpanKind::Copy {
             tally.report.inlined_bytes += self.code.len() as u64;
             self.check_inlined().map_err(|flaw| self.finding(flaw, self.span.new))?;
@@ -161,7 +179,9 @@ impl SpanCheck<'_> {
                 return Err(self.finding(Flaw::Instruction, start + same as u64));
             }
             origin.moved_to(origin.at + (end - start))
-        } else if self.is_call_for_jump() {
+        } else if self.is_call_for_jump()
+            || (origin.is_selected() && self.claims.after.checker.calls_selection(self.code))
+        {
             self.claims.before.after_return(origin)
         } else {
             let step = |address: u64| (address < end).then(|| self.claims.after.step(address));
@@ -189,6 +209,29 @@ impl SpanCheck<'_> {
                     && (new.operand, new.needs_marker) == (old.operand, old.needs_marker)
                     && before.elf.bytes(at..old.end).is_some_and(|jump| before.checker.is_frameless(jump))
             })
+    }
+
+    fn check_selection(&self, source: Source) -> Result<(), Flaw> {
+        let (before, State { at, call }) = (&self.claims.before, self.origin);
+        let site = match source {
+            Source::Absolute(_) if before.elf.is_position_independent() => return Err(Flaw::Operand),
+            Source::Absolute(target) | Source::Relative(target) => {
+                require(call != 0 && self.claims.matches(target, State::at(at)), Flaw::Target)?;
+                call
+            }
+            Source::Operand(operand) => {
+                let old = before.checker.indirect(before.bytes_from(at), at).ok_or(Flaw::Instruction)?;
+                let is_frameless =
+                    || before.elf.bytes(at..old.end).is_some_and(|jump| before.checker.is_frameless(jump));
+                require(
+                    old.operand == operand && if old.is_call { call == 0 } else { call != 0 && is_frameless() },
+                    Flaw::Instruction,
+                )?;
+                require(!before.checker.may_check_landings(before.elf), Flaw::Hardening)?;
+                if old.is_call { at } else { call }
+            }
+        };
+        self.check_next(self.end(), State { at: address_map::selected(site), call: site })
     }
 
     fn check_recoding(&self, recoding: &Recoding, tally: &mut Tally) -> Result<(), Flaw> {

@@ -158,7 +158,9 @@ impl OldCode<'_> {
                 (Question::Intrudes, Some(step)) if self.intrudes(step) => {
                     Err(Flaw::EntersJump.at(step.address).of(step.target))
                 }
-                (Question::Intrudes, Some(step)) if self.is_lost(step.target) && matches!(step.action, Action::Address | Action::Memory) => {
+                (Question::Intrudes, Some(step))
+                    if self.is_lost(step.target) && matches!(step.action, Action::Address | Action::Memory) =>
+                {
                     Err(Flaw::OldImage.at(step.address))
                 }
                 (Question::IsRedirect, _) if address >= judged_until => {

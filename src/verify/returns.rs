@@ -31,7 +31,11 @@ impl Returns {
                 Action::Jump | Action::Branch => {
                     let behind_veneer = || claims.after.veneer(step.target).map(|veneer| veneer.target);
                     let is_new = claims.new_code.contains(&step.target);
-                    self.exits.extend(if is_new && claims.span_at(step.target).is_none() { behind_veneer() } else { (!is_new).then_some(step.target) });
+                    self.exits.extend(if is_new && claims.span_at(step.target).is_none() {
+                        behind_veneer()
+                    } else {
+                        (!is_new).then_some(step.target)
+                    });
                 }
                 _ => {}
             }
@@ -46,24 +50,33 @@ impl Returns {
         let doubled = twice.or_else(|| self.reachable_call(claims));
         copied.extend(self.calls.drain(..).map(|call| call.0));
         self.exits.clear();
-        doubled.filter(|_| !crate::optimize::x("V")).map_or(Ok(()), |(old, new)| Err(Flaw::ReturnAddress.at(new).of(old)))
+        doubled.map_or(Ok(()), |(old, new)| Err(Flaw::ReturnAddress.at(new).of(old)))
     }
 
     /// Follows direct jumps through the stretches of old code that hold copied calls, up to the jumps to new code.
     fn reachable_call(&mut self, claims: &Claims) -> Option<(u64, u64)> {
         let mut rest = &self.calls[..];
         while let Some(record) = rest.first().and_then(|call| claims.old_frames.covering(call.0)) {
-            let (code, calls) = (record.start..record.end(), rest.split_off(..rest.partition_point(|call| call.0 < record.end()))?);
-            let mut pending: Vec<_> = self.exits.iter().copied().filter(|exit| code.contains(exit) && !claims.is_overwritten(*exit)).collect();
+            let (code, calls) =
+                (record.start..record.end(), rest.split_off(..rest.partition_point(|call| call.0 < record.end()))?);
+            let mut pending: Vec<_> = self
+                .exits
+                .iter()
+                .copied()
+                .filter(|exit| code.contains(exit) && !claims.is_overwritten(*exit))
+                .collect();
             let mut seen = FxHashSet::default();
             while let Some(start) = pending.pop() {
                 if !code.contains(&start) || !seen.insert(start) {
                     continue;
                 }
                 let jumps = &claims.map.overwritten;
-                let end = jumps.get(jumps.partition_point(|jump| jump.start < start)).map_or(code.end, |jump| jump.start.min(code.end));
+                let end = jumps
+                    .get(jumps.partition_point(|jump| jump.start < start))
+                    .map_or(code.end, |jump| jump.start.min(code.end));
                 let end = run_from(claims, start..end, &mut self.sweep, &mut pending);
-                if let Some(&call) = calls.get(calls.partition_point(|call| call.0 < start)).filter(|call| call.0 < end) {
+                if let Some(&call) = calls.get(calls.partition_point(|call| call.0 < start)).filter(|call| call.0 < end)
+                {
                     return Some(call);
                 }
             }

@@ -120,9 +120,12 @@ pub fn read(frames: &Frames, fde: &Fde, out: &mut Vec<(u64, Row)>) -> Result<()>
 pub fn follow_depths(abi: &Abi, frames: &Frames, record: &Record, depths: &[(u64, u32)]) -> bool {
     let mut found = Vec::new();
     let is_read = frames.fde(record).is_some_and(|fde| read(frames, &fde, &mut found).is_ok());
-    let frame = |&(address, row): &(u64, Row)| (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset);
+    let frame = |&(address, row): &(u64, Row)| {
+        (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset)
+    };
     let depths = [(record.start, 0)].into_iter().chain(depths.iter().copied());
-    let expected = depths.map(|(address, depth)| (address, Some(abi.stack_pointer), abi.entry_frame_size + i64::from(depth)));
+    let expected =
+        depths.map(|(address, depth)| (address, Some(abi.stack_pointer), abi.entry_frame_size + i64::from(depth)));
     is_read && found.iter().map(frame).eq(expected)
 }
 

@@ -9,7 +9,9 @@ pub fn is_read_only(elf: &Elf, address: u64) -> bool {
     const SMALLEST_PAGE: u64 = 4096;
     elf.segments.iter().any(|segment| match segment.kind {
         abi::PT_LOAD => !segment.has(abi::PF_W) && segment.addresses().contains(&address),
-        abi::PT_GNU_RELRO => (segment.address..segment.addresses().end / SMALLEST_PAGE * SMALLEST_PAGE).contains(&address),
+        abi::PT_GNU_RELRO => {
+            (segment.address..segment.addresses().end / SMALLEST_PAGE * SMALLEST_PAGE).contains(&address)
+        }
         _ => false,
     })
 }

@@ -36,7 +36,8 @@ impl StartUp {
         require(claims.matches(self.routine.then, State::at(self.replaced)), Flaw::Target).map_err(located)?;
         require(claims.map.is_advice_requested || imports_advice(claims.before.elf), Flaw::SystemCall)
             .map_err(|flaw| flaw.at(self.code.start))?;
-        let is_described = record.is_none_or(|record| rows::follow_depths(claims.abi, frames, record, &self.routine.depths));
+        let is_described =
+            record.is_none_or(|record| rows::follow_depths(claims.abi, frames, record, &self.routine.depths));
         require(is_described, Flaw::UnwindRow).map_err(located)
     }
 }

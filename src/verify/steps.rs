@@ -12,7 +12,7 @@ pub fn compare(claims: &Claims, new: &Step, origin: State, tally: &mut Tally) ->
     let is_same_operation = (new.action, new.operation) == (old.action, old.operation);
     match (new.action, old.action) {
         (Action::Jump | Action::JumpThrough, _) => {
-            let arrives = is_same_transfer(claims, new, &old, origin.call)
+            let arrives = (!origin.is_selected() && is_same_transfer(claims, new, &old, origin.call))
                 || destination(claims, new) == Some(before.rest_from(origin));
             require(arrives && claims.makes_progress(new.address, origin), Flaw::Target)?;
             return Ok(None);

@@ -6,10 +6,10 @@
 
 use object::elf as abi;
 
-use super::{Tally, sealed};
 use super::changes::Changes;
 use super::findings::{Finding, Flaw};
 use super::old_code::OldCode;
+use super::{Tally, sealed};
 use crate::arch::check::Sighting;
 use crate::elf::Section;
 

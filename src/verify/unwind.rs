@@ -175,7 +175,9 @@ impl<'c> Unwinding<'c> {
         let needs_same_routine = old.form.is_some() || (old.personality.is_some() && old.start == self.function);
         if new.kind != old.kind {
             return Err(Flaw::UnwindRow.at(stretch.new).of(stretch.old));
-        } else if (needs_same_routine && new.personality != old.personality) || old.personality.is_some_and(|routine| self.untested.contains(&routine)) {
+        } else if (needs_same_routine && new.personality != old.personality)
+            || old.personality.is_some_and(|routine| self.untested.contains(&routine))
+        {
             return Err(Flaw::Personality.at(stretch.new).of(stretch.old));
         } else if new.form.zip(old.form).is_some_and(|(new, old)| {
             let types_differ = new.types.zip(old.types).is_some_and(|(new, old)| new != old);

@@ -28,8 +28,10 @@ impl<'w> Wrappers<'w> {
         findings: &mut Vec<Finding>,
     ) -> Self {
         let mut this = Self { claims, relocations, found: Vec::new() };
-        while let Some((record, rest)) = records.split_last().filter(|(record, _)| claims.span_at(record.start).is_none())
-            && let Some((wrapper, routine)) = claims.after.checker.wrapper(claims.after.bytes_from(record.start), record.start)
+        while let Some((record, rest)) =
+            records.split_last().filter(|(record, _)| claims.span_at(record.start).is_none())
+            && let Some((wrapper, routine)) =
+                claims.after.checker.wrapper(claims.after.bytes_from(record.start), record.start)
             && routine.end == record.end()
         {
             let is_described = rows::follow_depths(claims.abi, frames, record, &routine.depths);
@@ -50,8 +52,12 @@ impl<'w> Wrappers<'w> {
         let (claims, after) = (self.claims, self.claims.after.elf);
         let mut floor = 0;
         for place in (table..).step_by(8) {
-            let at = |place| Some(table.wrapping_add_signed(after.i32_at(place)?.into())).filter(|_| sealed::is_read_only(after, place));
-            let (limit, old) = at(place).zip(at(place + 4)).filter(|pair| floor < pair.0).ok_or(Flaw::Names.at(place))?;
+            let at = |place| {
+                Some(table.wrapping_add_signed(after.i32_at(place)?.into()))
+                    .filter(|_| sealed::is_read_only(after, place))
+            };
+            let (limit, old) =
+                at(place).zip(at(place + 4)).filter(|pair| floor < pair.0).ok_or(Flaw::Names.at(place))?;
             let parts = &claims.map.parts;
             let part = parts[..parts.partition_point(|part| part.code.start <= limit)].last();
             let is_sound = old == table

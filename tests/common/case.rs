@@ -8,7 +8,19 @@ use walkdir::WalkDir;
 
 use super::{Linking, Machine, Run, Toolchain, testbin};
 
-const KEYS: &[&str] = &["all-pinned", "flags", "libs", "sources", "driver", "needs", "skip", "moves", "stays", "refused", "check-by-running"];
+const KEYS: &[&str] = &[
+    "all-pinned",
+    "flags",
+    "libs",
+    "sources",
+    "driver",
+    "needs",
+    "skip",
+    "moves",
+    "stays",
+    "refused",
+    "check-by-running",
+];
 
 /// `NAME.arm.S` takes the place of `NAME.S` on AArch64.
 const ARM_VARIANT: &str = "arm.S";
@@ -156,7 +168,8 @@ impl Case {
     }
 
     fn rustc(&self, toolchain: Toolchain) -> Command {
-        let mut command = command![toolchain.counterpart("rustc"), "--edition=2021", "-Copt-level=2", "-Ccodegen-units=1"];
+        let mut command =
+            command![toolchain.counterpart("rustc"), "--edition=2021", "-Copt-level=2", "-Ccodegen-units=1"];
         command.arg(format!("-Clinker={}", toolchain.driver(false)));
         command.arg(format!("-Crelocation-model={}", if toolchain.pie { "pie" } else { "static" }));
         let arguments = toolchain.linker_arguments().into_iter().chain(toolchain.runtime_arguments(false));

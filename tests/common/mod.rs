@@ -32,7 +32,7 @@ use std::path::{Path, PathBuf};
 pub use case::Case;
 pub use image::{Image, NEW_CODE, assert_new_code_runs, assert_old_code_is_idle};
 pub use matrix::{arm_builds, rewrite_all, x86_builds};
-pub use process::{Outcome, Run, for_each_in_parallel, relayout_path};
+pub use process::{Outcome, Run, as_root, for_each_in_parallel, relayout_path};
 pub use scratch::{Scratch, with_suffix, write_executable};
 pub use toolchain::{Compiler, LLVM_BIN, Linker, Linking, Machine, Runtime, Toolchain};
 pub use trial::Trial;
@@ -57,6 +57,12 @@ pub fn train(program: &Path, arguments: &[&str]) -> PathBuf {
 /// Returns the summary that `--json` prints.
 pub fn optimize(binary: &Path, profile: &Path, output: &Path) -> serde_json::Value {
     relayout!["optimize", binary, "-o", output, "-p", profile, "--json"].json()
+}
+
+/// A function that fails verification only costs a warning, which must not hide a fault of the optimizer.
+#[track_caller]
+pub fn assert_is_verified(summary: &serde_json::Value) {
+    assert!(!summary["warnings"].to_string().contains("failed verification"), "{}", summary["warnings"]);
 }
 
 /// The functions called `name` in the output of `inspect --json`.

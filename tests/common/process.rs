@@ -31,6 +31,17 @@ pub fn relayout_path() -> PathBuf {
     env::var_os("RELAYOUT").unwrap_or_else(|| env!("CARGO_BIN_EXE_relayout").into()).into()
 }
 
+/// The command, through `sudo` unless the tests run as root.
+pub fn as_root(command: Command) -> Command {
+    // SAFETY: the call has no arguments and cannot fail.
+    if unsafe { libc::geteuid() } == 0 {
+        return command;
+    }
+    let mut sudo = command!["sudo", command.get_program()];
+    sudo.args(command.get_args());
+    sudo
+}
+
 /// How a command ended and what it printed.
 #[derive(Debug, PartialEq)]
 pub struct Outcome {

@@ -83,7 +83,7 @@ impl<'a> Trial<'a> {
     fn rewrite_in_steps(&self) {
         let expected = self.output("original", FULL);
         let optimize_all = |version: &str| {
-            self.make(version, |original, output, profile| drop(optimize(original, profile, output)));
+            self.make(version, |original, output, profile| assert_is_verified(&optimize(original, profile, output)));
             self.check(version, &expected);
             self.check_functions(version);
         };
@@ -96,7 +96,7 @@ impl<'a> Trial<'a> {
         optimize_all("all-paths");
 
         self.make("all-hot", |original, output, _| {
-            relayout!["optimize", original, "-o", output, "--assume-hot"].ok();
+            assert_is_verified(&relayout!["optimize", original, "-o", output, "--assume-hot", "--json"].json());
         });
         self.check("all-hot", &expected);
     }

@@ -68,6 +68,32 @@ fn a_wrong_start_up_routine_is_found() {
         [number, advice, last(Code::Pop_r64).ip()].map(|address| sample.flip(address, 1)),
     );
 
-    let name = memchr::memmem::find(&sample.before.bytes, b"madvise\0").unwrap() as u64;
-    sample.assert_finds_in_both(Flaw::SystemCall, name, name, b"sadvise");
+    sample.assert_finds_renamed(Flaw::SystemCall, "madvise", "sadvise");
+}
+
+#[test]
+fn a_copy_of_code_that_is_known_by_its_address_is_found() {
+    let sample = Sample::new(Case::named("hazards/frame-names"), Toolchain::DEFAULT);
+    sample.assert_finds_renamed(Flaw::KnownAddress, "backtrace", "mcount");
+
+    // A pointer of the original comes to hold a return address.
+    let run = &sample.before.symbols("describe")[0];
+    let call =
+        Decoder::with_ip(64, sample.old_bytes(run), run.start, 0).into_iter().find(Instruction::is_call_near).unwrap();
+    let [old, new] = [&sample.before, &sample.after].map(|image| image.section(".rela.dyn").unwrap().sh_addr + 16);
+    sample.assert_finds_in_both(Flaw::KnownAddress, old, new, &call.next_ip().to_le_bytes());
+}
+
+#[test]
+fn wrong_addresses_for_the_c_library_to_name_are_found() {
+    let sample = Sample::new(Case::named("hazards/frame-names"), Toolchain::DEFAULT);
+    let table = sample.section(".rodata.relayout.names");
+    let known =
+        table.clone().step_by(8).map(|pair| pair + 4).filter(|&old| sample.new_bytes(&(old..old + 4)) != [0; 4]);
+    sample.assert_finds(&[Flaw::Names], known.map(|old| sample.flip(old + 1, 1)));
+    sample.assert_finds(&[Flaw::Names], [sample.flip(table.end - 5, 0x80)]);
+    sample.assert_finds_renamed(Flaw::Names, "dladdr", "dlsym");
+    let wrappers = sample.decode(&(sample.map.parts.last().unwrap().code.end..sample.after.new_code().end));
+    let sums = wrappers.iter().filter(|instruction| instruction.mnemonic() == Mnemonic::Sbb);
+    sample.assert_finds(&[Flaw::Padding], sums.map(|sum| sample.flip(sum.next_ip() - 1, 1)));
 }

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod addresses;
+mod calls;
 mod layout;
 mod unwinding;
 
@@ -135,6 +136,20 @@ impl Sample {
         let mut before = self.before.bytes.clone();
         before[self.before.offsets(&(old..old + bytes.len() as u64))].copy_from_slice(bytes);
         let error = verify_bytes(&before, &self.damaged(&self.write(new, bytes))).unwrap_err();
+        assert!(error.downcast_ref::<Failure>().unwrap().findings.iter().any(|found| found.flaw == flaw), "{error}");
+    }
+
+    /// Gives a dynamic symbol another name in both files.
+    #[track_caller]
+    fn assert_finds_renamed(&self, flaw: Flaw, old: &str, new: &str) {
+        let [before, after] = [&self.before, &self.after].map(|image| {
+            let mut bytes = image.bytes.clone();
+            for at in memchr::memmem::find_iter(&image.bytes, &format!("\0{old}\0")) {
+                bytes[at + 1..][..=new.len()].copy_from_slice(&[new.as_bytes(), &[0]].concat());
+            }
+            bytes
+        });
+        let error = verify_bytes(&before, &after).unwrap_err();
         assert!(error.downcast_ref::<Failure>().unwrap().findings.iter().any(|found| found.flaw == flaw), "{error}");
     }
 

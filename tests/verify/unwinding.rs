@@ -30,15 +30,15 @@ fn wrong_exception_tables_are_found() {
     let sample = Sample::exceptions();
     let tables = sample.section(".gcc_except_table.relayout");
     let (mut starts, mut pads, mut actions, mut types) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut encodings = Vec::new();
     for lsda in
         sample.records(true).iter().filter_map(|record| record.1.lsda()).filter(|lsda| tables.contains(&lsda.pointer()))
     {
         let mut rest = Bytes::new(sample.new_bytes(&(lsda.pointer()..tables.end)), gimli::LittleEndian);
         let here = |rest: &Bytes| tables.end - rest.len() as u64;
-        if rest.read_u8().unwrap() != 0xff {
-            rest.skip(4).unwrap();
-        }
+        assert_eq!(rest.read_u8().unwrap(), 0xff, "the table names a base for its pads");
         let last_type = (rest.read_u8().unwrap() != 0xff).then(|| rest.read_uleb128().unwrap() + here(&rest) - 4);
+        encodings.push(here(&rest));
         rest.skip(1).unwrap();
         let end = rest.read_uleb128().unwrap() + here(&rest);
         while here(&rest) < end {
@@ -52,7 +52,19 @@ fn wrong_exception_tables_are_found() {
         }
     }
     sample.assert_finds(&[Flaw::CallSite, Flaw::UnwindRecord], starts.iter().map(|&start| sample.flip(start, 1)));
+    // Small numbers read alike with a sign, but the original has no such table.
+    let signed = encodings.iter().map(|&encoding| sample.damaged(&sample.write(encoding, &[0x09])));
+    let flaws: Vec<_> = signed
+        .flat_map(|file| verify_bytes(&sample.before.bytes, &file).unwrap_err().downcast::<Failure>().unwrap().findings)
+        .collect();
+    assert!(flaws.iter().any(|finding| finding.flaw == Flaw::TableForm), "{flaws:?}");
     sample.assert_finds(&[Flaw::LandingPad], pads.iter().map(|&pad| sample.flip(pad, 2)));
     sample.assert_finds(&[Flaw::Actions], actions.iter().map(|&action| sample.write(action, &[0])));
     sample.assert_finds(&[Flaw::Actions], types.first().map(|&pointer| sample.flip(pointer, 8)));
+}
+
+#[test]
+fn a_copy_under_an_untested_personality_is_found() {
+    let sample = Sample::exceptions();
+    sample.assert_finds_renamed(Flaw::Personality, "__gxx_personality_v0", "__own_personality_v0");
 }

@@ -44,7 +44,11 @@ fn follow(words: Words, start: usize, mut holders: Registers) -> AddressUse {
             _ if holders == 0 => break,
             _ if is_base_of(word, holders) => return AddressUse::Read,
             _ if is_sum(word) && effects.reads & holders != 0 => {
-                return if effects.writes == 0 { comparison(words.iter().skip(index + 1)) } else { AddressUse::Arithmetic };
+                return if effects.writes == 0 {
+                    comparison(words.iter().skip(index + 1))
+                } else {
+                    AddressUse::Arithmetic
+                };
             }
             Flow::Next | Flow::Nop | Flow::Branch => holders = holders_after(word, holders),
             Flow::IndirectCall | Flow::IndirectJump if holders & only(word.rn()) != 0 => return AddressUse::Entry,
@@ -86,8 +90,12 @@ pub fn moves(words: Words) -> Vec<(u64, Move)> {
             add(Move::Access(place, if pair.is_some() { 16 } else { 1 << word.bits(30, 2) }));
         }
         match word.flow() {
-            _ if let Some(source) = word.moved_register() => add(Move::Form(first, Place { base: source as u8, offset: 0 })),
-            _ if let Some(offset) = word.added_constant() => add(Move::Form(first, Place { base, offset: offset as i64 })),
+            _ if let Some(source) = word.moved_register() => {
+                add(Move::Form(first, Place { base: source as u8, offset: 0 }))
+            }
+            _ if let Some(offset) = word.added_constant() => {
+                add(Move::Form(first, Place { base, offset: offset as i64 }))
+            }
             // Other paths go on behind an epilogue, which reloads the registers that a callee keeps.
             _ if is_in_frame && word.bit(22) && word.rd() >= 19 => {}
             _ if is_in_frame => {
@@ -97,7 +105,9 @@ pub fn moves(words: Words) -> Vec<(u64, Move)> {
             }
             _ if is_sum(word) && word.effects().writes == 0 => {
                 if comparison(words.iter().skip(index + 1)) == AddressUse::Equality {
-                    (0..STACK as u8).filter(|&bit| word.effects().reads >> bit & 1 == 1).for_each(|bit| add(Move::TestEquality(bit)));
+                    (0..STACK as u8)
+                        .filter(|&bit| word.effects().reads >> bit & 1 == 1)
+                        .for_each(|bit| add(Move::TestEquality(bit)));
                 }
             }
             Flow::IndirectCall | Flow::IndirectJump => add(Move::Enter(base)),
@@ -128,7 +138,8 @@ pub fn wide_constants(words: Words) -> Vec<u64> {
     let (shift, part) = (|word: Word| 16 * word.bits(21, 2), |word: Word| u64::from(word.bits(5, 16)));
     let number = |(index, first): (usize, Word)| {
         let start = part(first) << shift(first);
-        let later = words.iter().skip(index + 1).take(WINDOW).filter(|word| word.effects().writes & only(first.rd()) != 0);
+        let later =
+            words.iter().skip(index + 1).take(WINDOW).filter(|word| word.effects().writes & only(first.rd()) != 0);
         let parts = later.take_while(|word| word.is(0xff80_0000, 0xf280_0000));
         let insert = |value: u64, word: Word| value & !(0xffff << shift(word)) | part(word) << shift(word);
         parts.fold(if first.bit(30) { start } else { !start }, insert)

@@ -217,7 +217,9 @@ pub enum Beyond {
     Nothing,
     /// Everything that the calling convention does not give to linkers, and behind a jump what any piece of the
     /// function reads.
-    AllThatMayMatter { read_in_function: Registers },
+    AllThatMayMatter {
+        read_in_function: Registers,
+    },
 }
 
 /// Those of `registers` that some path from one of `starts` may read before it writes them.

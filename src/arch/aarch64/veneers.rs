@@ -10,18 +10,14 @@ use crate::arch::{Code, Field, Scratch, Target, Veneers};
 use crate::elf::Elf;
 
 /// The bits of `GNU_PROPERTY_AARCH64_FEATURE_1_AND`.
-const CHECKS_LANDINGS: u8 = 1;
-const CHECKS_RETURNS: u8 = 4;
+const CHECKS_LANDINGS: u32 = 1;
+const CHECKS_RETURNS: u32 = 4;
 
 pub struct ThroughRegister;
 
 /// Whether the file asks for branch target identification, and for a guarded control stack.
 pub fn protections(elf: &Elf) -> (bool, bool) {
-    const PROPERTIES: u32 = 5;
-    const FEATURES: [u8; 8] = [0, 0, 0, 0xc0, 4, 0, 0, 0];
-    let notes = elf.notes().filter(|note| note.owner == b"GNU" && note.kind == PROPERTIES);
-    let mut properties = notes.flat_map(|note| (0..note.body.len()).step_by(8).map(move |at| &note.body[at..]));
-    let bits = properties.find_map(|rest| rest.strip_prefix(&FEATURES)?.first().copied()).unwrap_or(0);
+    let bits = elf.property(0xc000_0000);
     (bits & CHECKS_LANDINGS != 0, bits & CHECKS_RETURNS != 0)
 }
 
@@ -56,7 +52,8 @@ impl Veneers for ThroughRegister {
         let words = Words::new(code, address);
         let start = words.index_of(at)?;
         let first_dead = |candidates: u32| {
-            let dead = candidates & !live(words, [start], candidates, Beyond::AllThatMayMatter { read_in_function: read_in(function) });
+            let dead = candidates
+                & !live(words, [start], candidates, Beyond::AllThatMayMatter { read_in_function: read_in(function) });
             (dead != 0).then(|| Scratch(dead.trailing_zeros() as u8))
         };
         self.scratch_throughout(function).or_else(|| [1 << 16, 1 << 17, CANDIDATES].into_iter().find_map(first_dead))

@@ -112,7 +112,11 @@ fn constants(instruction: &Instruction, addresses: &Range<u64>, mut found: impl 
         && instruction.memory_displ_size() >= 4
         && instruction.memory_base() != Register::RIP
     {
-        found(Constant { at: instruction.ip(), value: displacement, is_dereferenced: instruction.mnemonic() != Mnemonic::Lea });
+        found(Constant {
+            at: instruction.ip(),
+            value: displacement,
+            is_dereferenced: instruction.mnemonic() != Mnemonic::Lea,
+        });
     }
     let value = match instruction.op_kind(instruction.op_count().saturating_sub(1).min(3)) {
         OpKind::Immediate32 | OpKind::Immediate32to64 => instruction.immediate32().into(),

@@ -8,11 +8,19 @@ pub const COUNTER_BRANCH: u32 = 1 << 16;
 /// Any other field is 32 bits wide, and its number is the distance from its start to the instruction's end.
 const REL8: Field = Field(1);
 const REL32: Field = Field(4);
+/// The address itself, in 32 bits with a sign.
+const ABS32: Field = Field(0);
 
 pub fn with_rel32(out: &mut Code, opcode: &[u8], target: Target) {
     out.put(opcode);
     out.put(&[0; 4]);
     out.refer(4, REL32, target);
+}
+
+pub fn with_abs32(out: &mut Code, opcode: &[u8], target: Target) {
+    out.put(opcode);
+    out.put(&[0; 4]);
+    out.refer(4, ABS32, target);
 }
 
 pub fn relocate(out: &mut Code, inst: &Inst, bytes: &[u8], target: Target) {
@@ -67,7 +75,7 @@ pub fn pad(out: &mut Code, mut len: usize) {
 }
 
 pub fn fill(field: Field, bytes: &mut [u8], place: u64, address: u64) -> bool {
-    let distance = address.wrapping_sub(place + u64::from(field.0)) as i64;
+    let distance = address.wrapping_sub(if field == ABS32 { 0 } else { place + u64::from(field.0) }) as i64;
     if field == REL8 {
         i8::try_from(distance).map(|distance| bytes[0] = distance as u8).is_ok()
     } else {

@@ -34,6 +34,10 @@ pub fn call(out: &mut Code, inst: &Inst, bytes: &[u8]) {
     with_operand(out, inst, bytes, 0, CALL, &[]);
 }
 
+pub fn load_rcx(out: &mut Code, inst: &Inst, bytes: &[u8]) {
+    with_operand(out, inst, bytes, REX_W, (0x8b, 1), &[]);
+}
+
 /// Compares with a register of the first eight.
 pub fn compare_with(out: &mut Code, inst: &Inst, bytes: &[u8], register: u8) {
     with_operand(out, inst, bytes, REX_W, (0x39, register), &[]);

@@ -111,7 +111,9 @@ fn set(out: &mut Code, register: u8, value: &Value) {
 /// Whether the bytes of a `mov` that puts the number of this call in `%eax` or `%rax` are among the code.
 pub fn sets_number(code: &[u8], call: Syscall) -> bool {
     let number = (number(call) as u32).to_le_bytes();
-    [&b"\xb8"[..], b"\xc7\xc0"].iter().any(|opcode| memchr::memmem::find(code, &[opcode, &number[..]].concat()).is_some())
+    [&b"\xb8"[..], b"\xc7\xc0"]
+        .iter()
+        .any(|opcode| memchr::memmem::find(code, &[opcode, &number[..]].concat()).is_some())
 }
 
 fn number(call: Syscall) -> i64 {

@@ -4,12 +4,20 @@ use iced_x86::{InstructionInfoFactory, Register};
 
 use super::counting::stack;
 use super::decode::decoder;
-use super::encode::with_rel32;
+use super::encode::{with_abs32, with_rel32};
 use super::values::writes;
 use super::{ENDBR64, X86, indirect};
-use crate::arch::{Code, Condition, Expected, Inst, Shortcuts, Space};
+use crate::arch::{Code, Condition, Expected, Inst, Shortcuts, Space, Target};
+use crate::elf::Elf;
 
 const EQUAL: Condition = Condition(4);
+
+fn select_through_rcx(out: &mut Code, load: impl FnOnce(&mut Code)) {
+    out.put(b"\x48\x89\x4c\x24\xf0"); // mov %rcx,-16(%rsp)
+    load(out);
+    out.put(b"\x48\x89\x4c\x24\xf8"); // mov %rcx,-8(%rsp)
+    out.put(b"\x48\x8b\x4c\x24\xf0"); // mov -16(%rsp),%rcx
+}
 
 impl Shortcuts for X86 {
     fn is_frameless(&self, code: &[u8]) -> bool {
@@ -34,6 +42,34 @@ impl Shortcuts for X86 {
         indirect::call(out, inst, bytes);
     }
 
+    fn select(&self, out: &mut Code, target: Target) {
+        select_through_rcx(out, |out| with_rel32(out, b"\x48\x8d\x0d", target)); // lea target,%rcx
+    }
+
+    fn select_fixed(&self, out: &mut Code, target: Target) {
+        with_abs32(out, b"\x48\xc7\x44\x24\xf8", target); // movq $target,-8(%rsp)
+    }
+
+    fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]) {
+        match decoder(bytes, 0).decode().op0_register() {
+            Register::None => select_through_rcx(out, |out| indirect::load_rcx(out, inst, bytes)),
+            register => {
+                let number = register.number() as u8;
+                out.put(&[0x48 | number >> 3 << 2, 0x89, 0x44 | (number & 7) << 3, 0x24, 0xf8]); // mov register,-8(%rsp)
+            }
+        }
+    }
+
+    fn checks_landings(&self, elf: &Elf) -> bool {
+        const FEATURES: u32 = 0xc000_0002;
+        const INDIRECT_BRANCH_TRACKING: u32 = 1;
+        elf.property(FEATURES) & INDIRECT_BRANCH_TRACKING != 0
+    }
+
+    fn call_selected(&self, out: &mut Code) {
+        out.put(b"\x3e\xff\x54\x24\xf8"); // notrack call *-8(%rsp)
+    }
+
     fn can_compare_target(&self, bytes: &[u8]) -> bool {
         let transfer = decoder(bytes, 0).decode();
         transfer.memory_base() != Register::RSP
@@ -45,8 +81,10 @@ impl Shortcuts for X86 {
             Expected::Absolute(address) => indirect::compare(out, inst, bytes, address),
             Expected::Relative(address) => {
                 let transfer = decoder(bytes, 0).decode();
-                let used = [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()].map(Register::full_register);
-                let free = [Register::RCX, Register::RDX, Register::RSI].into_iter().find(|register| !used.contains(register));
+                let used = [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()]
+                    .map(Register::full_register);
+                let free =
+                    [Register::RCX, Register::RDX, Register::RSI].into_iter().find(|register| !used.contains(register));
                 let number = free.expect("an operand has two registers at most").number() as u8;
                 out.put(&[0x48, 0x89, 0x44 | number << 3, 0x24, 0xf8]); // mov borrowed,-8(%rsp)
                 with_rel32(out, &[0x48, 0x8d, 0x05 | number << 3], Space::Fixed.at(address)); // lea address,borrowed

@@ -6,7 +6,8 @@ use super::decode::decoder;
 use crate::arch::AddressUse;
 use crate::arch::moves::{Move, Place};
 
-const ARGUMENTS: [Register; 6] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+const ARGUMENTS: [Register; 6] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
 /// The general registers that hold a value.
 #[derive(Clone, Copy, Default)]
@@ -59,7 +60,9 @@ pub fn of_address(code: &[u8]) -> AddressUse {
     match first.mnemonic() {
         Mnemonic::Cmp => comparison(instructions),
         Mnemonic::Lea if has_base => AddressUse::Arithmetic,
-        Mnemonic::Lea | Mnemonic::Mov => follow(Holders(Holders::bit(first.op0_register())), instructions.take(LOOK_AHEAD)),
+        Mnemonic::Lea | Mnemonic::Mov => {
+            follow(Holders(Holders::bit(first.op0_register())), instructions.take(LOOK_AHEAD))
+        }
         _ if is_arithmetic(&first) => AddressUse::Arithmetic,
         _ => AddressUse::Pointer,
     }
@@ -79,7 +82,9 @@ fn follow(mut holders: Holders, mut later: impl Iterator<Item = Instruction>) ->
             _ => {
                 let index = ARGUMENTS.iter().position(|&register| holders.has(register));
                 let call = u8::try_from(instruction.ip()).ok();
-                return index.zip(call).map_or(AddressUse::Pointer, |(index, call)| AddressUse::Argument { index: index as u8, call });
+                return index
+                    .zip(call)
+                    .map_or(AddressUse::Pointer, |(index, call)| AddressUse::Argument { index: index as u8, call });
             }
         }
         holders = holders.after(&instruction);
@@ -151,7 +156,10 @@ pub fn passes_number(code: &[u8], number: u16) -> bool {
 /// The operands of what could be a `movabs`. Looking for its two bytes is many times quicker than decoding.
 pub fn wide_constants(code: &[u8]) -> Vec<u64> {
     let is_move = |bytes: &&[u8; 10]| bytes[0] & 0xfe == 0x48 && bytes[1] & 0xf8 == 0xb8;
-    code.array_windows().filter(is_move).filter_map(|bytes| bytes.last_chunk().copied().map(u64::from_le_bytes)).collect()
+    code.array_windows()
+        .filter(is_move)
+        .filter_map(|bytes| bytes.last_chunk().copied().map(u64::from_le_bytes))
+        .collect()
 }
 
 #[cfg(test)]

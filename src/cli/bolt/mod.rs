@@ -115,6 +115,9 @@ fn convert(request: &Request, binary: &Path, output: &Path, format: Format, cons
 /// Text profiles stay in their format. Our counts keep their hashes, which only the native format can hold.
 fn merge(request: &Request, console: &Console) -> Result<()> {
     ensure!(!request.files.is_empty(), "no profiles were named");
+    if let Some(output) = request.output.as_ref().filter(|output| profile::counters::is_live(output)) {
+        return Merge::new(inputs(&request.files), output).run(&console.monitor);
+    }
     let sum = std::mem::ManuallyDrop::new(profile::merge(&inputs(&request.files))?);
     let write = |out: &mut dyn io::Write| profile::write(&sum, Format::natural(&sum), out);
     match &request.output {

@@ -50,7 +50,11 @@ impl Output<'_> {
                 }
                 (_, Some(index)) => {
                     let (section, inside) = (self.section(index), old.address - self.elf.sections[index].address);
-                    segments.push(Segment { address: section.address + inside, offset: section.offset + inside, ..*old });
+                    segments.push(Segment {
+                        address: section.address + inside,
+                        offset: section.offset + inside,
+                        ..*old
+                    });
                 }
                 _ if old.memory_size == 0 => segments.push(*old),
                 _ => segments.push(Segment { offset: self.offsets.of_old(old.offset), ..*old }),

@@ -38,7 +38,8 @@ impl<'a> Offsets<'a> {
         let code = code_segment(elf);
         let gap = code.address.wrapping_sub(code.offset + prefix) % code_align.max(1);
         // Some linkers leave a page of addresses free between segments, but none of the file.
-        let is_apart = elf.loads().iter().all(|load| load.offset >= code.offset || load.offset + load.file_size <= code.offset);
+        let is_apart =
+            elf.loads().iter().all(|load| load.offset >= code.offset || load.offset + load.file_size <= code.offset);
         let is_possible = code.offset > 0 && is_apart && gap.is_multiple_of(alignment(elf)) && gap <= 2 * LARGEST_PAGE;
         Self { elf, prefix, gap: if is_possible { gap } else { 0 } }
     }

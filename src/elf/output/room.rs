@@ -61,7 +61,8 @@ impl Room {
         // patchelf 0.14 corrupts a file that has no free slot after the table.
         let in_place = |segments: usize| {
             let plans = [1, 0].into_iter().flat_map(|spare| [Tables::Stay, Tables::Move].map(|tables| (spare, tables)));
-            let mut rooms = plans.filter_map(|(spare, tables)| front.grow_in_place(table_end(segments + spare), tables));
+            let mut rooms =
+                plans.filter_map(|(spare, tables)| front.grow_in_place(table_end(segments + spare), tables));
             Some(Self { segments, ..rooms.next()? })
         };
         // A note that stays divides its segment.
@@ -103,7 +104,8 @@ struct Front<'e> {
 impl<'e> Front<'e> {
     fn new(elf: &'e Elf<'e>, is_named: &'e dyn Fn(Range<u64>) -> bool) -> Self {
         let first = elf.loads()[0].addresses();
-        let inside = |section: &Section| section.is_loaded() && !section.data.is_empty() && first.contains(&section.address);
+        let inside =
+            |section: &Section| section.is_loaded() && !section.data.is_empty() && first.contains(&section.address);
         let placed = |(index, section): (usize, &'e Section)| {
             inside(section).then(|| Placed { index, section, offsets: section.offset..section.offset + section.size })
         };
@@ -143,8 +145,8 @@ impl<'e> Front<'e> {
     /// The offset up to which notes may go. The first segment can grow into the padding behind it.
     fn limit(&self) -> u64 {
         let (first, later) = (&self.elf.loads()[0], &self.elf.loads()[1..]);
-        let is_padded = first.memory_size == first.file_size
-            && later.iter().all(|load| load.address >= first.address + FIRST_PAGE);
+        let is_padded =
+            first.memory_size == first.file_size && later.iter().all(|load| load.address >= first.address + FIRST_PAGE);
         let stored = later.iter().filter(|load| load.file_size > 0).map(|load| load.offset);
         stored.fold(if is_padded { FIRST_PAGE } else { FIRST_PAGE.min(first.file_size) }, u64::min)
     }

@@ -142,7 +142,8 @@ impl<'a> Output<'a> {
         const PAGE: u64 = 4096;
         let mut end = self.new_segments.last().map_or(0, |last| last.offset + last.file_size);
         // Padding can be megabytes, so unloaded sections that fit there fill it.
-        let mut padding = self.offsets.of_old(self.offsets.old_end()).max(self.front_size())..self.new_segments[0].offset;
+        let mut padding =
+            self.offsets.of_old(self.offsets.old_end()).max(self.front_size())..self.new_segments[0].offset;
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = match content {

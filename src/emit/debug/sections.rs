@@ -77,7 +77,7 @@ impl<'a> Source<'a> {
                 .push(format!("a debugger cannot stop inside {count} calls that were inlined from other units"));
         }
         let package = Split::find_package(paths.input);
-        let split = Split::new(package.as_deref(), paths)?;
+        let split = Split::new(package.as_ref(), paths)?;
         let [mut units, types] = [Id::Info, Id::Types].map(|id| rewrite_units(id, &sections, copies, &split, written));
         let compile_units = units.len();
         units.extend(types);

@@ -42,6 +42,11 @@ fn split_path(data: &[u8]) -> Option<(&Path, &[u8])> {
     Some((Path::new(OsStr::from_bytes(name)), rest))
 }
 
+/// The file name in the debug link.
+pub fn linked_name<'a>(elf: &Elf<'a>) -> Option<&'a Path> {
+    Some(split_path(elf.section(LINK)?.data)?.0)
+}
+
 /// Looks where gdb does: by build id, then by the debug link.
 pub fn find(elf: &Elf, binary: &Path) -> Option<DebugFile> {
     let system = Path::new(SYSTEM_FOLDER);
@@ -101,7 +106,7 @@ pub fn write(
     let checksum_at = link.offset + link.size - 4;
     drop(data);
     file.write_all_at(&checksum(&bytes), checksum_at)?;
-    written.companions.push(Companion { path, bytes });
+    written.companions.push(Companion { path, source: old.path.clone(), bytes });
     Ok(())
 }
 

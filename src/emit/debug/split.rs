@@ -66,22 +66,23 @@ struct Archive<'a> {
 }
 
 pub struct Split<'a> {
-    package: Option<(Archive<'a>, PackageIndex<'a>)>,
+    package: Option<(Archive<'a>, PackageIndex<'a>, &'a Path)>,
     paths: Paths<'a>,
 }
 
 impl<'a> Split<'a> {
-    pub fn find_package(binary: &Path) -> Option<MappedFile> {
+    pub fn find_package(binary: &Path) -> Option<(PathBuf, MappedFile)> {
         let names = [Some(binary.into()), binary.canonicalize().ok()];
-        names.iter().flatten().find_map(|name| MappedFile::open(&name.with_added_extension("dwp")).ok())
+        let mut paths = names.into_iter().flatten().map(|name| name.with_added_extension("dwp"));
+        paths.find_map(|path| MappedFile::open(&path).ok().map(|file| (path, file)))
     }
 
-    pub fn new(package: Option<&'a [u8]>, paths: Paths<'a>) -> Result<Self> {
-        let read = |data| {
+    pub fn new(package: Option<&'a (PathBuf, MappedFile)>, paths: Paths<'a>) -> Result<Self> {
+        let read = |(path, data): &'a (PathBuf, MappedFile)| {
             let archive = Archive::read(data)?;
             let index = archive.find(".debug_cu_index").context("it has no index")?;
             let index = PackageIndex::read(archive.sections[index].0.data)?;
-            anyhow::Ok((archive, index))
+            anyhow::Ok((archive, index, path.as_path()))
         };
         Ok(Self { package: package.map(read).transpose().context("the .dwp file is damaged")?, paths })
     }
@@ -105,7 +106,7 @@ impl<'a> Split<'a> {
             }
             anyhow::Ok(SplitChanges { id, id_offset, path, place, extent, changes })
         };
-        if let Some((archive, index)) = &self.package {
+        if let Some((archive, index, _)) = &self.package {
             let row = index.row(id).context("it is not in the .dwp file")?;
             let mut place = archive.whole_sections();
             for (id, _) in OWN.into_iter().filter(|own| own.0 != Id::Str) {
@@ -129,9 +130,14 @@ impl<'a> Split<'a> {
         }
         // A tool that packs both files later would take one unit for the other.
         changes.id = xxh3_64_with_seed(&changes.changes.added[Id::Info], id);
-        let places = [(&mut skeleton.changes, id_offset(&skeleton.unit, root)), (&mut changes.changes, changes.id_offset)];
+        let places =
+            [(&mut skeleton.changes, id_offset(&skeleton.unit, root)), (&mut changes.changes, changes.id_offset)];
         for (own, offset) in places {
-            own.patches.push((Id::Info, offset.context("its id has an unusual form")?, changes.id.to_le_bytes().into()));
+            own.patches.push((
+                Id::Info,
+                offset.context("its id has an unusual form")?,
+                changes.id.to_le_bytes().into(),
+            ));
         }
         skeleton.changes.added[Id::Str] = [self.new_path(changes.id)?.as_os_str().as_bytes(), &[0]].concat();
         Ok(changes)
@@ -152,19 +158,24 @@ impl<'a> Split<'a> {
     /// `starts` says where each skeleton's additions to the binary's sections have landed.
     pub fn finish(&self, units: &mut [Rewritten], starts: &[PerSection<u64>]) -> Result<Vec<Companion>> {
         let split = units.par_iter_mut().zip(starts).filter_map(|(unit, starts)| Some((unit.split.take()?, starts)));
-        if let Some((archive, index)) = &self.package {
+        if let Some((archive, index, source)) = &self.package {
             let new = split.map(|(mut unit, starts)| Ok((unit.new_stretches(archive, starts)?, unit)));
             let bytes = archive.repack(index.clone(), new.collect::<Result<_>>()?)?;
-            return Ok(vec![Companion { path: self.paths.output.with_added_extension("dwp"), bytes }]);
+            return Ok(vec![Companion {
+                path: self.paths.output.with_added_extension("dwp"),
+                source: source.into(),
+                bytes,
+            }]);
         }
         let write = |(mut unit, starts): (SplitChanges, _)| {
-            let file = MappedFile::open(unit.path.as_deref().context("a unit has no file")?)?;
+            let source = unit.path.clone().context("a unit has no file")?;
+            let file = MappedFile::open(&source)?;
             let archive = Archive::read(&file)?;
             let mut splices = archive.splices();
             for (new, place) in unit.new_stretches(&archive, starts)?.0.into_iter().zip(&unit.place.0) {
                 new.into_iter().zip(place).for_each(|(new, (index, old))| splices[*index].replace(old.clone(), new));
             }
-            Ok(Companion { path: self.new_path(unit.id)?, bytes: archive.write(splices)? })
+            Ok(Companion { path: self.new_path(unit.id)?, source, bytes: archive.write(splices)? })
         };
         split.map(write).collect()
     }

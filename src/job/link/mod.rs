@@ -84,8 +84,8 @@ impl Link {
             Ok(matching) if relevance::is_for(&program, &profile, &matching) => matching,
             _ => return Ok(Linked::PassedThrough),
         };
-        drop(profile);
-        let summary = Optimize::new(binary.path, binary.path).run_matched(binary, program, matching, monitor)?;
+        let job = Optimize { profiled: self.profiled.clone(), ..Optimize::new(binary.path, binary.path) };
+        let summary = job.run_matched(binary, program, (profile, matching), monitor)?;
         Ok(Linked::Optimized(binary.path.into(), Box::new(summary)))
     }
 }

@@ -1,29 +1,26 @@
 //! The main job: from a binary, and counts or a command that yields them, to a faster binary.
 
 mod check;
+mod companions;
 mod summary;
 mod training;
 mod tune;
+mod verified;
 
-use std::fs;
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use object::elf as abi;
+use anyhow::{Result, ensure};
 
 use super::binary::{Binary, with_profiles};
-use super::draft::ensure_apart;
+use super::overlap::{ensure_apart, ensure_no_profile, is_same};
 use super::trial::{Failure, Trial};
 use super::{CommandTemplate, Delivery, Draft, Monitor, Replace, Skip, Stage};
-use crate::elf::Section;
-use crate::emit::debug::{self, Companion};
+use crate::emit::debug;
 use crate::matching::Matching;
-use crate::optimize::{Settings, Summary, optimize};
+use crate::optimize::{Settings, optimize};
 use crate::profile::{self, Format, Input, Profile};
 use crate::program::{FunctionId, Pin, Program};
-use crate::verify::verify_files;
 pub use summary::{Culprit, OptimizeSummary, PinnedFunction, Tuning};
 
 /// Lays out the hot code of a binary anew.
@@ -89,6 +86,7 @@ impl Optimize {
             self.tune.is_none() || self.input.is_none(),
             "tuning cannot repeat standard input; redirect it inside the command"
         );
+        self.ensure_inputs_are_safe()?;
         monitor.step("reading");
         let binary = Binary::open(&self.binary)?;
         let elf = binary.elf()?;
@@ -105,15 +103,25 @@ impl Optimize {
         work.finish(matching, trial)
     }
 
-    /// Optimizes with counts that are on the program already.
+    fn ensure_inputs_are_safe(&self) -> Result<()> {
+        let profiled = self.profiled.as_ref().filter(|profiled| !is_same(profiled, &self.binary));
+        for output in [&self.output].into_iter().chain(&self.save_profile) {
+            ensure_no_profile(output, &self.profiles)?;
+            ensure_apart(output, "the build that was profiled", profiled)?;
+            ensure_apart(output, "the command's input", &self.input)?;
+        }
+        self.save_profile.iter().try_for_each(|profile| ensure_apart(profile, "a binary", [&self.binary, &self.output]))
+    }
+
+    /// Optimizes with a profile that has been put onto the program already.
     pub(super) fn run_matched(
         &self,
         binary: &Binary,
         program: Program,
-        matching: Matching,
+        (profile, matching): (Profile, Matching),
         monitor: &Monitor,
     ) -> Result<OptimizeSummary> {
-        Work::new(self, binary, program, monitor)?.finish(matching, None)
+        Work { profile, ..Work::new(self, binary, program, monitor)? }.finish(matching, None)
     }
 }
 
@@ -124,6 +132,7 @@ struct Work<'w, 'a> {
     monitor: &'w Monitor,
     /// Culprits are pinned in it as they are found.
     program: Program<'a>,
+    profile: Profile,
     settings: Settings,
     draft: Draft<'w>,
     saved_profile: Option<Draft<'w>>,
@@ -135,15 +144,13 @@ struct Work<'w, 'a> {
 impl<'w, 'a> Work<'w, 'a> {
     /// The outputs are opened first, so that a bad path fails before a long training.
     fn new(job: &'w Optimize, binary: &'w Binary<'w>, program: Program<'a>, monitor: &'w Monitor) -> Result<Self> {
-        let saved_profile = job.save_profile.as_deref().map(|path| {
-            ensure_apart(path, [&job.binary, &job.output])?;
-            Draft::create(path, Replace::Name, monitor)
-        });
+        let saved_profile = job.save_profile.as_deref().map(|path| Draft::create(path, Replace::Name, monitor));
         Ok(Self {
             job,
             binary,
             monitor,
             program,
+            profile: Profile::default(),
             settings: job.settings.clone(),
             draft: Draft::create(&job.output, job.delivery.replace, monitor)?,
             saved_profile: saved_profile.transpose()?,
@@ -158,17 +165,16 @@ impl<'w, 'a> Work<'w, 'a> {
 
     fn counts(&mut self, given: Profile, trial: Option<&mut Trial>) -> Result<Matching> {
         let is_trained = self.job.profiles.is_empty();
-        let profile = match trial {
-            _ if self.job.assume_hot => return Ok(Matching::assume_hot(&self.program)),
+        self.profile = match trial {
+            _ if self.job.assume_hot => return self.matching(),
             _ if !self.can_move_anything() => return Ok(Matching::default()),
             Some(trial) if is_trained => self.train(trial)?,
             _ => given,
         };
-        if is_trained && profile.is_empty() {
+        if is_trained && self.profile.is_empty() {
             return Ok(Matching::default());
         }
-        self.monitor.step("matching the profile");
-        let matching = match self.binary.matching(&self.program, &profile, self.job.profiled.as_deref()) {
+        let matching = match self.matching() {
             Err(error) if self.job.accepts_foreign_profile => {
                 self.summary.warnings.push(format!("{error:#}; the code is as it was"));
                 Matching::default()
@@ -176,10 +182,18 @@ impl<'w, 'a> Work<'w, 'a> {
             matching => matching?,
         };
         if let Some(draft) = &mut self.saved_profile {
-            let counts = if is_trained { profile } else { matching.export(&self.program, Format::Native)? };
-            draft.write(|file| profile::write(&counts, Format::Native, file))?;
+            let exported = (!is_trained).then(|| matching.export(&self.program, Format::Native)).transpose()?;
+            draft.write(|file| profile::write(exported.as_ref().unwrap_or(&self.profile), Format::Native, file))?;
         }
         Ok(matching)
+    }
+
+    fn matching(&self) -> Result<Matching> {
+        if self.job.assume_hot {
+            return Ok(Matching::assume_hot(&self.program));
+        }
+        self.monitor.step("matching the profile");
+        self.binary.matching(&self.program, &self.profile, self.job.profiled.as_deref())
     }
 
     fn finish(mut self, mut matching: Matching, trial: Option<Trial>) -> Result<OptimizeSummary> {
@@ -192,6 +206,7 @@ impl<'w, 'a> Work<'w, 'a> {
                     if self.job.checks { self.write_checked(&matching, &mut trial) } else { self.write(matching) };
                 (self.summary.checked, self.summary.command_runs) = (self.job.checks, trial.runs);
                 self.summary.warnings.append(&mut trial.warnings);
+                self.summary.warnings.extend(trial.stage.hand_back());
                 layout?
             }
             None => self.write(matching)?,
@@ -204,39 +219,24 @@ impl<'w, 'a> Work<'w, 'a> {
     }
 
     fn deliver(self) -> Result<OptimizeSummary> {
-        let Self { job, binary, monitor, program, mut draft, saved_profile, debug, mut summary, .. } = self;
-        // The verifier reads both files afresh, and should not add to the memory that the rewrite took.
-        drop(program);
-        binary.file.release();
-        monitor.step("verifying");
-        let written = Binary::open(draft.path())?;
-        verify_files(&binary.file, &written.file).with_context(|| {
-            format!("{}: nothing was written, since the rewrite failed its verification", job.binary.display())
-        })?;
-        summary.file_size_after = written.metadata.len();
-        draft.copy_mode(&binary.metadata, job.delivery.added_mode)?;
+        let Self { job, monitor, mut draft, saved_profile, mut debug, mut summary, .. } = self;
+        ensure_apart(&job.output, "a file of debug information", debug.companions.iter().map(|file| &file.source))?;
+        draft.take_after(&job.binary, job.delivery.added_mode)?;
         summary.warnings.extend(debug.warnings);
         // Nothing belongs beside a device such as /dev/null.
-        let companions = debug.companions.iter().filter(|_| job.output.is_file() || !job.output.exists());
-        let drafts = companions.map(|companion| draft_companion(companion, monitor)).collect::<Result<Vec<_>>>()?;
-        summary.debug_files =
-            debug.companions[..drafts.len()].iter().map(|file| file.path.display().to_string()).collect();
+        debug.companions.retain(|_| job.output.is_file() || !job.output.exists());
+        let drafts =
+            debug.companions.iter().map(|file| companions::draft(file, monitor)).collect::<Result<Vec<_>>>()?;
+        for file in &debug.companions {
+            let kept = companions::keep_source(file)?;
+            summary
+                .warnings
+                .extend(kept.map(|kept| format!("the old {} is now {}", file.path.display(), kept.display())));
+            summary.debug_files.push(file.path.display().to_string());
+        }
         drafts.into_iter().chain(saved_profile).try_for_each(Draft::commit)?;
         draft.commit()?;
         Ok(summary)
-    }
-
-    /// Writes the file that the user gets.
-    fn write(&mut self, matching: Matching) -> Result<Summary> {
-        self.monitor.step("optimizing");
-        let mut optimized = self.binary.blame(optimize(&self.program, matching, &self.settings))?;
-        self.binary.file.release();
-        if let Some(name) = self.job.marker {
-            optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
-        }
-        let Optimize { binary, output, .. } = self.job;
-        self.debug = self.draft.write(|file| debug::write(&self.program, optimized.output, binary, output, file))?;
-        Ok(optimized.summary)
     }
 
     fn pin_culprits(&mut self, culprits: Vec<(FunctionId, Failure)>) {
@@ -245,14 +245,6 @@ impl<'w, 'a> Work<'w, 'a> {
             self.summary.culprits.push(Culprit::new(&self.program, id, failure));
         }
     }
-}
-
-fn draft_companion<'m>(Companion { path, bytes }: &Companion, monitor: &'m Monitor) -> Result<Draft<'m>> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let mut draft = Draft::create(path, Replace::Name, monitor)?;
-    draft.write(|file| Ok(file.write_all(bytes)?))?;
-    Ok(draft)
 }
 
 /// Runs `work` with the functions `held` pinned for the while.

@@ -1,6 +1,6 @@
 //! Getting counts by running the user's command on an instrumented copy.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +9,7 @@ use super::{Work, holding};
 use crate::instrument::{Destination, instrument};
 use crate::job::Stage;
 use crate::job::trial::{Standard, Trial};
-use crate::profile::{self, Profile};
+use crate::profile::{self, Profile, counters};
 use crate::program::{FunctionId, Program};
 
 impl Work<'_, '_> {
@@ -17,7 +17,7 @@ impl Work<'_, '_> {
         // Threads that share a counter's cache line can be slowed a great deal. The output is not compared, since it
         // may well depend on that, and this copy is never shipped.
         let standard = Standard { slowdown: if self.job.atomic { 200 } else { 40 }, compares_output: false };
-        let destination = Destination { profile: trial.stage.secret_path()?, guest: None };
+        let destination = Destination { profile: trial.stage.secret_path()?, guest: Some(trial.stage.secret_path()?) };
         let is_atomic = self.job.atomic;
         let stage_counting = |stage: &Stage, program: &Program| {
             let instrumented = instrument(program, &destination, is_atomic)?;
@@ -54,10 +54,13 @@ impl Work<'_, '_> {
     }
 }
 
-/// Any user may write to the file, since the command may switch to one. Only the instrumented copy knows its name.
+/// The command may switch to another user, who cannot make the folder for guests here.
 fn start_profile(destination: &Destination) -> Result<()> {
+    let guest = destination.guest.clone().unwrap_or_default();
+    let folder = counters::guest_folder(&guest);
     // A process of an earlier run may live on, and would die of its counters being cut short.
-    let _ = fs::remove_file(&destination.profile);
-    let create = || File::create_new(&destination.profile)?.set_permissions(Permissions::from_mode(0o666));
-    create().context("cannot create a temporary file for the counts")
+    let _ = (fs::remove_file(&destination.profile), fs::remove_dir_all(&folder));
+    let create = || fs::create_dir(&folder).and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o1777)));
+    create().context("cannot create a temporary folder for the counts")?;
+    Destination::prepare_with_guests(&destination.profile, guest).map(drop)
 }

@@ -1,6 +1,6 @@
 /* Copies a hot function's bytes into fresh memory and runs the copy, as small code generators
    do; a relative jump written over the function's start would go astray in the copy. */
-//# check-by-running: yes
+//# stays: stencil
 #include "check.h"
 #include <sys/mman.h>
 

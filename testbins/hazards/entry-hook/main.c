@@ -1,5 +1,5 @@
-/* Overwrites a hot function's entry, as hooking libraries do. Nothing in the file announces it. */
-//# check-by-running: yes
+/* Overwrites a hot function's entry, as hooking libraries do. */
+//# stays: hooked
 #include "check.h"
 #include "patch.h"
 

@@ -1,6 +1,5 @@
 /* The program looks its return addresses up in its own table, so code that
    runs from another address, or in another order, is not recognised. */
-//# check-by-running: yes
 //# stays: managed
 #include "check.h"
 

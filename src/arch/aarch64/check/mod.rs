@@ -7,7 +7,9 @@ mod registers;
 use std::ops::Range;
 
 use super::AArch64;
-use crate::arch::check::{Action, Checker, Recoding, Routine, Sighting, Sightings, Step, Sweep, Watched, wrapper_routine};
+use crate::arch::check::{
+    Action, Checker, Recoding, Routine, Sighting, Sightings, Step, Sweep, Watched, wrapper_routine,
+};
 use crate::arch::wrappers::Wrapper;
 use crate::elf::Elf;
 
@@ -122,8 +124,8 @@ impl Checker for AArch64 {
 
     fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
         const LONGEST: usize = 16;
-        let (index, (_, table)) =
-            (0..LONGEST).find_map(|index| Some((index, formed_address(code.get(4 * index..)?, address + 4 * index as u64)?)))?;
+        let (index, (_, table)) = (0..LONGEST)
+            .find_map(|index| Some((index, formed_address(code.get(4 * index..)?, address + 4 * index as u64)?)))?;
         wrapper_routine(self, Wrapper { takes_list: index > 1, table, slot: 0 }, code, address)
     }
 
@@ -147,7 +149,13 @@ impl Checker for AArch64 {
         [BR, RET].contains(&(jump ^ register << 5)).then_some(step)
     }
 
-    fn admits_veneer(&self, veneer: &Step, before: &Elf, function: &dyn Fn(u64) -> Option<Range<u64>>, at: u64) -> bool {
+    fn admits_veneer(
+        &self,
+        veneer: &Step,
+        before: &Elf,
+        function: &dyn Fn(u64) -> Option<Range<u64>>,
+        at: u64,
+    ) -> bool {
         let register = veneer.operation as u32 >> 5 & 31;
         let is_linkers = matches!(register, 16 | 17);
         let (checks_landings, checks_returns) = super::veneers::protections(before);

@@ -7,9 +7,11 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 use super::X86;
 use super::decode::decoder;
 use crate::arch::check::{
-    Action, Checker, Guard, Indirect, Routine, Sighting, Sightings, Step, Sweep, Watched, gather, wrapper_routine,
+    Action, Checker, Guard, Indirect, Routine, Selection, Sighting, Sightings, Step, Sweep, Watched, gather,
+    wrapper_routine,
 };
 use crate::arch::wrappers::Wrapper;
+use crate::elf::Elf;
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
 const CONDITIONS: u128 = 16;
@@ -75,15 +77,30 @@ impl Checker for X86 {
         shortcuts::guard(code, address)
     }
 
+    fn selection(&self, code: &[u8], address: u64) -> Option<Selection> {
+        shortcuts::selection(code, address)
+    }
+
+    fn may_check_landings(&self, elf: &Elf) -> bool {
+        elf.property(0xc000_0002) & 1 == 1
+    }
+
+    fn calls_selection(&self, code: &[u8]) -> bool {
+        let call = decoder(code, 0).decode();
+        call.code() == Code::Call_rm64 && call.len() == code.len() && shortcuts::is_below_stack(&call, 8)
+    }
+
     fn start_up_routine(&self, code: &[u8], address: u64) -> Option<Routine> {
         shortcuts::start_up_routine(code, address)
     }
 
     fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
         const LONGEST: usize = 64;
-        let mut operands = decoder(code, address).into_iter().take(LONGEST).filter(Instruction::is_ip_rel_memory_operand);
+        let mut operands =
+            decoder(code, address).into_iter().take(LONGEST).filter(Instruction::is_ip_rel_memory_operand);
         let (table, transfer) = (operands.next()?.memory_displacement64(), operands.next()?);
-        let wrapper = Wrapper { takes_list: transfer.is_call_near_indirect(), table, slot: transfer.memory_displacement64() };
+        let wrapper =
+            Wrapper { takes_list: transfer.is_call_near_indirect(), table, slot: transfer.memory_displacement64() };
         wrapper_routine(self, wrapper, code, address)
     }
 }

@@ -1,8 +1,10 @@
 //! Recognises the instructions of inlined callees, guarded calls and the start-up routine.
 
-use iced_x86::{Code, ConditionCode, Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    Code, ConditionCode, Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 
-use crate::arch::check::{Guard, Indirect, Operand, Routine};
+use crate::arch::check::{Guard, Indirect, Operand, Routine, Selection, Source};
 use crate::arch::x86::decode::decoder;
 
 const KEPT_FOR_CALLER: [Register; 6] =
@@ -25,6 +27,10 @@ fn first_operand(instruction: &Instruction) -> Operand {
     if instruction.op0_kind() == OpKind::Register {
         return Operand(instruction.op0_register() as u128);
     }
+    memory_operand(instruction)
+}
+
+fn memory_operand(instruction: &Instruction) -> Operand {
     // Other segment prefixes are ignored, or mean something else.
     let segment = Some(instruction.segment_prefix()).filter(|segment| matches!(segment, Register::FS | Register::GS));
     let registers = [segment.unwrap_or(Register::None), instruction.memory_base(), instruction.memory_index()];
@@ -43,26 +49,63 @@ pub fn indirect(code: &[u8], address: u64) -> Option<Indirect> {
     })
 }
 
+/// Whether the memory operand lies so many bytes below the stack pointer.
+pub fn is_below_stack(instruction: &Instruction, bytes: i64) -> bool {
+    let operand = (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64() as i64);
+    operand == (Register::RSP, Register::None, -bytes)
+        && !matches!(instruction.segment_prefix(), Register::FS | Register::GS)
+}
+
+pub fn selection(code: &[u8], address: u64) -> Option<Selection> {
+    let mut decoder = decoder(code, address);
+    let first = decoder.decode();
+    let (source, last) = match first.code() {
+        Code::Mov_rm64_imm32 if is_below_stack(&first, 8) => (Source::Absolute(first.immediate(1)), first),
+        Code::Mov_rm64_r64 if is_below_stack(&first, 8) => {
+            (Source::Operand(Operand(first.op1_register() as u128)), first)
+        }
+        Code::Mov_rm64_r64 if is_below_stack(&first, 16) => {
+            let [load, store, restore] = [(); 3].map(|()| decoder.decode());
+            let is_sound = [store.code(), restore.code()] == [Code::Mov_rm64_r64, Code::Mov_r64_rm64]
+                && [first.op1_register(), load.op0_register(), store.op1_register(), restore.op0_register()]
+                    == [Register::RCX; 4]
+                && is_below_stack(&store, 8)
+                && is_below_stack(&restore, 16);
+            let source = match load.code() {
+                Code::Lea_r64_m if load.memory_base() == Register::RIP => {
+                    Source::Relative(load.memory_displacement64())
+                }
+                Code::Mov_r64_rm64 if load.op1_kind() == OpKind::Memory && !may_be_below_stack(&load) => {
+                    Source::Operand(memory_operand(&load))
+                }
+                _ => return None,
+            };
+            (source, is_sound.then_some(restore)?)
+        }
+        _ => return None,
+    };
+    Some(Selection { end: last.next_ip(), source })
+}
+
+fn may_be_below_stack(instruction: &Instruction) -> bool {
+    instruction.memory_base() == Register::RSP
+        && (instruction.memory_index() != Register::None || (instruction.memory_displacement64() as i64) < 0)
+}
+
 /// Where addresses are not fixed, a register is borrowed to form one, and is kept below the stack pointer meanwhile.
 fn relative_comparison(decoder: &mut Decoder, save: &Instruction) -> Option<(Instruction, u64)> {
     let [form, compare, restore] = [(); 3].map(|()| decoder.decode());
     let register = save.op1_register();
-    let is_spare_word = |instruction: &Instruction| {
-        let operand = (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64() as i64);
-        operand == (Register::RSP, Register::None, -8) && instruction.segment_prefix() == Register::None
-    };
     let used = [compare.op0_register(), compare.memory_base(), compare.memory_index()].map(Register::full_register);
-    let is_below_stack = compare.memory_base() == Register::RSP
-        && (compare.memory_index() != Register::None || (compare.memory_displacement64() as i64) < 0);
     let is_sound = [save, &form, &compare, &restore].map(Instruction::code)
         == [Code::Mov_rm64_r64, Code::Lea_r64_m, Code::Cmp_rm64_r64, Code::Mov_r64_rm64]
-        && is_spare_word(save)
-        && is_spare_word(&restore)
+        && is_below_stack(save, 8)
+        && is_below_stack(&restore, 8)
         && form.memory_base() == Register::RIP
         && [form.op0_register(), compare.op1_register(), restore.op0_register()] == [register; 3]
         && [Register::RCX, Register::RDX, Register::RSI].contains(&register)
         && !used.contains(&register)
-        && !is_below_stack;
+        && !may_be_below_stack(&compare);
     is_sound.then(|| (compare, form.memory_displacement64()))
 }
 

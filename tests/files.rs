@@ -1,0 +1,193 @@
+//! Nothing of the user's is lost or exposed.
+
+#[macro_use]
+mod common;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use common::*;
+use walkdir::WalkDir;
+
+const NOBODY: &str = "65534";
+
+fn program(dir: &Path, flags: &str) -> PathBuf {
+    Case::named("observers/busy").with_flags(flags).build(Toolchain::DEFAULT, dir)
+}
+
+/// A program whose debug information is in `prog.debug`.
+fn with_debug_file(dir: &Path) -> PathBuf {
+    let program = program(dir, "-g");
+    let split =
+        "objcopy --only-keep-debug prog prog.debug && strip prog && objcopy --add-gnu-debuglink=prog.debug prog";
+    command!["sh", "-c", split].current_dir(dir).ok();
+    program
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
+    entries.map(|entry| entry.unwrap().path().strip_prefix(folder).unwrap().display().to_string()).collect()
+}
+
+fn mode(path: &Path) -> u32 {
+    path.metadata().unwrap().mode() & 0o7777
+}
+
+#[test]
+fn what_the_command_makes_beside_the_binary_ends_up_beside_the_original() {
+    for ending in ["", "; exit 3", "; kill -INT $PPID; sleep 9"] {
+        let (dir, temporary) = (Scratch::new(), Scratch::new());
+        let program = program(&dir.folder("bin"), "");
+        fs::write(dir.folder("bin/inbox").join("order"), "the only copy").unwrap();
+        fs::write(dir.join("settings"), "old").unwrap();
+        let script = format!(
+            "{{}} && cd $(dirname {{}}) && mkdir -p done && mv inbox/order done; echo new >../next && mv ../next ../settings{ending}"
+        );
+        let mut job = relayout!["optimize", program, "-o", "/dev/null", "--", "sh", "-c", script];
+        let outcome = job.env("TMPDIR", &*temporary).outcome();
+        assert_eq!(outcome.status.success(), ending.is_empty(), "{outcome}");
+        assert_eq!(outcome.stderr.contains("settings.1"), ending.is_empty(), "{outcome}");
+        assert_eq!(
+            names_in(&dir),
+            ["bin", "bin/done", "bin/done/order", "bin/inbox", "bin/prog", "settings", "settings.1"]
+        );
+        let read = |name| fs::read_to_string(dir.join(name)).unwrap();
+        assert_eq!(["bin/done/order", "settings", "settings.1"].map(read), ["the only copy", "old", "new\n"]);
+        assert_eq!(names_in(&temporary), [""; 0]);
+    }
+}
+
+#[test]
+fn optimizing_in_place_keeps_the_old_debug_files() {
+    let dir = Scratch::new();
+    let (separate, packaged) =
+        (with_debug_file(&dir.folder("separate")), program(&dir.folder("packaged"), "-gdwarf-4 -gsplit-dwarf"));
+    command!["llvm-dwp-22", "-e", packaged, "-o", with_suffix(&packaged, ".dwp")].ok();
+    for (program, kind) in [(separate, "debug"), (packaged, "dwp")] {
+        let file = with_suffix(&program, &format!(".{kind}"));
+        fs::set_permissions(&file, Permissions::from_mode(0o600)).unwrap();
+        fs::write(with_suffix(&program, &format!(".original.{kind}")), "an earlier one").unwrap();
+        let old = fs::read(&file).unwrap();
+        let summary = relayout!["optimize", program, "-o", program, "--assume-hot", "--json"].json();
+        let kept = with_suffix(&program, &format!(".original-2.{kind}"));
+        assert!(summary["warnings"].to_string().contains(kept.to_str().unwrap()), "{summary}");
+        assert!(fs::read(&kept).unwrap() == old && fs::read(&file).unwrap() != old);
+        assert_eq!([mode(&file), mode(&kept)], [0o600; 2]);
+    }
+}
+
+#[test]
+fn a_debug_file_that_is_not_found_is_mentioned() {
+    let dir = Scratch::new();
+    let program = with_debug_file(&dir);
+    fs::remove_file(dir.join("prog.debug")).unwrap();
+    let summary = relayout!["optimize", program, "-o", dir.join("new"), "--assume-hot", "--json"].json();
+    assert!(summary["warnings"].to_string().contains("prog.debug"), "{summary}");
+}
+
+#[test]
+fn a_replaced_file_keeps_its_owner_and_its_access_list() {
+    let dir = Scratch::new();
+    let program = program(&dir, "");
+    command!["setfacl", "--set", "u::rwx,u:12345:rx,g::-,o::-", program].ok();
+    as_root(command!["chown", format!("{NOBODY}:{NOBODY}"), program]).ok();
+    let rights = || command!["getfacl", "-n", program].ok();
+    let before = rights();
+    as_root(relayout!["optimize", program, "-o", program, "--assume-hot"]).ok();
+    assert!(before.contains("owner: 65534") && before.contains("group::---"), "{before}");
+    assert_eq!(rights(), before);
+    assert!(as_root(command!["readelf", "-S", program]).ok().contains(NEW_CODE));
+}
+
+#[test]
+fn no_input_is_written_over() {
+    let dir = Scratch::new();
+    let program = with_debug_file(&dir);
+    let profile = train(&program, &[]);
+    fs::copy(&program, dir.join("old")).unwrap();
+    fs::hard_link(&profile, dir.folder("profiles").join("first")).unwrap();
+    std::os::unix::fs::symlink(&profile, dir.join("link")).unwrap();
+    let contents = || names_in(&dir).into_iter().map(|name| (fs::read(dir.join(&name)).ok(), name)).collect::<Vec<_>>();
+    let before = contents();
+    for line in [
+        "optimize prog -p prog.profile -o prog.profile",
+        "optimize prog -p prog.profile -o link",
+        "optimize prog -p profiles -o profiles/first",
+        "optimize prog -p prog.profile --profiled old -o old",
+        "optimize prog -p prog.profile -o new --save-profile prog.profile",
+        "optimize prog -p prog.profile -o prog.debug",
+        "instrument prog -o prog --profile other",
+        "merge prog.profile --binary prog -o prog",
+        "merge prog.profile --binary prog --profiled old -o old",
+        "merge prog.profile --binary prog --format fdata -o prog.profile",
+    ] {
+        let outcome = relayout![].args(line.split(' ')).current_dir(&*dir).outcome();
+        assert!(outcome.status.code() == Some(1) && outcome.stderr.contains("cannot write"), "{line}: {outcome}");
+        assert!(contents() == before, "{line} changed a file");
+    }
+}
+
+#[test]
+fn a_profile_that_is_merged_into_goes_on_counting() {
+    let dir = Scratch::new();
+    let program = program(&dir, "");
+    let (profile, other) = (train(&program, &[]), dir.join("other"));
+    relayout!["merge", profile, "-o", other].ok();
+    relayout!["merge", profile, "-o", profile].ok();
+    assert_eq!(entries(&program, &profile, "spin"), 100);
+    relayout!["merge", other, "--weighted", format!("3,{}", profile.display()), "-o", profile].ok();
+    assert_eq!(entries(&program, &profile, "spin"), 400);
+    command![with_suffix(&program, ".counting")].ok();
+    assert_eq!(entries(&program, &profile, "spin"), 500);
+    // Another binary adds its records behind the sum.
+    relayout!["instrument", program, "-o", dir.join("atomic"), "--profile", profile, "--skip", "^leak$"].ok();
+    command![dir.join("atomic")].ok();
+    assert_eq!(entries(&program, &profile, "spin"), 600);
+}
+
+#[test]
+fn each_user_counts_into_a_file_that_only_that_user_can_write() {
+    let dir = Scratch::new();
+    fs::set_permissions(&*dir, Permissions::from_mode(0o755)).unwrap();
+    let program = program(&dir, "");
+    let profile = train(&program, &[]);
+    let as_user = |user| as_root(command!["setpriv", "--reuid", user, "--regid", user, "--clear-groups"]);
+    for user in [NOBODY, "12345", NOBODY] {
+        as_user(user).arg(with_suffix(&program, ".counting")).ok();
+    }
+    assert_eq!(entries(&program, &profile, "spin"), 400);
+    let guest = relayout::profile::counters::guest_path(&fs::read(&profile).unwrap()).unwrap().unwrap().to_owned();
+    let files =
+        fs::read_dir(relayout::profile::counters::guest_folder(&guest)).unwrap().map(|entry| entry.unwrap().path());
+    let mut found: Vec<_> = files.map(|file| (file.metadata().unwrap().uid(), mode(&file))).collect();
+    found.sort_unstable();
+    as_root(command!["rm", "-r", guest.parent().unwrap()]).ok();
+    assert_eq!(found, [(12345, 0o644), (65534, 0o644)]);
+}
+
+#[test]
+fn training_makes_no_file_that_every_user_can_write() {
+    let (dir, temporary) = (Scratch::new(), Scratch::new());
+    let program = program(&dir, "");
+    fs::set_permissions(&program, Permissions::from_mode(0o777)).unwrap();
+    let script = r#"{} && test -z "$(find "$TMPDIR" -type f -perm -o+w)""#;
+    relayout!["optimize", program, "-o", dir.join("new"), "--", "sh", "-c", script].env("TMPDIR", &*temporary).ok();
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_that_leaves_nothing_behind() {
+    let dir = Scratch::new();
+    let (output, mut exhausted) = (dir.join("new"), 0);
+    for megabytes in (20..).step_by(12).take(40) {
+        let mut job = command!["prlimit", format!("--data={}", megabytes << 20), relayout_path(), "--threads", "2"];
+        let outcome = job.args(["optimize", "/usr/bin/python3.11", "--assume-hot", "-o"]).arg(&output).outcome();
+        if outcome.status.success() {
+            break;
+        }
+        assert!(outcome.status.code() == Some(1) && outcome.stderr.starts_with("relayout: error: "), "{outcome}");
+        assert_eq!(names_in(&dir), [""; 0]);
+        exhausted += u32::from(outcome.stderr.contains("out of memory"));
+    }
+    assert!(exhausted > 0 && output.exists(), "{exhausted} runs were out of memory");
+}
