@@ -25,7 +25,7 @@ const LANGUAGES: [Language; 9] = [
         linking: ["", "-static -link-defaultlib-shared=false -defaultlib=phobos2-ldc,druntime-ldc,z"],
         moves: true,
     },
-    Language { source: "main.d", command: "gdc -O2 main.d -o main", linking: ["", "-static"], moves: true },
+    Language { source: "main.d", command: "gdc -O2 main.d -o main", linking: ["", "-static tls.c"], moves: true },
     Language {
         source: "main.adb",
         command: "gnatmake -q -O2 main.adb",
@@ -87,7 +87,9 @@ fn each_language_behaves_as_before() {
     for_each_in_parallel(&builds, name, |build @ &(language, is_static)| {
         let dir = Scratch::new();
         let (program, stripped) = (dir.join("main"), dir.join("stripped"));
-        fs::copy(testbin("languages").join(language.source), dir.join(language.source)).unwrap();
+        for source in [language.source, "tls.c"] {
+            fs::copy(testbin("languages").join(source), dir.join(source)).unwrap();
+        }
         command!["sh", "-c", name(build)].current_dir(&*dir).env("GOCACHE", dir.join("cache")).ok();
         assert_eq!(Image::read(&program).elf().interpreter.is_none(), is_static);
         command!["strip", program, "-o", stripped].ok();

@@ -27,7 +27,7 @@ fn abseil_names_trained_and_untrained_frames() {
         let (original, output) = optimized("observers/abseil", "", toolchain, dir);
         assert_new_code_runs(&output, |copy| command![copy]);
         let expected = command![original, "full"].ok();
-        assert!(!toolchain.pie || expected.starts_with("report\ninner\nrun\n"), "{expected}");
+        assert!(toolchain != Toolchain::DEFAULT || expected.starts_with("report\ninner\nrun\n"), "{expected}");
         assert_eq!(command![output, "full"].ok(), expected);
     });
 }

@@ -28,7 +28,9 @@ impl Program<'_> {
         pins.extend(self.with_stored_returns().into_iter().map(with(Pin::ReturnAddressAsData)));
         pins.extend(self.named_by(self.patchers()).into_iter().map(with(Pin::MayBePatched)));
         pins.extend(self.with_recognised_faults().into_iter().map(with(Pin::FaultRecognised)));
-        pins.extend(self.profiled().into_iter().map(with(Pin::Profiled)));
+        pins.extend(self.sought_in_backtraces().into_iter().map(with(Pin::OwnAddress)));
+        // gprof counts a call only if caller and callee lie in the old code.
+        pins.extend(self.users_of(Service::CountCall, 1).into_iter().map(with(Pin::Profiled)));
         // Such a call goes to a wrapper, which only its old copy is taught.
         let stubless = self.stubless_uses_of_namers().filter(|_| self.names_own_frames());
         pins.extend(stubless.map(|used| (used.region, Pin::NamesFrames)));
@@ -160,11 +162,9 @@ impl Program<'_> {
         known
     }
 
-    /// gprof counts a call only if caller and callee lie in the old code.
-    fn profiled(&self) -> FxHashSet<RegionId> {
-        let mut callees = self.users_of(Service::CountCall, 0);
-        let own = self.code.names.iter().filter(|name| Service::of(name.text.as_bytes()) == Some(Service::CountCall));
-        callees.extend(self.with_callers(own.filter_map(|name| self.code.starting_at(name.address)).collect(), 1));
-        self.with_callers(callees, 1)
+    /// The functions that are named near code which finds the start of a frame's function, to compare that with.
+    fn sought_in_backtraces(&self) -> FxHashSet<RegionId> {
+        let services = [Service::FindFunction, Service::WalkStack].into_iter().filter(|_| self.may_find_functions());
+        self.named_by(services.flat_map(|service| self.users_of(service, 1)))
     }
 }

@@ -61,7 +61,7 @@ impl fmt::Display for Pin {
             Self::ComputedJump => "jumps to a computed address that no table explains",
             Self::PatchedAtRunTime => "is patched or looked up by address at run time",
             Self::MayBePatched => "its address goes to code that changes the protection of memory",
-            Self::OwnAddress => "forms its own address, by which it may know its frame",
+            Self::OwnAddress => "its frame may be known by the address at which it starts",
             Self::AddressCompared => "its address is a bound, or is computed with",
             Self::FaultRecognised => "a signal handler may know its instructions by address",
             Self::Profiled => "is profiled for gprof, which counts by address",

@@ -15,6 +15,8 @@ pub enum Service {
     CountCall,
     /// Finds the start of the function around an address.
     FindFunction,
+    /// Hands each frame of the stack to a function.
+    WalkStack,
     /// Finds the dynamic symbol at the address in its first argument.
     NameAddress,
     /// The same for a list of addresses.
@@ -33,6 +35,7 @@ impl Service {
             | b"_Unwind_Find_FDE"
             | b"_Unwind_GetRegionStart"
             | b"unw_get_proc_info" => Self::FindFunction,
+            b"_Unwind_Backtrace" => Self::WalkStack,
             b"dladdr" | b"dladdr1" => Self::NameAddress,
             b"backtrace_symbols" | b"backtrace_symbols_fd" => Self::NameAddresses,
             b"memcpy" | b"memmove" | b"memcmp" | b"bcmp" | b"memmem" | b"memchr" | b"__memcpy_chk" | b"fwrite"
@@ -70,7 +73,7 @@ impl Program<'_> {
         self.references.service_uses.iter().filter(move |used| used.service == service)
     }
 
-    /// The regions that use a service, through an import or a system call of their own, and those that reach them
+    /// The regions that use a service, through an import, a function of its name or a system call, and those that reach them
     /// by at most `depth` calls.
     pub(super) fn users_of(&self, service: Service, depth: usize) -> FxHashSet<RegionId> {
         let makes_call = |&region: &RegionId| {
@@ -82,6 +85,8 @@ impl Program<'_> {
         // A C library that is linked in wraps this call twice, and the others once.
         let wrappers = if service == Service::InstallHandler { 2 } else { 1 };
         users.extend(self.with_callers(self.code.ids().filter(makes_call).collect(), wrappers));
+        let own = self.code.names.iter().filter(|name| Service::of(name.text.as_bytes()) == Some(service));
+        users.extend(self.with_callers(own.filter_map(|name| self.code.starting_at(name.address)).collect(), 1));
         self.with_callers(users, depth)
     }
 

@@ -48,8 +48,9 @@ impl Layout<'_> {
                 self.before.segments.iter().any(|old| (old.kind, old.addresses()) == (notes.kind, notes.addresses()));
             let sections = self.pairs.iter().map(|pair| pair.new).filter(|section| section.kind == abi::SHT_NOTE);
             let inside = sections.filter(|section| notes.addresses().contains(&section.address));
+            let end = inside.clone().map(|section| section.addresses().end).max();
             let size: u64 = inside.map(|section| section.size.next_multiple_of(notes.align.max(1))).sum();
-            require(is_old || size >= notes.file_size, notes.address);
+            require(is_old || (size >= notes.file_size && end == Some(notes.addresses().end)), notes.address);
         }
         for Pair { old, new } in self.moved_pairs() {
             let beyond = (old.address + FIRST_PAGE.saturating_sub(old.offset))..old.addresses().end;

@@ -9,25 +9,30 @@ use crate::elf::{Elf, Relocation, RelocationKind};
 
 /// `relocations` are by place.
 pub fn only_called(elf: &Elf, relocations: &[Relocation], is_code: impl Fn(u64) -> bool) -> Watched {
-    let mut places = Vec::new();
+    let (mut places, mut others) = (Vec::new(), Vec::new());
     for section in &elf.sections {
         match section.kind {
             abi::SHT_INIT_ARRAY | abi::SHT_FINI_ARRAY | abi::SHT_PREINIT_ARRAY => places.push(section.addresses()),
             abi::SHT_SYMTAB | abi::SHT_DYNSYM => {
-                let objects = elf.symbols(section).filter(|symbol| symbol.kind() == abi::STT_OBJECT);
-                let tables = objects.filter(|symbol| {
-                    [b"_ZTV", b"_ZTC"].iter().any(|prefix| elf.symbol_name(section, symbol).starts_with(*prefix))
-                });
-                places.extend(tables.map(|table| table.address..table.address.saturating_add(table.size)));
+                for object in elf.symbols(section).filter(|symbol| symbol.kind() == abi::STT_OBJECT) {
+                    let is_table = matches!(elf.symbol_name(section, &object), [b'_', b'Z', b'T', b'V' | b'C', ..]);
+                    let addresses = object.address..object.address.saturating_add(object.size);
+                    if is_table { places.push(addresses) } else { others.push(addresses) }
+                }
             }
             _ => {}
         }
     }
+    others.sort_unstable_by_key(|object| object.start);
+    let is_in_other_object = |place| {
+        others[..others.partition_point(|object| object.start <= place)].last().is_some_and(|object| place < object.end)
+    };
     let (headers, mut in_table) = (Headers::new(elf, relocations), None);
     let mut slots = Vec::new();
     for relocation in relocations {
         let is_function = matches!(relocation.kind, RelocationKind::Symbolic(_)) || is_code(relocation.addend);
-        let is_slot = is_function && (in_table == Some(relocation.place) || headers.ends_at(relocation.place));
+        let starts_table = || headers.ends_at(relocation.place) && !is_in_other_object(relocation.place);
+        let is_slot = is_function && (in_table == Some(relocation.place) || starts_table());
         in_table = is_slot.then_some(relocation.place + 8);
         slots.extend(is_slot.then_some(relocation.place));
     }

@@ -56,8 +56,10 @@ impl<'w> Wrappers<'w> {
                 Some(table.wrapping_add_signed(after.i32_at(place)?.into()))
                     .filter(|_| sealed::is_read_only(after, place))
             };
-            let (limit, old) =
-                at(place).zip(at(place + 4)).filter(|pair| floor < pair.0).ok_or(Flaw::Names.at(place))?;
+            let (limit, old) = at(place)
+                .zip(at(place + 4))
+                .filter(|pair| floor < pair.0 && pair.0 <= table)
+                .ok_or(Flaw::Names.at(place))?;
             let parts = &claims.map.parts;
             let part = parts[..parts.partition_point(|part| part.code.start <= limit)].last();
             let is_sound = old == table
@@ -68,7 +70,7 @@ impl<'w> Wrappers<'w> {
                     part.code.start <= floor + 1 && limit < part.code.end && (old == part.function + 1 || is_return)
                 });
             require(is_sound, Flaw::Names).map_err(|flaw| flaw.at(place))?;
-            if limit >= table {
+            if limit == table {
                 break;
             }
             floor = limit;

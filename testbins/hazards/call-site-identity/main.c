@@ -31,6 +31,9 @@ NOINLINE u64 joined(u64 value) { return track(value % 3 ? small(value) : large(v
 
 NOINLINE u64 rejoined(u64 value, int rare) {
     if (__builtin_expect(rare, 0)) value = seldom(value) + seldom(value + 1);
+    /* Long enough that the compiler makes no second call itself. */
+    __asm__ volatile("" : "+r"(value));
+    value = (value * value / 7 + value / 11) % 1000003;
     return track(value) + 1;
 }
 
@@ -38,11 +41,11 @@ static u64 (*volatile trackers[])(u64) = {track, track, track_too, mostly_quick,
 NOINLINE u64 polymorphic(u64 value, int kinds) { return trackers[value % kinds](value) + 1; }
 
 /* The call is too short for a jump, and the rare path leads straight to it. */
-NOINLINE u64 cramped(u64 (*next)(u64), u64 value, int rare) {
-    do {
+NOINLINE u64 cramped(u64 (*next)(u64), u64 value, int rare, int rounds) {
+    for (int round = 0; round < rounds; round++) {
         if (__builtin_expect(rare, 0)) value = seldom(value);
         value = next(value);
-    } while (value % 2);
+    }
     return value;
 }
 
@@ -50,7 +53,8 @@ int main(int argc, char **argv) {
     u64 sum = 0;
     for (int rare = 0; rare <= FULL; rare++)
         for (u64 i = 0; i < 20000; i++)
-            sum += joined(i) + rejoined(i, rare && i % 2) + polymorphic(i, 4 + rare) + mostly_quick(i) + cramped(trackers[0], i, rare);
+            sum += joined(i) + rejoined(i, rare && i % 2) + polymorphic(i, 4 + rare) + mostly_quick(i) +
+                   cramped(trackers[0], i, rare, i % 3);
     for (int index = 0; index < used; index++) printf("site %d: %lu\n", index, sites[index].count);
     printf("%016lx\n", sum);
 }

@@ -15,7 +15,7 @@ fn main() {
         for error in [&errors[0], &errors[20]] {
             let frames = format!("{error}");
             // A stripped file has no names.
-            assert!(!frames.contains("backtrace") && !frames.contains(".cold"), "{frames}");
+            assert!(!frames.contains("backtrace_rs") && !frames.contains(".cold"), "{frames}");
         }
     }
     println!("{} errors", errors.len());

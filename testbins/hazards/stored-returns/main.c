@@ -11,10 +11,11 @@ static int is_rare;
 
 NOINLINE void collect(void) {
     char *site = __builtin_return_address(0);
+    const int (*volatile based_table)[2] = based_sites;
     int found = !is_rare;
     for (int index = 0; !found && index < 6; index++)
         found = site == absolute_sites[index][0] || site == (char *)relative_sites[index] + relative_sites[index][0] ||
-                site == (char *)based_sites + based_sites[index][0] ||
+                site == (char *)based_table + based_table[index][0] ||
                 site == counted_sites.function + counted_sites.offsets[index][0];
     CHECK(found);
 }
