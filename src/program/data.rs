@@ -1,7 +1,7 @@
 //! The words of data that may lead to code although no relocation says so.
 //!
 //! A file without relocations stores addresses as plain numbers. Any file may store a function as its distance from
-//! the word itself, or from a base nearby that the code forms. Most matches are chance, and cost only speed.
+//! the word itself, or from a base nearby whose address it has. Most matches are chance, and cost only speed.
 
 use std::ops::Range;
 
@@ -53,7 +53,7 @@ struct Batch<'b> {
     program: &'b Program<'b>,
     references: &'b References,
     start: u64,
-    /// The last places that code forms, the nearest first.
+    /// The last places whose addresses the program has, the nearest first.
     bases: [u64; BASES],
     /// The code of the function whose address was stored last, and the place of that.
     function: (Range<u64>, u64),
@@ -69,7 +69,7 @@ impl<'b> Batch<'b> {
     }
 
     fn note_base(&mut self, place: u64) {
-        if self.references.formed.contains(place) {
+        if self.references.formed.contains(place) || self.references.pointed_at.contains(place) {
             self.bases.rotate_right(1);
             self.bases[0] = place;
         }

@@ -118,6 +118,8 @@ pub struct References {
     pub service_uses: Vec<ServiceUse>,
     /// The data whose address an instruction forms.
     pub formed: AddressSet,
+    /// The data whose address a relocation or a dynamic symbol holds.
+    pub pointed_at: AddressSet,
     /// The numbers of the pages in which code may form any address.
     pages: AddressSet,
     /// By target.
@@ -150,6 +152,7 @@ impl References {
             named: AddressSet::new(&image),
             suspected: AddressSet::new(&code.span),
             formed: AddressSet::new(&image),
+            pointed_at: AddressSet::new(&image),
             called: AddressSet::new(&code.span),
             returns: AddressSet::new(&code.span),
             pages: (program.isa.abi().reference_page)
@@ -372,7 +375,7 @@ impl References {
     fn note_operand(&self, program: &Program, id: RegionId, inst: &Inst, conduct: &mut Conduct, out: &mut Findings) {
         if !program.code.span.contains(&inst.target) || program.code.section_at(inst.target).is_none() {
             if inst.flow == Flow::Next && inst.reference == Reference::Memory && program.is_slot(inst.target) {
-                note_loaded_slot(program, id, inst, out);
+                self.note_loaded_slot(program, id, inst, out);
             }
             return match inst.reference {
                 Reference::Address => self.note_data(program, id, inst.target, out),
@@ -389,6 +392,19 @@ impl References {
             conduct.is_clean &= !code.contains(&inst.target);
         }
         out.held.push(Held { target: inst.target, holder: AddressHolder::Instruction(inst.address, usage) });
+    }
+
+    /// Loading an address from an offset table is one more way to form it.
+    fn note_loaded_slot(&self, program: &Program, region: RegionId, inst: &Inst, out: &mut Findings) {
+        let service = program.import_in(inst.target).and_then(|import| import.service);
+        out.service_uses.extend(service.map(|service| ServiceUse { service, region, inst: *inst }));
+        let Some(target) = program.own_pointer_at(inst.target) else { return };
+        if program.code.starting_at(target).is_some() {
+            let usage = program.isa.address_use(program.bytes(inst.address..program.region(region).code.end));
+            out.held.push(Held { target, holder: AddressHolder::Instruction(inst.address, usage) });
+        } else if program.elf.is_read_only(target) && program.code.section_at(target).is_none() {
+            self.note_data(program, region, target, out);
+        }
     }
 
     fn note_data(&self, program: &Program, id: RegionId, address: u64, out: &mut Findings) {
@@ -413,6 +429,7 @@ impl References {
             self.held.push(Held { target, holder });
         } else {
             self.named.insert(target);
+            self.pointed_at.insert(target);
         }
     }
 
@@ -504,18 +521,6 @@ impl References {
 
     pub fn links_into(&self, range: &Range<u64>) -> &[Link] {
         super::within(&self.links, range, |link| link.to)
-    }
-}
-
-/// Loading the address of a function from an offset table is one more way to form it.
-fn note_loaded_slot(program: &Program, region: RegionId, inst: &Inst, out: &mut Findings) {
-    let service = program.import_in(inst.target).and_then(|import| import.service);
-    out.service_uses.extend(service.map(|service| ServiceUse { service, region, inst: *inst }));
-    if let Some(target) =
-        program.own_pointer_at(inst.target).filter(|&target| program.code.starting_at(target).is_some())
-    {
-        let usage = program.isa.address_use(program.bytes(inst.address..program.region(region).code.end));
-        out.held.push(Held { target, holder: AddressHolder::Instruction(inst.address, usage) });
     }
 }
 

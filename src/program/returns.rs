@@ -18,7 +18,7 @@ const CHANCE_ROWS: f64 = 0.1;
 pub enum Reading {
     Absolute,
     FromItself,
-    /// From the nearest address before it that code forms.
+    /// From the nearest address before it that the program has.
     FromTable,
     FromImage,
     /// From the function whose address lies before it.

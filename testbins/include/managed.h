@@ -1,6 +1,19 @@
 /* The function whose call sites programs/collector looks up. */
 #include "asm.h"
 
+#ifdef __aarch64__
+function managed
+.Lmanaged:
+	bti	c
+	enter
+	mov	x29, x0
+	bl	collect
+.Lfirst_site:
+	mov	x0, x29
+	bl	collect
+.Lsecond_site:
+	leave
+#else
 function managed
 .Lmanaged:
 	save %rbx
@@ -11,6 +24,7 @@ function managed
 	call collect
 .Lsecond_site:
 	restore %rbx
+#endif
 	ret
 endfunction managed
 .Lmanaged_end:

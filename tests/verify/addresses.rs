@@ -14,7 +14,7 @@ fn words_holding(sample: &Sample, section: &str, address: u64) -> Vec<u64> {
 
 #[test]
 fn a_function_address_with_another_value_is_found() {
-    let case = Case::named("hazards/virtual-slots").with_flags("-fcf-protection=full");
+    let case = Case::named("hazards/virtual-slots").with_flags("-fcf-protection=full -fno-devirtualize-speculatively");
     let sample = Sample::new(case, Toolchain::DEFAULT);
     let moving = |(old, new): (u64, u64)| {
         let places = words_holding(&sample, ".rela.dyn", old);

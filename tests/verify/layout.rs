@@ -28,7 +28,7 @@ fn a_changed_front_is_found() {
     let notes = || headers().filter(|(segment, _)| segment.p_type == PT_NOTE);
     sample.assert_finds(&[Flaw::OldImage], notes().map(|(_, offset)| (offset, vec![0; 4])));
     let longer = |(notes, offset): (&ProgramHeader, usize)| {
-        (offset + 32, [notes.p_filesz + 32; 2].map(u64::to_le_bytes).concat())
+        (offset + 32, [notes.p_filesz + 4; 2].map(u64::to_le_bytes).concat())
     };
     sample.assert_finds(&[Flaw::OldImage], notes().map(longer));
 

@@ -73,7 +73,11 @@ pub fn habits(words: Words) -> Habits {
         (is_summed || is_base_of(word, only(LINK)), effects.writes & only(LINK) != 0)
     });
     let first = uses.into_iter().find(|&(is_taken, is_overwritten)| is_taken || is_overwritten);
-    Habits { reads_flags: false, takes_return_address: first.is_some_and(|(is_taken, _)| is_taken) }
+    // In the usual register it is `__builtin_return_address`; in any other, the caller asks for its own address.
+    let mut body = words.iter().skip_while(|word| word.is_bti());
+    let is_handed_back = body.next().is_some_and(|word| word.moved_register() == Some(LINK) && word.rd() != 0)
+        && body.next().is_some_and(|word| word.flow() == Flow::Return);
+    Habits { reads_flags: false, takes_return_address: is_handed_back || first.is_some_and(|(is_taken, _)| is_taken) }
 }
 
 pub fn moves(words: Words) -> Vec<(u64, Move)> {

@@ -1,4 +1,5 @@
 /* Calls five functions through pointers, which invites moving their addresses, and compares those on the rare path. */
+//# needs x86: `page-partners` has the forms of AArch64
 #include "check.h"
 
 typedef u64 Op(u64);

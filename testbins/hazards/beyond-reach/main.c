@@ -2,6 +2,7 @@
 //# flags: -mcmodel=medium
 //# skip if mold: it puts large data before small data, and then cannot link
 //# refused: reach
+//# needs x86: `beyond-128-mib` is its like on AArch64
 #include "check.h"
 
 static volatile unsigned char zeros[3ul << 30];

@@ -3,6 +3,7 @@
 //# flags: -fcf-protection=full
 //# flags if bfd: -Wl,-z,ibtplt
 //# moves: pick run
+//# needs x86: `endbr64` is its own
 #include "check.h"
 
 static NOINLINE u64 pick(u64 x) {

@@ -1,4 +1,5 @@
 /* The checksum takes in bytes of hot code, and the results of instructions that overlap. */
+//# needs x86: instructions do not overlap on AArch64; see `literals`
 #include "check.h"
 
 u64 step(u64), rare_step(u64), code_bytes(void);

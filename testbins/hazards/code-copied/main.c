@@ -14,6 +14,7 @@ static NOINLINE Op *copy(void) {
     CHECK(page != MAP_FAILED);
     memcpy(page, (void *)from, stencil_size);
     CHECK(!mprotect(page, 4096, PROT_READ | PROT_EXEC));
+    __builtin___clear_cache(page, (char *)page + stencil_size);
     return (Op *)page;
 }
 

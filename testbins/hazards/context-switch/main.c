@@ -27,8 +27,13 @@ NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
     getcontext(&producer_context);
     producer_context.uc_stack = (stack_t){.ss_sp = stacks[0], .ss_size = sizeof stacks[0]};
     makecontext(&producer_context, producer, 0);
+#ifdef __aarch64__
+    stacks[1][1023] = (void *)fiber;
+    fiber_stack = &stacks[1][1024 - 12];
+#else
     stacks[1][1022] = (void *)fiber;
     fiber_stack = &stacks[1][1022 - 6];
+#endif
     mode = rare;
     for (u64 i = 0; i < rounds; i++) {
         if (i % 16 == 0) swapcontext(&main_context, &producer_context);

@@ -1,5 +1,6 @@
 /* Reads constants that assembly code keeps in the text section, and compares them with
    copies in ordinary data: the bytes must not be moved, re-encoded or overwritten. */
+//# needs x86: `data-in-code` is its like on AArch64
 #include "check.h"
 
 unsigned inside(unsigned, int), between(unsigned, int);

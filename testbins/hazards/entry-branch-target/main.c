@@ -1,5 +1,6 @@
 /* Calls hot functions at their start and, on the rare path, enters the same
    functions two bytes in, where a five-byte jump at the start would lie. */
+//# needs x86: a jump covers one instruction on AArch64
 #include "check.h"
 
 u64 series(u64), rare_series(u64), scale(u64), rare_scale(u64), offset(u64);

@@ -4,14 +4,13 @@
 #include "patch.h"
 
 NOINLINE u64 hooked(u64 x) {
-    __asm__ volatile("" : "+D"(x) : : "memory", "rax");
+    __asm__ volatile("" : "+r"(x) : : "memory");
     return x * 29 + x / 7;
 }
 
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
     for (u64 i = 0; i < rounds; i++) {
-        /* lea 7(%rdi), %rax; ret */
-        if (i == 500) patch((void *)hooked, "\x48\x8d\x47\x07\xc3", 5);
+        if (i == 500) patch((void *)hooked, ADD_SEVEN);
         CHECK(hooked(i) == (rare || i >= 500 ? i + 7 : i * 29 + i / 7));
         sum = sum * 31 + i;
     }

@@ -1,12 +1,15 @@
 /* Checks that the code after each such call or trap still runs. */
 #include "check.h"
-#include <signal.h>
-#include <ucontext.h>
+#include "context.h"
 
 u64 after_abort(u64, int), ends_in_call(u64), follower(u64), after_traps(u64);
 
 static void step_over(int number, siginfo_t *info, void *context) {
-    if (number == SIGILL) ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] += 2;
+#ifdef __aarch64__
+    COUNTER(context) += 4;
+#else
+    if (number == SIGILL) COUNTER(context) += 2;
+#endif
 }
 
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {

@@ -1,5 +1,6 @@
 /* The verifier must not count the table's last entries from a base that only a constant seems to name. */
 //# moves: pick
+//# needs x86: only there can a constant in an instruction seem to name a table
 #include "check.h"
 
 u64 pick(u64, u64);

@@ -2,24 +2,17 @@
 //# stays: store
 //# moves: fill
 #include "check.h"
+#include "context.h"
 #include <setjmp.h>
-#include <signal.h>
-#include <ucontext.h>
 
 void store(u64 *place, u64 value);
 static void *volatile may_fault;
 static sigjmp_buf thrown;
 
-static NOINLINE char *counter_of(const mcontext_t *context) {
-#ifdef __aarch64__
-    return (char *)context->pc;
-#else
-    return (char *)context->gregs[REG_RIP];
-#endif
-}
+static NOINLINE const char *counter_of(void *context) { return COUNTER(context); }
 
 static void on_fault(int signal, siginfo_t *info, void *context) {
-    CHECK((u64)(counter_of(&((ucontext_t *)context)->uc_mcontext) - (char *)may_fault) <= 4);
+    CHECK((u64)(counter_of(context) - (char *)may_fault) <= 4);
     siglongjmp(thrown, 1);
 }
 

@@ -1,7 +1,6 @@
 /* Signal handlers that compare the interrupted address with known ones. Training sends no signal. */
 #include "check.h"
-#include <signal.h>
-#include <ucontext.h>
+#include "context.h"
 #include <unistd.h>
 
 long try_load(const u64 *), bracketed_kill(long, long);
@@ -9,7 +8,7 @@ extern const int fault_table[2];
 extern const char bracket_begin[], bracket_end[];
 
 static void on_signal(int number, siginfo_t *info, void *context) {
-    const char **pc = (const char **)&((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    const char **pc = &COUNTER(context);
     if (number == SIGUSR1) {
         CHECK(bracket_begin <= *pc && *pc < bracket_end);
     } else {

@@ -1,6 +1,7 @@
 /* Checks assembly that keeps carry, overflow and parity flags and red-zone slots live
    across branches, where inserted code could destroy them. */
 //# moves: compare with_call
+//# needs x86: `live-state` is its like on AArch64
 #include "check.h"
 
 u64 compare(u64, u64), with_call(u64, u64, u64), across_table(u64, u64, u64);

@@ -1,5 +1,6 @@
 /* Checks assembly that returns flags, takes them as arguments, and keeps scratch registers across calls. */
 //# moves: pass_flags keep_everything
+//# needs x86: `live-state` is its like on AArch64
 #include "check.h"
 
 u64 pass_flags(u64, u64, int), keep_everything(u64), partial_flags(u64, u64, int);

@@ -22,6 +22,11 @@ NOINLINE u64 attempt(u64 i) {
     }
 }
 
+#if defined(__aarch64__) && defined(__clang__)
+#define __builtin_setjmp(buffer) _setjmp(recovery)
+#define __builtin_longjmp(buffer, value) _longjmp(recovery, value)
+#endif
+
 NOINLINE void leave(u64 i) { if (i % 5 == 0) __builtin_longjmp(light, 1); }
 
 NOINLINE u64 attempt_lightly(u64 i) {

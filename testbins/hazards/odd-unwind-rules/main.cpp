@@ -1,5 +1,6 @@
 /* Throws through both functions on the rare path. */
-//# stays: foreign by_counter
+//# stays: foreign
+//# stays if x86: by_counter
 #include "check.h"
 #include <unwind.h>
 

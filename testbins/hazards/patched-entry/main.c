@@ -15,7 +15,6 @@ static NOINLINE void replace(char *old, char *new) {
     struct __attribute__((packed)) { char opcode; int distance; } jump = {0xe9, new - old - 5};
 #endif
     patch(old, &jump, sizeof jump);
-    __builtin___clear_cache(old, old + sizeof jump);
 }
 
 struct { void *old, *new; } volatile fixes[] = {{other_limit, fixed_limit}};

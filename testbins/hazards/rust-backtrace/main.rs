@@ -15,7 +15,9 @@ fn main() {
         for error in [&errors[0], &errors[20]] {
             let frames = format!("{error}");
             // A stripped file has no names.
-            assert!(!frames.contains("backtrace_rs") && !frames.contains(".cold"), "{frames}");
+            assert!(!frames.contains(".cold"), "{frames}");
+            // On AArch64 the original shows these frames too.
+            assert!(cfg!(target_arch = "aarch64") || !frames.contains("backtrace_rs"), "{frames}");
         }
     }
     println!("{} errors", errors.len());

@@ -4,6 +4,12 @@
 
 	.globl BORINGSSL_bcm_text_start, BORINGSSL_bcm_text_end
 BORINGSSL_bcm_text_start:
+#ifdef __aarch64__
+entry scramble_twice
+	eor	x0, x0, x0, ror #7
+	add	x0, x0, x0, lsl #5
+	ret
+#else
 function scramble
 	imul $29, %rdi, %rax
 	rol $7, %rax
@@ -15,6 +21,7 @@ function scramble_twice
 	call scramble
 	mov %rax, %rdi
 	jmp scramble
+#endif
 endfunction scramble_twice
 BORINGSSL_bcm_text_end:
 

@@ -1,5 +1,6 @@
 /* Takes each of those branches both ways. */
 //# moves: count_down prefixed
+//# needs x86: `short-reach` is its like on AArch64
 #include "check.h"
 #include <cpuid.h>
 

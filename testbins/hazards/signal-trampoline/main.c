@@ -1,5 +1,6 @@
 /* Unwinders recognise a signal frame by the bytes of its trampoline, so those must stay as they are. */
 //# flags: -s
+//# needs x86: on AArch64 the kernel supplies the trampoline
 #include "check.h"
 #include <signal.h>
 #include <sys/syscall.h>

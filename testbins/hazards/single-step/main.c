@@ -1,6 +1,7 @@
 /* Stops after every instruction, as a sampling profiler might, and unwinds from there. The walk must always reach the
    caller with its saved registers intact, also from the jumps and counters that a rewriter adds. */
 //# moves: work choose
+//# needs x86: it sets the trap flag
 #include "check.h"
 #include <signal.h>
 #include <unwind.h>

@@ -1,6 +1,7 @@
 /* Each prologue may call __morestack, which runs the rest of the function from one byte past its return address. */
 //# flags: -fsplit-stack
 //# skip if clang,bfd,lld,mold: only GCC and gold support split stacks fully
+//# needs x86: GCC splits no stacks on AArch64
 #include "check.h"
 
 NOINLINE u64 descend(u64 x, unsigned depth) {

@@ -1,5 +1,6 @@
 /* Checks the values of jump table entries. No compiler reads them, so only a run shows that they must not change. */
 //# check-by-running: yes
+//# needs x86: tables are never changed in place on AArch64
 #include "check.h"
 
 u64 keeps_entry(unsigned), owner(unsigned, u64), borrower(unsigned, u64);

@@ -1,4 +1,5 @@
 /* Prints the data that follows a jump table whose bound is too large. */
+//# needs x86: tables are never changed in place on AArch64
 #include "check.h"
 
 u64 masked(unsigned, u64);

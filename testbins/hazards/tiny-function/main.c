@@ -1,5 +1,6 @@
 /* Calls functions shorter than five bytes, directly and through pointers;
    their neighbours are called only on the rare path. */
+//# needs x86: a jump fits into every function on AArch64
 #include "check.h"
 
 void nothing(void);

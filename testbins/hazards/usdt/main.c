@@ -1,16 +1,29 @@
 /* Acts as its own tracer: finds its static probes in the file's notes, sets a breakpoint on each, and counts hits. */
+//# flags if arm: -idirafter /usr/include/x86_64-linux-gnu
 #include "check.h"
+#include "context.h"
 #include "patch.h"
 #include <elf.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/auxv.h>
 #include <sys/sdt.h>
 #include <unistd.h>
 
+#ifdef __aarch64__
+#define NOP 0x1f
+#else
+#define NOP 0x90
+#endif
+
 enum { STAPSDT = 3 };
 static volatile u64 hits;
-static void on_trap(int number) { hits++; }
+
+static void on_trap(int number, siginfo_t *info, void *context) {
+    hits++;
+#ifdef __aarch64__
+    COUNTER(context) += 4;
+#endif
+}
 
 static void attach(void) {
     int file = open("/proc/self/exe", O_RDONLY);
@@ -25,12 +38,12 @@ static void attach(void) {
             u64 address;
             at += sizeof *note + ((note->n_namesz + 3) & -4);
             memcpy(&address, at, 8);
-            CHECK(note->n_type == STAPSDT && *(unsigned char *)(base + address) == 0x90);
-            patch((void *)(base + address), "\xcc", 1);
+            CHECK(note->n_type == STAPSDT && *(unsigned char *)(base + address) == NOP);
+            patch((void *)(base + address), BREAKPOINT);
             at += (note->n_descsz + 3) & -4;
         }
     }
-    signal(SIGTRAP, on_trap);
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO}, 0);
 }
 
 NOINLINE u64 probed(u64 x) {
