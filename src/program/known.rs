@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::arguments::Fate;
 use super::references::{AddressHolder, Held};
 use super::services::Service;
-use super::{Callee, Pin, Program, RegionId};
+use super::{Callee, Name, Pin, Program, RegionId};
 use crate::arch::{AddressUse, Flow, Reference, Scanned};
 
 /// How many calls may lie between the code that names a function and the code that hands it to the system.
@@ -51,9 +51,7 @@ impl Program<'_> {
                 AddressUse::Arithmetic => return Some(Pin::AddressCompared),
                 AddressUse::Read => return Some(Pin::DataInCode),
                 AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
-                    Callee::Import(import) if import.service == Some(Service::ReadBytes) => {
-                        return Some(Pin::DataInCode);
-                    }
+                    callee if self.reads_bytes(callee) => return Some(Pin::DataInCode),
                     Callee::Known(target) if let Some(callee) = self.code.starting_at(target) => {
                         let fate =
                             fates.entry((target, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
@@ -71,6 +69,17 @@ impl Program<'_> {
             let is_own = self.function_containing(at) == Some(self.owner(region));
             (is_own && (!is_harmless || self.may_find_functions())).then_some(Pin::OwnAddress)
         })
+    }
+
+    /// Whether the callee is a routine of the C library that reads what its arguments point to. Where that library
+    /// is linked in, it chooses those for memory and strings as indirect functions, which shows without symbols.
+    fn reads_bytes(&self, callee: Callee) -> bool {
+        let is_reader = |name: &Name| Service::of(name.text.as_bytes()) == Some(Service::ReadBytes);
+        match callee {
+            Callee::Import(import) => import.service == Some(Service::ReadBytes) || import.name.is_empty(),
+            Callee::Known(target) => self.code.starting_at(target).is_some_and(|id| self.names(id).iter().any(is_reader)),
+            Callee::Unknown => false,
+        }
     }
 
     /// Whether the program can get from a program counter to the start of its function, which in a copy is another.
@@ -145,18 +154,20 @@ impl Program<'_> {
         };
         let bytes = |region: RegionId| self.bytes(self.region(region).code.clone());
         let counter = self.isa.abi().convention.saved_counter;
-        let reads_counter = |&handler: &RegionId| {
-            self.fate_of_argument(handler, 2).accesses.iter().any(|offsets| offsets.contains(&counter))
-        };
         let handlers = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
-        let readers: Vec<_> = handlers.into_iter().filter(reads_counter).flat_map(with_callees).collect();
-        if readers.is_empty() {
-            return FxHashSet::default();
+        let (mut known, mut handles_faults) = (FxHashSet::default(), false);
+        for handler in handlers {
+            let accesses = self.fate_of_argument(handler, 2).accesses;
+            if accesses.iter().any(|offsets| offsets.contains(&counter)) {
+                let code = with_callees(handler);
+                // One that only reads the counter and returns takes samples: a fault would strike again.
+                handles_faults |= accesses.len() > 1 || code.len() > 1 || self.conduct(handler).calls_out;
+                known.extend(self.named_by(code));
+            }
         }
-        let mut known = self.named_by(readers);
         let is_held = |held: &Held| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
         let faults_at_once = |&region: &RegionId| {
-            self.holders_of_start(region).iter().any(is_held) && self.isa.may_fault_at_once(bytes(region))
+            handles_faults && self.holders_of_start(region).iter().any(is_held) && self.isa.may_fault_at_once(bytes(region))
         };
         known.extend(self.code.ids().filter(faults_at_once));
         known

@@ -86,10 +86,11 @@ impl Shortcuts for X86 {
                 let free =
                     [Register::RCX, Register::RDX, Register::RSI].into_iter().find(|register| !used.contains(register));
                 let number = free.expect("an operand has two registers at most").number() as u8;
-                out.put(&[0x48, 0x89, 0x44 | number << 3, 0x24, 0xf8]); // mov borrowed,-8(%rsp)
+                // At a tail call, unwind rules may still name the slots of registers that have been popped.
+                out.put(&[0x48, 0x89, 0x44 | number << 3, 0x24, 0x80]); // mov borrowed,-128(%rsp)
                 with_rel32(out, &[0x48, 0x8d, 0x05 | number << 3], Space::Fixed.at(address)); // lea address,borrowed
                 indirect::compare_with(out, inst, bytes, number);
-                out.put(&[0x48, 0x8b, 0x44 | number << 3, 0x24, 0xf8]); // mov -8(%rsp),borrowed
+                out.put(&[0x48, 0x8b, 0x44 | number << 3, 0x24, 0x80]); // mov -128(%rsp),borrowed
             }
         }
         EQUAL

@@ -1,5 +1,6 @@
 /* Without PIE, an address is a number like any other. Here one is called, printed, and stored in 32 bits. */
 //# skip if pie: the address differs from run to run
+//# needs x86: the word is not aligned
 #include "check.h"
 
 NOINLINE u64 hot(u64 x) { return x * 29 + x / 7; }

@@ -3,6 +3,7 @@
 //# skip if mold: it puts large data before small data, and then cannot link
 //# refused: reach
 //# needs x86: `beyond-128-mib` is its like on AArch64
+//# needs dynamic: the C library is built for the small model
 #include "check.h"
 
 static volatile unsigned char zeros[3ul << 30];

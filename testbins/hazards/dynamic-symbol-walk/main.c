@@ -2,6 +2,7 @@
    a function that names frames by those symbols. */
 //# flags: -rdynamic -Wl,--hash-style=both
 //# moves: run
+//# needs dynamic: it looks at the dynamic symbols
 #include "check.h"
 #include <execinfo.h>
 #include <link.h>

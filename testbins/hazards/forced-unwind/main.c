@@ -1,6 +1,7 @@
 /* A thread that exits unwinds its stack and runs C's cleanups, which have a personality routine of their own. */
 //# flags: -fexceptions -pthread
 //# moves: nest
+//# skip if libunwind+dynamic: the C library cancels threads with its own unwinder
 #include "check.h"
 #include <pthread.h>
 

@@ -1,6 +1,7 @@
 /* Replaces a library function by writing to its slot in the GOT, as profilers and mocking tools do. It finds the slot
    through the dynamic section, whose tables a rewriter may have had to move. */
 //# flags: -fno-builtin
+//# needs dynamic: it hooks an import
 #include "check.h"
 #include "patch.h"
 #include <link.h>

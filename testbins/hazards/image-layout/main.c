@@ -1,6 +1,7 @@
 /* The program inspects its own image: a large zero-filled area ends the last segment, the stack
    must be marked not executable, and running code must lie in a read-only segment it can name. */
 //# flags: -pthread
+//# needs dynamic: it uses dladdr
 #include "check.h"
 #include <dlfcn.h>
 #include <link.h>

@@ -1,5 +1,6 @@
 /* Uses the linker's symbols for the bounds of the image: a function's address lies before `etext`, the heap lies after
    `end`, and `__ehdr_start` leads to program headers that describe the running code. */
+//# skip if pie+static: the kernel puts the heap of a static PIE elsewhere
 #include "check.h"
 #include <link.h>
 #include <unistd.h>

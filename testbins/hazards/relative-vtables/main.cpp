@@ -2,6 +2,7 @@
    including short thunks that adjust `this` for a second base class. */
 //# flags: -fno-rtti
 //# flags if clang: -fexperimental-relative-c++-abi-vtables
+//# skip if arm+clang+bfd: GNU ld lacks the relocation
 #include "check.h"
 
 struct Op { virtual u64 apply(u64 x) const { return x + 41; } };

@@ -5,7 +5,8 @@ function own_address
 	mov	x2, x30
 	.cfi_register x30, x2
 	bl	1f
-1:	ldur	x1, [x30, #.Lconstant - 1b]
+1:	add	x1, x30, #.Lconstant - 1b
+	ldr	x1, [x1]
 	add	x0, x0, x1
 	ret	x2
 endfunction own_address
@@ -18,7 +19,8 @@ endfunction fetch_pc
 function through_helper
 	enter
 	bl	fetch_pc
-1:	ldur	x1, [x1, #.Lconstant - 1b]
+1:	add	x1, x1, #.Lconstant - 1b
+	ldr	x1, [x1]
 	sub	x0, x1, x0
 	leave
 	ret

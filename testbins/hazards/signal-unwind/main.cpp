@@ -2,6 +2,7 @@
    which must restore saved registers and run the caller's destructor. */
 //# flags: -fnon-call-exceptions
 //# moves: load
+//# skip if libunwind: that unwinder lets no exception out of a signal handler
 #include "check.h"
 #include <signal.h>
 

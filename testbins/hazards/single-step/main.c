@@ -2,6 +2,7 @@
    caller with its saved registers intact, also from the jumps and counters that a rewriter adds. */
 //# moves: work choose
 //# needs x86: it sets the trap flag
+//# skip if libunwind: that unwinder takes the interrupted instruction for a call
 #include "check.h"
 #include <signal.h>
 #include <unwind.h>

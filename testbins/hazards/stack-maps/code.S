@@ -2,6 +2,7 @@
 //# sources: programs/collector
 //# flags if pie: -Wl,-z,notext
 //# all-pinned: garbage collector
+//# skip if pie+static: a static PIE cannot relocate what is read-only
 #include "managed.h"
 
 	.section .llvm_stackmaps,"a"

@@ -1,6 +1,6 @@
 /* A collector that looks up its return address, on the rare path only. */
 //# stays: absolute relative based counted
-//# moves: run
+//# moves if x86: run
 #include "check.h"
 
 void absolute(void), relative(void), based(void), counted(void);

@@ -1,6 +1,7 @@
 /* Calls code that has dynamic relocations. */
 //# flags: -Wl,-z,notext
 //# skip if nopie: the linker fills the addresses in
+//# needs dynamic: a static PIE cannot relocate its code
 #include "check.h"
 
 u64 counter, load_counter(void), call_absolute(u64, int);

@@ -1,7 +1,8 @@
 /* Four threads with small stacks run the same code at once, through an indirect call.
    `counted` is entered exactly 200000 times without arguments. */
 //# flags: -pthread
-//# moves: counted work
+//# moves: counted
+//# moves if dynamic: work
 #include "check.h"
 #include <pthread.h>
 

@@ -14,6 +14,7 @@ static u64 (*volatile op)(u64) = mul;
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
     for (u64 i = 0; i < rounds; i++) sum = op(sum + i);
     signal(SIGILL, on_trap);
+    signal(SIGTRAP, on_trap);
     if (rare && !sigsetjmp(recovery, 1)) {
         ((void (*)(int))op)(1);
         CHECK(!"the wrong call was let through");

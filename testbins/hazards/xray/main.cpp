@@ -2,6 +2,7 @@
 //# flags: -fxray-instrument -fxray-modes=none
 //# skip if gcc: only Clang has XRay
 //# stays: traced
+//# skip if arm+libgcc: its runtime comes with compiler-rt
 #include "check.h"
 #include <xray/xray_interface.h>
 

@@ -92,15 +92,15 @@ fn may_be_below_stack(instruction: &Instruction) -> bool {
         && (instruction.memory_index() != Register::None || (instruction.memory_displacement64() as i64) < 0)
 }
 
-/// Where addresses are not fixed, a register is borrowed to form one, and is kept below the stack pointer meanwhile.
+/// Where addresses are not fixed, a register is borrowed to form one, and is kept at the far end of the red zone.
 fn relative_comparison(decoder: &mut Decoder, save: &Instruction) -> Option<(Instruction, u64)> {
     let [form, compare, restore] = [(); 3].map(|()| decoder.decode());
     let register = save.op1_register();
     let used = [compare.op0_register(), compare.memory_base(), compare.memory_index()].map(Register::full_register);
     let is_sound = [save, &form, &compare, &restore].map(Instruction::code)
         == [Code::Mov_rm64_r64, Code::Lea_r64_m, Code::Cmp_rm64_r64, Code::Mov_r64_rm64]
-        && is_below_stack(save, 8)
-        && is_below_stack(&restore, 8)
+        && is_below_stack(save, 128)
+        && is_below_stack(&restore, 128)
         && form.memory_base() == Register::RIP
         && [form.op0_register(), compare.op1_register(), restore.op0_register()] == [register; 3]
         && [Register::RCX, Register::RDX, Register::RSI].contains(&register)
