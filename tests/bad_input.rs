@@ -115,8 +115,8 @@ fn bad_profiles_are_refused_by_name() {
     for profile in [it.file("empty", ""), it.file("foreign", "1 other 0 1 other 4 0 1\n")] {
         it.assert_refused(&mut relayout!["optimize", it.program, "-o", it.output, "-p", profile], &["matches nothing"]);
     }
-    it.assert_refused(it.optimize(&it.program).arg("--save-profile").arg(&it.program), &["both"]);
-    it.assert_refused(&mut relayout!["instrument", it.program, "-o", it.output, "--profile", it.output], &["both"]);
+    it.assert_refused(it.optimize(&it.program).arg("--save-profile").arg(&it.program), &["it is also"]);
+    it.assert_refused(&mut relayout!["instrument", it.program, "-o", it.output, "--profile", it.output], &["it is also"]);
 }
 
 #[test]

@@ -466,7 +466,7 @@ fn the_page_sorts_searches_and_disassembles_and_names_stay_text() {
     // objcopy ends the old name at the first equals sign.
     rename.arg(format!("twice={HOSTILE}")).arg(plain).arg(&before).ok();
     let (profile, after, page) = (train(&before, &[]), dir.join("after"), dir.join("page.html"));
-    optimize(&before, &profile, &after);
+    relayout!["optimize", before, "-o", after, "-p", profile, "--no-inline"].ok();
     let text = relayout!["compare", before, after, "-p", profile, "--html", page, "--budget", "0", "--", "{}"].ok();
     assert!(text.contains("<img src=x") && !text.contains('\x1b'), "{text}");
 
@@ -497,8 +497,8 @@ fn the_page_sorts_searches_and_disassembles_and_names_stay_text() {
         assert_eq!(browser.texts("#name"), [name]);
         let listings = browser.texts(".listing");
         assert!(listings.iter().all(|listing| listing.contains("ret")) && listings[0] != listings[1], "{listings:?}");
-        browser.click(".block");
-        assert!(!browser.texts(".listing:last-child .chosen").is_empty());
+        browser.click(".listing:last-child .block");
+        assert!(!browser.texts(".listing:not(:last-child) .chosen").is_empty());
         browser.click("#detail button");
     }
     assert_eq!(browser.texts("img").len(), 0);

@@ -129,7 +129,10 @@ fn check_symbolizer(pair: &Pair, tool: &Path) {
     let has_line = Regex::new(r":[1-9]").unwrap();
     assert!(before.iter().filter(|frames| has_line.is_match(frames)).count() > 100, "{before:?}");
     for ((before, after), addresses) in before.iter().zip(&after).zip(addresses) {
-        assert!(before == after || !has_line.is_match(before), "{addresses:x?}: {before} became {after}");
+        // Some tools prefer a symbol's name, and the old code has that of a fragment.
+        let after = after.replace(".cold", "");
+        let before = before.replace(".cold", "");
+        assert!(before == after || !has_line.is_match(&before), "{addresses:x?}: {before} became {after}");
     }
 }
 

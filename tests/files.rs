@@ -117,7 +117,6 @@ fn no_input_is_written_over() {
         "optimize prog -p prog.profile --profiled old -o old",
         "optimize prog -p prog.profile -o new --save-profile prog.profile",
         "optimize prog -p prog.profile -o prog.debug",
-        "instrument prog -o prog --profile other",
         "merge prog.profile --binary prog -o prog",
         "merge prog.profile --binary prog --profiled old -o old",
         "merge prog.profile --binary prog --format fdata -o prog.profile",
@@ -126,6 +125,19 @@ fn no_input_is_written_over() {
         assert!(outcome.status.code() == Some(1) && outcome.stderr.contains("cannot write"), "{line}: {outcome}");
         assert!(contents() == before, "{line} changed a file");
     }
+}
+
+#[test]
+fn a_binary_that_is_instrumented_in_place_is_kept() {
+    let dir = Scratch::new();
+    let (program, profile) = (program(&dir, ""), dir.join("profile"));
+    let original = fs::read(&program).unwrap();
+    let summary = relayout!["instrument", program, "-o", program, "--profile", profile, "--json"].json();
+    let kept = with_suffix(&program, ".original");
+    assert!(summary["warnings"].to_string().contains(kept.to_str().unwrap()), "{summary}");
+    assert!(fs::read(&kept).unwrap() == original);
+    command![program].ok();
+    assert_eq!(entries(&kept, &profile, "spin"), 100);
 }
 
 #[test]

@@ -44,6 +44,7 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
     job.atomic = arguments.atomic;
     job.skip = arguments.skip.patterns.into();
     let summary = job.run(&console.monitor)?;
+    summary.warnings.iter().for_each(|warning| console.warn(warning));
     console.summarize(&summary, arguments.json, |out| {
         writeln!(out, "Wrote {}; every run adds to {}", job.output.display(), job.profile.display())?;
         let functions = format!("{} of {}", count(summary.functions_instrumented), count(summary.functions));

@@ -119,7 +119,7 @@ pub struct Graph<'p> {
     is_present: Vec<bool>,
     /// Each indirect call or jump: its node, its block and its old address.
     indirect: Vec<(usize, Key, u64)>,
-    /// The old addresses of the indirect transfers whose usual target is now reached directly; sorted.
+    /// The old addresses of the indirect transfers that have guards, once for each guard; sorted.
     guarded: Vec<u64>,
 }
 
@@ -264,8 +264,8 @@ impl<'p> Graph<'p> {
             let labels = edges.filter(|edge| edge.0.arrivals.has(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
             let mut targets: Vec<_> = calls.chain(labels).collect();
             targets.sort_by_key(|target| target.1);
-            let promoted =
-                self.guarded.binary_search(&site).ok().and_then(|_| targets.pop()).map_or(0, |usual| usual.1);
+            let guards = self.guarded.iter().filter(|&&guarded| guarded == site).count();
+            let promoted = targets.drain(targets.len().saturating_sub(guards)..).map(|usual| usual.1).sum();
             let runs: f64 = sites.iter().map(|site| self.nodes[site.0].stretch.count).sum();
             let scale = runs / function.blocks[id as usize].saturating_sub(promoted).max(1) as f64;
             found.extend(targets.into_iter().map(|(address, count)| (address, count as f64 * scale.min(1.0))));
@@ -304,10 +304,15 @@ fn new_shares(function: &Annotated, id: BlockId, branch: &Inst, old: u64, guarde
         let [taken, next] = branch_shares(function, id);
         return if original.condition() == branch.condition() { [taken, next] } else { [next, taken] };
     }
-    // A guard compares the target of an indirect transfer with the usual one, and its likelier side runs on.
+    // Each guard compares the target of an indirect transfer with the next most usual one. Its likelier side runs on.
+    let earlier = guarded.iter().filter(|&&site| site == old).count();
     guarded.push(old);
-    let usual = calls_at(function, id, old).map(|call| call.count).max();
-    let usual = usual.or_else(|| edges_from(function, id).map(|edge| edge.count).max());
-    let hits = (usual.unwrap_or(0) as f64 / function.blocks[id as usize].max(1) as f64).min(1.0);
+    let mut counts: Vec<_> = calls_at(function, id, old).map(|call| call.count).collect();
+    if counts.is_empty() {
+        counts.extend(edges_from(function, id).map(|edge| edge.count));
+    }
+    counts.sort_unstable_by_key(|&count| std::cmp::Reverse(count));
+    let left = function.blocks[id as usize].saturating_sub(counts.iter().take(earlier).sum());
+    let hits = (counts.get(earlier).copied().unwrap_or(0) as f64 / left.max(1) as f64).min(1.0);
     [hits.min(1.0 - hits), hits.max(1.0 - hits)]
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::binary::Binary;
 use super::inspect::count_reasons;
 use super::monitor::Temporary;
-use super::overlap::ensure_apart;
+use super::overlap::{ensure_apart, keep_source};
 use super::{Delivery, Draft, Monitor, Skip};
 use crate::instrument::{Destination, instrument};
 use crate::program::Program;
@@ -48,6 +48,7 @@ pub struct InstrumentSummary {
     pub functions_instrumented: usize,
     pub counters: u64,
     pub pinned_by_reason: BTreeMap<String, usize>,
+    pub warnings: Vec<String>,
 }
 
 impl Instrument {
@@ -66,7 +67,6 @@ impl Instrument {
 
     pub fn run(&self, monitor: &Monitor) -> Result<InstrumentSummary> {
         ensure_apart(&self.profile, "a binary", [&self.binary, &self.output])?;
-        ensure_apart(&self.output, "the original, which `optimize` is going to need", [&self.binary])?;
         monitor.step("reading");
         let binary = Binary::open(&self.binary)?;
         let elf = binary.elf()?;
@@ -78,6 +78,8 @@ impl Instrument {
         let instrumented = binary.blame(instrument(&program, &self.destination(&program)?, self.atomic))?;
         draft.write(|file| instrumented.output.write(file))?;
         draft.take_after(&self.binary, self.delivery.added_mode)?;
+        // `optimize` is going to need the original.
+        let warnings = keep_source(&self.binary, &self.output, monitor)?.into_iter().collect();
         draft.commit()?;
         new_profile.into_iter().for_each(Temporary::keep);
         Ok(InstrumentSummary {
@@ -85,6 +87,7 @@ impl Instrument {
             functions_instrumented: instrumented.functions.len(),
             counters: instrumented.counters,
             pinned_by_reason: count_reasons(instrumented.pinned.iter().map(|&(_, pin)| pin)),
+            warnings,
         })
     }
 

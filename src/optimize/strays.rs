@@ -101,7 +101,10 @@ impl<'p> Strays<'p> {
         };
         let kept = cfg.tables.iter().filter(|table| table.keeps_entries()).flat_map(|table| &table.targets);
         let from_cold = cfg.ids().filter(|&id| !is_copied[id as usize]).flat_map(|id| self.successors(id));
-        let mut pending: Vec<_> = cfg.ids().filter(is_entered).chain(kept.copied()).chain(from_cold).collect();
+        // A signal handler may step over a trap, whose copy goes on in old code.
+        let behind_traps = cfg.ids().skip(1).filter(|&id| cfg.block(id - 1).exit == Exit::Stop);
+        let mut pending: Vec<_> =
+            cfg.ids().filter(is_entered).chain(kept.copied()).chain(from_cold).chain(behind_traps).collect();
         let mut walk = Walk { jumps: Vec::new(), is_reached: vec![false; cfg.blocks.len()] };
         while let Some(id) = pending.pop() {
             let index = id as usize;

@@ -86,7 +86,7 @@ fn run(tool: Tool, request: &Request, console: &Console) -> Result<()> {
         let mut job = Instrument::new(binary, output, profile);
         job.profile_file = if request.appends_pid { ProfileFile::Numbered } else { ProfileFile::Fresh };
         (job.skip, job.delivery) = (skip, DELIVERY);
-        job.run(&console.monitor).map(drop)
+        job.run(&console.monitor).map(|summary| summary.warnings.iter().for_each(|warning| console.warn(warning)))
     } else {
         let mut job = Optimize::new(binary, output);
         (job.profiles, job.accepts_foreign_profile) = (inputs(&request.profiles), true);

@@ -18,6 +18,8 @@ pub enum Target {
     Added(Id, u64),
     /// Like `Added` in `.debug_addr`, as an index in LEB128.
     AddressIndex(u64),
+    /// The id that joins the two halves of a split unit.
+    SplitId,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +50,8 @@ pub struct Changes {
     pub calls: Vec<(u64, usize)>,
     /// In a split unit: the offsets among the added range lists that get the next indices.
     pub indexed_ranges: Vec<u64>,
+    /// For [`Target::SplitId`].
+    pub split_id: u64,
 }
 
 impl Changes {
@@ -84,6 +88,7 @@ impl Changes {
                 Target::Copy(offset) => locate(Id::Info, offset, true),
                 Target::Added(id, offset) => starts[id].wrapping_add(offset),
                 Target::AddressIndex(offset) => padded_uleb(starts[Id::Addr].wrapping_add(offset) / 8, width)?,
+                Target::SplitId => self.split_id,
             };
             ensure!(width == 8 || value >> (8 * width) == 0, "a section outgrows its 32-bit offsets");
             let bytes = &value.to_le_bytes()[..width.into()];

@@ -50,8 +50,6 @@ type Place = PerSection<Option<(usize, Range<usize>)>>;
 
 pub struct SplitChanges {
     id: u64,
-    /// Where the unit stores it.
-    id_offset: Option<usize>,
     /// The `.dwo` file, unless the unit is in the package.
     path: Option<PathBuf>,
     place: Place,
@@ -99,12 +97,12 @@ impl<'a> Split<'a> {
         let mut rewrite = |archive: &Archive, place: Place, path| {
             let mut sections = *skeleton.unit.sections;
             OWN.iter().for_each(|&(id, _)| sections[id] = archive.stretch(&place, id));
-            let (extent, id_offset, mut changes) = rewrite_unit(id, &sections, &skeleton.unit, root, copies, out)?;
+            let (extent, mut changes) = rewrite_unit(id, &sections, &skeleton.unit, root, copies, out)?;
             // Coming first, they keep their offsets among the skeleton's additions.
             for shared in [Id::Ranges, Id::Addr] {
                 skeleton.changes.added[shared] = std::mem::take(&mut changes.added[shared]);
             }
-            anyhow::Ok(SplitChanges { id, id_offset, path, place, extent, changes })
+            anyhow::Ok(SplitChanges { id, path, place, extent, changes })
         };
         if let Some((archive, index, _)) = &self.package {
             let row = index.row(id).context("it is not in the .dwp file")?;
@@ -130,15 +128,8 @@ impl<'a> Split<'a> {
         }
         // A tool that packs both files later would take one unit for the other.
         changes.id = xxh3_64_with_seed(&changes.changes.added[Id::Info], id);
-        let places =
-            [(&mut skeleton.changes, id_offset(&skeleton.unit, root)), (&mut changes.changes, changes.id_offset)];
-        for (own, offset) in places {
-            own.patches.push((
-                Id::Info,
-                offset.context("its id has an unusual form")?,
-                changes.id.to_le_bytes().into(),
-            ));
-        }
+        skeleton.renew_id();
+        (skeleton.changes.split_id, changes.changes.split_id) = (changes.id, changes.id);
         skeleton.changes.added[Id::Str] = [self.new_path(changes.id)?.as_os_str().as_bytes(), &[0]].concat();
         Ok(changes)
     }
@@ -188,7 +179,7 @@ fn rewrite_unit(
     skeleton_root: &Attributes,
     copies: &Copies,
     out: &mut Rewritten,
-) -> Result<(Contribution, Option<usize>, Changes)> {
+) -> Result<(Contribution, Changes)> {
     let (extent, body) = Contribution::read(sections[Id::Info], 0)?;
     let header = Header::read(Id::Info, extent, body)?;
     ensure!(header.abbreviations == 0, "its abbreviations are not the first of their file");
@@ -205,13 +196,10 @@ fn rewrite_unit(
             unit.bases.tables[id] = length + rest;
         }
     }
-    Ok((extent, id_offset(&unit, &root), rewrite_entries(Writer::new(unit), &root, copies, out)))
-}
-
-/// The id is the last field of the header, or before DWARF 5 an attribute.
-fn id_offset(unit: &Unit, root: &Attributes) -> Option<usize> {
-    let attribute = root.get(dw::DW_AT_GNU_dwo_id).filter(|id| id.spec.form == dw::DW_FORM_data8);
-    unit.header.dwo_id.map(|_| unit.header.root_at - size_of::<u64>()).or(attribute.map(|id| id.start))
+    let mut writer = Writer::new(unit);
+    writer.changes.split_id = id;
+    writer.renew_id();
+    Ok((extent, rewrite_entries(writer, &root, copies, out)))
 }
 
 impl SplitChanges {

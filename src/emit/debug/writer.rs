@@ -54,6 +54,15 @@ impl<'u> Writer<'u> {
         }
     }
 
+    /// Gives this half of a split unit the id in [`Changes::split_id`]. That is the last field of the header, or before
+    /// DWARF 5 an attribute of the root.
+    pub fn renew_id(&mut self) {
+        self.unit.gets_new_id = true;
+        if self.unit.header.dwo_id.is_some() {
+            self.changes.link(Site::Old(Id::Info, self.unit.header.root_at - size_of::<u64>()), 8, Target::SplitId);
+        }
+    }
+
     /// Finds the fields of an attribute that depend on where things end up. With `wants_copies`, references to
     /// entries go to their copies.
     fn for_each_pending(unit: &Unit, attribute: &Attribute, wants_copies: bool, mut visit: impl FnMut(usize, Pending)) {
@@ -62,6 +71,9 @@ impl<'u> Writer<'u> {
             dw::DW_FORM_ref_addr => visit(0, Pending::Link(attribute.width(), entry(attribute.value))),
             dw::DW_FORM_strp if unit.renamed_at == Some(attribute.start) => {
                 visit(0, Pending::Link(attribute.width(), Target::Added(Id::Str, 0)));
+            }
+            dw::DW_FORM_data8 if unit.gets_new_id && attribute.spec.name == dw::DW_AT_GNU_dwo_id => {
+                visit(0, Pending::Link(attribute.width(), Target::SplitId));
             }
             dw::DW_FORM_ref4 if wants_copies => visit(0, Pending::Copy(attribute.value)),
             dw::DW_FORM_sec_offset | dw::DW_FORM_data4 | dw::DW_FORM_data8

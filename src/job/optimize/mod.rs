@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::binary::{Binary, with_profiles};
-use super::overlap::{ensure_apart, ensure_no_profile, is_same};
+use super::overlap::{ensure_apart, ensure_no_profile, is_same, keep_source};
 use super::trial::{Failure, Trial};
 use super::{CommandTemplate, Delivery, Draft, Monitor, Replace, Skip, Stage};
 use crate::emit::debug;
@@ -228,10 +228,8 @@ impl<'w, 'a> Work<'w, 'a> {
         let drafts =
             debug.companions.iter().map(|file| companions::draft(file, monitor)).collect::<Result<Vec<_>>>()?;
         for file in &debug.companions {
-            let kept = companions::keep_source(file)?;
-            summary
-                .warnings
-                .extend(kept.map(|kept| format!("the old {} is now {}", file.path.display(), kept.display())));
+            // The old file alone explains the cores and recordings of the original.
+            summary.warnings.extend(keep_source(&file.source, &file.path, monitor)?);
             summary.debug_files.push(file.path.display().to_string());
         }
         drafts.into_iter().chain(saved_profile).try_for_each(Draft::commit)?;

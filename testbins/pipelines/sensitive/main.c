@@ -1,7 +1,9 @@
 /* Functions that notice when they run outside the linker's text, among many that do not care.
    The argument says what they do then. */
 #include "check.h"
+#include <link.h>
 #include <signal.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 /* New code lies above all data. */
@@ -26,7 +28,19 @@ static NOINLINE u64 react(u64 value) {
 
 FOR_EACH(INNOCENT)
 
-static u64 (*volatile pointers[])(u64) = {innocent5, innocent11};
+/* Only the loader should read its slot. */
+__attribute__((constructor)) static void initialize(void) { moved_together = getpid() == 0; }
+
+static int has_moved_initializer(void) {
+    char **slots = 0;
+    u64 size = 0, base = getauxval(AT_PHDR) - sizeof(ElfW(Ehdr)), moved = 0;
+    for (ElfW(Dyn) *tag = _DYNAMIC; tag->d_tag; tag++) {
+        if (tag->d_tag == DT_INIT_ARRAY) slots = (char **)(base + tag->d_un.d_ptr);
+        if (tag->d_tag == DT_INIT_ARRAYSZ) size = tag->d_un.d_val;
+    }
+    for (u64 index = 0; index < size / sizeof *slots; index++) moved |= slots[index] > edata;
+    return moved;
+}
 
 NOINLINE u64 touchy(u64 value) { return (ask() ? react(value) : value) * 3; }
 NOINLINE u64 fussy(u64 value) { return (ask() ? react(value) : value) * 5; }
@@ -45,7 +59,6 @@ int main(int argc, char **argv) {
         if (round % 10 == 0) right_half();
         if (round % 10 == 0 && moved_together && !strcmp(victims, "pair")) sum = react(sum);
     }
-    for (int index = 0; index < 2; index++)
-        if (!strcmp(victims, "address") && (char *)pointers[index] > edata) sum = react(sum);
+    if (!strcmp(victims, "address") && has_moved_initializer()) sum = react(sum);
     printf("%016lx\n", sum);
 }

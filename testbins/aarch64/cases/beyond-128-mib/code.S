@@ -12,11 +12,11 @@ endfunction tiny
 function step, 2
 	bti	c
 	enter
+	bl	tiny
 	add	x16, x0, #16
 	add	x17, x1, #17
 	cbnz	w2, 2f
 1:	eor	x0, x16, x17, lsl #4
-	bl	tiny
 	.cfi_remember_state
 	leave
 	b	labs
