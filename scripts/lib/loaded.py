@@ -20,6 +20,7 @@ PT_GNU_EH_FRAME, PT_GNU_PROPERTY = 0x6474E550, 0x6474E553
 PF_X, PF_W, SHF_EXECINSTR, SHT_DYNSYM = 1, 2, 4, 11
 DT_STRTAB, DT_SYMTAB, RTLD_DI_LINKMAP, RTLD_DI_PHDR = 5, 6, 2, 11
 STT_OBJECT, STT_FUNC = 1, 2
+BUILD_ID = b"\3\0\0\0GNU\0"
 
 
 class Header(NamedTuple):
@@ -153,7 +154,8 @@ def differences(original: Path, before: View, after: View) -> Iterator[str]:
         return [header._replace(offset=0) for header in view.headers if header.kind not in moving]
 
     def notes(view: View, below: int) -> set[bytes]:
-        return {note for at, note in view.notes if at < below}
+        # The output is another build, with an id of its own.
+        return {note[:16] if note[8:16] == BUILD_ID else note for at, note in view.notes if at < below}
 
     if lasting(before) != lasting(after) or (before.is_header_true and not after.is_header_true):
         yield "the program headers differ"

@@ -44,7 +44,7 @@ impl Program<'_> {
 
     /// What instructions do with the address at which the region starts. `fates` remembers what callees do with
     /// their arguments.
-    fn use_of_address(&self, region: RegionId, fates: &mut FxHashMap<(u64, u8), Fate>) -> Option<Pin> {
+    fn use_of_address(&self, region: RegionId, fates: &mut FxHashMap<(RegionId, u8), Fate>) -> Option<Pin> {
         self.holders_of_start(region).iter().find_map(|held| {
             let (at, usage) = held.holder.instruction()?;
             let is_harmless = match usage {
@@ -52,9 +52,9 @@ impl Program<'_> {
                 AddressUse::Read => return Some(Pin::DataInCode),
                 AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
                     callee if self.reads_bytes(callee) => return Some(Pin::DataInCode),
-                    Callee::Known(target) if let Some(callee) = self.code.starting_at(target) => {
+                    callee if let Some(callee) = self.own_code_of(callee) => {
                         let fate =
-                            fates.entry((target, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
+                            fates.entry((callee, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
                         if !fate.is_called && fate.accesses.iter().any(|offsets| offsets.start >= 0) {
                             return Some(Pin::DataInCode);
                         }
@@ -68,6 +68,15 @@ impl Program<'_> {
             };
             let is_own = self.function_containing(at) == Some(self.owner(region));
             (is_own && (!is_harmless || self.may_find_functions())).then_some(Pin::OwnAddress)
+        })
+    }
+
+    /// A library calls the functions that it exports as it does imports.
+    fn own_code_of(&self, callee: Callee) -> Option<RegionId> {
+        self.code.starting_at(match callee {
+            Callee::Known(target) => target,
+            Callee::Import(import) => self.own_pointer_at(import.slot)?,
+            Callee::Unknown => return None,
         })
     }
 
@@ -134,13 +143,16 @@ impl Program<'_> {
 
     /// The regions that make memory executable, as one does after a patch if not during it, and their callers.
     fn patchers(&self) -> FxHashSet<RegionId> {
-        const EXECUTABLE: [u16; 2] =
-            [(libc::PROT_READ | libc::PROT_EXEC) as u16, (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC) as u16];
+        let passes = |region: RegionId, rights: i32| {
+            self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights as u16)
+        };
+        let count = |service, region| self.uses_of(service).filter(|used| used.region == region).count();
+        // A compiler of code seals what it has mapped and filled. A patch takes a call to open the code as well.
+        let only_seals = |region| count(Service::Protect, region) == 1 && count(Service::Map, region) > 0;
         let mut users = self.users_of(Service::Protect, 1);
         users.retain(|&region| {
-            EXECUTABLE
-                .iter()
-                .any(|&rights| self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights))
+            passes(region, libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
+                || passes(region, libc::PROT_READ | libc::PROT_EXEC) && !only_seals(region)
         });
         self.with_callers(users, CALLS_BETWEEN)
     }

@@ -10,6 +10,8 @@ use crate::arch::routine::Syscall;
 pub enum Service {
     /// Changes the protection of memory, which code needs before it can be patched.
     Protect,
+    /// Makes new memory.
+    Map,
     InstallHandler,
     /// Counts a call under its return address, as for gprof.
     CountCall,
@@ -29,6 +31,7 @@ impl Service {
     pub(super) fn of(name: &[u8]) -> Option<Self> {
         Some(match name {
             b"mprotect" | b"pkey_mprotect" => Self::Protect,
+            b"mmap" | b"mmap64" => Self::Map,
             b"sigaction" | b"signal" | b"sigset" => Self::InstallHandler,
             b"mcount" | b"_mcount" | b"__fentry__" => Self::CountCall,
             b"_Unwind_FindEnclosingFunction"
