@@ -116,7 +116,10 @@ fn bad_profiles_are_refused_by_name() {
         it.assert_refused(&mut relayout!["optimize", it.program, "-o", it.output, "-p", profile], &["matches nothing"]);
     }
     it.assert_refused(it.optimize(&it.program).arg("--save-profile").arg(&it.program), &["it is also"]);
-    it.assert_refused(&mut relayout!["instrument", it.program, "-o", it.output, "--profile", it.output], &["it is also"]);
+    it.assert_refused(
+        &mut relayout!["instrument", it.program, "-o", it.output, "--profile", it.output],
+        &["it is also"],
+    );
 }
 
 #[test]

@@ -346,6 +346,24 @@ fn a_version_1_file_stays_readable() {
     assert_eq!(parsed("version-1.profile"), everything());
 }
 
+/// The first release made these from two runs of a program that calls `step` 300 times.
+#[test]
+fn a_version_1_counter_file_and_address_map_stay_readable() {
+    let entries = |data: &[u8]| {
+        let functions = parse(data).unwrap().functions;
+        functions.iter().find(|function| function.identity.name == "step").unwrap().entries
+    };
+    let stored = zstd::decode_all(&fixture("version-1.counters.zst")[..]).unwrap();
+    assert_eq!(entries(&stored), 600);
+    // Its guests shared one file, at the very path of the guest record.
+    let dir = Scratch::new();
+    fs::write(dir.join("guest"), &stored).unwrap();
+    assert_eq!(entries(&counters::guest_record(&dir.join("guest"))), 600);
+
+    let map = relayout::elf::address_map::AddressMap::decode(&fixture("version-1.map")).unwrap();
+    assert_eq!([0x5000, 0x502a].map(|new| map.to_old(new)), [Some(0x1170), Some(0x1040)]);
+}
+
 #[test]
 fn merging_is_blind_to_order_and_grouping() {
     let mut random = fastrand::Rng::with_seed(7);

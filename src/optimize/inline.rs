@@ -264,7 +264,7 @@ impl FastPath {
                 StepEnd::Return => continue,
                 StepEnd::Jump(onward) => End::Jump { to: way((*onward, step.count)).to, original: None },
                 StepEnd::Indirect(jump) => End::CallIndirect { transfer: jump, then },
-                StepEnd::Branch(original, ways) => End::Branch { original, ways: ways.map(|onward| way(onward)) },
+                StepEnd::Branch(original, ways) => End::Branch { original, ways: ways.map(&way) },
             };
         }
         graph.inlined.push((call, self.function, count));

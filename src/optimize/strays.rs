@@ -13,8 +13,10 @@ const PATIENT_ROUNDS: usize = 4;
 pub struct Strays<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
-    /// The ways from one block to another in old code, as target and source; sorted.
-    predecessors: Vec<(BlockId, BlockId)>,
+    /// The blocks that lead to each block in old code, in rows.
+    predecessors: Vec<BlockId>,
+    /// By block: where its row starts. One more is the end of the last.
+    rows: Vec<u32>,
 }
 
 /// What a walk through the old code has found.
@@ -27,9 +29,16 @@ struct Walk {
 
 impl<'p> Strays<'p> {
     pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
-        let mut this = Self { program, cfg, predecessors: Vec::new() };
-        this.predecessors = cfg.ids().flat_map(|from| this.successors(from).map(move |to| (to, from))).collect();
-        this.predecessors.sort_unstable();
+        let mut this = Self { program, cfg, predecessors: Vec::new(), rows: vec![0; cfg.blocks.len() + 1] };
+        let mut edges = Vec::with_capacity(2 * cfg.blocks.len());
+        cfg.ids().for_each(|from| this.successors(from).for_each(|to| edges.push((from, to as usize))));
+        edges.iter().for_each(|&(_, to)| this.rows[to] += 1);
+        (1..this.rows.len()).for_each(|index| this.rows[index] += this.rows[index - 1]);
+        this.predecessors.resize(edges.len(), 0);
+        for (from, to) in edges {
+            this.rows[to] -= 1;
+            this.predecessors[this.rows[to] as usize] = from;
+        }
         this
     }
 
@@ -41,8 +50,7 @@ impl<'p> Strays<'p> {
     }
 
     pub fn predecessors(&self, id: BlockId) -> impl Iterator<Item = BlockId> {
-        let later = &self.predecessors[self.predecessors.partition_point(|edge| edge.0 < id)..];
-        later.iter().take_while(move |edge| edge.0 == id).map(|edge| edge.1)
+        self.predecessors[self.rows[id as usize] as usize..self.rows[id as usize + 1] as usize].iter().copied()
     }
 
     /// The blocks from which one of `targets` can be reached through blocks that `is_open` admits, with the targets.

@@ -86,7 +86,9 @@ impl Program<'_> {
         let is_reader = |name: &Name| Service::of(name.text.as_bytes()) == Some(Service::ReadBytes);
         match callee {
             Callee::Import(import) => import.service == Some(Service::ReadBytes) || import.name.is_empty(),
-            Callee::Known(target) => self.code.starting_at(target).is_some_and(|id| self.names(id).iter().any(is_reader)),
+            Callee::Known(target) => {
+                self.code.starting_at(target).is_some_and(|id| self.names(id).iter().any(is_reader))
+            }
             Callee::Unknown => false,
         }
     }
@@ -179,7 +181,9 @@ impl Program<'_> {
         }
         let is_held = |held: &Held| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
         let faults_at_once = |&region: &RegionId| {
-            handles_faults && self.holders_of_start(region).iter().any(is_held) && self.isa.may_fault_at_once(bytes(region))
+            handles_faults
+                && self.holders_of_start(region).iter().any(is_held)
+                && self.isa.may_fault_at_once(bytes(region))
         };
         known.extend(self.code.ids().filter(faults_at_once));
         known

@@ -188,6 +188,13 @@ pub fn find(program: &Program) -> Vec<(FunctionId, Pin)> {
     if let Some(pin) = program.pin_for_all() {
         return program.function_ids().map(|function| (function, pin)).collect();
     }
+    let (mut pins, known) = rayon::join(|| by_own_code(program), || program.known_by_address());
+    pins.extend(known);
+    pins.into_iter().map(|(region, pin)| (program.owner(region), pin)).collect()
+}
+
+/// What a region's own bytes and those of its callees show.
+fn by_own_code(program: &Program) -> Vec<(RegionId, Pin)> {
     let mut pins: Vec<_> = listed_places(program).map(|region| (region, Pin::PatchedAtRunTime)).collect();
     pins.extend(program.code.ids().filter_map(|region| Some((region, program.pin_of_region(region)?))));
     let takes_return_address: Vec<_> = (program.code.ids())
@@ -198,8 +205,7 @@ pub fn find(program: &Program) -> Vec<(FunctionId, Pin)> {
         .collect();
     let callers = program.direct_calls().filter(|call| takes_return_address[call.callee.0 as usize]);
     pins.extend(callers.map(|call| (call.caller, Pin::ReturnAddressAsData)));
-    pins.extend(program.known_by_address());
-    pins.into_iter().map(|(region, pin)| (program.owner(region), pin)).collect()
+    pins
 }
 
 /// The regions that the loader or a run-time patcher writes to, or looks up.

@@ -334,8 +334,15 @@ pub struct Unit<'u> {
 impl<'u> Unit<'u> {
     /// Returns also the attributes of the root.
     pub fn new(header: Header, sections: &'u Sections, abbreviations: &'u Abbreviations) -> Result<(Self, Attributes)> {
-        let mut unit =
-            Self { header, sections, abbreviations, bases: Bases::default(), is_split: false, renamed_at: None, gets_new_id: false };
+        let mut unit = Self {
+            header,
+            sections,
+            abbreviations,
+            bases: Bases::default(),
+            is_split: false,
+            renamed_at: None,
+            gets_new_id: false,
+        };
         let (mut cursor, mut root) = (unit.cursor(header.root_at), Attributes::default());
         let abbreviation = cursor.next()?.context("it has no entries")?;
         cursor.read(abbreviation, &mut root)?;
