@@ -61,9 +61,11 @@ pub struct Written {
 
 /// Where the input is, and where the output is going to be.
 #[derive(Clone, Copy)]
-struct Paths<'a> {
-    input: &'a Path,
-    output: &'a Path,
+pub struct Paths<'a> {
+    pub input: &'a Path,
+    pub output: &'a Path,
+    /// Whether the input has only just been linked, so that a package beside it is of an earlier build.
+    pub is_just_linked: bool,
 }
 
 /// Drops what would mislead a debugger about any output.
@@ -76,10 +78,10 @@ pub fn update<'a>(program: &Program<'a>, _map: &AddressMap, output: &mut Output<
     Ok(())
 }
 
-/// Writes an optimized output to `file`, with its debug information brought up to date. The file is empty, can
-/// also be read, and is going to be at `destination`. Faults in the debug information are warnings, not errors.
-pub fn write(program: &Program, output: Output, input: &Path, destination: &Path, file: &mut File) -> Result<Written> {
-    let (elf, paths, mut written) = (program.elf, Paths { input, output: destination }, Written::default());
+/// Writes an optimized output to `file`, with its debug information brought up to date. The file is empty and
+/// can also be read. Faults in the debug information are warnings, not errors.
+pub fn write(program: &Program, output: Output, paths: Paths, file: &mut File) -> Result<Written> {
+    let (elf, mut written) = (program.elf, Written::default());
     if elf.section(".gnu_debugdata").is_some() {
         written.warnings.push("dropped .gnu_debugdata, whose symbols name only the old code".into());
     }
@@ -89,7 +91,7 @@ pub fn write(program: &Program, output: Output, input: &Path, destination: &Path
         written.warnings.push(warning.into());
     }
     if !Source::is_in(&elf.sections) {
-        match separate::find(elf, input) {
+        match separate::find(elf, paths.input) {
             Some(found) => separate::write(program, output, &found, paths, file, &mut written)?,
             None => {
                 let missing = separate::linked_name(elf).map(|name| name.display());

@@ -104,20 +104,26 @@ EOF
     assert!(!site.shell("readelf -SW target/release/build/*/build-script-build").ok().contains(NEW_CODE));
 }
 
-/// Cargo packs the split units after the link, so the package must get those that describe the new code.
+/// Cargo packs the split units after the link, so the package must get those that describe the new code. In a second
+/// build, the package of the first lies beside the output.
 #[test]
 fn a_package_that_cargo_packs_fits_the_binary() {
     let site = Site::new().with_crate();
     let script = r#"export CARGO_PROFILE_RELEASE_DEBUG=1 CARGO_PROFILE_RELEASE_SPLIT_DEBUGINFO=packed
         cargo build --release
         relayout -q optimize target/release/primes -o /dev/null --save-profile app.profile -- {}
-        RELAYOUT_PROFILE=$PWD/app.profile RUSTFLAGS=-Clinker=relayout-cc cargo build --release
-        mkdir shipped; cp target/release/primes{,.dwp} shipped; rm -r target
-        address=$(nm shipped/primes | awk '/6primes4main/ { print $1 }' | sort | tail -1)
-        llvm-dwarfdump --debug-info shipped/primes | grep -o 'DWO_id = 0x[0-9a-f]*\|dwo_id.*' | grep -o '0x[0-9a-f]*' | sort -u > wanted
-        llvm-dwarfdump --debug-cu-index shipped/primes.dwp | grep -o '0x[0-9a-f]\{16\} \[' | tr -d ' [' | sort -u > packed
-        test -s wanted; test -z "$(comm -23 wanted packed)"
-        llvm-dwarfdump --lookup "0x$address" shipped/primes"#;
-    assert!(site.shell(script).ok().contains("main.rs"));
-    assert!(Image::read(&site.0.join("shipped/primes")).section(".map.relayout").is_some());
+        export RELAYOUT_PROFILE=$PWD/app.profile RUSTFLAGS=-Clinker=relayout-cc
+        cargo build --release
+        sed -i 's/prime % 10/prime % 12/' src/main.rs
+        cargo build --release
+        test -z "$(find target -name '*.original*')"
+        mkdir shipped; cp target/release/primes{,.dwp} shipped; rm -r target"#;
+    site.shell(script).ok();
+    let shipped = site.0.join("shipped/primes");
+    let addresses = Image::read(&shipped).new_code().step_by(16).map(|address| format!("{address:#x}"));
+    let frames = command![format!("{LLVM_BIN}/llvm-addr2line"), "-ifCe", shipped].args(addresses).ok();
+    // Only the package knows the functions that were inlined into the program's own.
+    let is_inlined_into_main = |lines: &[&str; 4]| !lines[1].contains("main.rs") && lines[3].contains("main.rs");
+    let frames = frames.lines().collect::<Vec<_>>();
+    assert!(frames.array_windows().step_by(2).any(is_inlined_into_main), "{frames:?}");
 }

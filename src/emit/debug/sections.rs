@@ -76,7 +76,7 @@ impl<'a> Source<'a> {
                 .warnings
                 .push(format!("a debugger cannot stop inside {count} calls that were inlined from other units"));
         }
-        let package = Split::find_package(paths.input);
+        let package = Split::find_package(paths.input).filter(|_| !paths.is_just_linked);
         let split = Split::new(package.as_ref(), paths)?;
         let [mut units, types] = [Id::Info, Id::Types].map(|id| rewrite_units(id, &sections, copies, &split, written));
         let compile_units = units.len();

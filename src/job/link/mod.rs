@@ -84,7 +84,11 @@ impl Link {
             Ok(matching) if relevance::is_for(&program, &profile, &matching) => matching,
             _ => return Ok(Linked::PassedThrough),
         };
-        let job = Optimize { profiled: self.profiled.clone(), ..Optimize::new(binary.path, binary.path) };
+        let job = Optimize {
+            profiled: self.profiled.clone(),
+            is_just_linked: true,
+            ..Optimize::new(binary.path, binary.path)
+        };
         let summary = job.run_matched(binary, program, (profile, matching), monitor)?;
         Ok(Linked::Optimized(binary.path.into(), Box::new(summary)))
     }

@@ -56,6 +56,7 @@ pub struct Optimize {
     /// The name of an empty section to add, by which a script can tell that its work is done.
     pub marker: Option<&'static str>,
     pub delivery: Delivery,
+    pub(super) is_just_linked: bool,
 }
 
 impl Optimize {
@@ -77,6 +78,7 @@ impl Optimize {
             settings: Settings::default(),
             marker: None,
             delivery: Delivery::default(),
+            is_just_linked: false,
         }
     }
 

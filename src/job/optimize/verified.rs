@@ -45,8 +45,9 @@ impl Work<'_, '_> {
         if let Some(name) = self.job.marker {
             optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
-        let (binary, output) = (&self.job.binary, &self.job.output);
-        self.debug = self.draft.write(|file| debug::write(&self.program, optimized.output, binary, output, file))?;
+        let paths =
+            debug::Paths { input: &self.job.binary, output: &self.job.output, is_just_linked: self.job.is_just_linked };
+        self.debug = self.draft.write(|file| debug::write(&self.program, optimized.output, paths, file))?;
         self.binary.file.release();
         Ok(optimized.summary)
     }
