@@ -25,8 +25,8 @@ fn new_instructions(binary: &Path) -> Vec<(u64, String, String)> {
 }
 
 /// An emulator has no errata and never loses a reservation to a store, so these faults are looked for by reading.
-/// Of the compilers, only GCC avoids erratum 835769 by default.
-fn assert_suits_real_processors(binary: &Path, compiler: Compiler) {
+/// Of the compilers, only GCC avoids erratum 835769 by default, and Debian's static C library does not.
+fn assert_suits_real_processors(binary: &Path, toolchain: Toolchain) {
     let code = new_instructions(binary);
     let accesses_memory = |mnemonic: &str| mnemonic.starts_with("ld") || mnemonic.starts_with("st");
     for (index, (address, mnemonic, operands)) in code.iter().enumerate() {
@@ -42,7 +42,7 @@ fn assert_suits_real_processors(binary: &Path, compiler: Compiler) {
             if !is_overwritten && later[1..3].iter().take_while(|inst| inst.1 != "b").any(uses_page) {
                 fault("erratum 843419");
             }
-        } else if compiler == Compiler::Gcc
+        } else if toolchain.matches("gcc+dynamic")
             && accesses_memory(mnemonic)
             && later.first().is_some_and(|next| next.1 == "madd" && next.2.starts_with('x'))
         {
@@ -65,7 +65,7 @@ fn portable_hazards_behave_like_their_originals() {
 fn hazards_of_aarch64_behave_like_their_originals() {
     rewrite_all("aarch64/cases", &arm_builds(&["arm+gcc+lld+nopie+protected"]), |trial, toolchain| {
         for version in ["counting", "usual-paths", "all-paths", "all-hot"] {
-            assert_suits_real_processors(&trial.path(version, "prog"), toolchain.compiler);
+            assert_suits_real_processors(&trial.path(version, "prog"), toolchain);
         }
     });
 }

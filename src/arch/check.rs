@@ -151,7 +151,7 @@ pub struct Indirect {
     pub needs_marker: bool,
 }
 
-/// A comparison with an address and a branch on its result. They change nothing but the flags, and the word below
+/// A comparison with an address and a branch on its result. They change nothing but the flags, and a word below
 /// the stack pointer.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
@@ -279,10 +279,18 @@ pub trait Checker: Sync {
     }
 
     /// Whether `veneer` may be used to get to the old code at `at`, or to a copy of it.
-    /// `function` gives the code that an unwind record describes around an address.
-    fn admits_veneer(&self, _: &Step, _before: &Elf, _function: &dyn Fn(u64) -> Option<Range<u64>>, _at: u64) -> bool {
+    fn admits_veneer(&self, _: &Step, _before: &Elf, _: &dyn Functions, _at: u64) -> bool {
         false
     }
+}
+
+/// What is known of the original's functions.
+pub trait Functions {
+    /// The code that an unwind record describes around an address.
+    fn around(&self, address: u64) -> Option<Range<u64>>;
+
+    /// Whether a call or the symbol of a function, other than a fragment's, names the address.
+    fn is_called(&self, address: u64) -> bool;
 }
 
 /// The routine of `wrapper`, if `code` starts with it. Its instructions are fixed, and are tested by running them.

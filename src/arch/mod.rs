@@ -429,7 +429,7 @@ pub trait Shortcuts: Sync {
     fn can_compare_target(&self, bytes: &[u8]) -> bool;
 
     /// Appends a comparison of the target of the indirect call or jump `inst` with an address, and returns the
-    /// condition that says they are equal. It changes nothing but the flags and the word below the stack pointer.
+    /// condition that says they are equal. It changes nothing but the flags and a word below the stack pointer.
     fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: Expected) -> Condition;
 
     /// Appends a start-up routine that asks the kernel for huge pages for each start and length, and then goes on at

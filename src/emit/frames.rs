@@ -10,7 +10,7 @@ use crate::elf::lsda::CallSite;
 
 impl Linker<'_> {
     pub(super) fn add_unwind_tables(&mut self, runtime: &Code) -> Result<()> {
-        let (parts, base) = (self.parts(), self.output.next_address(4));
+        let (abi, parts, base) = (self.program.isa.abi(), self.parts(), self.output.next_address(4));
         let (mut exception_tables, mut lsdas) = (Vec::new(), Vec::new());
         for &(index, part, address) in &parts {
             let function = &self.functions[index];
@@ -38,7 +38,7 @@ impl Linker<'_> {
             )?;
         }
         for wrapper in &self.wrappers {
-            let cie = table.add_cie(self.program.isa.abi().return_register);
+            let cie = table.add_cie(abi, abi.return_register);
             let rows = unwind::describe_wrapper(self.program, &cie, &wrapper.code);
             table.add_under(&cie, wrapper.address..wrapper.address + u64::from(wrapper.code.offset()), 0, &rows)?;
         }
@@ -49,7 +49,7 @@ impl Linker<'_> {
         };
         let plain = self.functions.iter().find(is_plain).map(|function| function.cie);
         if !runtime.bytes.is_empty() {
-            let own = self.program.isa.abi().routine_return_register.map(|register| table.add_cie(register));
+            let own = abi.routine_return_register.map(|register| table.add_cie(abi, register));
             if let Some(cie) = own.as_ref().or(plain.map(|cie| &cies[cie as usize])) {
                 let rows = unwind::describe_routines(self.program, cie, runtime);
                 table.add_under(cie, self.runtime..self.runtime + u64::from(runtime.offset()), 0, &rows)?;

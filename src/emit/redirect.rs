@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::assemble::{Assembled, Door};
 use super::link::{Linker, Purpose};
-use crate::arch::{Code, Flow, Inst, Scratch, Space, TableKind, Target};
+use crate::arch::{Code, Flow, Inst, Space, TableKind, Target};
 use crate::elf::Patch;
-use crate::program::{BlockId, Cfg, OUTSIDE, Overwrite, Program};
+use crate::program::{BlockId, Cfg, FarJump, OUTSIDE, Overwrite, Program};
 
 pub enum Redirect {
     /// `far` is what takes its place if it does not reach.
@@ -33,11 +33,6 @@ pub enum Redirect {
     },
 }
 
-pub struct FarJump {
-    room: Overwrite,
-    scratch: Scratch,
-}
-
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
 pub fn plan(
     program: &Program,
@@ -55,7 +50,7 @@ pub fn plan(
             if !program.isa.undo_marker(program.bytes(marker.clone())).is_empty() {
                 to.value += marker.end - marker.start;
             }
-            let far = if id == 0 { far_jump(program, cfg) } else { None };
+            let far = if id == 0 { program.far_jump(cfg).map(Box::new) } else { None };
             let far = far.filter(|far| cfg.blocks_in(id, far.room.end).all(is_copied));
             redirects.push(Redirect::Jump { room, to, is_entry: id == 0, far });
         }
@@ -77,11 +72,6 @@ impl Assembled {
     pub fn take_over_slots(&mut self, places: &[u64]) {
         self.redirects.extend(places.iter().map(|&place| Redirect::Slot { place, to: Space::Hot.at(0) }));
     }
-}
-
-fn far_jump(program: &Program, cfg: &Cfg) -> Option<Box<FarJump>> {
-    let (room, veneers) = (program.room_for_far_jump(cfg)?, program.isa.veneers()?);
-    Some(Box::new(FarJump { scratch: program.scratch_at(veneers, room.address)?, room }))
 }
 
 /// The changes to the old image, and the old instructions that jumps have damaged.

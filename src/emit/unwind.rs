@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use smallvec::SmallVec;
 
 use super::assemble::Span;
-use crate::arch::{Code, Target};
+use crate::arch::{Abi, Code, Target};
 use crate::elf::address_map::SpanKind;
 use crate::elf::encoding::{self, PC_RELATIVE, PC_RELATIVE_32, push_pointer, push_sleb, push_uleb};
 use crate::elf::frames::{Cie, Frames};
@@ -158,7 +158,7 @@ pub fn describe_routines(program: &Program, cie: &Cie, code: &Code) -> Vec<u8> {
     describe_depths(program, cie, code, |_, _| {})
 }
 
-/// The same for a routine that calls, under a CIE with no rules. Whatever is on its stack starts with its return address.
+/// The same for a routine that calls, under a CIE with no rule for registers. Whatever is on its stack starts with its return address.
 pub fn describe_wrapper(program: &Program, cie: &Cie, code: &Code) -> Vec<u8> {
     describe_depths(program, cie, code, |out, frame_size| {
         let rule = if frame_size > 0 { gimli::DW_CFA_offset_extended_sf } else { gimli::DW_CFA_restore_extended };
@@ -213,31 +213,14 @@ impl<'f> FrameTable<'f> {
     }
 
     /// Adds a CIE for code whose return address is in this register.
-    pub fn add_cie(&mut self, return_register: u8) -> Cie<'static> {
+    pub fn add_cie(&mut self, abi: &Abi, return_register: u8) -> Cie<'static> {
         let offset = self.bytes.len() as u32;
-        // Length, id, version, augmentation, both alignment factors, the register, the encoding, and padding.
-        self.bytes.extend([
-            16,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            1,
-            b'z',
-            b'R',
-            0,
-            1,
-            1,
-            return_register,
-            1,
-            PC_RELATIVE_32,
-            0,
-            0,
-            0,
-        ]);
+        // Length and id; version and augmentation; both alignment factors, the register and the encoding.
+        self.bytes.extend([16u32, 0].map(u32::to_le_bytes).as_flattened());
+        self.bytes.extend(b"\x01zR\0");
+        self.bytes.extend([1, 1, return_register, 1, PC_RELATIVE_32]);
+        // LLVM's unwinder reads none of a record's own rules at its first instruction.
+        self.bytes.extend([gimli::DW_CFA_def_cfa.0, abi.stack_pointer as u8, abi.entry_frame_size as u8]);
         Cie { offset, code_factor: 1, has_augmentation_data: true, address_encoding: PC_RELATIVE_32, ..Cie::default() }
     }
 

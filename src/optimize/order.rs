@@ -63,7 +63,7 @@ pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<Cold, P
     cfg.ids().for_each(|id| is_copied[id as usize] |= has_run(id) || is_whole);
     // A jump in the old code destroys what it covers. Just behind it the old copy's debug information starts, where
     // a breakpoint on the function would stop a second time.
-    let rooms = program.rooms_for_jumps(cfg).chain(program.room_for_far_jump(cfg).map(|room| (0, room)));
+    let rooms = program.rooms_for_jumps(cfg).chain(program.far_jump(cfg).map(|far| (0, far.room)));
     let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
     covered.for_each(|id| is_copied[id as usize] = true);
     let rejoins = strays.settle(&mut is_copied)?;

@@ -100,7 +100,7 @@ impl<'p> Strays<'p> {
         let is_usable = |id, room: &Overwrite| cfg.blocks_in(id, room.end).all(|covered| is_copied[covered as usize]);
         let mut is_settled = vec![false; cfg.blocks.len()];
         for (id, _) in program.rooms_for_jumps(cfg).filter(|(id, room)| is_usable(*id, room)) {
-            let has_far_jump = || id == 0 && program.room_for_far_jump(cfg).is_some_and(|room| is_usable(0, &room));
+            let has_far_jump = || id == 0 && program.far_jump(cfg).is_some_and(|far| is_usable(0, &far.room));
             is_settled[id as usize] = is_near || has_far_jump();
         }
         let is_entered = |&id: &BlockId| {

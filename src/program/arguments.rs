@@ -66,6 +66,9 @@ impl Program<'_> {
                         .arguments
                         .iter()
                         .for_each(|&register| passed[usize::from(register)] = held(register));
+                    if self.reads_bytes(self.callee_at(target)) {
+                        fate.accesses.extend(passed.into_iter().flatten().map(|start| start..start.saturating_add(1)));
+                    }
                     let callee = self.code.starting_at(target).filter(|_| depth > 0 && passed != Holders::default());
                     callees.extend(callee.map(|callee| (callee, passed)).filter(|new| !callees.contains(new)));
                 }

@@ -26,6 +26,7 @@ impl Program<'_> {
         let mut pins: Vec<_> = uses.flatten().collect();
         pins.extend(self.in_bounded_sections().map(with(Pin::AddressCompared)));
         pins.extend(self.with_stored_returns().into_iter().map(with(Pin::ReturnAddressAsData)));
+        pins.extend(self.named_by(self.sealers()).into_iter().map(with(Pin::DataInCode)));
         pins.extend(self.named_by(self.patchers()).into_iter().map(with(Pin::MayBePatched)));
         pins.extend(self.with_recognised_faults().into_iter().map(with(Pin::FaultRecognised)));
         pins.extend(self.sought_in_backtraces().into_iter().map(with(Pin::OwnAddress)));
@@ -82,7 +83,7 @@ impl Program<'_> {
 
     /// Whether the callee is a routine of the C library that reads what its arguments point to. Where that library
     /// is linked in, it chooses those for memory and strings as indirect functions, which shows without symbols.
-    fn reads_bytes(&self, callee: Callee) -> bool {
+    pub(super) fn reads_bytes(&self, callee: Callee) -> bool {
         let is_reader = |name: &Name| Service::of(name.text.as_bytes()) == Some(Service::ReadBytes);
         match callee {
             Callee::Import(import) => import.service == Some(Service::ReadBytes) || import.name.is_empty(),
@@ -143,18 +144,26 @@ impl Program<'_> {
         inside.filter_map(|place| self.own_pointer_at(place))
     }
 
+    /// The regions that map memory and then change its protection once, as a compiler of code does. A patch would
+    /// take a call to open the code as well. They may copy from the functions that they name.
+    fn sealers(&self) -> FxHashSet<RegionId> {
+        let mappers: FxHashSet<_> = self.uses_of(Service::Map).map(|used| used.region).collect();
+        let mut protectors: Vec<_> = self.uses_of(Service::Protect).map(|used| used.region).collect();
+        protectors.sort_unstable();
+        let once = protectors.chunk_by(PartialEq::eq).filter(|calls| calls.len() == 1).map(|calls| calls[0]);
+        once.filter(|region| mappers.contains(region)).collect()
+    }
+
     /// The regions that make memory executable, as one does after a patch if not during it, and their callers.
     fn patchers(&self) -> FxHashSet<RegionId> {
         let passes = |region: RegionId, rights: i32| {
             self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights as u16)
         };
-        let count = |service, region| self.uses_of(service).filter(|used| used.region == region).count();
-        // A compiler of code seals what it has mapped and filled. A patch takes a call to open the code as well.
-        let only_seals = |region| count(Service::Protect, region) == 1 && count(Service::Map, region) > 0;
+        let sealers = self.sealers();
         let mut users = self.users_of(Service::Protect, 1);
         users.retain(|&region| {
             passes(region, libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
-                || passes(region, libc::PROT_READ | libc::PROT_EXEC) && !only_seals(region)
+                || passes(region, libc::PROT_READ | libc::PROT_EXEC) && !sealers.contains(&region)
         });
         self.with_callers(users, CALLS_BETWEEN)
     }

@@ -42,6 +42,7 @@ pub use fragments::{Fragment, Rule};
 pub use imports::{Callee, Import};
 pub use pins::Pin;
 pub use proofs::Overwrite;
+pub use reach::FarJump;
 pub use references::{AddressHolder, Conduct, DirectCall};
 pub use regions::{Name, Region, RegionId};
 pub use slots::CalledSlots;

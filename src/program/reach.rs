@@ -3,6 +3,11 @@
 use super::{Cfg, FunctionId, Overwrite, Program};
 use crate::arch::{Flow, Scratch, Veneers};
 
+pub struct FarJump {
+    pub room: Overwrite,
+    pub scratch: Scratch,
+}
+
 impl Program<'_> {
     /// The veneers of this instruction set, if the program's new code could be large or far enough to need them.
     pub fn possible_veneers(&self) -> Option<&'static dyn Veneers> {
@@ -26,9 +31,11 @@ impl Program<'_> {
         !self.elf.is_position_independent() && end < 1 << 29
     }
 
-    /// Room for a veneer at the function's entry, if it could need one.
-    pub fn room_for_far_jump(&self, cfg: &Cfg) -> Option<Overwrite> {
-        self.room_for_jump(cfg, 0, self.possible_veneers()?.size())
+    /// A veneer for the function's entry, if it could need one and has both room and a register for it.
+    pub fn far_jump(&self, cfg: &Cfg) -> Option<FarJump> {
+        let veneers = self.possible_veneers()?;
+        let room = self.room_for_jump(cfg, 0, veneers.size())?;
+        Some(FarJump { scratch: self.scratch_at(veneers, room.address)?, room })
     }
 
     /// The code that may share registers with a function outside the calling convention: its own, and that of the

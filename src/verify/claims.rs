@@ -6,17 +6,21 @@
 //! origins that match the successors of that origin. So any one check may assume the claim for every address.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustc_hash::FxHashMap;
+use object::elf as abi;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::findings::{Finding, Flaw, require};
 use super::frames::Frames;
 use super::guards;
 use super::image::{Image, Rest, State};
 use crate::arch::Abi;
-use crate::arch::check::{Step, Sweep, Watched};
+use crate::arch::check::{Action, Functions, Step, Sweep, Watched};
+use crate::elf::Symbol;
 use crate::elf::address_map::{AddressMap, Span, SpanKind};
+use crate::names;
 
 /// Bytes of new code for each entry of the index of spans.
 const BUCKET: u64 = 64;
@@ -37,6 +41,34 @@ pub struct Claims<'a> {
     /// A bit for each byte of new code at which control may arrive, and for each at which it does.
     starts: Vec<AtomicU64>,
     arrivals: Vec<AtomicU64>,
+    /// The old addresses that are known to be called. Few files need them.
+    called: OnceLock<FxHashSet<u64>>,
+}
+
+impl Functions for Claims<'_> {
+    fn around(&self, address: u64) -> Option<Range<u64>> {
+        self.old_frames.covering(address).map(|record| record.start..record.end())
+    }
+
+    fn is_called(&self, address: u64) -> bool {
+        let find = || {
+            let (elf, mut sweep, mut called) = (self.before.elf, Sweep::default(), FxHashSet::default());
+            for record in self.old_frames.records() {
+                let len = (record.end() - record.start) as usize;
+                self.before.checker.sweep(self.before.bytes_from(record.start), len, record.start, &mut sweep);
+                called.extend(sweep.steps.iter().filter(|step| step.action == Action::Call).map(|step| step.target));
+            }
+            for table in elf.sections.iter().filter(|table| matches!(table.kind, abi::SHT_SYMTAB | abi::SHT_DYNSYM)) {
+                let is_whole = |symbol: &Symbol| {
+                    names::fragment_parent(&String::from_utf8_lossy(elf.symbol_name(table, symbol))).is_none()
+                };
+                let functions = elf.symbols(table).filter(|symbol| symbol.is_function() && is_whole(symbol));
+                called.extend(functions.map(|symbol| symbol.address));
+            }
+            called
+        };
+        self.called.get_or_init(find).contains(&address)
+    }
 }
 
 impl<'a> Claims<'a> {
@@ -53,14 +85,26 @@ impl<'a> Claims<'a> {
             first_spans.resize((span.new + u64::from(span.len) - new_code.start).div_ceil(BUCKET) as usize, index);
         }
         let bits = || (new_code.start / 64..new_code.end.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
-        let (starts, arrivals) = (bits(), bits());
+        let (starts, arrivals, called) = (bits(), bits(), OnceLock::new());
         let tail = |jump: &Range<u64>| {
             let veneer = after.veneer(jump.start).filter(|veneer| veneer.end <= jump.end);
             jump.start + 1..veneer.map_or(jump.start + abi.jump_size as u64, |veneer| veneer.end)
         };
         let (tails, stronger) = (Watched::new(map.overwritten.iter().map(tail).collect()), FxHashMap::default());
-        let claims =
-            Self { abi, before, after, old_frames, map, new_code, tails, stronger, first_spans, starts, arrivals };
+        let claims = Self {
+            abi,
+            before,
+            after,
+            old_frames,
+            map,
+            new_code,
+            tails,
+            stronger,
+            first_spans,
+            starts,
+            arrivals,
+            called,
+        };
         Self { stronger: guards::strengthen(&claims), ..claims }
     }
 
@@ -99,8 +143,7 @@ impl<'a> Claims<'a> {
     pub fn origin_behind(&self, veneer: &Step) -> Option<State> {
         let is_code = !self.new_code.contains(&veneer.target) || self.span_at(veneer.target).is_some();
         let origin = is_code.then(|| self.origin(veneer.target))??;
-        let function = |address| self.old_frames.covering(address).map(|record| record.start..record.end());
-        self.before.checker.admits_veneer(veneer, self.before.elf, &function, origin.at).then_some(origin)
+        self.before.checker.admits_veneer(veneer, self.before.elf, self, origin.at).then_some(origin)
     }
 
     /// Whether a jump has taken the place of the old byte at `address`.

@@ -247,7 +247,8 @@ impl Word {
         match self {
             _ if self.has_26_bit_offset() => (0, if self.bit(31) { only(LINK) } else { 0 }),
             _ if self.branches_on_flags() || self == NOP || self.is_bti() => (0, 0),
-            // Other hints sign and authenticate these registers.
+            // Signing and authenticating the return address, and then the other hints.
+            _ if self.is(0xffff_ff1f, 0xd503_231f) => (only(LINK), 0),
             _ if self.is(0xffff_f01f, 0xd503_201f) => (LINKER_REGISTERS | only(LINK), 0),
             _ if self.is(0xffe0_0000, 0xd520_0000) => (0, only(self.rd())),
             _ if self.is(0xffff_fbff, 0xd65f_0bff) => (only(LINK), 0),

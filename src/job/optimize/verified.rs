@@ -5,6 +5,7 @@ use object::elf as abi;
 
 use super::Work;
 use crate::elf::Section;
+use crate::elf::address_map::AddressMap;
 use crate::emit::debug;
 use crate::job::binary::Binary;
 use crate::matching::Matching;
@@ -26,7 +27,8 @@ impl Work<'_, '_> {
             let written = Binary::open(self.draft.path())?;
             self.summary.file_size_after = written.metadata.len();
             let Err(error) = verify_files(&self.binary.file, &written.file) else { return Ok(layout) };
-            if !error.downcast_ref().is_some_and(|failure| round < MOST_ROUNDS && self.pin_findings(failure)) {
+            let map = written.elf().ok().and_then(|elf| AddressMap::read(&elf).ok().flatten()).unwrap_or_default();
+            if !error.downcast_ref().is_some_and(|failure| round < MOST_ROUNDS && self.pin_findings(failure, &map)) {
                 let binary = self.job.binary.display();
                 return Err(
                     error.context(format!("{binary}: nothing was written, since the rewrite failed its verification"))
@@ -53,10 +55,13 @@ impl Work<'_, '_> {
     }
 
     /// Returns whether any function is newly pinned.
-    fn pin_findings(&mut self, failure: &Failure) -> bool {
+    fn pin_findings(&mut self, failure: &Failure, map: &AddressMap) -> bool {
         let mut count = 0;
         for finding in &failure.findings {
-            let Some(id) = finding.original.and_then(|address| self.program.function_containing(address)) else {
+            // What a finding in new code names of the original may be a callee.
+            let copied = map.parts.iter().find(|part| part.code.contains(&finding.address)).map(|part| part.function);
+            let Some(id) = copied.or(finding.original).and_then(|address| self.program.function_containing(address))
+            else {
                 continue;
             };
             let function = &mut self.program.functions[id.0 as usize];

@@ -4,11 +4,9 @@
 mod recoding;
 mod registers;
 
-use std::ops::Range;
-
 use super::AArch64;
 use crate::arch::check::{
-    Action, Checker, Recoding, Routine, Sighting, Sightings, Step, Sweep, Watched, wrapper_routine,
+    Action, Checker, Functions, Recoding, Routine, Sighting, Sightings, Step, Sweep, Watched, wrapper_routine,
 };
 use crate::arch::wrappers::Wrapper;
 use crate::elf::Elf;
@@ -149,13 +147,7 @@ impl Checker for AArch64 {
         [BR, RET].contains(&(jump ^ register << 5)).then_some(step)
     }
 
-    fn admits_veneer(
-        &self,
-        veneer: &Step,
-        before: &Elf,
-        function: &dyn Fn(u64) -> Option<Range<u64>>,
-        at: u64,
-    ) -> bool {
+    fn admits_veneer(&self, veneer: &Step, before: &Elf, functions: &dyn Functions, at: u64) -> bool {
         let register = veneer.operation as u32 >> 5 & 31;
         let is_linkers = matches!(register, 16 | 17);
         let (checks_landings, checks_returns) = super::veneers::protections(before);
@@ -163,6 +155,11 @@ impl Checker for AArch64 {
             BR => !checks_landings || (is_linkers && self.has_marker(before.bytes_from(at).unwrap_or_default())),
             _ => !checks_returns,
         };
-        is_let_through && ((is_linkers && function(at).is_none()) || registers::is_free(before, function, at, register))
+        let is_behind_hint = before.i32_at(at.wrapping_sub(4)).is_some_and(|word| word as u32 & !0xfe0 == 0xd503_201f);
+        let is_entry = || functions.is_called(at) || (is_behind_hint && functions.is_called(at - 4));
+        let is_free = (is_linkers && functions.around(at).is_none())
+            || registers::is_free(before, functions, at, register)
+            || (is_linkers && is_entry());
+        is_let_through && is_free
     }
 }

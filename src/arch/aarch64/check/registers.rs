@@ -1,13 +1,11 @@
 //! Whether the program can notice a change to a register.
 
-use std::ops::Range;
-
 use rustc_hash::FxHashSet;
 
 use super::{describe, is_computed_call, word_of};
 use crate::arch::Isa;
 use crate::arch::aarch64::AArch64;
-use crate::arch::check::Action;
+use crate::arch::check::{Action, Functions};
 use crate::elf::Elf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,15 +52,14 @@ fn word_at(elf: &Elf, address: u64) -> Option<u32> {
 
 /// Whether every path from `start` overwrites the register before reading it. The linker's registers are also free
 /// at calls and returns. A path goes on through direct jumps, since a jump to a fragment looks like a tail call.
-/// `function` gives the code that an unwind record describes around an address.
-pub fn is_free(elf: &Elf, function: &dyn Fn(u64) -> Option<Range<u64>>, start: u64, register: u32) -> bool {
+pub fn is_free(elf: &Elf, functions: &dyn Functions, start: u64, register: u32) -> bool {
     let is_linkers = matches!(register, 16 | 17);
     let reads = |address: u64| word_at(elf, address).is_some_and(|word| use_of(word, register) == Use::Read);
     let (mut open, mut seen) = (vec![start], FxHashSet::default());
-    let mut code = function(start).unwrap_or(start..start + 4096);
+    let mut code = functions.around(start).unwrap_or(start..start + 4096);
     while let Some(address) = open.pop() {
         if !code.contains(&address) {
-            match function(address) {
+            match functions.around(address) {
                 Some(other) => code = other,
                 None if is_linkers => continue,
                 None => return false,

@@ -11,6 +11,9 @@ entry step
 	b	step.cold
 .Lback:
 1:	eor	x0, x16, x17, lsl #4
+	.rept 6
+	add	x0, x0, #3
+	.endr
 	ret
 endfunction step
 

@@ -1,6 +1,6 @@
 /* Every form of switch that GCC and Clang write. Entry 3 of each table is taken only by rare runs. */
 //# sources: aarch64/support/driver
-//# moves: gcc_byte gcc_half gcc_word clang_byte clang_half clang_word from_table reads_base joined
+//# moves if dynamic: gcc_byte gcc_half gcc_word clang_byte clang_half clang_word from_table reads_base joined
 #include "asm.h"
 
 .macro case label, work:vararg

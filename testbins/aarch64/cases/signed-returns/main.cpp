@@ -1,6 +1,7 @@
 // Return addresses signed with either key, in leaves too. A timer unwinds the stack at arbitrary instructions, which
 // fails unless each row knows whether the address is signed, and where added code has left it.
 //# flags: -mbranch-protection=pac-ret+leaf+b-key+bti
+//# skip if libunwind: that unwinder takes an interrupted instruction for a call, and reads the row before it
 //# moves: descend
 #include "check.h"
 #include <signal.h>
