@@ -88,7 +88,7 @@ def look(path: Path) -> View:
     start, end = bias + loads[0].address, bias + loads[-1].addresses().stop
     table_offset, own_count = struct.unpack("<32xQ16xH", ctypes.string_at(start, 58))
 
-    rights = {}
+    rights: dict[int, str] = {}
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
         rights |= {page - bias: line.split()[1][:3] for page in range(max(low, start), min(high, end), PAGE)}

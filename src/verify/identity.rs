@@ -100,7 +100,8 @@ pub fn untested_personalities(claims: &Claims, relocations: &[Relocation]) -> Ve
                     .unwrap_or_default(),
             },
         };
-        !names.is_empty() && !names.iter().any(|name| TESTED.contains(name))
+        // mold has symbols for its stubs.
+        !names.is_empty() && !names.iter().any(|name| TESTED.contains(&name.strip_suffix(b"$plt").unwrap_or(name)))
     };
     let mut routines: Vec<_> = claims.old_frames.personalities().collect();
     routines.sort_by_key(|routine| routine.pointer());

@@ -1,6 +1,6 @@
 /* Reads a note of its own by name. It lies right behind the program headers, where those would like to grow. */
 //# moves: run
-//# refused if arm+lld+protected,lld+static: no room
+//# refused if arm+lld+protected,lld+static,mold+pie: no room
 #include "check.h"
 #include <elf.h>
 
