@@ -14,18 +14,22 @@
 //! # anyhow::Ok(())
 //! ```
 
+pub mod address;
 pub mod arch;
 pub mod compare;
+pub mod dwarf;
 pub mod elf;
-pub mod emit;
 pub mod instrument;
 pub mod job;
 pub mod layout;
+pub mod link;
+pub mod map;
 pub mod matching;
 pub mod names;
 pub mod optimize;
 pub mod profile;
 pub mod program;
+pub mod unwind;
 
 pub use job::*;
 pub mod verify;

@@ -365,9 +365,7 @@ fn damaged_files_never_panic() {
     let [before, profile, after] = optimized(&dir, SOURCE, &["-Wl,--build-id=none"]);
     let (bytes, damaged) = (fs::read(&after).unwrap(), dir.join("damaged"));
     let elf = goblin::elf::Elf::parse(&bytes).unwrap();
-    let matters = |name| {
-        [".text", NEW_CODE, relayout::elf::address_map::SECTION, ".eh_frame", ".symtab", ".rodata"].contains(&name)
-    };
+    let matters = |name| [".text", NEW_CODE, relayout::map::SECTION, ".eh_frame", ".symtab", ".rodata"].contains(&name);
     let sections = elf.section_headers.iter().filter(|own| matters(elf.shdr_strtab.get_at(own.sh_name).unwrap()));
     let (places, mut random) =
         (sections.filter_map(|own| own.file_range()).collect::<Vec<_>>(), fastrand::Rng::with_seed(3));

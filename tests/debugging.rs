@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use common::*;
 use regex::Regex;
 use relayout::elf::Elf;
-use relayout::elf::address_map::{AddressMap, SpanKind};
+use relayout::map::{AddressMap, SpanKind};
 
 const GCC: Toolchain = Toolchain::DEFAULT;
 const CLANG: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..GCC };

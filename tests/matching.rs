@@ -7,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use common::*;
-use relayout::elf::address_map::AddressMap;
 use relayout::elf::{Elf, MappedFile};
+use relayout::map::AddressMap;
 use relayout::matching::{Annotated, Matching, Stage};
 use relayout::profile::{self, Format, Profile, Recording, Sample, Span};
 use relayout::program::Program;

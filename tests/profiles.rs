@@ -360,7 +360,7 @@ fn a_version_1_counter_file_and_address_map_stay_readable() {
     fs::write(dir.join("guest"), &stored).unwrap();
     assert_eq!(entries(&counters::guest_record(&dir.join("guest"))), 600);
 
-    let map = relayout::elf::address_map::AddressMap::decode(&fixture("version-1.map")).unwrap();
+    let map = relayout::map::AddressMap::decode(&fixture("version-1.map")).unwrap();
     assert_eq!([0x5000, 0x502a].map(|new| map.to_old(new)), [Some(0x1170), Some(0x1040)]);
 }
 

@@ -3,7 +3,7 @@
 #![no_main]
 
 use relayout::elf::Elf;
-use relayout::elf::address_map::AddressMap;
+use relayout::map::AddressMap;
 use relayout::instrument::{Destination, instrument};
 use relayout::matching::Matching;
 use relayout::optimize::{Settings, optimize};

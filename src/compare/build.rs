@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::arch::Flow;
-use crate::elf::address_map::{AddressMap, Part};
 use crate::elf::{Elf, Section};
+use crate::map::{AddressMap, Part};
 use crate::names;
 use crate::program::{Program, RegionId};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::build::{Body, Build};
 use crate::arch::{Decoded, Inst, Scanned};
 use crate::elf::Elf;
-use crate::elf::address_map::SpanKind;
+use crate::map::SpanKind;
 
 pub struct Code<'b> {
     pub build: &'b Build<'b>,

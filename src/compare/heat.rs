@@ -16,7 +16,7 @@ use super::flow::{self, Graph, Key, Origin, Profiled, Stretch};
 use super::likeness::{self, Likeness};
 use super::pairing::Pairing;
 use crate::elf::Elf;
-use crate::elf::address_map::{Span, SpanKind};
+use crate::map::{Span, SpanKind};
 use crate::matching::{Annotated, PinnedHot};
 use crate::program::{CalledSlots, Program};
 

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
 use crate::elf::Elf;
-use crate::elf::address_map::{self, AddressMap};
+use crate::map::AddressMap;
 use crate::matching::Matching;
 use crate::profile::Profile;
 use crate::program::Program;
@@ -92,7 +92,7 @@ fn each<T: Send>(files: &[File], read: impl Fn(usize) -> Result<T> + Sync) -> Re
 
 fn optimizer(elf: &Elf) -> Option<&'static str> {
     elf.new_code()
-        .or(elf.section(address_map::SECTION))
+        .or(elf.section(crate::map::SECTION))
         .map(|_| "relayout")
         .or(build::is_from_bolt(elf).then_some("BOLT"))
 }

@@ -1,13 +1,8 @@
 //! The mapped input, and the writing of an output that extends it.
 
-pub mod address_map;
-pub mod dwarf;
-pub mod encoding;
-pub mod frames;
-pub mod lsda;
+pub mod debug_sections;
 mod output;
 mod relocations;
-pub mod rows;
 mod symbols;
 
 use std::fs::File;
@@ -335,7 +330,7 @@ impl<'a> Elf<'a> {
 }
 
 /// Addresses stay far enough below 2^64 that adding a size or a displacement to one cannot overflow.
-const ADDRESS_LIMIT: u64 = 1 << 56;
+pub const ADDRESS_LIMIT: u64 = 1 << 56;
 
 fn stored(data: &[u8], offset: u64, size: u64) -> Option<&[u8]> {
     if size == 0 { Some(&[]) } else { data.get(offset as usize..)?.get(..size as usize) }

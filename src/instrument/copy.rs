@@ -4,7 +4,7 @@ use super::callees::Callees;
 use super::flow::FlowGraph;
 use super::runtime;
 use crate::arch::{Flags, Flow, Inst, RESERVATION, Space};
-use crate::emit::{Assembled, Body, Destination, Door, Label};
+use crate::link::{Assembled, Body, Destination, Door, Label};
 use crate::profile::BlockProfile;
 use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
 use crate::program::{Arrivals, BlockId, Callee, Cfg, Exit, OUTSIDE, Pin, Program};

@@ -16,7 +16,7 @@ pub use destination::Destination;
 
 use crate::arch::routine::PairTable;
 use crate::elf::Output;
-use crate::emit::{Extras, Linker, Purpose};
+use crate::link::{Extras, Linker, Purpose};
 use crate::profile::Identity;
 use crate::profile::counters::{self, FunctionMap, IndexEntry, Kind, MapHeader};
 use crate::program::{FunctionId, Pin, Program};

@@ -10,8 +10,8 @@ use super::inference::SAMPLE_WEIGHT;
 use super::odds::Lore;
 use super::target::Target;
 use super::{Stage, callees};
-use crate::elf::address_map::{AddressMap, SpanKind};
 use crate::elf::{Elf, MappedFile};
+use crate::map::{AddressMap, SpanKind};
 use crate::profile::{OUTSIDE, Recording, Sample, Span};
 
 /// What was recorded of one binary: branches, and plain samples, which are on another scale.
@@ -52,7 +52,7 @@ fn has_id(elf: &Elf, id: &[u8]) -> bool {
 fn is_original(map: &AddressMap, target: &Target) -> bool {
     let program = target.program;
     program.elf.build_id().unwrap_or_default() == map.original_build_id
-        && program.elf.section(crate::elf::address_map::SECTION).is_none()
+        && program.elf.section(crate::map::SECTION).is_none()
         && map.parts.iter().all(|part| {
             program.region_at(part.function).is_some_and(|region| program.region(region).code.start == part.function)
         })

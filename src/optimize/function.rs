@@ -2,8 +2,8 @@
 
 use super::graph::{End, Graph, NodeId, Selection, To};
 use super::{Context, inline, order, promote, share, tails, write};
-use crate::emit::{Assembled, Label};
 use crate::layout::Weights;
+use crate::link::{Assembled, Label};
 use crate::matching::Annotated;
 use crate::program::{Exit, FunctionId, Pin};
 

@@ -12,7 +12,7 @@ use object::elf as abi;
 use super::Context;
 use crate::arch::{Code, Shortcuts};
 use crate::elf::{Elf, Output, Patch};
-use crate::emit::{Extras, Linker};
+use crate::link::{Extras, Linker};
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// Smaller programs gained nothing that could be measured.

@@ -22,7 +22,7 @@ use rustc_hash::FxHashMap;
 use super::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
 use crate::arch::{Flow, Inst, Shortcuts};
-use crate::emit::debug::InlineRules;
+use crate::dwarf::InlineRules;
 use crate::matching::Annotated;
 use crate::program::{BlockId, Callee, Exit, FunctionId, OUTSIDE, Program};
 

@@ -24,7 +24,7 @@ pub use settings::Settings;
 
 use crate::arch::Shortcuts;
 use crate::elf::Output;
-use crate::emit::{Extras, Linker, Purpose};
+use crate::link::{Extras, Linker, Purpose};
 use crate::matching::{Annotated, Matching, PinnedHot};
 use crate::program::{CalledSlots, FunctionId, Program};
 use function::Rewritten;

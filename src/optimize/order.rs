@@ -4,8 +4,8 @@ use super::Context;
 use super::function::Rewritten;
 use super::graph::{End, Graph, NodeId, To};
 use super::strays::Strays;
-use crate::emit::Assembled;
 use crate::layout::{self, Weights};
+use crate::link::Assembled;
 use crate::matching::Annotated;
 use crate::program::{Arrivals, BlockId, OUTSIDE, Overwrite, Pin, Program};
 

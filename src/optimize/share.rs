@@ -10,7 +10,7 @@
 //! ```
 
 use super::graph::{End, Graph, NodeId, Selection, To};
-use crate::elf::address_map::selected;
+use crate::map::selected;
 
 pub fn run(graph: &mut Graph, blocks: usize) {
     let site_of = |id: NodeId| match graph.node(id).end {

@@ -7,7 +7,7 @@
 use super::Context;
 use super::graph::{End, Graph, Node, NodeId, Selection, To};
 use crate::arch::{Code, Expected, Flow, Inst, Shortcuts, Space};
-use crate::emit::{Body, Destination, Label};
+use crate::link::{Body, Destination, Label};
 use crate::program::{Callee, Cfg};
 
 const CACHE_LINE: u8 = 64;

@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 use super::dispatch::{self, Dispatches};
 use super::{Callee, Function, FunctionId, Mirror, Pin, Program, hash};
 use crate::arch::{ALL_FLAGS, Decoded, Flags, Flow, Inst, Reference, TableKind};
-use crate::elf::lsda::Handlers;
 use crate::profile::BlockHash;
+use crate::unwind::lsda::Handlers;
 
 /// An index into [`Cfg::blocks`]. The entry is 0.
 pub type BlockId = u32;

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Function, FunctionId, Name, Program, RegionId};
-use crate::elf::rows::{self, Rows};
 use crate::names;
+use crate::unwind::rows::{self, Rows};
 
 /// What decided a fragment's parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::{Function, FunctionId, Pin, Program, RegionId};
-use crate::elf::encoding::INDIRECT;
-use crate::elf::frames::PointerField;
-use crate::elf::lsda::Handlers;
+use crate::unwind::encoding::INDIRECT;
+use crate::unwind::frames::PointerField;
+use crate::unwind::lsda::Handlers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Personality {

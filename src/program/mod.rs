@@ -34,8 +34,8 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::arch::{self, Decoded, Inst, Isa};
-use crate::elf::frames::{Fde, Frames};
 use crate::elf::{Elf, Relocation, RelocationKind};
+use crate::unwind::frames::{Fde, Frames};
 
 pub use cfg::{Arrivals, Block, BlockId, Cfg, Exit, OUTSIDE, Table};
 pub use fragments::{Fragment, Rule};

@@ -7,7 +7,7 @@ use object::elf as abi;
 
 use super::references::AddressHolder;
 use super::{FunctionId, Program, RegionId};
-use crate::elf::{Elf, address_map};
+use crate::elf::Elf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Pin {
@@ -93,7 +93,7 @@ impl Program<'_> {
         let elf = self.elf;
         let has = |name| elf.section(name).is_some();
         ensure!(
-            !has(address_map::SECTION) && elf.new_code().is_none(),
+            !has(crate::map::SECTION) && elf.new_code().is_none(),
             "already rewritten by relayout; start from the original binary"
         );
         ensure!(

@@ -16,7 +16,8 @@ use super::services::{Service, ServiceUse};
 use super::tables::Tables;
 use super::{Callee, Import, Pin, Program, RegionId, data};
 use crate::arch::{AddressUse, Flow, Habits, Inst, Reference, Scanned, Switch};
-use crate::elf::{RelocationKind, Section, Symbol, lsda};
+use crate::elf::{RelocationKind, Section, Symbol};
+use crate::unwind::lsda;
 
 /// Regions per parallel task.
 const BATCH: usize = 256;

@@ -10,8 +10,8 @@ use object::elf as abi;
 use rayon::prelude::*;
 
 use crate::arch::{Isa, Mapping};
-use crate::elf::frames::Frames;
 use crate::elf::{Elf, Section};
+use crate::unwind::frames::Frames;
 
 /// The bytes of code that share one entry of the look-up index.
 const INDEX_STEP: u64 = 256;

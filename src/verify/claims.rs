@@ -19,7 +19,7 @@ use super::image::{Image, Rest, State};
 use crate::arch::Abi;
 use crate::arch::check::{Action, Functions, Step, Sweep, Watched};
 use crate::elf::Symbol;
-use crate::elf::address_map::{AddressMap, Span, SpanKind};
+use crate::map::{AddressMap, Span, SpanKind};
 use crate::names;
 
 /// Bytes of new code for each entry of the index of spans.

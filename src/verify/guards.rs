@@ -16,7 +16,7 @@ use super::claims::Claims;
 use super::findings::Flaw;
 use super::image::{Rest, State};
 use crate::arch::check::{Action, Guard};
-use crate::elf::address_map::{Span, SpanKind};
+use crate::map::{Span, SpanKind};
 
 /// More guards, or more added jumps, in a row than any call has.
 const LONGEST_CHAIN: usize = 64;

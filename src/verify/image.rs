@@ -10,7 +10,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::arch::check::{Action, Checker, Step};
-use crate::elf::{Elf, address_map};
+use crate::elf::Elf;
 
 /// A point in a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ impl State {
 
     /// Whether the callee's next instruction is not `at`, but what a word below the stack pointer leads to.
     pub fn is_selected(self) -> bool {
-        self.call != 0 && self.at == address_map::selected(self.call)
+        self.call != 0 && self.at == crate::map::selected(self.call)
     }
 }
 
@@ -64,7 +64,7 @@ impl<'a> Image<'a> {
             checker,
             constant_slots: slots,
             is_mapped,
-            is_optimized: elf.section(address_map::SECTION).is_some(),
+            is_optimized: elf.section(crate::map::SECTION).is_some(),
         }
     }
 

@@ -35,8 +35,8 @@ use rayon::prelude::*;
 
 use crate::arch::check::{Sighting, Watched};
 use crate::arch::{self, Abi};
-use crate::elf::address_map::{self, AddressMap};
 use crate::elf::{Elf, MappedFile, Relocation, RelocationKind};
+use crate::map::AddressMap;
 use changes::Changes;
 use claims::Claims;
 pub use findings::{Failure, Finding, Flaw};
@@ -203,7 +203,7 @@ fn run(before: &Elf, after: &Elf, is_mapped: bool) -> Result<Report> {
 /// The address map, and the addresses of the new code, if the files can belong together.
 fn read_map(before: &Elf, after: &Elf, abi: &Abi) -> Result<(AddressMap, Range<u64>)> {
     ensure!(
-        before.section(address_map::SECTION).is_none(),
+        before.section(crate::map::SECTION).is_none(),
         "the first file is itself optimized; name the original first"
     );
     let map = AddressMap::read(after)?

@@ -10,7 +10,7 @@ use super::findings::{Finding, Flaw, require};
 use super::image::State;
 use super::{Tally, guards, steps};
 use crate::arch::check::{Action, Recoding, Source, Step, Sweep};
-use crate::elf::address_map::{self, Part, Span, SpanKind};
+use crate::map::{Part, Span, SpanKind};
 
 /// Most added spans are jumps that are shorter than this.
 const SHORTEST_SELECTION: u32 = 5;
@@ -231,7 +231,7 @@ impl SpanCheck<'_> {
                 if old.is_call { at } else { call }
             }
         };
-        self.check_next(self.end(), State { at: address_map::selected(site), call: site })
+        self.check_next(self.end(), State { at: crate::map::selected(site), call: site })
     }
 
     fn check_recoding(&self, recoding: &Recoding, tally: &mut Tally) -> Result<(), Flaw> {

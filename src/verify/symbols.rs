@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::findings::{Finding, Flaw};
 use crate::elf::Elf;
-use crate::elf::address_map::AddressMap;
+use crate::map::AddressMap;
 use crate::names;
 
 pub fn check(before: &Elf, after: &Elf, map: &AddressMap) -> Vec<Finding> {

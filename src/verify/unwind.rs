@@ -14,7 +14,7 @@ use super::handlers::{Cover, Form, Table};
 use super::rows::{self, Row};
 use crate::arch::check::Action;
 use crate::elf::Elf;
-use crate::elf::address_map::{Part, Span, SpanKind};
+use crate::map::{Part, Span, SpanKind};
 
 /// What one record says.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Description {
         let mut table = Table::new(elf, record, lsda)?;
         self.form = Some(table.form());
         table.read_covers(&mut self.covers)?;
-        ensure!(table.is_read_to_its_end() || elf.section(crate::elf::address_map::SECTION).is_none(), "out of order");
+        ensure!(table.is_read_to_its_end() || elf.section(crate::map::SECTION).is_none(), "out of order");
         Ok(())
     }
 }

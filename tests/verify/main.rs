@@ -16,7 +16,7 @@ use common::*;
 use gimli::UnwindSection;
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic};
 use relayout::elf::Elf;
-use relayout::elf::address_map::{self, AddressMap, SpanKind};
+use relayout::map::{AddressMap, SpanKind};
 use relayout::verify::{Failure, Flaw, Report, verify};
 
 const FIXED_ADDRESS: Toolchain = Toolchain { pie: false, ..Toolchain::DEFAULT };
@@ -387,7 +387,7 @@ fn random_damage_is_found_or_harmless() {
                 .filter(|section| section.is_alloc())
                 .filter_map(|section| section.file_range());
             let mut places: Vec<_> = loaded.filter(|offsets| !offsets.is_empty()).collect();
-            for name in [NEW_CODE, address_map::SECTION, ".eh_frame"] {
+            for name in [NEW_CODE, relayout::map::SECTION, ".eh_frame"] {
                 places.extend(std::iter::repeat_n(sample.after.section(name).unwrap().file_range().unwrap(), 8));
             }
             let mut passed = 0;

@@ -17,8 +17,8 @@ use std::borrow::Cow;
 use anyhow::{Context, Result};
 use object::elf as abi;
 
-use super::address_map::{self, AddressMap};
 use super::{Elf, NEW_CODE_SECTION, OLD_TEXT_SECTION, Section, Segment, Symbol};
+use crate::map::AddressMap;
 use offsets::Offsets;
 pub use room::Demand;
 use room::Room;
@@ -275,7 +275,7 @@ impl<'a> Output<'a> {
     /// The address map, which only an optimized output has.
     pub fn address_map(&self) -> Result<AddressMap> {
         let stored = self.sections.iter().find_map(|section| match &section.content {
-            Content::Pieces(pieces) if section.header.name == address_map::SECTION => Some(pieces),
+            Content::Pieces(pieces) if section.header.name == crate::map::SECTION => Some(pieces),
             _ => None,
         });
         AddressMap::decode(&stored.context("the output has no address map")?.concat())

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 
-use crate::emit::debug::Companion;
+use crate::dwarf::Companion;
 use crate::job::{Draft, Monitor, Replace};
 
 /// The file is no more readable than the one that it was made from.

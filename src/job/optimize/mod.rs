@@ -16,7 +16,6 @@ use super::binary::{Binary, with_profiles};
 use super::overlap::{ensure_apart, ensure_no_profile, is_same, keep_source};
 use super::trial::{Failure, Trial};
 use super::{CommandTemplate, Delivery, Draft, Monitor, Replace, Skip, Stage};
-use crate::emit::debug;
 use crate::matching::Matching;
 use crate::optimize::{Settings, optimize};
 use crate::profile::{self, Format, Input, Profile};
@@ -139,7 +138,7 @@ struct Work<'w, 'a> {
     draft: Draft<'w>,
     saved_profile: Option<Draft<'w>>,
     /// What belongs beside the draft.
-    debug: debug::Written,
+    debug: crate::dwarf::Written,
     summary: OptimizeSummary,
 }
 
@@ -156,7 +155,7 @@ impl<'w, 'a> Work<'w, 'a> {
             settings: job.settings.clone(),
             draft: Draft::create(&job.output, job.delivery.replace, monitor)?,
             saved_profile: saved_profile.transpose()?,
-            debug: debug::Written::default(),
+            debug: crate::dwarf::Written::default(),
             summary: OptimizeSummary { file_size_before: binary.metadata.len(), ..OptimizeSummary::default() },
         })
     }

@@ -5,9 +5,8 @@ use object::elf as abi;
 
 use super::Work;
 use crate::elf::Section;
-use crate::elf::address_map::AddressMap;
-use crate::emit::debug;
 use crate::job::binary::Binary;
+use crate::map::AddressMap;
 use crate::matching::Matching;
 use crate::optimize::{Summary, optimize};
 use crate::program::Pin;
@@ -47,9 +46,12 @@ impl Work<'_, '_> {
         if let Some(name) = self.job.marker {
             optimized.output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
-        let paths =
-            debug::Paths { input: &self.job.binary, output: &self.job.output, is_just_linked: self.job.is_just_linked };
-        self.debug = self.draft.write(|file| debug::write(&self.program, optimized.output, paths, file))?;
+        let paths = crate::dwarf::Paths {
+            input: &self.job.binary,
+            output: &self.job.output,
+            is_just_linked: self.job.is_just_linked,
+        };
+        self.debug = self.draft.write(|file| crate::dwarf::write(&self.program, optimized.output, paths, file))?;
         self.binary.file.release();
         Ok(optimized.summary)
     }

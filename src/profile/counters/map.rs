@@ -6,8 +6,8 @@
 use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 
-use crate::elf::encoding::{Bytes, bytes, push_sleb, push_uleb};
 use crate::profile::{BlockHash, BlockProfile, Identity};
+use crate::unwind::encoding::{Bytes, bytes, push_sleb, push_uleb};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MapHeader {

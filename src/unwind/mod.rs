@@ -1,0 +1,6 @@
+//! Unwind and exception tables.
+
+pub mod encoding;
+pub mod frames;
+pub mod lsda;
+pub mod rows;
