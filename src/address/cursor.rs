@@ -16,7 +16,7 @@ pub fn bytes(data: &[u8]) -> Bytes<'_> {
 
 /// [`Bytes`] that know where they lie.
 #[derive(Clone, Copy)]
-pub struct Cursor<'a, S> {
+pub struct Cursor<'a, S: Space> {
     rest: Bytes<'a>,
     end: Addr<S>,
 }
@@ -37,7 +37,7 @@ impl<'a, S: Space> Cursor<'a, S> {
     }
 }
 
-impl<'a, S> Deref for Cursor<'a, S> {
+impl<'a, S: Space> Deref for Cursor<'a, S> {
     type Target = Bytes<'a>;
 
     fn deref(&self) -> &Bytes<'a> {
@@ -45,7 +45,7 @@ impl<'a, S> Deref for Cursor<'a, S> {
     }
 }
 
-impl<S> DerefMut for Cursor<'_, S> {
+impl<S: Space> DerefMut for Cursor<'_, S> {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.rest
     }

@@ -15,17 +15,20 @@ pub struct Old;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct New;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct File;
+pub struct InFile;
 
 /// An address in the input.
 pub type OldAddr = Addr<Old>;
 /// An address in the output: in what we add, or in the old image, which stays where it is.
 pub type NewAddr = Addr<New>;
 /// An offset in a file.
-pub type FileOffset = Addr<File>;
+pub type FileOffset = Addr<InFile>;
 
 /// A position. A size can be added to one, and two of a kind have a distance.
+///
+/// It needs no alignment, so that the enums and options which hold one by the million stay small.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(Rust, packed)]
 pub struct Addr<S>(u64, PhantomData<S>);
 
 impl<S: Space> Addr<S> {
@@ -38,6 +41,10 @@ impl<S: Space> Addr<S> {
 
     pub const fn get(self) -> u64 {
         self.0
+    }
+
+    pub fn to_le_bytes(self) -> [u8; 8] {
+        self.0.to_le_bytes()
     }
 
     /// Adds a displacement as a processor does: it wraps around.
@@ -83,6 +90,12 @@ impl<S: Space> Addr<S> {
     /// This position, and then one every `step` bytes.
     pub fn steps(self, step: u64) -> impl Iterator<Item = Self> + Clone + use<S> {
         (self..Self::MAX).every(step)
+    }
+}
+
+impl FileOffset {
+    pub const fn index(self) -> usize {
+        self.0 as usize
     }
 }
 
@@ -132,7 +145,7 @@ impl<S> Sub for Addr<S> {
 
 impl<S> fmt::Display for Addr<S> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{:#x}", self.0)
+        write!(out, "{:#x}", { self.0 })
     }
 }
 

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
-use super::wrappers::Wrapper;
-use super::{Code, Isa};
+use super::code::{Code, Target};
+use super::encode::{Encode, Wrapper};
+use crate::address::{Addr, AddrRange, Located, New, NewAddr, Old, OldAddr, RangeMap, Space, located};
 use crate::elf::Elf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,103 +39,105 @@ pub enum Action {
 
 /// One instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
-    pub address: u64,
-    pub end: u64,
+pub struct Step<S: Space> {
+    pub address: Addr<S>,
+    pub end: Addr<S>,
     pub action: Action,
-    /// The address that it names relative to its own, or 0.
-    pub target: u64,
+    /// The address that it names relative to its own, if its action has one.
+    pub target: Addr<S>,
     /// Two instructions with the same action and operation differ at most in target and length.
     /// For a branch this is its condition. Plain instructions have none: their bytes say all.
     pub operation: u128,
 }
 
+impl<S: Space> Located for Step<S> {
+    type Key = Addr<S>;
+
+    fn extent(&self) -> Range<Addr<S>> {
+        self.address..self.end
+    }
+}
+
 /// The instructions of a stretch of code.
 #[derive(Default)]
-pub struct Sweep {
+pub struct Sweep<S: Space> {
     /// All but plain instructions, nops and markers.
-    pub steps: Vec<Step>,
+    pub steps: RangeMap<Step<S>>,
     /// The addresses of the calls among the plain instructions.
-    pub computed_calls: Vec<u64>,
+    pub computed_calls: Vec<Addr<S>>,
     /// Of the last instruction.
-    pub end: u64,
+    pub end: Addr<S>,
     /// A bit for each address at which an instruction starts, counted from `base`.
     pub starts: Vec<u64>,
     /// A multiple of 64.
-    pub base: u64,
+    pub base: Addr<S>,
 }
 
-impl Sweep {
-    pub fn reset(&mut self, address: u64, len: usize) {
-        self.base = address / 64 * 64;
-        self.end = address;
+impl<S: Space> Sweep<S> {
+    pub fn reset(&mut self, code: &Range<Addr<S>>) {
+        (self.base, self.end) = (code.start.align_down(64), code.start);
         self.steps.clear();
         self.computed_calls.clear();
         self.starts.clear();
-        self.starts.resize((address - self.base + len as u64).div_ceil(64) as usize, 0);
+        self.starts.resize((code.end - self.base).div_ceil(64) as usize, 0);
     }
 
     #[inline]
-    pub fn mark_start(&mut self, address: u64) {
-        self.starts[((address - self.base) / 64) as usize] |= 1 << (address % 64);
+    pub fn mark_start(&mut self, address: Addr<S>) {
+        self.starts[((address - self.base) / 64) as usize] |= 1 << (address.get() % 64);
     }
 
-    pub fn unmark_start(&mut self, address: u64) {
-        self.starts[((address - self.base) / 64) as usize] &= !(1 << (address % 64));
+    pub fn unmark_start(&mut self, address: Addr<S>) {
+        self.starts[((address - self.base) / 64) as usize] &= !(1 << (address.get() % 64));
     }
 
-    pub fn is_start(&self, address: u64) -> bool {
-        let word = self.starts.get((address.wrapping_sub(self.base) / 64) as usize);
-        word.is_some_and(|word| word >> (address % 64) & 1 == 1)
+    pub fn is_start(&self, address: Addr<S>) -> bool {
+        let word = self.starts.get(address.distance_from(self.base) as usize / 64);
+        word.is_some_and(|word| word >> (address.get() % 64) & 1 == 1)
     }
 }
 
 /// Bytes that would name `target` if they were an instruction, which only decoding can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sighting {
-    pub target: u64,
+pub struct Candidate {
+    pub target: OldAddr,
     /// The address of one of the bytes.
-    pub at: u64,
+    pub at: OldAddr,
 }
+located!(Candidate, OldAddr, |candidate| at candidate.target);
 
 #[derive(Default)]
-pub struct Sightings {
+pub struct Candidates {
     /// Of instructions that form an address, whatever it is.
-    pub addresses: Vec<Sighting>,
-    /// Of instructions that form the start of a page.
-    pub pages: Vec<Sighting>,
+    pub addresses: Vec<Candidate>,
+    /// The pages whose starts instructions seem to form.
+    pub pages: Vec<Range<OldAddr>>,
     /// Of instructions that enter, read or write watched bytes.
-    pub intrusions: Vec<Sighting>,
+    pub intrusions: Vec<Candidate>,
 }
 
 /// Short ranges of addresses. Millions of addresses are tested and hardly any is in one, so a bit set that fits in
 /// the cache answers first.
-pub struct Watched {
-    ranges: Vec<Range<u64>>,
+pub struct WatchList {
+    pub ranges: RangeMap<Range<OldAddr>>,
     sieve: Box<[u64; Self::SIEVE_WORDS]>,
 }
 
-impl Watched {
+impl WatchList {
     const SIEVE_WORDS: usize = 1 << 15;
 
-    /// `ranges` are sorted and apart.
-    pub fn new(ranges: Vec<Range<u64>>) -> Self {
+    pub fn new(ranges: RangeMap<Range<OldAddr>>) -> Self {
         let mut sieve = Box::new([0; Self::SIEVE_WORDS]);
-        for address in ranges.iter().cloned().flatten() {
+        for address in ranges.iter().flat_map(|range| range.every(1)).map(Addr::get) {
             sieve[(address / 64) as usize % Self::SIEVE_WORDS] |= 1 << (address % 64);
         }
         Self { ranges, sieve }
     }
 
     #[inline]
-    pub fn contains(&self, address: u64) -> bool {
-        self.sieve[(address / 64) as usize % Self::SIEVE_WORDS] >> (address % 64) & 1 == 1
-            && !self.touching(address..address.saturating_add(1)).is_empty()
-    }
-
-    pub fn touching(&self, addresses: Range<u64>) -> &[Range<u64>] {
-        let later = &self.ranges[self.ranges.partition_point(|range| range.end <= addresses.start)..];
-        &later[..later.iter().take_while(|range| range.start < addresses.end).count()]
+    pub fn contains(&self, address: OldAddr) -> bool {
+        self.sieve[(address.get() / 64) as usize % Self::SIEVE_WORDS] >> (address.get() % 64) & 1 == 1
+            && self.ranges.at(address).is_some()
     }
 }
 
@@ -145,7 +148,7 @@ pub struct Operand(pub u128);
 /// An indirect call or jump.
 #[derive(Clone, Copy, Debug)]
 pub struct Indirect {
-    pub end: u64,
+    pub len: usize,
     pub is_call: bool,
     pub operand: Operand,
     pub needs_marker: bool,
@@ -155,70 +158,77 @@ pub struct Indirect {
 /// the stack pointer.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
-    pub end: u64,
+    pub end: NewAddr,
     pub operand: Operand,
-    pub expected: u64,
+    pub expected: NewAddr,
     /// Whether the address is a constant, and so right only in a file that loads at a fixed place.
     pub is_absolute: bool,
-    pub if_equal: u64,
-    pub otherwise: u64,
+    pub if_equal: NewAddr,
+    pub otherwise: NewAddr,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Selection {
-    pub end: u64,
-    pub source: Source,
+pub struct SelectionCode {
+    pub end: NewAddr,
+    pub source: SelectionSource,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Source {
-    Relative(u64),
+pub enum SelectionSource {
+    Relative(NewAddr),
     /// Right only in a file that loads at a fixed place.
-    Absolute(u64),
+    Absolute(NewAddr),
     Operand(Operand),
 }
 
 /// An added routine.
 #[derive(Clone, Debug)]
 pub struct Routine {
-    pub end: u64,
-    /// Where a start-up routine jumps in the end.
-    pub then: u64,
+    pub end: NewAddr,
     /// From each of these addresses on, it has lowered the stack pointer by so many bytes.
-    pub depths: Vec<(u64, u32)>,
+    pub depths: Vec<(NewAddr, u32)>,
 }
 
 /// New instructions that together do what some old ones do, provided that these addresses are equivalent.
 #[derive(Clone, Debug, Default)]
 pub struct Recoding {
     /// Of the new instructions.
-    pub end: u64,
+    pub end: NewAddr,
     /// Where the original goes on, if the new instructions run on to `end`.
-    pub next: Option<u64>,
+    pub next: Option<OldAddr>,
     /// Each place that the original can jump to, and where the new instructions jump in that case.
-    pub destinations: Vec<(u64, u64)>,
+    pub destinations: Vec<(OldAddr, NewAddr)>,
     /// The address that the original puts in a register, and the one that the new instructions put there.
-    pub formed: Option<(u64, u64)>,
+    pub formed: Option<(OldAddr, NewAddr)>,
     /// The address that both read.
-    pub read: Option<u64>,
+    pub read: Option<OldAddr>,
     /// As in a [`Routine`]; the last is 0.
-    pub depths: Vec<(u64, u32)>,
+    pub depths: Vec<(NewAddr, u32)>,
+}
+
+/// Decodes the code of either file.
+pub trait Disassemble<S: Space>: Sync {
+    /// The first instruction of `code`. It is at least one byte long, also if it is invalid.
+    fn step(&self, code: &[u8], address: Addr<S>) -> Step<S>;
+
+    /// Replaces `out` with the instructions that start in `addresses`. `code` starts with the first.
+    fn sweep(&self, code: &[u8], addresses: Range<Addr<S>>, out: &mut Sweep<S>);
+
+    /// Instructions that jump far at the price of a register, as one jump. Its operation is for
+    /// [`Checker::admits_veneer`].
+    fn veneer(&self, _code: &[u8], _address: Addr<S>) -> Option<Step<S>> {
+        None
+    }
 }
 
 /// The methods with a body are about code that the optimizer writes only for some instruction sets. Each accepts
 /// nothing by default.
-pub trait Checker: Sync {
-    /// The first instruction of `code`. It is at least one byte long, also if it is invalid.
-    fn step(&self, code: &[u8], address: u64) -> Step;
-
-    /// Replaces `out` with the instructions of `code` that start in its first `len` bytes.
-    fn sweep(&self, code: &[u8], len: usize, address: u64, out: &mut Sweep);
-
+pub trait Checker: Disassemble<Old> + Disassemble<New> {
     /// Whether exactly one of two branches is taken, whatever the state.
-    fn are_opposite(&self, one: &Step, other: &Step) -> bool;
+    fn are_opposite(&self, new: &Step<New>, old: &Step<Old>) -> bool;
 
     /// Adds to `out` without knowing where instructions start, at a speed near that of reading `code`.
-    fn sight(&self, code: &[u8], address: u64, watched: &Watched, out: &mut Sightings);
+    fn find_candidates(&self, code: &[u8], address: OldAddr, watched: &WatchList, out: &mut Candidates);
 
     /// Whose extensions the unwind tables use.
     fn unwind_vendor(&self) -> gimli::Vendor;
@@ -231,17 +241,17 @@ pub trait Checker: Sync {
         false
     }
 
-    fn indirect(&self, _code: &[u8], _address: u64) -> Option<Indirect> {
+    fn indirect(&self, _code: &[u8]) -> Option<Indirect> {
         None
     }
 
-    fn guard(&self, _code: &[u8], _address: u64) -> Option<Guard> {
+    fn guard(&self, _code: &[u8], _address: NewAddr) -> Option<Guard> {
         None
     }
 
     /// The instructions at the start of `code`, if they leave a target below the stack pointer and change nothing else
     /// that a call would keep.
-    fn selection(&self, _code: &[u8], _address: u64) -> Option<Selection> {
+    fn selection(&self, _code: &[u8], _address: NewAddr) -> Option<SelectionCode> {
         None
     }
 
@@ -255,31 +265,26 @@ pub trait Checker: Sync {
         false
     }
 
-    fn start_up_routine(&self, _code: &[u8], _address: u64) -> Option<Routine> {
+    /// The start-up routine that `code` starts with, and where it jumps in the end.
+    fn start_up_routine(&self, _code: &[u8], _address: NewAddr) -> Option<(Routine, NewAddr)> {
         None
     }
 
-    /// The wrapper that `code` starts with. Its slot is 0 if it goes on to whatever a linker's stub has loaded.
-    fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)>;
+    /// The wrapper that `code` starts with.
+    fn wrapper(&self, code: &[u8], address: NewAddr) -> Option<(Wrapper, Routine)>;
 
     /// If the jump at `address` ends a linker's stub and names no slot itself: the slot that its target is from.
-    fn slot_of_stub(&self, _elf: &Elf, _address: u64) -> Option<u64> {
+    fn slot_of_stub(&self, _elf: &Elf, _address: OldAddr) -> Option<OldAddr> {
         None
     }
 
     /// How several instructions from `new` on stand for those from `old` on.
-    fn recoding(&self, _before: &Elf, _old: u64, _after: &Elf, _new: u64) -> Option<Recoding> {
-        None
-    }
-
-    /// Instructions that jump far at the price of a register, as one jump. Its operation is for
-    /// [`Checker::admits_veneer`].
-    fn veneer(&self, _code: &[u8], _address: u64) -> Option<Step> {
+    fn recoding(&self, _before: &Elf, _old: OldAddr, _after: &Elf<New>, _new: NewAddr) -> Option<Recoding> {
         None
     }
 
     /// Whether `veneer` may be used to get to the old code at `at`, or to a copy of it.
-    fn admits_veneer(&self, _: &Step, _before: &Elf, _: &dyn Functions, _at: u64) -> bool {
+    fn admits_veneer(&self, _: &Step<New>, _before: &Elf, _: &dyn Functions, _at: OldAddr) -> bool {
         false
     }
 }
@@ -287,22 +292,28 @@ pub trait Checker: Sync {
 /// What is known of the original's functions.
 pub trait Functions {
     /// The code that an unwind record describes around an address.
-    fn around(&self, address: u64) -> Option<Range<u64>>;
+    fn around(&self, address: OldAddr) -> Option<Range<OldAddr>>;
 
     /// Whether a call or the symbol of a function, other than a fragment's, names the address.
-    fn is_called(&self, address: u64) -> bool;
+    fn is_called(&self, address: OldAddr) -> bool;
 }
 
 /// The routine of `wrapper`, if `code` starts with it. Its instructions are fixed, and are tested by running them.
-pub fn wrapper_routine(isa: &dyn Isa, wrapper: Wrapper, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
+pub fn wrapper_routine(
+    isa: &dyn Encode,
+    wrapper: Wrapper,
+    code: &[u8],
+    address: NewAddr,
+) -> Option<(Wrapper, Routine)> {
     let mut expected = Code::default();
     isa.wrapper(&mut expected, wrapper);
     for fixup in &expected.fixups {
         let place = address + u64::from(fixup.offset);
-        isa.fill(fixup.field, &mut expected.bytes[fixup.offset as usize..], place, fixup.target().value);
+        let target = if let Target::Old(slot) = fixup.target { slot.in_output() } else { wrapper.table };
+        isa.fill(fixup.field, &mut expected.bytes[fixup.offset as usize..], place, target);
     }
     let depths = expected.depths.iter().map(|&(offset, depth)| (address + u64::from(offset), depth)).collect();
-    let routine = Routine { end: address + u64::from(expected.offset()), then: 0, depths };
+    let routine = Routine { end: address + u64::from(expected.offset()), depths };
     code.starts_with(&expected.bytes).then_some((wrapper, routine))
 }
 

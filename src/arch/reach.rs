@@ -1,54 +1,99 @@
-//! What an instruction set needs whose jumps and jump tables do not reach as far as the new code.
+//! Getting between old and new code when jumps, branches and jump tables do not reach that far.
 
-use super::{Code, Field, Target};
+use std::ops::Range;
+
+use super::code::{Code, Field, Target};
+use super::decode::Switch;
+use super::inst::Condition;
+use crate::address::{NewAddr, OldAddr};
 use crate::elf::Elf;
 
-/// An indirect jump to a label plus an entry of a table. Such a table is read and never changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Switch {
-    pub jump: u64,
-    pub table: u64,
-    /// The label.
-    pub base: u64,
-    /// The number of entries, if the instructions before the jump show it.
-    pub len: Option<u32>,
-    pub entry_size: u8,
-    pub is_signed: bool,
-    /// An entry counts units of 2 to this power.
-    pub shift: u8,
-}
+/// A *veneer* is a jump that reaches anywhere, at the price of a register. The defaults suit an instruction set that
+/// reaches across every binary that we accept.
+pub trait Reach {
+    /// From what distance on a plain jump or call needs a veneer.
+    fn jump_reach(&self) -> u64 {
+        u64::MAX
+    }
 
-impl Switch {
-    /// Where an entry of this value leads.
-    pub fn target(&self, entry: i64) -> u64 {
-        self.base.wrapping_add_signed(entry << self.shift)
+    /// If a branch out of its part should go by way of a jump that lies out of the way: within how many bytes.
+    fn relay_distance(&self, _: Condition) -> Option<i64> {
+        None
+    }
+
+    /// Whether this is the field of a plain jump or call, which can lead to a veneer instead.
+    fn can_use_veneer(&self, _: Field) -> bool {
+        false
+    }
+
+    fn veneer_size(&self) -> u8 {
+        0
+    }
+
+    /// The register that the calling convention gives up between a call and its callee.
+    fn scratch_at_calls(&self) -> Option<Scratch> {
+        None
+    }
+
+    /// A register that is free throughout a function with these pieces of code.
+    fn scratch_throughout(&self, _function: &[&[u8]]) -> Option<Scratch> {
+        None
+    }
+
+    /// A register that is free at `at`, in the piece `code` that starts at `address`. It is one of those of `function`.
+    fn scratch_at(&self, _code: &[u8], _address: OldAddr, _at: OldAddr, _function: &[&[u8]]) -> Option<Scratch> {
+        None
+    }
+
+    /// A veneer for use in this file, unless its protections would stop one.
+    fn veneer(&self, _: &Elf, _: Scratch, _to: Target, _: Landing) -> Option<Code> {
+        None
+    }
+
+    /// How the switch in the function `code` can go through a mirror, if it can.
+    fn plan_mirror(&self, _code: &[u8], _address: OldAddr, _: &Switch, _targets: &[OldAddr]) -> Option<Mirror> {
+        None
+    }
+
+    /// Appends what replaces `code`, the instructions of a dispatch. `origin` is the mirror's word for an entry of 0.
+    fn dispatch_by_mirror(&self, _: &mut Code, _code: &[u8], _: &Mirror, _origin: Target) {}
+
+    /// What the words of a mirror count from, given the place of the one for an entry of 0.
+    fn mirror_base(&self, origin: NewAddr) -> NewAddr {
+        origin
     }
 }
 
 /// A register whose value does not matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Scratch(pub u8);
+pub struct Scratch(pub(super) u8);
 
-/// A veneer is a jump that reaches anywhere, at the price of a register.
-pub trait Veneers: Sync {
-    /// How far a plain jump or call reaches.
-    fn reach(&self) -> u64;
+/// Whether a place is known to be marked as a target of indirect jumps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Landing {
+    Marked,
+    Unmarked,
+}
 
-    fn size(&self) -> usize;
+/// How a switch is dispatched in new code: by a table that has a word for each value of an entry.
+#[derive(Clone, Debug)]
+pub struct Mirror {
+    pub switch: Switch,
+    /// The first of the instructions that are replaced; the jump is the last.
+    pub start: OldAddr,
+    /// The values that have a word, 0 among them.
+    pub entries: Range<i64>,
+}
 
-    /// Whether this is the field of a plain jump or call.
-    fn extends(&self, field: Field) -> bool;
+impl Mirror {
+    const WORD: u32 = 4;
 
-    /// The register that the calling convention gives up between a call and its callee.
-    fn at_calls(&self) -> Scratch;
+    pub fn size(&self) -> u32 {
+        Self::WORD * (self.entries.end - self.entries.start) as u32
+    }
 
-    /// A register that is free throughout a function with these pieces of code.
-    fn scratch_throughout(&self, function: &[&[u8]]) -> Option<Scratch>;
-
-    /// A register that is free at `at`, in the piece `code` that starts at `address`. It is one of those of `function`.
-    fn scratch_at(&self, code: &[u8], address: u64, at: u64, function: &[&[u8]]) -> Option<Scratch>;
-
-    /// Appends a veneer for use in `elf`. `has_marker` says whether the target is marked as one of indirect jumps.
-    /// False if the file's protections would stop it.
-    fn write(&self, out: &mut Code, elf: &Elf, scratch: Scratch, to: Target, has_marker: bool) -> bool;
+    /// The offset of the word for an entry of 0.
+    pub fn origin(&self) -> u32 {
+        Self::WORD * -self.entries.start as u32
+    }
 }

@@ -13,7 +13,9 @@ use object::elf as abi;
 use object::read::elf::FileHeader;
 use rayon::prelude::*;
 
-use super::{Elf, Header, Section};
+use super::file::Elf;
+use super::headers::{Header, Section, read_sections};
+use crate::address::{FileOffset, New, Space};
 
 type CompressionHeader = abi::CompressionHeader64<LE>;
 
@@ -32,7 +34,7 @@ enum Method {
 
 impl<'a> Elf<'a> {
     /// The content of a section such as `.debug_line`; empty if there is none.
-    pub fn debug_section(&self, name: &str) -> Result<Cow<'a, [u8]>> {
+    pub(crate) fn debug_section(&self, name: &str) -> Result<Cow<'a, [u8]>> {
         self.sections.iter().find(|section| section.is_called(name)).map_or(Ok(Cow::default()), Section::content)
     }
 }
@@ -41,14 +43,14 @@ impl<'a> Elf<'a> {
 pub fn read_unloaded(data: &[u8]) -> Result<(&Header, Vec<Section<'_>>)> {
     let header = Header::parse(data).ok().filter(|header| header.is_little_endian());
     let header = header.context("not a 64-bit little-endian ELF file")?;
-    Ok((header, super::read_sections(header, data)?))
+    Ok((header, read_sections(header, data)?))
 }
 
 /// The bytes of such a file. The null section and the section names are added here.
 pub fn write_unloaded(
     mut header: Header,
     segments: &[abi::ProgramHeader64<LE>],
-    sections: Vec<(Section, Vec<Cow<[u8]>>)>,
+    sections: Vec<(Section<New>, Vec<Cow<[u8]>>)>,
 ) -> Vec<u8> {
     const HEADER_SIZE: usize = size_of::<Header>();
     let size: usize = sections.iter().flat_map(|section| &section.1).map(|piece| piece.len()).sum();
@@ -63,10 +65,10 @@ pub fn write_unloaded(
     header.e_shstrndx.set(LE, abi::SymbolSection(sections.len() as u16 + 1));
     for (mut section, pieces) in sections.into_iter().chain([(name_table, vec![names.into()])]) {
         out.resize(out.len().next_multiple_of(section.align.clamp(1, 64) as usize), 0);
-        section.offset = out.len() as u64;
+        section.offset = FileOffset::new(out.len() as u64);
         pieces.into_iter().for_each(|piece| out.extend_from_slice(&piece));
         if section.kind != abi::SHT_NOBITS {
-            section.size = out.len() as u64 - section.offset;
+            section.size = out.len() as u64 - section.offset.get();
         }
         table.extend(object::bytes_of(&section.to_raw(name)));
         name += section.name.len() as u32 + 1;
@@ -80,23 +82,7 @@ pub fn write_unloaded(
     out
 }
 
-impl<'a> Section<'a> {
-    /// The header as it is stored, with the name at this offset.
-    pub fn to_raw(&self, name: u32) -> abi::SectionHeader64<LE> {
-        abi::SectionHeader64 {
-            sh_name: name.into(),
-            sh_type: self.kind.into(),
-            sh_flags: self.flags.into(),
-            sh_addr: self.address.into(),
-            sh_offset: self.offset.into(),
-            sh_size: self.size.into(),
-            sh_link: self.link.into(),
-            sh_info: self.info.into(),
-            sh_addralign: self.align.into(),
-            sh_entsize: self.entry_size.into(),
-        }
-    }
-
+impl<'a, S: Space> Section<'a, S> {
     /// Whether the section has this name, compressed or not.
     pub fn is_called(&self, name: &str) -> bool {
         self.name == name
@@ -198,7 +184,7 @@ mod tests {
             (".debug_info", abi::SHF_COMPRESSED, header(2)),
             (".zdebug_info", abi::SectionFlags(0), b"ZLIB\0\0\0\0\0\0\0\0".to_vec()),
         ] {
-            let section = Section { name, flags, data: &old, ..Section::default() };
+            let section: Section = Section { name, flags, data: &old, ..Section::default() };
             let packed = section.in_kind(vec![data[..5].into(), data[5..].into()]).unwrap().concat();
             assert!(packed.len() < CHUNK_SIZE * 3 / 2);
             assert!(*Section { data: &packed, ..section }.content().unwrap() == data);

@@ -4,55 +4,84 @@ use object::LittleEndian as LE;
 use object::elf as abi;
 use object::read::elf::RelrIterator;
 
-use super::{Elf, Header, Section};
+use super::file::Elf;
+use super::headers::{Header, Section};
+use crate::address::{OldAddr, RangeMap, located};
 
+/// An instruction set's numbers for the relocations that use no symbol.
+#[derive(Clone, Copy)]
+pub struct RelocationTypes {
+    pub relative: u32,
+    pub indirect: u32,
+}
+
+/// What the loader puts at the place of a relocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RelocationKind {
-    /// The place receives `addend` plus the load address.
-    Relative,
-    /// The place receives what the resolver at `addend` returns.
-    Indirect,
-    /// The place depends on the entry of `.dynsym` with this index.
-    Symbolic(u32),
+    /// This address, wherever the file is loaded.
+    Relative(OldAddr),
+    /// What the resolver at this address returns.
+    Indirect(OldAddr),
+    /// Something that depends on the entry of `.dynsym` with this index.
+    Symbolic { symbol: u32, addend: i64 },
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Relocation {
-    pub place: u64,
+    pub place: OldAddr,
     pub kind: RelocationKind,
-    pub addend: u64,
     /// Where the addend is stored: in the relocation table or, for packed relocations, at the place itself.
-    pub addend_place: u64,
+    pub addend_place: OldAddr,
+}
+located!(Relocation, OldAddr, |relocation| at relocation.place);
+
+impl Relocation {
+    /// The address that the place receives, if the file alone decides it.
+    pub fn pointer(&self) -> Option<OldAddr> {
+        if let RelocationKind::Relative(address) = self.kind { Some(address) } else { None }
+    }
+
+    /// The address that the addend names: a pointer, or a resolver.
+    pub fn target(&self) -> Option<OldAddr> {
+        if let RelocationKind::Indirect(address) = self.kind { Some(address) } else { self.pointer() }
+    }
+
+    pub fn symbol(&self) -> Option<usize> {
+        if let RelocationKind::Symbolic { symbol, .. } = self.kind { Some(symbol as usize) } else { None }
+    }
 }
 
-impl<'a> Elf<'a> {
-    /// All load-time relocations, by place. `classify` gives the kind of a relocation type that uses no symbol.
-    pub fn relocations(&self, classify: impl Fn(u32) -> Option<RelocationKind>) -> Vec<Relocation> {
+impl Elf<'_> {
+    /// All load-time relocations.
+    pub(crate) fn relocations(&self, types: RelocationTypes) -> RangeMap<Relocation> {
         let mut found = Vec::new();
         for section in self.sections.iter().filter(|section| section.is_loaded()) {
             if section.kind == abi::SHT_RELA {
-                found.extend(entries::<abi::Rela64<LE>>(section).iter().zip(0..).map(|(raw, index)| {
-                    let info = raw.r_info.get(LE);
-                    Relocation {
-                        place: raw.r_offset.get(LE),
-                        kind: classify(info as u32).unwrap_or(RelocationKind::Symbolic((info >> 32) as u32)),
-                        addend: raw.r_addend.get(LE) as u64,
-                        addend_place: section.address + index * 24 + 16,
-                    }
+                let addends = (section.address + 16).steps(24);
+                found.extend(entries::<abi::Rela64<LE>>(section).iter().zip(addends).map(|(raw, addend_place)| {
+                    let (info, addend) = (raw.r_info.get(LE), raw.r_addend.get(LE));
+                    let kind = match info as u32 {
+                        kind if kind == types.relative => RelocationKind::Relative(OldAddr::new(addend as u64)),
+                        kind if kind == types.indirect => RelocationKind::Indirect(OldAddr::new(addend as u64)),
+                        _ => RelocationKind::Symbolic { symbol: (info >> 32) as u32, addend },
+                    };
+                    Relocation { place: OldAddr::new(raw.r_offset.get(LE)), kind, addend_place }
                 }));
             } else if section.kind == abi::SHT_RELR {
-                found.extend(RelrIterator::<Header>::new(LE, entries(section)).filter_map(|place| {
-                    let addend = self.u64_at(place)?;
-                    Some(Relocation { place, kind: RelocationKind::Relative, addend, addend_place: place })
+                found.extend(RelrIterator::<Header>::new(LE, entries(section)).map(OldAddr::new).filter_map(|place| {
+                    Some(Relocation {
+                        place,
+                        kind: RelocationKind::Relative(self.address_at(place)?),
+                        addend_place: place,
+                    })
                 }));
             }
         }
-        found.sort_by_key(|relocation| relocation.place);
-        found
+        RangeMap::new(found)
     }
 
     /// Whether a loaded section holds relocations in a form that [`Elf::relocations`] does not read.
-    pub fn has_unknown_relocations(&self) -> bool {
+    pub(crate) fn has_unknown_relocations(&self) -> bool {
         let unknown = [abi::SHT_REL, abi::SHT_CREL, abi::SHT_ANDROID_REL, abi::SHT_ANDROID_RELA, abi::SHT_ANDROID_RELR];
         self.sections.iter().any(|section| section.is_loaded() && section.size > 0 && unknown.contains(&section.kind))
     }

@@ -1,15 +1,21 @@
 //! The copy of one function with its counters. Blocks keep their order.
 
-use super::callees::Callees;
-use super::flow::FlowGraph;
-use super::runtime;
-use crate::arch::{Flags, Flow, Inst, RESERVATION, Space};
-use crate::link::{Assembled, Body, Destination, Door, Label};
-use crate::profile::BlockProfile;
-use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
-use crate::program::{Arrivals, BlockId, Callee, Cfg, Exit, OUTSIDE, Pin, Program};
+use oxc_index::IndexVec;
+use rustc_hash::FxHashMap;
 
-pub struct Copy {
+use super::callees::CallEffects;
+use super::flow::{ArcId, FlowGraph};
+use super::runtime;
+use crate::address::OldAddr;
+use crate::arch::count::Increment;
+use crate::arch::{Flags, Inst, Target};
+use crate::link::{Assembled, Body, Destination, EntryKind, Label, Likelier};
+use crate::map::Origin;
+use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
+use crate::profile::{BlockProfile, Identity};
+use crate::program::{Arrivals, BlockId, Callee, Cfg, Exit, Pin, Program, TableId};
+
+pub struct CountingCopy {
     pub code: Assembled,
     pub counters: u32,
     /// The function's part of the counter map.
@@ -19,62 +25,50 @@ pub struct Copy {
 }
 
 /// A counter in a block of its own, for an edge that has no other place for one.
-struct Stub {
+struct EdgeStub {
     label: Label,
-    arc: u32,
+    arc: ArcId,
     to: Destination,
     live: Flags,
     is_indirect_target: bool,
 }
 
-struct Writer<'p> {
+struct CopyWriter<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
-    callees: &'p Callees<'p>,
-    is_atomic: bool,
+    callees: &'p CallEffects<'p>,
+    increment: Increment,
     graph: FlowGraph,
-    /// The number of each arc's counter, if it has one.
-    counters: Vec<u32>,
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
-    counted_on_arrival: Vec<Option<u32>>,
+    counted_on_arrival: IndexVec<BlockId, Option<ArcId>>,
     body: Body<'p>,
     /// `None` once written.
-    stubs: Vec<Option<Stub>>,
+    stubs: Vec<Option<EdgeStub>>,
     /// For each block, the last of the stubs that lead to it.
-    last_stubs: Vec<Option<u32>>,
-    /// The labels for those ways into blocks that do not lead to the block's own.
-    doors: rustc_hash::FxHashMap<(u32, BlockId), Label>,
+    last_stubs: IndexVec<BlockId, Option<usize>>,
+    /// The labels for those ways into blocks that do not lead to the block's own: from a table, or else from outside.
+    entries: FxHashMap<(Option<TableId>, BlockId), Label>,
     calls: Vec<CallPlan>,
     sites: Vec<(BlockId, u32, Label)>,
 }
 
-/// In place of a table's index in the key of a door.
-const FROM_OUTSIDE: u32 = u32::MAX;
-
 pub fn with_counters<'p>(
     program: &'p Program<'p>,
     cfg: &'p Cfg,
-    callees: &'p Callees<'p>,
-    is_atomic: bool,
-) -> Result<Copy, Pin> {
-    let graph = FlowGraph::new(cfg, callees);
-    let mut total = 0;
-    let counters = graph.arcs.iter().map(|arc| {
-        total += u32::from(arc.is_counted);
-        total.wrapping_sub(1)
-    });
-    let mut writer = Writer {
+    callees: &'p CallEffects<'p>,
+    increment: Increment,
+) -> Result<CountingCopy, Pin> {
+    let mut writer = CopyWriter {
         program,
         cfg,
         callees,
-        is_atomic,
-        counters: counters.collect(),
-        graph,
-        counted_on_arrival: vec![None; cfg.blocks.len()],
+        increment,
+        graph: FlowGraph::new(cfg, callees),
+        counted_on_arrival: cfg.map(|_| None),
         body: Body::new(program, cfg),
         stubs: Vec::new(),
-        last_stubs: vec![None; cfg.blocks.len()],
-        doors: Default::default(),
+        last_stubs: cfg.map(|_| None),
+        entries: Default::default(),
         calls: Vec::new(),
         sites: Vec::new(),
     };
@@ -83,30 +77,26 @@ pub fn with_counters<'p>(
     cfg.ids().for_each(|id| writer.write_block(id));
     (0..writer.stubs.len()).for_each(|index| writer.write_stub(index));
 
-    let Writer { body, doors, graph, calls, sites, .. } = writer;
-    let door = |door, id| {
-        let by_table = if let Door::Table(table) = door { doors.get(&(table, id)) } else { None };
-        let is_own_edge = matches!(door, Door::Table(table) if cfg.tables[table as usize].has_one_jump);
-        match by_table.or(doors.get(&(FROM_OUTSIDE, id)).filter(|_| !is_own_edge)) {
-            Some(_) if id == 0 && door == Door::Foreign => foreign_entry,
-            found => found.copied().unwrap_or(Label(id)),
+    let CopyWriter { body, entries, graph, calls, sites, .. } = writer;
+    let label_of = |kind, id| {
+        let table = if let EntryKind::Table(table) = kind { Some(table) } else { None };
+        let is_own_edge = table.is_some_and(|table| cfg.tables[table].has_one_jump);
+        match entries.get(&(table, id)).or(entries.get(&(None, id)).filter(|_| !is_own_edge)) {
+            Some(_) if id == BlockId::ENTRY && kind == EntryKind::Foreign => foreign_entry,
+            found => found.copied().unwrap_or(id.into()),
         }
     };
-    let (mut code, offsets) = body.assemble(&[], Vec::new(), door)?;
+    let (mut code, offsets) = body.assemble(&[], Vec::new(), label_of)?;
     if !program.has_probes(cfg.function) && !callees.names_own_frames {
         code.forget_origins();
     }
     code.align(16);
-    let offset_of = |label: Label| offsets[label.0 as usize].map_or(0, |target| target.value as u32);
-    let labels = cfg.ids().filter(|&id| id != 0 && cfg.block(id).arrivals.has(Arrivals::LABEL));
+    let offset_of = |label: Label| offsets[label].map_or(0, |place| place.offset);
+    let labels = cfg.ids().filter(|&id| id != BlockId::ENTRY && cfg.block(id).arrivals.contains(Arrivals::LABEL));
     let map = FunctionMap {
-        identity: super::identity(program, cfg.function, cfg.hash),
-        blocks: cfg
-            .blocks
-            .iter()
-            .map(|b| BlockProfile { offset: b.offset, instructions: b.instructions, hash: b.hash, count: 0 })
-            .collect(),
-        arcs: graph.arcs,
+        identity: Identity::of(program.function(cfg.function), cfg.hash),
+        blocks: cfg.map(|id| BlockProfile::of(cfg.block(id), 0)),
+        arcs: graph.stored_arcs(),
         calls,
         sites: sites
             .into_iter()
@@ -116,96 +106,92 @@ pub fn with_counters<'p>(
             .map(|block| LabelPlan {
                 block,
                 old_address: cfg.block(block).address,
-                new_offset: offset_of(door(Door::Foreign, block)),
+                new_offset: offset_of(label_of(EntryKind::Foreign, block)),
             })
             .collect(),
     };
     let jumps = cfg.blocks.iter().filter(|block| block.exit == Exit::Indirect).count();
     let expected_pairs = (map.sites.len() + (jumps * map.labels.len()).min(1 << 13)) as u64;
-    Ok(Copy { code, counters: total, record: map.encode(), expected_pairs })
+    Ok(CountingCopy { code, counters: graph.counters, record: map.encode(), expected_pairs })
 }
 
-impl Writer<'_> {
-    fn marker(&self, address: u64) -> u64 {
+impl CopyWriter<'_> {
+    fn marker(&self, address: OldAddr) -> u64 {
         let bytes = self.program.elf.bytes_from(address).unwrap_or_default();
-        self.program.isa.landing_marker(bytes) as u64
+        self.program.isa.landing_marker(bytes)
     }
 
     /// Starts a way into the block at `old` that indirect transfers may take. The block's own marker follows later.
-    fn write_marker(&mut self, old: u64) {
+    fn write_marker(&mut self, old: OldAddr) {
         let marker = old..old + self.marker(old);
         let undo = self.program.isa.undo_marker(self.program.bytes(marker.clone()));
         self.body.copy(marker.clone(), &[]);
         self.body.add(marker.end, |code| code.put(undo));
     }
 
-    fn is_counted(&self, arc: u32) -> bool {
-        self.graph.arcs[arc as usize].is_counted
-    }
-
     fn choose_arrival_counters(&mut self) {
-        for (arc, index) in self.graph.arcs.iter().zip(0..).skip(1).filter(|(arc, _)| arc.is_counted) {
-            let Some(block) = self.cfg.blocks.get(arc.to as usize) else { continue };
-            if self.graph.has_one_way_in(arc.to) && self.marker(block.address) == 0 {
-                self.counted_on_arrival[arc.to as usize] = Some(index);
+        for (id, arc) in self.graph.arcs.iter_enumerated().skip(1).filter(|(_, arc)| arc.counter.is_some()) {
+            if let Some(to) =
+                arc.to.filter(|&to| self.graph.has_one_way_in(to) && self.marker(self.cfg.block(to).address) == 0)
+            {
+                self.counted_on_arrival[to] = Some(id);
             }
         }
     }
 
-    fn count(&mut self, arc: u32, old: u64, live: Flags) {
+    fn count(&mut self, arc: ArcId, old: OldAddr, live: Flags) {
         // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
-        if live & RESERVATION != 0 {
-            return;
+        if let Some(counter) = self.graph.arcs[arc].counter.filter(|_| !live.contains(Flags::RESERVATION)) {
+            self.body
+                .add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), live, self.increment));
         }
-        let counter = Space::Variables.at(8 * u64::from(self.counters[arc as usize]));
-        self.body.add(old, |code| self.program.isa.count(code, counter, live, self.is_atomic));
     }
 
     /// Whether the arc has a counter that its target does not take care of.
-    fn needs_own_counter(&self, arc: u32) -> bool {
-        let to = self.graph.arcs[arc as usize].to as usize;
-        self.is_counted(arc) && self.counted_on_arrival.get(to).is_none_or(|counted| *counted != Some(arc))
+    fn needs_own_counter(&self, id: ArcId) -> bool {
+        let arc = self.graph.arcs[id];
+        arc.counter.is_some() && arc.to.is_none_or(|to| self.counted_on_arrival[to] != Some(id))
     }
 
-    fn check_process(&mut self, old: u64) {
-        self.body.add(old, |code| self.program.isa.call_routine(code, runtime::ATTACH));
+    fn check_process(&mut self, old: OldAddr) {
+        self.body.add(old, |code| self.program.isa.call_routine(code, Target::Runtime(runtime::ATTACH)));
     }
 
     /// Whatever comes from old code or another binary first makes sure that the process has its counters.
     fn write_entry(&mut self) -> Label {
-        let block = self.cfg.block(0);
-        let (foreign, direct) = (self.body.label(block.address), self.body.label(block.address));
+        let block = self.cfg.block(BlockId::ENTRY);
+        let [foreign, direct] = [(); 2].map(|()| self.body.label(Origin::at(block.address)));
         self.body.place(foreign);
         self.write_marker(block.address);
-        if block.live_flags == 0 {
+        if block.live_flags.is_empty() {
             self.check_process(block.address);
         }
         self.body.place(direct);
-        self.count(0, block.address, block.live_flags);
-        self.doors.insert((FROM_OUTSIDE, 0), direct);
+        self.count(ArcId::new(0), block.address, block.live_flags);
+        self.entries.insert((None, BlockId::ENTRY), direct);
         foreign
     }
 
-    fn stub(&mut self, arc: u32, to: Destination, live: Flags, is_indirect_target: bool) -> Label {
-        let label = self.body.label(self.body.old_address(to));
-        if let Destination::Label(Label(block)) = to {
-            self.last_stubs[block as usize] = Some(self.stubs.len() as u32);
-        }
-        self.stubs.push(Some(Stub { label, arc, to, live, is_indirect_target }));
+    /// Plans a stub for an arc. Indirect transfers may come to it unless it is on the way of a `branch`.
+    fn stub(&mut self, arc: ArcId, branch: Option<&Inst>, live: Flags) -> Label {
+        let block = self.graph.arcs[arc].to;
+        let to = Destination::block_or(block, branch.map(|branch| branch.target).unwrap_or_default());
+        let label = self.body.label(self.body.origin(to));
+        block.into_iter().for_each(|block| self.last_stubs[block] = Some(self.stubs.len()));
+        self.stubs.push(Some(EdgeStub { label, arc, to, live, is_indirect_target: branch.is_none() }));
         label
     }
 
-    fn stub_to_block(&mut self, arc: u32, from: u32) {
-        let id = self.graph.arcs[arc as usize].to;
-        if let Some(block) = self.cfg.blocks.get(id as usize).filter(|_| self.needs_own_counter(arc)) {
-            let label = self.stub(arc, Destination::Label(Label(id)), block.live_flags, true);
-            self.doors.insert((from, id), label);
+    fn stub_to_block(&mut self, arc: ArcId, table: Option<TableId>) {
+        if let Some(id) = self.graph.arcs[arc].to.filter(|_| self.needs_own_counter(arc)) {
+            let label = self.stub(arc, None, self.cfg.block(id).live_flags);
+            self.entries.insert((table, id), label);
         }
     }
 
     fn write_stub(&mut self, index: usize) {
         let Some(stub) = self.stubs[index].take() else { return };
-        let old = self.body.old_address(stub.to);
+        let old = self.body.origin(stub.to).at;
         self.body.place(stub.label);
         if stub.is_indirect_target {
             self.write_marker(old);
@@ -216,49 +202,52 @@ impl Writer<'_> {
 
     fn write_block(&mut self, id: BlockId) {
         let (cfg, block) = (self.cfg, self.cfg.block(id));
-        if let Some(arc) = self.graph.door(id).filter(|_| id != 0) {
-            self.stub_to_block(arc, FROM_OUTSIDE);
+        if let Some(arc) = self.graph.entry(id).filter(|_| id != BlockId::ENTRY) {
+            self.stub_to_block(arc, None);
         }
         // Where nothing runs on into the block, one stub can, and needs no jump.
-        if let Some(stub) = self.last_stubs[id as usize].filter(|_| id != 0 && cfg.block(id - 1).next != id) {
-            self.write_stub(stub as usize);
+        if let Some(stub) = self.last_stubs[id].filter(|_| id != BlockId::ENTRY && cfg.block(id - 1).next != Some(id)) {
+            self.write_stub(stub);
         }
-        self.body.place(Label(id));
-        if let Some(arc) = self.counted_on_arrival[id as usize] {
+        self.body.place(id.into());
+        if let Some(arc) = self.counted_on_arrival[id] {
             self.count(arc, block.address, block.live_flags);
         }
-        let terminator = cfg.terminator(id);
-        let sites = &cfg.sites(id)[..cfg.sites(id).len() - usize::from(terminator.is_some())];
+        let (sites, code) = cfg.body(id);
         let (mut done, mut first_site) = (block.address, 0);
-        for (index, call) in
-            sites.iter().enumerate().filter(|(_, site)| matches!(site.flow, Flow::Call | Flow::IndirectCall))
-        {
+        for (index, call) in sites.iter().enumerate().filter(|(_, site)| site.flow.is_call()) {
             self.body.copy(done..call.address, &sites[first_site..index]);
             self.note_transfer(id, call, None, self.program.flags_needed_by(self.program.callee(call)));
-            self.body.copy(call.address..call.end(), &sites[index..=index]);
+            self.body.copy(call.code(), &sites[index..=index]);
             (done, first_site) = (call.end(), index + 1);
             let returns_flags =
-                || self.program.isa.habits(self.program.elf.bytes_from(call.end()).unwrap_or_default()).reads_flags;
+                || self.program.isa.prologue(self.program.elf.bytes_from(call.end()).unwrap_or_default()).reads_flags;
             if self.callees.may_fork(call) && !returns_flags() && self.marker(call.end()) == 0 {
                 self.check_process(call.end());
             }
         }
-        self.body.copy(done..terminator.map_or(block.end(), |last| last.address), &sites[first_site..]);
+        self.body.copy(done..code.end, &sites[first_site..]);
         self.write_exit(id);
     }
 
     /// Lists a call or jump with a known callee, and makes any other report where it goes.
-    fn note_transfer(&mut self, id: BlockId, inst: &Inst, arc: Option<u32>, live: Flags) {
+    fn note_transfer(&mut self, id: BlockId, inst: &Inst, arc: Option<ArcId>, live: Flags) {
         let offset = (inst.address - self.cfg.block(id).address) as u32;
         match self.program.callee(inst) {
             Callee::Known(address) => {
                 let callee = self.program.function_at(address);
-                self.calls.extend(callee.map(|callee| CallPlan { block: id, offset, callee: callee.0, arc }));
+                self.calls.extend(callee.map(|callee| CallPlan {
+                    block: id,
+                    offset,
+                    callee,
+                    arc: arc.map(|arc| arc.raw().get()),
+                }));
             }
             Callee::Unknown if !inst.flow.is_direct() => {
-                let (isa, bytes) = (self.program.isa, self.program.bytes(inst.address..inst.end()));
-                if let Some(site) =
-                    self.body.add(inst.address, |code| isa.record(code, inst, bytes, runtime::RECORD, live))
+                let (isa, bytes) = (self.program.isa, self.program.bytes(inst.code()));
+                if let Some(site) = self
+                    .body
+                    .add(inst.address, |code| isa.record(code, inst, bytes, Target::Runtime(runtime::RECORD), live))
                 {
                     self.sites.push((id, offset, self.body.label_inside_added(site)));
                 }
@@ -269,59 +258,49 @@ impl Writer<'_> {
 
     fn write_exit(&mut self, id: BlockId) {
         let (cfg, block) = (self.cfg, self.cfg.block(id));
-        let outside = cfg.ids().end;
-        let arc_to = |writer: &Self, to: BlockId| {
-            writer.graph.exits(id).find(|&arc| writer.graph.arcs[arc as usize].to == to.min(outside))
-        };
-        let counter_to = |writer: &Self, to: BlockId| arc_to(writer, to).filter(|&arc| writer.needs_own_counter(arc));
-        let live_at = |to: BlockId| match to {
-            OUTSIDE => self.program.flags_needed_outside(cfg, id),
-            _ => cfg.block(to).live_flags,
-        };
-        let Some(last) = cfg.terminator(id) else { return self.run_on(id, counter_to(self, block.next)) };
+        let arc_to = |to| self.graph.exits(id).find(|&arc| self.graph.arcs[arc].to == to);
+        let [taken, next] = [block.taken(), block.next].map(|to| arc_to(to).filter(|&arc| self.needs_own_counter(arc)));
+        let live =
+            || block.taken().map_or_else(|| self.program.flags_needed_outside(cfg, id), |to| cfg.block(to).live_flags);
+        let Some(last) = cfg.terminator(id) else { return self.run_on(id, next) };
+        let to = Destination::block_or(block.taken(), last.target);
         match block.exit {
-            Exit::Branch if block.taken == block.next && block.next != OUTSIDE => {
-                self.run_on(id, counter_to(self, block.next))
-            }
-            Exit::Branch => {
-                let mut taken = self.body.taken(id);
-                if block.taken == OUTSIDE {
-                    self.note_transfer(id, last, arc_to(self, OUTSIDE), 0);
+            Exit::Branch { to: Some(to), .. } if block.next == Some(to) => self.run_on(id, next),
+            Exit::Branch { condition, .. } => {
+                let (leaving, stub) = (arc_to(None), taken.map(|arc| (arc, live())));
+                if block.jumps_out() {
+                    self.note_transfer(id, last, leaving, Flags::empty());
                 }
-                if let Some(arc) = counter_to(self, block.taken) {
-                    taken = Destination::Label(self.stub(arc, taken, live_at(block.taken), false));
-                }
-                let next = self.body.label(last.end());
-                self.body.branch((last.address, last.len), last.condition(), [taken, Destination::Label(next)], false);
-                self.body.place(next);
-                self.run_on(id, counter_to(self, block.next));
+                let to = stub.map_or(to, |(arc, live)| Destination::Label(self.stub(arc, Some(last), live)));
+                let behind = self.body.label(Origin::at(last.end()));
+                self.body.branch(last, condition, [to, Destination::Label(behind)], Likelier::Taken);
+                self.body.place(behind);
+                self.run_on(id, next);
             }
-            Exit::Table => {
-                self.graph.exits(id).for_each(|arc| self.stub_to_block(arc, block.taken));
-                self.body.copy(last.address..last.end(), std::slice::from_ref(last));
+            Exit::Table(table) => {
+                self.graph.exits(id).for_each(|arc| self.stub_to_block(arc, Some(table)));
+                self.body.copy(last.code(), &[*last]);
             }
-            _ => {
-                let live = live_at(block.taken);
-                if let Some(arc) = counter_to(self, block.taken) {
-                    self.count(arc, last.address, live);
-                }
-                if block.taken == OUTSIDE && matches!(block.exit, Exit::Jump | Exit::Indirect) {
+            exit => {
+                let live = live();
+                taken.into_iter().for_each(|arc| self.count(arc, last.address, live));
+                if block.jumps_out() || exit == Exit::Indirect {
                     self.note_transfer(id, last, None, live);
                 }
-                match block.exit {
-                    Exit::Jump => self.body.jump(self.body.taken(id), Some(last)),
-                    _ => self.body.copy(last.address..last.end(), std::slice::from_ref(last)),
+                match exit {
+                    Exit::Jump { .. } => self.body.jump(to, Some(last)),
+                    _ => self.body.copy(last.code(), &[*last]),
                 }
                 self.body.resume_after_trap(id);
             }
         }
     }
 
-    fn run_on(&mut self, id: BlockId, arc: Option<u32>) {
-        let next = self.body.next(id);
-        if let Some((arc, block)) = arc.zip(self.cfg.blocks.get(self.cfg.block(id).next as usize)) {
-            self.count(arc, block.address, block.live_flags);
+    fn run_on(&mut self, id: BlockId, arc: Option<ArcId>) {
+        let block = self.cfg.block(id);
+        if let Some((arc, next)) = arc.zip(block.next.map(|next| self.cfg.block(next))) {
+            self.count(arc, next.address, next.live_flags);
         }
-        self.body.jump(next, None);
+        self.body.jump(Destination::block_or(block.next, block.end()), None);
     }
 }

@@ -5,8 +5,8 @@
 //! can write. Those files lie in a folder whose name is a secret of the binary and the profile, inside one that nobody
 //! can list.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{Read, Write};
+use std::fs::{self, OpenOptions};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -15,18 +15,17 @@ use anyhow::{Context, Result, ensure};
 use crate::elf::MappedFile;
 use crate::profile::counters;
 
-pub struct Destination {
+pub struct CounterFile {
     /// Absolute, and no symbolic link. The first process to run creates the file if need be.
     pub profile: PathBuf,
     /// As in a guest record. The first guest creates the folders.
     pub guest: Option<PathBuf>,
 }
 
-impl Destination {
+impl CounterFile {
     /// Creates the profile, or keeps the counts that it holds.
     pub fn prepare(profile: &Path) -> Result<Self> {
-        let guest =
-            Path::new("/var/tmp").join(format!("relayout-{:032x}", secret()?)).join(format!("{:032x}", secret()?));
+        let guest = Path::new("/var/tmp").join(format!("relayout-{}", secret()?)).join(secret()?);
         Self::prepare_with_guests(profile, guest)
     }
 
@@ -53,8 +52,7 @@ impl Destination {
     }
 }
 
-fn secret() -> Result<u128> {
-    let mut bytes = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-    Ok(u128::from_le_bytes(bytes))
+/// A name that nobody can guess.
+pub fn secret() -> Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }

@@ -5,6 +5,8 @@ mod copy;
 mod destination;
 mod flow;
 mod runtime;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 
@@ -12,14 +14,14 @@ use anyhow::Result;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
-pub use destination::Destination;
+pub use destination::{CounterFile, secret};
 
-use crate::arch::routine::PairTable;
+use crate::arch::count::{Increment, PairTable};
 use crate::elf::Output;
-use crate::link::{Extras, Linker, Purpose};
+use crate::link::{Extras, OldCalls, Placed, Segments};
 use crate::profile::Identity;
-use crate::profile::counters::{self, FunctionMap, IndexEntry, Kind, MapHeader};
-use crate::program::{FunctionId, Pin, Program};
+use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind};
+use crate::program::{FunctionId, Pin, Pins, Program};
 use runtime::Runtime;
 
 pub struct Instrumented<'a> {
@@ -31,18 +33,18 @@ pub struct Instrumented<'a> {
     pub counters: u64,
 }
 
-/// With `is_atomic`, threads lose no counts, at several times the cost.
 pub fn instrument<'a>(
     program: &'a Program<'a>,
-    destination: &Destination,
-    is_atomic: bool,
+    pins: &'a Pins,
+    destination: &CounterFile,
+    increment: Increment,
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
-    let callees = callees::Callees::find(program);
+    let callees = callees::CallEffects::find(program, pins);
     let ids: Vec<_> = program.function_ids().collect();
     let copies = ids
         .par_iter()
-        .map(|&id| program.cfg(id).and_then(|cfg| copy::with_counters(program, &cfg, &callees, is_atomic)));
+        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, increment)));
     let copies: Vec<_> = copies.collect();
 
     let pairs = copies.iter().flatten().map(|copy| copy.expected_pairs).sum::<u64>();
@@ -62,21 +64,20 @@ pub fn instrument<'a>(
             }
             Err(pin) => {
                 pinned.push((id, pin));
-                (0, FunctionMap { identity: identity(program, id, 0), ..FunctionMap::default() }.encode())
+                (0, FunctionMap { identity: Identity::of(program.function(id), 0), ..FunctionMap::default() }.encode())
             }
         };
         counter_count += u64::from(counters);
         let old_address = program.function(id).address;
-        index.push(IndexEntry { old_address, new_address: 0, counters, record_len: record.len() as u32 });
+        index.push(IndexEntry { old_address, new_address: None, counters, record_len: record.len() as u32 });
         records.push(record);
     }
 
-    let mut linker = Linker::new(program, assembled, Purpose::Training)?;
-    for (number, id) in functions.iter().enumerate() {
-        index[id.0 as usize].new_address = linker.entry_of(number);
-    }
     let variables = (first_counter + 8 * counter_count).next_multiple_of(page_size);
-    let pairs_address = linker.place_variables(runtime::SIZE, variables) + page_size + counters::PAIRS_OFFSET;
+    let placed = Placed::new(program, pins, assembled, Segments { code_align: 0, variables: Some(variables) })?;
+    functions.iter().zip(placed.entries()).for_each(|(id, entry)| index[id.index()].new_address = Some(entry));
+    let reserved = placed.reserve(runtime::SIZE);
+    let pairs_address = reserved.variables() + page_size + counters::PAIRS_OFFSET;
     let header = MapHeader { build: program.build(), pairs: entries, pairs_address };
     records.insert(0, counters::encode_map(&header, &index));
     let mut checksum = Xxh3::new();
@@ -84,14 +85,9 @@ pub fn instrument<'a>(
     let map_len = records.iter().map(|record| record.len() as u64).sum();
     let runtime =
         Runtime { program, destination, checksum: checksum.digest(), map_len, slot_len: variables - page_size };
-    let (code, paths) = runtime.assemble(capacity, is_atomic);
-    let map_header = counters::record_header(Kind::Map.tag(runtime.checksum), map_len, page_size);
+    let (code, paths) = runtime.assemble(capacity, increment);
+    let map_header = counters::record_header(RecordKind::Map.tag(runtime.checksum), map_len, page_size);
     let constants = [map_header].into_iter().chain(records).chain([paths]).map(Cow::Owned).collect();
-    let output = linker.finish(Extras { runtime: code, constants })?;
+    let output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
     Ok(Instrumented { output, functions, pinned, counters: counter_count })
-}
-
-fn identity(program: &Program, id: FunctionId, hash: u64) -> Identity {
-    let function = program.function(id);
-    Identity { name: function.name.to_string(), file: function.file.to_string(), hash, address: function.address }
 }

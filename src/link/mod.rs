@@ -1,23 +1,30 @@
-//! Turns planned function bodies into a finished output.
+//! Turns planned function bodies into a finished output. Each step is a type, which only the one before can make.
 //!
 //! 1. A [`Body`] lists a function's new code in order, with labels in place of addresses.
-//! 2. [`Body::assemble`] picks branch sizes and writes its unwind rows. Functions do this in parallel.
-//! 3. A [`Linker`] gives each part its address, fills in references, and redirects the old image.
+//! 2. [`Assembled`] is that as bytes, with its unwind rows. Functions get here in parallel.
+//! 3. [`Placed`] has an address for all code.
+//! 4. [`Reserved`] has room for the added routines and variables too.
+//! 5. [`Linked`] has all references filled in, and the old image redirected.
 
 mod assemble;
+mod assembled;
 mod body;
+mod describe;
 mod frames;
 mod linker;
 mod mirrors;
 mod pads;
+mod placement;
 mod probes;
 mod redirect;
 mod relax;
-pub(crate) mod symbols;
-mod unwind;
+pub mod symbols;
+#[cfg(test)]
+mod tests;
 mod veneers;
 mod wrappers;
 
-pub use assemble::{Assembled, Door};
-pub use body::{Body, Destination, Label};
-pub use linker::{Extras, Linker, Purpose};
+pub use assembled::{Assembled, EntryKind};
+pub use body::{Body, Destination, Label, Likelier};
+pub use linker::{Extras, Linked, Placed, Reserved, Segments};
+pub use redirect::OldCalls;

@@ -8,16 +8,17 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::body::{Body, Destination, Item, Label, Origin};
-use crate::map::SpanKind;
+use super::body::{Body, Destination, Item, Label};
+use crate::address::OldAddr;
+use crate::map::{Origin, SpanKind};
 use crate::program::BlockId;
 
 /// For each part: where its table sends an exception for each old pad.
-pub(super) type Pads = [FxHashMap<u64, Label>; 2];
+pub(super) type Pads = [FxHashMap<OldAddr, Label>; 2];
 
 impl Body<'_> {
-    /// `is_needed` says which items get any code, and `label_of` gives the way into a block for the unwinder.
-    pub(super) fn add_pad_relays(&mut self, is_needed: &mut Vec<bool>, label_of: impl Fn(BlockId) -> Label) -> Pads {
+    /// `label_of` gives the way into a block for the unwinder.
+    pub(super) fn add_pad_relays(&mut self, label_of: impl Fn(BlockId) -> Label) -> Pads {
         let mut pads = Pads::default();
         if self.cfg.handlers.is_none() {
             return pads;
@@ -27,8 +28,7 @@ impl Body<'_> {
             let later = self.items.get(start..).unwrap_or_default();
             let mut end = start + later.iter().take_while(|item| !matches!(item, Item::Split)).count();
             if end > start {
-                let relays = self.relays_for(start..end, is_needed, &label_of, pads);
-                is_needed.splice(end..end, relays.iter().map(|_| true));
+                let relays = self.relays_for(start..end, &label_of, pads);
                 end += relays.len();
                 self.items.splice(end - relays.len()..end - relays.len(), relays);
             }
@@ -40,14 +40,13 @@ impl Body<'_> {
     fn relays_for(
         &mut self,
         part: Range<usize>,
-        is_needed: &[bool],
         label_of: impl Fn(BlockId) -> Label,
-        pads: &mut FxHashMap<u64, Label>,
+        pads: &mut FxHashMap<OldAddr, Label>,
     ) -> Vec<Item> {
-        let items = self.items[part.clone()].iter().zip(&is_needed[part]).filter(|item| *item.1).map(|item| item.0);
+        let items = self.items[part].iter();
         let behind_start = items.clone().skip_while(|item| matches!(item, Item::Label(_) | Item::Align { .. }));
         let inside: FxHashSet<_> =
-            behind_start.filter_map(|item| if let Item::Label(label) = item { Some(label.0) } else { None }).collect();
+            behind_start.filter_map(|item| if let Item::Label(label) = item { Some(*label) } else { None }).collect();
         let mut pending: Vec<_> = items.flat_map(|item| self.old_code_of(item)).flatten().collect();
         pending.reverse();
         let (cfg, mut relays) = (self.cfg, Vec::new());
@@ -55,11 +54,11 @@ impl Body<'_> {
             for pad in cfg.pads_of(old) {
                 let Some(block) = cfg.block_at(pad).filter(|_| !pads.contains_key(&pad)) else { continue };
                 let mut label = label_of(block);
-                if !inside.contains(&label.0) {
-                    let (to, old) = (Destination::Label(label), Origin { address: pad, call: 0 });
+                if !inside.contains(&label) {
+                    let (to, old) = (Destination::Label(label), Origin::at(pad));
                     let len = self.program.isa.landing_marker(self.program.bytes(pad..cfg.block(block).end())) as u8;
-                    label = self.label(pad);
-                    relays.extend([Item::Label(label), Item::Marker { old, len }, Item::Jump { to, old, len: 0 }]);
+                    label = self.label(old);
+                    relays.extend([Item::Label(label), Item::Marker { old, len }, Item::Jump { to, old, len: None }]);
                     pending.push(pad..pad + u64::from(len.max(1)));
                 }
                 pads.insert(pad, label);
@@ -69,19 +68,19 @@ impl Body<'_> {
     }
 
     /// The old addresses whose call sites cover the code of an item.
-    fn old_code_of(&self, item: &Item) -> [Option<Range<u64>>; 3] {
-        let first_byte = |old: Origin| Some(old.in_function()..old.in_function() + 1);
+    fn old_code_of(&self, item: &Item) -> [Option<Range<OldAddr>>; 3] {
+        let first_byte = |old: Origin| Some(old.outer().byte());
         match *item {
-            Item::Bytes { ref code, old, kind: SpanKind::Copy } if old.call == 0 => {
-                [Some(old.address..old.address + code.len() as u64), None, None]
+            Item::Bytes { ref code, old, kind: SpanKind::Copy } if old.call.is_none() => {
+                [Some(old.at..old.at + code.len() as u64), None, None]
             }
             Item::Branch { condition, to, old, len, .. }
                 if self.program.isa.branch_size(Some(condition), None).is_none() =>
             {
-                [old, old.after(len.into()), self.origin(to)].map(first_byte)
+                [old, old.after(len.unwrap_or(0)), self.origin(to)].map(first_byte)
             }
-            Item::Branch { old, len, .. } | Item::Jump { old, len, .. } if old.call == 0 => {
-                [Some(old.address..old.address + u64::from(len.max(1))), None, None]
+            Item::Branch { old, len, .. } | Item::Jump { old, len, .. } if old.call.is_none() => {
+                [Some(old.at.span(len.unwrap_or(1))), None, None]
             }
             Item::Bytes { old, .. }
             | Item::Branch { old, .. }

@@ -4,33 +4,22 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use oxc_index::{IndexVec, index_vec};
 use smallvec::SmallVec;
 
-use super::assemble::{Assembled, Door};
-use super::linker::{Linker, Purpose};
-use crate::arch::{Code, Flow, Inst, Space, TableKind, Target};
+use super::assembled::{Assembled, EntryKind, Redirect};
+use super::placement::{Home, PlacedCode, Placement, Resolver, is_within_reach};
+use crate::address::{AddrRange, NewAddr, OldAddr, RangeMap};
+use crate::arch::{Code, Flow, Landing, Local, TableKind, Target};
 use crate::elf::Patch;
-use crate::program::{BlockId, Cfg, FarJump, OUTSIDE, Overwrite, Program};
+use crate::program::{BlockId, Cfg, FunctionId, Overwrite, Pins, Program};
 
-pub enum Redirect {
-    /// `far` is what takes its place if it does not reach.
-    Jump {
-        room: Overwrite,
-        to: Target,
-        is_entry: bool,
-        far: Option<Box<FarJump>>,
-    },
-    TableEntry {
-        place: u64,
-        table: u64,
-        kind: TableKind,
-        to: Target,
-    },
-    /// A word that can only be called.
-    Slot {
-        place: u64,
-        to: Target,
-    },
+/// Which direct calls in old code are made to go straight to a copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OldCalls {
+    /// Those of functions whose entry has no room for a jump.
+    Needed,
+    All,
 }
 
 /// The redirects of one function. `way_in` gives the copy of a block, if it has one.
@@ -38,139 +27,125 @@ pub fn plan(
     program: &Program,
     cfg: &Cfg,
     rejoins: Vec<(BlockId, Overwrite)>,
-    way_in: impl Fn(Door, BlockId) -> Option<Target>,
+    way_in: impl Fn(EntryKind, BlockId) -> Option<Local>,
 ) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
     for (id, room) in program.rooms_for_jumps(cfg).chain(rejoins) {
         // A block that the jump damages must not be needed any more.
-        let is_copied = |damaged| way_in(Door::Direct, damaged).is_some();
-        if let Some(mut to) = way_in(Door::Foreign, id).filter(|_| cfg.blocks_in(id, room.end).all(is_copied)) {
+        let is_copied = |damaged| way_in(EntryKind::Direct, damaged).is_some();
+        if let Some(mut to) = way_in(EntryKind::Foreign, id).filter(|_| cfg.blocks_in(id, room.end).all(is_copied)) {
             // The copy starts with the marker too, which must not run twice if it signs the return address.
             let marker = cfg.block(id).address..room.address;
             if !program.isa.undo_marker(program.bytes(marker.clone())).is_empty() {
-                to.value += marker.end - marker.start;
+                to.offset += marker.size() as u32;
             }
-            let far = if id == 0 { program.far_jump(cfg).map(Box::new) } else { None };
+            let far = if id == BlockId::ENTRY { program.far_jump(cfg).map(Box::new) } else { None };
             let far = far.filter(|far| cfg.blocks_in(id, far.room.end).all(is_copied));
-            redirects.push(Redirect::Jump { room, to, is_entry: id == 0, far });
+            redirects.push(Redirect::Jump { room, to, is_entry: id == BlockId::ENTRY, far });
         }
     }
-    for (table, index) in cfg.tables.iter().zip(0..).filter(|table| !table.0.keeps_entries()) {
-        let places = (table.address..).step_by(table.kind.entry_size() as usize);
-        for (&id, place) in table.entries.iter().zip(places).filter(|entry| *entry.0 != OUTSIDE) {
-            let may_move = table.kind == TableKind::Relative || program.may_move_label(cfg, id);
-            if let Some(to) = way_in(Door::Table(index), id).filter(|_| may_move) {
-                redirects.push(Redirect::TableEntry { place, table: table.address, kind: table.kind, to });
+    for (id, table) in cfg.tables.iter_enumerated().filter(|(_, table)| !table.keeps_entries()) {
+        for (&entry, place) in table.entries.iter().zip(table.address.steps(table.kind.entry_size())) {
+            let Some((block, to)) = entry.zip(entry.and_then(|block| way_in(EntryKind::Table(id), block))) else {
+                continue;
+            };
+            if table.kind == TableKind::Relative {
+                redirects.push(Redirect::Distance { place, table: table.address, to });
+            } else if program.may_move_label(cfg, block) {
+                redirects.push(Redirect::Pointer { place, to });
             }
         }
     }
     redirects
 }
 
-impl Assembled {
-    /// Makes the words at these places, which hold the function's address, lead to its copy.
-    pub fn take_over_slots(&mut self, places: &[u64]) {
-        self.redirects.extend(places.iter().map(|&place| Redirect::Slot { place, to: Space::Hot.at(0) }));
-    }
-}
-
 /// The changes to the old image, and the old instructions that jumps have damaged.
-pub struct Redirects {
-    pub patches: Vec<Patch>,
-    pub overwritten: Vec<Range<u64>>,
+pub fn apply(
+    placement: &Placement,
+    resolver: &Resolver,
+    pins: &Pins,
+    calls: OldCalls,
+) -> Result<(Vec<Patch>, RangeMap<Range<OldAddr>>)> {
+    let program = placement.program;
+    let mut patcher = Patcher { program, resolver, patches: Vec::new() };
+    let mut overwritten = Vec::new();
+    let mut callees: IndexVec<FunctionId, _> = index_vec![None; program.functions.len()];
+    for (function, home) in &placement.functions {
+        let has_jump =
+            function.redirects.iter().any(|redirect| matches!(redirect, Redirect::Jump { is_entry: true, .. }));
+        callees[function.function] = (calls == OldCalls::All || !has_jump).then(|| home.entry());
+        for redirect in &function.redirects {
+            overwritten.extend(patcher.apply(redirect, function, home)?);
+        }
+    }
+    let overwritten = RangeMap::new(overwritten);
+    for call in program.direct_calls() {
+        let address = program.elf.image().start + u64::from(call.offset);
+        if let Some(entry) = callees[program.owner(call.callee)]
+            && let Some(inst) = program.inst_at(address).filter(|inst| inst.flow == Flow::Call)
+            && program.may_patch_operands(call.caller, pins)
+            && is_within_reach(program, address, entry)
+            && overwritten.touching(&inst.code()).is_empty()
+        {
+            let mut code = Code::default();
+            program.isa.relocate(&mut code, &inst, program.bytes(inst.code()), Target::New(entry));
+            patcher.patches.push(patch(program, resolver, address, code)?);
+        }
+    }
+    Ok((patcher.patches, overwritten))
 }
 
-impl Linker<'_> {
-    pub(super) fn redirect(&self) -> Result<Redirects> {
-        let mut out = Redirects { patches: Vec::new(), overwritten: Vec::new() };
-        let mut needs_calls = vec![false; self.program.functions.len()];
-        let wants_all = matches!(self.purpose, Purpose::Release { redirects_old_calls: true, .. });
-        for (index, function) in self.functions.iter().enumerate() {
-            let is_entry_jump = |redirect: &Redirect| matches!(redirect, Redirect::Jump { is_entry: true, .. });
-            needs_calls[function.function.0 as usize] = wants_all || !function.redirects.iter().any(is_entry_jump);
-            for redirect in &function.redirects {
-                self.apply(redirect, index, &mut out)?;
-            }
-        }
-        out.overwritten.sort_by_key(|range| range.start);
-        self.redirect_calls(&needs_calls, &mut out)?;
-        Ok(out)
-    }
+/// Puts `code` in the place of old bytes.
+pub fn patch(program: &Program, resolver: &Resolver, address: OldAddr, code: Code) -> Result<Patch> {
+    Ok(Patch::new(
+        address,
+        &resolver.fill(program, PlacedCode { address: address.in_output(), code }, &Home::default())?,
+    ))
+}
 
-    fn apply(&self, redirect: &Redirect, function: usize, out: &mut Redirects) -> Result<()> {
+struct Patcher<'p> {
+    program: &'p Program<'p>,
+    resolver: &'p Resolver,
+    patches: Vec<Patch>,
+}
+
+impl Patcher<'_> {
+    /// Returns the instructions that it has damaged.
+    fn apply(&mut self, redirect: &Redirect, function: &Assembled, home: &Home) -> Result<Option<Range<OldAddr>>> {
+        let (program, isa) = (self.program, self.program.isa);
         match *redirect {
-            Redirect::Jump { ref room, to, ref far, .. } => {
-                let (program, isa, mut code) = (self.program, self.program.isa, Code::default());
-                let room = match (self.is_beyond_jump(room.address, self.resolve(to, function)), far) {
-                    (None, _) => {
-                        isa.branch(&mut code, None, isa.abi().jump_size as u8, to);
-                        room
-                    }
-                    (Some(veneers), Some(far)) => {
-                        let has_marker = isa.landing_marker(self.functions[function].code_at(to)) > 0;
-                        if !veneers.write(&mut code, program.elf, far.scratch, to, has_marker) {
-                            return Ok(());
-                        }
-                        &far.room
-                    }
-                    (Some(_), None) => return Ok(()),
+            Redirect::Jump { ref room, to: local, ref far, .. } => {
+                let (to, mut code) = (home.address_of(local), Code::default());
+                let jump = if is_within_reach(program, room.address, to) {
+                    isa.branch(&mut code, None, isa.abi().jump_size, Target::New(to));
+                    Some((room, code))
+                } else {
+                    let copy = &function.parts[local.part as usize].code.bytes[local.offset as usize..];
+                    let landing = if isa.landing_marker(copy) > 0 { Landing::Marked } else { Landing::Unmarked };
+                    far.as_ref().and_then(|far| {
+                        Some((&far.room, isa.veneer(program.elf, far.scratch, Target::New(to), landing)?))
+                    })
                 };
-                self.fill(&mut code, room.address, function)?;
-                out.patches.push(Patch::new(room.address, &code.bytes));
-                out.overwritten.push(room.address..room.end);
+                let Some((room, code)) = jump else { return Ok(None) };
+                self.patches.push(patch(program, self.resolver, room.address, code)?);
+                return Ok(Some(room.address..room.end));
             }
-            Redirect::TableEntry { place, table, kind: TableKind::Relative, to } => {
-                let distance = i32::try_from(self.resolve(to, function).wrapping_sub(table) as i64);
-                out.patches.extend(distance.map(|distance| Patch::new(place, &distance.to_le_bytes())));
+            Redirect::Distance { place, table, to } => {
+                let distance = i32::try_from(home.address_of(to).distance_from(table.in_output()));
+                self.patches.extend(distance.map(|distance| Patch::new(place, &distance.to_le_bytes())));
             }
-            Redirect::TableEntry { place, to, .. } | Redirect::Slot { place, to } => {
-                self.store_pointer(place, self.resolve(to, function), out)
-            }
+            Redirect::Pointer { place, to } => self.store_pointer(place, home.address_of(to)),
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Changes the word at `place`, and its relocation if it has one.
-    fn store_pointer(&self, place: u64, address: u64, out: &mut Redirects) {
+    fn store_pointer(&mut self, place: OldAddr, address: NewAddr) {
         let relocation = self.program.relocation_at(place);
         let addend = relocation.map(|relocation| relocation.addend_place).filter(|&addend| addend != place);
         // Some linkers leave the word zero, as the loader overwrites it anyway.
-        let is_filled = relocation.is_none_or(|relocation| self.program.elf.u64_at(place) == Some(relocation.addend));
+        let is_filled = relocation.is_none_or(|relocation| self.program.elf.address_at(place) == relocation.target());
         let places = addend.into_iter().chain(is_filled.then_some(place));
-        out.patches.extend(places.map(|place| Patch::new(place, &address.to_le_bytes())));
-    }
-
-    /// Makes an old instruction name `address`, unless a jump has made it unreachable.
-    fn retarget(&self, inst: &Inst, address: u64, out: &mut Redirects) -> Result<()> {
-        let damage = out.overwritten.partition_point(|range| range.end <= inst.address);
-        if out.overwritten.get(damage).is_none_or(|range| range.start >= inst.end()) {
-            let mut code = Code::default();
-            self.program.isa.relocate(
-                &mut code,
-                inst,
-                self.program.bytes(inst.address..inst.end()),
-                Space::Fixed.at(address),
-            );
-            self.fill(&mut code, inst.address, 0)?;
-            out.patches.push(Patch::new(inst.address, &code.bytes));
-        }
-        Ok(())
-    }
-
-    /// Old code reaches a function whose entry had no room for a jump only if its calls are changed.
-    fn redirect_calls(&self, needs_calls: &[bool], out: &mut Redirects) -> Result<()> {
-        let program = self.program;
-        for call in program.direct_calls().filter(|call| needs_calls[program.owner(call.callee).0 as usize]) {
-            let address = program.elf.image().start + u64::from(call.offset);
-            if let Some(inst) = &program.inst_at(address).filter(|inst| inst.flow == Flow::Call)
-                && let Some(index) = self.index_of(program.owner(call.callee))
-                && program.may_patch_operands(call.caller)
-                && self.is_beyond_jump(address, self.entry_of(index)).is_none()
-                && !self.is_left_alone(program.owner(call.caller))
-            {
-                self.retarget(inst, self.entry_of(index), out)?;
-            }
-        }
-        Ok(())
+        self.patches.extend(places.map(|place| Patch::new(place, &address.to_le_bytes())));
     }
 }

@@ -5,9 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use super::body::{Body, Destination, Item, Label};
+use oxc_index::{IndexVec, index_vec};
+
+use super::body::{Body, Destination, Item, Label, Likelier};
 use super::pads::Pads;
-use crate::arch::{Condition, Isa, Space, Target};
+use crate::arch::{Condition, Isa, Local};
+use crate::map::{Origin, PartKind};
 use crate::program::BlockId;
 
 /// Each round can settle as little as one branch, so after this many the rest take their longest form.
@@ -20,11 +23,13 @@ pub struct Size {
     pub has_detour: bool,
 }
 
+/// Where each label is, if it was placed.
+pub type Places = IndexVec<Label, Option<Local>>;
+
 pub struct Relaxed {
     /// Of each item.
     pub sizes: Vec<Size>,
-    /// Where each label is, if it was placed.
-    pub labels: Vec<Option<Target>>,
+    pub labels: Places,
     pub pads: Pads,
 }
 
@@ -35,15 +40,17 @@ pub fn detour(isa: &dyn Isa, condition: Condition) -> [u8; 3] {
     [size(Some(condition), Some(0)), skip, size(None, None)]
 }
 
+fn start_of(part: PartKind) -> Local {
+    Local { part, offset: 0 }
+}
+
 impl Body<'_> {
     /// `pad_label` gives the way into a block for the unwinder.
     pub(super) fn relax(&mut self, pad_label: impl Fn(BlockId) -> Label) -> Relaxed {
-        let mut is_needed = self.orient_branches();
-        if self.program.isa.veneers().is_some() {
-            self.add_relays(&mut is_needed);
-        }
-        let pads = self.add_pad_relays(&mut is_needed, pad_label);
-        let mut labels = vec![None; self.origins.len()];
+        self.orient_branches();
+        self.add_relays();
+        let pads = self.add_pad_relays(pad_label);
+        let mut labels = index_vec![None; self.origins.len()];
         let least_size = |item: &Item| match item {
             Item::Bytes { code, .. } => code.len() as u32,
             Item::Marker { len, .. } => u32::from(*len),
@@ -53,8 +60,7 @@ impl Body<'_> {
             self.items.iter().map(|item| Size { bytes: least_size(item), has_detour: false }).collect();
         self.place_labels(&mut sizes, &mut labels);
         for round in 1.. {
-            let has_grown = self.grow(&mut sizes, &labels, &is_needed, round >= MAX_ROUNDS);
-            if !has_grown {
+            if !self.grow(&mut sizes, Some(&labels).filter(|_| round < MAX_ROUNDS)) {
                 break;
             }
             self.place_labels(&mut sizes, &mut labels);
@@ -69,110 +75,108 @@ impl Body<'_> {
         empty.any(|item| matches!(item, Item::Label(label) if destination == Destination::Label(*label)))
     }
 
-    /// Turns branches so that the next instruction is on their untaken side. Returns which items need any code.
-    fn orient_branches(&mut self) -> Vec<bool> {
-        let mut is_needed = vec![true; self.items.len()];
-        for (index, is_needed) in is_needed.iter_mut().enumerate() {
-            match (&self.items[index], self.items.get(index + 1)) {
-                (&Item::Jump { to, .. }, _) => *is_needed = !self.follows(index, to),
-                (
-                    &Item::Branch { condition, to, old, len, prefers_opposite, .. },
-                    Some(&Item::Jump { to: next, .. }),
-                ) => {
-                    let should_turn =
-                        !self.follows(index + 1, next) && (prefers_opposite || self.follows(index + 1, to));
-                    if let Some(condition) = self.program.isa.opposite(condition).filter(|_| should_turn) {
-                        self.items[index] =
-                            Item::Branch { condition, to: next, old, len, prefers_opposite, is_opposite: true };
-                        self.items[index + 1] = Item::Jump { to, old: self.origin(to), len: 0 };
-                    }
-                }
-                _ => {}
+    /// Turns branches so that the next instruction is on their untaken side, and drops the jumps that go there.
+    fn orient_branches(&mut self) {
+        for index in 1..self.items.len() {
+            if let [Item::Branch { condition, to, old, len, likelier, .. }, Item::Jump { to: next, .. }] =
+                self.items[index - 1..=index]
+                && !self.follows(index, next)
+                && (likelier == Likelier::Next || self.follows(index, to))
+                && let Some(condition) = self.program.isa.opposite(condition)
+            {
+                self.items[index - 1] = Item::Branch { condition, to: next, old, len, likelier, is_opposite: true };
+                self.items[index] = Item::Jump { to, old: self.origin(to), len: None };
             }
         }
-        is_needed
+        let is_needed =
+            |(index, item): (usize, &Item)| !matches!(*item, Item::Jump { to, .. } if self.follows(index, to));
+        let mut needed = self.items.iter().enumerate().map(is_needed).collect::<Vec<_>>().into_iter();
+        self.items.retain(|_| needed.next() == Some(true));
     }
 
     /// Where branches are short, one that leaves its part goes by way of a jump that lies out of the way. A detour
     /// on the spot would make the usual path take a branch.
-    fn add_relays(&mut self, is_needed: &mut Vec<bool>) {
+    fn add_relays(&mut self) {
         let isa = self.program.isa;
-        let (mut homes, mut part) = (vec![None; self.origins.len()], 0);
-        for item in &self.items {
-            match *item {
-                Item::Label(label) => homes[label.0 as usize] = Some(part),
-                Item::Split => part += 1,
-                _ => {}
-            }
+        let may_need_one =
+            |item: &Item| matches!(*item, Item::Branch { condition, .. } if isa.relay_distance(condition).is_some());
+        if !self.items.iter().any(may_need_one) {
+            return;
         }
-        let old_items = std::mem::take(&mut self.items).into_iter().zip(std::mem::take(is_needed));
+        let (mut sizes, mut homes) = (vec![Size::default(); self.items.len()], index_vec![None; self.origins.len()]);
+        self.place_labels(&mut sizes, &mut homes);
         // The relay of each label that waits for a place, and how many bytes may still come before them.
-        let (mut relays, mut room, mut part) = (BTreeMap::new(), i64::MAX, 0);
-        for (mut item, needed) in old_items.chain([(Item::Split, true)]) {
+        let (mut relays, mut room, mut part) = (BTreeMap::new(), i64::MAX, PartKind::Hot);
+        for mut item in std::mem::take(&mut self.items) {
             match &mut item {
                 Item::Bytes { code, .. } => room -= code.len() as i64,
-                Item::Branch { condition, to: Destination::Label(to), .. } if homes[to.0 as usize] != Some(part) => {
-                    let old = self.origins[to.0 as usize];
-                    *to = *relays.entry(to.0).or_insert_with(|| self.label(old.address));
-                    let reaches = |bits: &u32| isa.branch_size(Some(*condition), Some(1 << bits)).is_some();
-                    room = room.min(1 << (12..20).step_by(2).take_while(reaches).last().unwrap_or(0));
+                Item::Branch { condition, to: Destination::Label(to), .. }
+                    if homes[*to].is_none_or(|home| home.part != part)
+                        && let Some(distance) = isa.relay_distance(*condition) =>
+                {
+                    *to = *relays.entry(*to).or_insert_with(|| self.label(Origin::at(self.origins[*to].at)));
+                    room = room.min(distance);
                 }
+                Item::Split => (room, part) = (self.put_relays(&mut relays), PartKind::Cold),
                 _ => {}
             }
-            let ends_part = matches!(item, Item::Split);
-            let is_due = ends_part || (room < 0 && needed && matches!(item, Item::Jump { .. }));
-            let (before, after) = if ends_part { (None, Some(item)) } else { (Some(item), None) };
-            let due = if is_due { std::mem::take(&mut relays) } else { BTreeMap::new() };
-            let jumps = due.into_iter().flat_map(|(to, relay)| {
-                let old = self.origins[to as usize];
-                [Item::Label(relay), Item::Jump { to: Destination::Label(Label(to)), old, len: 0 }]
-            });
-            self.items.extend(before.into_iter().chain(jumps).chain(after));
-            is_needed.push(needed);
-            is_needed.resize(self.items.len(), true);
-            (room, part) = (if is_due { i64::MAX } else { room }, part + usize::from(ends_part));
+            let is_due = room < 0 && matches!(item, Item::Jump { .. });
+            self.items.push(item);
+            if is_due {
+                room = self.put_relays(&mut relays);
+            }
         }
-        self.items.pop();
-        is_needed.pop();
+        self.put_relays(&mut relays);
     }
 
-    fn place_labels(&self, sizes: &mut [Size], labels: &mut [Option<Target>]) {
-        let mut here = Space::Hot.at(0);
+    /// Returns the room that there is again.
+    fn put_relays(&mut self, relays: &mut BTreeMap<Label, Label>) -> i64 {
+        for (to, relay) in std::mem::take(relays) {
+            self.items.extend([
+                Item::Label(relay),
+                Item::Jump { to: Destination::Label(to), old: self.origins[to], len: None },
+            ]);
+        }
+        i64::MAX
+    }
+
+    fn place_labels(&self, sizes: &mut [Size], labels: &mut Places) {
+        let mut here = start_of(PartKind::Hot);
         for (item, size) in self.items.iter().zip(sizes) {
             match *item {
-                Item::Label(Label(label)) => labels[label as usize] = Some(here),
-                Item::Split => here = Space::Cold.at(0),
+                Item::Label(label) => labels[label] = Some(here),
+                Item::Split => here = start_of(PartKind::Cold),
                 Item::Align { to, limit, .. } => {
-                    let padding = (here.value.next_multiple_of(to.into()) - here.value) as u32;
+                    let padding = here.offset.next_multiple_of(to.into()) - here.offset;
                     size.bytes = if padding <= limit.into() { padding } else { 0 };
                 }
                 _ => {}
             }
-            here.value += u64::from(size.bytes);
+            here.offset += size.bytes;
         }
     }
 
-    fn grow(&self, sizes: &mut [Size], labels: &[Option<Target>], is_needed: &[bool], gives_up: bool) -> bool {
+    /// Returns whether anything has grown. Without `labels`, all takes its longest form.
+    fn grow(&self, sizes: &mut [Size], labels: Option<&Places>) -> bool {
         let isa = self.program.isa;
-        let (mut here, mut has_grown) = (Space::Hot.at(0), false);
-        for ((item, size), _) in self.items.iter().zip(sizes).zip(is_needed).filter(|item| *item.1) {
+        let (mut here, mut has_grown) = (start_of(PartKind::Hot), false);
+        for (item, size) in self.items.iter().zip(sizes) {
             let start = here;
-            here.value += u64::from(size.bytes);
+            here.offset += size.bytes;
             let (condition, to) = match *item {
                 Item::Jump { to, .. } => (None, to),
                 Item::Branch { condition, to, .. } => (Some(condition), to),
                 Item::Split => {
-                    here = Space::Cold.at(0);
+                    here = start_of(PartKind::Cold);
                     continue;
                 }
                 _ => continue,
             };
-            let target = if let Destination::Label(label) = to { labels[label.0 as usize] } else { None };
-            let distance = target.filter(|target| target.space == start.space && !gives_up);
-            let wanted = match (
-                isa.branch_size(condition, distance.map(|to| to.value as i64 - start.value as i64)),
-                condition,
-            ) {
+            let target =
+                if let Destination::Label(label) = to { labels.and_then(|labels| labels[label]) } else { None };
+            let near = target.filter(|target| target.part == start.part);
+            let distance = near.map(|target| i64::from(target.offset) - i64::from(start.offset));
+            let wanted = match (isa.branch_size(condition, distance), condition) {
                 (None, Some(condition)) => {
                     Size { bytes: detour(isa, condition).map(u32::from).iter().sum(), has_detour: true }
                 }

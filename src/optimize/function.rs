@@ -1,7 +1,10 @@
 //! Runs the passes on one function.
 
+use super::context::Context;
 use super::graph::{End, Graph, NodeId, Selection, To};
-use super::{Context, inline, order, promote, share, tails, write};
+use super::inline::{self, FastPaths};
+use super::{order, promote, share, tails, write};
+use crate::address::AddrRange;
 use crate::layout::Weights;
 use crate::link::{Assembled, Label};
 use crate::matching::Annotated;
@@ -24,13 +27,13 @@ pub struct Rewritten {
     pub calls: Vec<(FunctionId, u32, u64)>,
 }
 
-pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<Rewritten, Pin> {
-    let (program, cfg, settings) = (context.program, &function.cfg, &context.settings);
+pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annotated) -> Result<Rewritten, Pin> {
+    let (program, cfg, settings) = (context.program, &function.cfg, context.settings);
     let mut graph = Graph::new(program, function);
-    promote::run(context, function, &mut graph);
-    inline::run(context, &mut graph);
-    share::run(&mut graph, cfg.blocks.len());
-    graph.thread_jumps(cfg.blocks.len());
+    promote::run(context, paths, function, &mut graph);
+    inline::run(context, paths, &mut graph);
+    share::run(&mut graph);
+    graph.thread_jumps();
     let instructions = function.executed_instructions();
     let effort = if (instructions as f64) < context.instructions * HASTY_SHARE { 0 } else { settings.weights.effort };
     let weights = Weights { effort, ..settings.weights };
@@ -39,29 +42,30 @@ pub fn rewrite<'a>(context: &'a Context<'a>, function: &'a Annotated) -> Result<
         hot = order::of_hot_nodes(&graph, &weights);
     }
     let cold = order::of_cold_blocks(context, function)?;
-    let body = write::body(context, cfg, &graph, &hot, &cold.blocks, cold.is_part);
-    let called_blocks = context.paths.get(cfg.blocks[0].address).map_or(&[][..], |path| &path.called_blocks);
-    let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| Label(id))?;
+    let body = write::body(context, cfg, &graph, &hot, &cold);
+    let called_blocks = paths.get(cfg.entry()).map_or(&[][..], |path| &path.called_blocks);
+    let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| id.into())?;
     code.take_over_slots(context.slots.get(&cfg.function).map_or(&[], Vec::as_slice));
     if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
         code.align(settings.function_align);
     }
 
-    let offset = |node: NodeId| places[node as usize].map_or(0, |place| place.value as u32);
+    let offset = |node: NodeId| places[Label::from(node)].map_or(0, |place| place.offset);
     graph.inlined.sort_unstable();
     let is_inlined =
         |site, callee| graph.inlined.binary_search_by_key(&(site, callee), |call| (call.0, call.1)).is_ok();
     let kept = function.calls.iter().filter(|call| !is_inlined(call.site, call.callee)).map(|call| {
-        (call.callee, offset(call.block) + call.site.saturating_sub(cfg.block(call.block).address) as u32, call.count)
+        (call.callee, offset(call.block.into()) + (cfg.block(call.block).address..call.site).size() as u32, call.count)
     });
-    let late = hot.iter().filter_map(|&id| match graph.node(id).end {
+    let late = hot.iter().filter_map(|&id| match graph.nodes[id].end {
         End::Call { target, original: None, .. } | End::Select { selection: Selection::Code(target), .. } => {
-            Some((program.function_containing(target)?, offset(id), graph.node(id).count))
+            Some((program.function_containing(target)?, offset(id), graph.nodes[id].count))
         }
         _ => None,
     });
-    let is_indirect = |id| matches!(cfg.block(id).exit, Exit::Table | Exit::Indirect);
-    let taken = function.edges.iter().filter(|edge| edge.to != cfg.block(edge.from).next || is_indirect(edge.from));
+    let is_indirect = |id| matches!(cfg.block(id).exit, Exit::Table(_) | Exit::Indirect);
+    let taken =
+        function.edges.iter().filter(|edge| Some(edge.to) != cfg.block(edge.from).next || is_indirect(edge.from));
     Ok(Rewritten {
         code,
         entries: function.entries,
@@ -79,8 +83,8 @@ fn sum(counts: impl Iterator<Item = u64>) -> u64 {
 
 fn taken_branches(graph: &Graph, order: &[NodeId]) -> u64 {
     let direct = order.iter().enumerate().flat_map(|(at, &id)| {
-        let (node, follower) = (graph.node(id), order.get(at + 1).copied());
+        let (node, follower) = (&graph.nodes[id], order.get(at + 1).copied());
         node.end.ways(node.count).filter(move |way| matches!(way.to, To::Node(to) if Some(to) != follower))
     });
-    sum(direct.map(|way| way.count).chain(graph.indirect.iter().map(|edge| edge.count)))
+    sum(direct.map(|way| way.count).chain(graph.indirect.iter().map(|edge| edge.1.count)))
 }

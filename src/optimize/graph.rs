@@ -4,19 +4,38 @@
 
 use std::ops::Range;
 
-use crate::arch::Inst;
-use crate::matching::Annotated;
-use crate::profile::EdgeProfile;
-use crate::program::{BlockId, Callee, Exit, FunctionId, OUTSIDE, Program};
+use oxc_index::{IndexVec, define_nonmax_u32_index_type};
 
-/// The first nodes stand for the function's blocks, and have their numbers.
-pub type NodeId = u32;
+use crate::address::{OldAddr, RangeMap};
+use crate::arch::{Condition, Inst};
+use crate::link::Label;
+use crate::map::Origin;
+use crate::matching::Annotated;
+use crate::program::{BlockId, Callee, Exit, FunctionId, Program};
+
+define_nonmax_u32_index_type! {
+    /// The first nodes stand for the function's blocks, and have their numbers.
+    pub struct NodeId;
+}
+
+impl From<BlockId> for NodeId {
+    fn from(block: BlockId) -> Self {
+        Self::from_foreign(block)
+    }
+}
+
+/// A body has a label for each node.
+impl From<NodeId> for Label {
+    fn from(node: NodeId) -> Self {
+        Self::from_foreign(node)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum To {
     Node(NodeId),
     /// Whatever does what this old address does.
-    Old(u64),
+    Old(OldAddr),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,17 +55,18 @@ pub enum End<'a> {
     /// The way that is taken, then the other.
     Branch {
         original: &'a Inst,
+        condition: Condition,
         ways: [Way; 2],
     },
     /// Takes the first way if the indirect transfer `site` would go to `expected`.
     Guard {
         site: &'a Inst,
-        expected: u64,
+        expected: OldAddr,
         ways: [Way; 2],
     },
     /// Calls the code for an old address: for the indirect call `original`, or to run the rest of an inlined callee.
     Call {
-        target: u64,
+        target: OldAddr,
         original: Option<&'a Inst>,
         then: To,
     },
@@ -68,7 +88,7 @@ pub enum End<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum Selection<'a> {
     /// The code for this old address.
-    Code(u64),
+    Code(OldAddr),
     /// Wherever this indirect call or jump would go.
     Operand(&'a Inst),
 }
@@ -76,23 +96,41 @@ pub enum Selection<'a> {
 #[derive(Clone, Debug)]
 pub struct Node<'a> {
     /// Old instructions to copy. The node stands for their start even if there are none.
-    pub code: Range<u64>,
+    pub code: Range<OldAddr>,
     pub sites: &'a [Inst],
-    /// The address of the call that the node is an inlined part of, or 0.
-    pub call: u64,
+    /// The address of the call that the node is an inlined part of.
+    pub call: Option<OldAddr>,
     pub count: u64,
     pub end: End<'a>,
 }
 
+impl Node<'_> {
+    /// A node with no code of its own.
+    pub fn empty(old: Origin, count: u64, end: End) -> Node {
+        Node { code: old.at..old.at, sites: &[], call: old.call, count, end }
+    }
+
+    pub fn origin(&self) -> Origin {
+        Origin { at: self.code.start, call: self.call }
+    }
+}
+
 pub struct Graph<'a> {
-    pub nodes: Vec<Node<'a>>,
-    /// The edges of indirect jumps, sorted.
-    pub indirect: Vec<EdgeProfile>,
+    pub nodes: IndexVec<NodeId, Node<'a>>,
+    /// The first node that stands for no block.
+    pub first_added: NodeId,
+    /// Where the indirect jump of each block has gone.
+    pub indirect: RangeMap<(BlockId, Way)>,
     /// The site, the callee and the count of each inlined call.
-    pub inlined: Vec<(u64, FunctionId, u64)>,
+    pub inlined: Vec<(OldAddr, FunctionId, u64)>,
 }
 
 impl End<'_> {
+    /// A jump that the original does not have.
+    pub fn jump(to: To) -> Self {
+        End::Jump { to, original: None }
+    }
+
     /// The direct ways on, for a node that runs `count` times.
     pub fn ways(&self, count: u64) -> impl Iterator<Item = Way> + use<> {
         let ways = match *self {
@@ -126,94 +164,73 @@ impl<'a> Graph<'a> {
     pub fn new(program: &Program, function: &'a Annotated) -> Self {
         let cfg = &function.cfg;
         let mut edges = &function.edges[..];
-        let mut indirect = Vec::new();
+        let mut indirect = RangeMap::default();
         let nodes = cfg.ids().map(|id| {
-            let (block, sites, count) = (cfg.block(id), cfg.sites(id), function.blocks[id as usize]);
+            let (block, count) = (cfg.block(id), function.blocks[id]);
             let own = edges.split_off(..edges.iter().take_while(|edge| edge.from == id).count()).unwrap_or_default();
-            let way = |to, address| Way {
-                to: if to == OUTSIDE { To::Old(address) } else { To::Node(to) },
-                count: own.iter().find(|edge| edge.to == to).map_or(0, |edge| edge.count),
+            let way = |to: Option<BlockId>, address| Way {
+                to: to.map_or(To::Old(address), |to| To::Node(to.into())),
+                count: own.iter().find(|edge| Some(edge.to) == to).map_or(0, |edge| edge.count),
             };
             let next = || way(block.next, block.end());
-            let (end, stop, sites) = match (block.exit, sites.split_last()) {
-                (Exit::Fall, _) => (End::Jump { to: next().to, original: None }, block.end(), sites),
-                (Exit::Jump, Some((jump, rest))) => {
-                    (End::Jump { to: way(block.taken, jump.target).to, original: Some(jump) }, jump.address, rest)
-                }
-                (Exit::Branch, Some((original, rest))) => {
-                    let mut taken = way(block.taken, original.target);
-                    if block.taken == OUTSIDE {
-                        taken.count = count.saturating_sub(next().count);
+            let end = match (block.exit, cfg.terminator(id)) {
+                (Exit::Fall, _) => End::jump(next().to),
+                (Exit::Jump { to }, Some(jump)) => End::Jump { to: way(to, jump.target).to, original: Some(jump) },
+                (Exit::Branch { to, condition }, Some(original)) => {
+                    let leaving = Way { to: To::Old(original.target), count: count.saturating_sub(next().count) };
+                    End::Branch {
+                        original,
+                        condition,
+                        ways: [to.map_or(leaving, |_| way(to, original.target)), next()],
                     }
-                    (End::Branch { original, ways: [taken, next()] }, original.address, rest)
                 }
-                (Exit::Indirect, Some((jump, rest))) if let Callee::Known(target) = program.callee(jump) => {
-                    (End::Jump { to: To::Old(target), original: Some(jump) }, jump.address, rest)
+                (Exit::Indirect, Some(jump)) if let Callee::Known(target) = program.callee(jump) => {
+                    End::Jump { to: To::Old(target), original: Some(jump) }
                 }
                 _ => {
-                    indirect.extend(own);
-                    (End::Final(id), block.end(), sites)
+                    own.iter()
+                        .for_each(|edge| indirect.push((id, Way { to: To::Node(edge.to.into()), count: edge.count })));
+                    End::Final(id)
                 }
             };
-            Node { code: block.address..stop, sites, call: 0, count: count.max((id == 0).into()), end }
+            let (sites, code) = if matches!(end, End::Final(_)) { (cfg.sites(id), block.code()) } else { cfg.body(id) };
+            Node { code, sites, call: None, count: count.max((id == BlockId::ENTRY).into()), end }
         });
-        Self { nodes: nodes.collect(), indirect, inlined: Vec::new() }
-    }
-
-    pub fn node(&self, id: NodeId) -> &Node<'a> {
-        &self.nodes[id as usize]
-    }
-
-    pub fn node_mut(&mut self, id: NodeId) -> &mut Node<'a> {
-        &mut self.nodes[id as usize]
-    }
-
-    pub fn ids(&self) -> Range<NodeId> {
-        0..self.nodes.len() as NodeId
+        let nodes: IndexVec<_, _> = nodes.collect();
+        Self { first_added: nodes.next_idx(), nodes, indirect, inlined: Vec::new() }
     }
 
     /// New nodes have no old copy to fall back on, so they always count as having run.
     pub fn add(&mut self, node: Node<'a>) -> NodeId {
-        self.nodes.push(Node { count: node.count.max(1), ..node });
-        self.nodes.len() as NodeId - 1
-    }
-
-    /// Adds a node with no code of its own, which stands for `old`.
-    pub fn add_empty(&mut self, old: u64, call: u64, count: u64, end: End<'a>) -> NodeId {
-        self.add(Node { code: old..old, sites: &[], call, count, end })
+        self.nodes.push(Node { count: node.count.max(1), ..node })
     }
 
     /// Ends the node just before its site with this index, and returns a new node with all that follows the site.
     /// The caller gives the first its new end.
     pub fn split(&mut self, id: NodeId, site: usize) -> NodeId {
-        let node = self.node_mut(id);
+        let node = &mut self.nodes[id];
         let (before, from_site) = node.sites.split_at(site);
         let rest = Node { code: from_site[0].end()..node.code.end, sites: &from_site[1..], ..node.clone() };
         (node.code.end, node.sites) = (from_site[0].address, before);
         self.add(rest)
     }
 
-    pub fn indirect_from(&self, block: BlockId) -> &[EdgeProfile] {
-        let later = &self.indirect[self.indirect.partition_point(|edge| edge.from < block)..];
-        &later[..later.partition_point(|edge| edge.from == block)]
-    }
-
     /// Sends every way into a new node that only jumps on straight to where it goes, and drops the node.
-    /// `blocks` is the number of nodes that are not new.
-    pub fn thread_jumps(&mut self, blocks: usize) {
+    pub fn thread_jumps(&mut self) {
+        let first = self.first_added;
         let onward = |node: &Node| match node.end {
             End::Jump { to: to @ To::Node(_), original: None } if node.code.is_empty() => Some(to),
             _ => None,
         };
-        let shortcuts: Vec<_> = self.nodes[blocks..].iter().map(onward).collect();
+        let shortcuts: Vec<_> = self.nodes[first..].iter().map(onward).collect();
         let step = |to: To| match to {
-            To::Node(id) => *shortcuts.get((id as usize).checked_sub(blocks)?)?,
+            To::Node(id) => *shortcuts.get(id.index().checked_sub(first.index())?)?,
             To::Old(_) => None,
         };
         if shortcuts.iter().all(Option::is_none) {
             return;
         }
-        for (node, id) in self.nodes.iter_mut().zip(0..) {
+        for (id, node) in self.nodes.iter_mut_enumerated() {
             // New nodes form no cycle of their own, so the walk ends.
             node.end.redirect(|to| std::iter::successors(Some(to), |&to| step(to)).last().unwrap_or(to));
             if step(To::Node(id)).is_some() {

@@ -16,15 +16,17 @@
 
 use std::ops::Range;
 
+use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::Context;
+use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
-use crate::arch::{Flow, Inst, Shortcuts};
-use crate::dwarf::InlineRules;
+use crate::address::{OldAddr, RangeMap};
+use crate::arch::{Inst, Shortcuts};
+use crate::map::Origin;
 use crate::matching::Annotated;
-use crate::program::{BlockId, Callee, Exit, FunctionId, OUTSIDE, Program};
+use crate::program::{BlockId, Callee, Exit, FunctionId, Program};
 
 const MAX_BYTES: u32 = 300;
 /// A path that runs more instructions than this for a call hides what the call costs.
@@ -43,74 +45,62 @@ const GAIN_OF_SELECTION: f64 = -0.5;
 const LATE_CALL_BYTES: u32 = 7;
 const SELECTION_BYTES: u32 = 14;
 
-#[derive(Clone, Copy)]
-enum Onward {
-    Step(u32),
-    /// The rest of the callee, or a function that it jumps to.
-    Call(u64),
-}
+/// Stretches of code, each with a number. A callee in one is inlined only into code with the same number.
+pub type Scopes = RangeMap<(Range<OldAddr>, usize)>;
 
-enum StepEnd {
-    Return,
-    Jump(Onward),
-    Branch(Inst, [(Onward, u64); 2]),
-    Indirect(Inst),
-}
+/// In a fast path, the node that stands for what follows the call.
+const BEHIND_CALL: To = To::Node(NodeId::new(0));
 
-/// A block of a fast path.
-struct Step {
-    code: Range<u64>,
-    sites: Vec<Inst>,
-    count: u64,
-    end: StepEnd,
-}
-
-pub struct FastPath {
+pub struct FastPath<'a> {
     function: FunctionId,
-    steps: Vec<Step>,
+    /// [`BEHIND_CALL`], the path's blocks from the entry on, and its late calls.
+    nodes: IndexVec<NodeId, Node<'a>>,
     entries: u64,
     /// The taken transfers that inlining saves on an average call.
     gain: f64,
     bytes: u32,
-    /// The target and the count of each way out that needs a call, an indirect jump aside.
-    late_calls: Vec<(u64, u64)>,
     /// The blocks that late calls go to.
     pub called_blocks: Vec<BlockId>,
 }
 
-/// By the callee's address, with the rules that keep them visible to a debugger.
-#[derive(Default)]
-pub struct FastPaths(FxHashMap<u64, FastPath>, InlineRules);
+pub struct FastPaths<'a> {
+    by_address: FxHashMap<OldAddr, FastPath<'a>>,
+    scopes: &'a Scopes,
+}
 
-impl FastPaths {
-    pub fn find(context: &Context, functions: &[Annotated]) -> Self {
-        let Some(shortcuts) = context.shortcuts.filter(|_| context.settings.inlines) else { return Self::default() };
+impl<'a> FastPaths<'a> {
+    pub fn find(context: &Context, functions: &'a [Annotated], scopes: &'a Scopes) -> Self {
+        let Some(shortcuts) = context.shortcuts.filter(|_| context.settings.inlines) else {
+            return Self { by_address: FxHashMap::default(), scopes };
+        };
         let program = context.program;
         let candidates = functions.par_iter().filter(|function| {
-            let callee = program.function(function.cfg.function);
             context.is_frequent(function.entries as f64, context.settings.price_of_byte)
                 && function.cfg.handlers.is_none()
-                && callee.pinned.is_none()
-                && program.starts_like_function(callee.regions[0])
+                && context.pins[function.cfg.function].is_none()
+                && program.starts_like_function(program.function(function.cfg.function).regions[0])
         });
         let paths = candidates.filter_map(|function| {
             let path = FastPath::new(context, function, &choose_blocks(program, shortcuts, function))?;
-            Some((function.cfg.blocks[0].address, path))
+            Some((function.cfg.entry(), path))
         });
-        Self(paths.collect(), InlineRules::new(program.elf))
+        Self { by_address: paths.collect(), scopes }
     }
 
-    fn for_call(&self, context: &Context, target: u64, call: &Inst, count: u64) -> Option<&FastPath> {
-        self.get(target).filter(|path| path.pays(context, count) && self.1.allows(target, call.address))
+    fn for_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> Option<&FastPath<'a>> {
+        let scope = |address| self.scopes.at(address).map(|found| found.1);
+        self.get(target).filter(|path| {
+            path.pays(context, count) && scope(target).is_none_or(|own| scope(call.address) == Some(own))
+        })
     }
 
     /// Whether `count` runs of this call would be inlined with no call left.
-    pub fn replaces_call(&self, context: &Context, target: u64, call: &Inst, count: u64) -> bool {
+    pub fn replaces_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> bool {
         self.for_call(context, target, call, count).is_some_and(|path| path.calls() == 0)
     }
 
-    pub fn get(&self, address: u64) -> Option<&FastPath> {
-        self.0.get(&address)
+    pub fn get(&self, address: OldAddr) -> Option<&FastPath<'a>> {
+        self.by_address.get(&address)
     }
 }
 
@@ -119,14 +109,13 @@ fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annota
     let cfg = &function.cfg;
     let is_eligible = |id: BlockId| {
         let block = cfg.block(id);
-        let runs_off = matches!(block.exit, Exit::Fall | Exit::Branch) && block.next == OUTSIDE;
-        function.blocks[id as usize] > function.entries / RAREST
-            && !(runs_off || matches!(block.exit, Exit::Stop | Exit::Table))
-            && !cfg.sites(id).iter().any(|site| matches!(site.flow, Flow::Call | Flow::IndirectCall))
-            && shortcuts.is_frameless(program.bytes(block.address..block.end()))
+        function.blocks[id] > function.entries / RAREST
+            && !(block.runs_off() || matches!(block.exit, Exit::Stop | Exit::Table(_)))
+            && !cfg.has_call(id)
+            && shortcuts.is_frameless(program.bytes(block.code()))
     };
-    let (mut chosen, mut pending, mut bytes) = (Vec::new(), vec![0], 0);
-    while let Some(hottest) = (0..pending.len()).max_by_key(|&at| function.blocks[pending[at] as usize]) {
+    let (mut chosen, mut pending, mut bytes) = (Vec::new(), vec![BlockId::ENTRY], 0);
+    while let Some(hottest) = (0..pending.len()).max_by_key(|&at| function.blocks[pending[at]]) {
         let id = pending.swap_remove(hottest);
         if !chosen.contains(&id) && bytes + cfg.block(id).len <= MAX_BYTES && is_eligible(id) {
             chosen.push(id);
@@ -135,7 +124,7 @@ fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annota
         }
     }
     // A block from which every way ends in a late call is better left to that call.
-    let leaves = |&id: &BlockId| cfg.block(id).exit != Exit::Fall && cfg.block(id).taken == OUTSIDE;
+    let leaves = |&id: &BlockId| cfg.block(id).exit != Exit::Fall && cfg.block(id).taken().is_none();
     let mut useful: Vec<_> = chosen.iter().copied().filter(leaves).collect();
     while let Some(&id) =
         chosen.iter().find(|&id| !useful.contains(id) && cfg.successors(*id).any(|to| useful.contains(&to)))
@@ -146,143 +135,113 @@ fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annota
     chosen
 }
 
-impl FastPath {
-    fn new(context: &Context, function: &Annotated, blocks: &[BlockId]) -> Option<Self> {
+impl<'a> FastPath<'a> {
+    fn new(context: &Context, function: &'a Annotated, blocks: &[BlockId]) -> Option<Self> {
         let (program, cfg, entries) = (context.program, &function.cfg, function.entries);
-        let mut path = Self {
-            function: cfg.function,
-            steps: Vec::new(),
-            entries,
-            gain: 0.0,
-            bytes: 0,
-            late_calls: Vec::new(),
-            called_blocks: Vec::new(),
-        };
-        for &id in blocks {
-            let (block, count) = (cfg.block(id), function.blocks[id as usize]);
-            let (last, sites) = (cfg.terminator(id), cfg.sites(id));
-            let end = match (block.exit, last) {
-                (Exit::Branch, Some(&branch)) => {
-                    let next = function.edge(id, block.next).min(count);
-                    let ways = [(block.taken, count - next), (block.next, next)];
-                    StepEnd::Branch(
-                        branch,
-                        ways.map(|(to, count)| (path.onward(function, blocks, id, to, count), count)),
-                    )
+        let nodes = index_vec![Node::empty(Origin::at(cfg.entry()), 0, End::jump(BEHIND_CALL)); 1 + blocks.len()];
+        let mut path = Self { function: cfg.function, nodes, entries, gain: 0.0, bytes: 0, called_blocks: Vec::new() };
+        for (&id, node) in blocks.iter().zip((1..).map(NodeId::new)) {
+            let (block, count, (sites, code)) = (cfg.block(id), function.blocks[id], cfg.body(id));
+            let mut way = |to, count| Way { to: path.onward(function, blocks, id, to, count), count };
+            let end = match (block.exit, cfg.terminator(id)) {
+                (Exit::Branch { to, condition }, Some(original)) => {
+                    let next = block.next.map_or(0, |next| function.edge(id, next)).min(count);
+                    End::Branch { original, condition, ways: [way(to, count - next), way(block.next, next)] }
                 }
-                (Exit::Jump, _) => StepEnd::Jump(path.onward(function, blocks, id, block.taken, count)),
-                (Exit::Indirect, Some(&jump)) => {
+                (Exit::Jump { to }, _) => End::jump(way(to, count).to),
+                (Exit::Indirect, Some(transfer)) => {
                     path.earn(GAIN_OF_TAIL_CALL, count);
-                    StepEnd::Indirect(jump)
+                    End::CallIndirect { transfer, then: BEHIND_CALL }
                 }
                 (Exit::Return, _) => {
                     path.earn(GAIN_OF_RETURN, count);
-                    StepEnd::Return
+                    End::jump(BEHIND_CALL)
                 }
-                _ => StepEnd::Jump(path.onward(function, blocks, id, block.next, count)),
+                _ => End::jump(way(block.next, count).to),
             };
             path.bytes += block.len;
-            let stop = last.map_or(block.end(), |last| last.address);
-            let start = block.address + program.isa.landing_marker(program.bytes(block.address..stop)) as u64;
-            path.steps.push(Step {
-                code: start..stop,
-                sites: sites[..sites.len() - usize::from(last.is_some())].to_vec(),
-                count,
-                end,
-            });
+            let code = code.start + program.isa.landing_marker(program.bytes(code.clone()))..code.end;
+            path.nodes[node] = Node { code, sites, call: None, count, end };
         }
+        let late_calls = &path.nodes.as_raw_slice()[1 + blocks.len()..];
+        let can_share = path.calls() <= 1 || path.calls() == late_calls.len() || context.selects_pointers;
         if path.calls() > 1 {
+            path.earn(GAIN_OF_SELECTION, late_calls.iter().fold(0, |sum, late| late.count.saturating_add(sum)));
             path.bytes += SELECTION_BYTES * path.calls() as u32;
-            path.earn(GAIN_OF_SELECTION, path.late_calls.iter().fold(0, |sum, late| late.1.saturating_add(sum)));
         }
-        let executed =
-            blocks.iter().map(|&id| function.blocks[id as usize] as f64 * f64::from(cfg.block(id).instructions));
-        let can_share = path.calls() <= 1 || path.calls() == path.late_calls.len() || context.selects_pointers;
+        let executed = blocks.iter().map(|&id| function.blocks[id] as f64 * f64::from(cfg.block(id).instructions));
         (can_share && path.gain > LEAST_GAIN && executed.sum::<f64>() <= MAX_INSTRUCTIONS * entries as f64)
             .then_some(path)
     }
 
     /// How many ways out need a call.
     fn calls(&self) -> usize {
-        self.late_calls.len() + self.steps.iter().filter(|step| matches!(step.end, StepEnd::Indirect(_))).count()
+        self.nodes.iter().filter(|node| matches!(node.end, End::Call { .. } | End::CallIndirect { .. })).count()
     }
 
     fn earn(&mut self, gain: f64, count: u64) {
         self.gain += gain * count.min(self.entries) as f64 / self.entries as f64;
     }
 
-    fn onward(&mut self, function: &Annotated, blocks: &[BlockId], from: BlockId, to: BlockId, count: u64) -> Onward {
-        if let Some(step) = blocks.iter().position(|&block| block == to) {
-            return Onward::Step(step as u32);
+    /// The node for `count` runs that go from one block to another, or out of the function.
+    fn onward(
+        &mut self,
+        function: &Annotated,
+        blocks: &[BlockId],
+        from: BlockId,
+        to: Option<BlockId>,
+        count: u64,
+    ) -> To {
+        if let Some(index) = blocks.iter().position(|&block| Some(block) == to) {
+            return To::Node(NodeId::new(1 + index));
         }
-        let target = if to == OUTSIDE {
-            self.earn(GAIN_OF_TAIL_CALL, count);
-            function.cfg.terminator(from).map_or(0, |jump| jump.target)
-        } else {
-            self.earn(GAIN_OF_LATE_CALL, count);
-            self.called_blocks.push(to);
-            function.cfg.block(to).address
-        };
-        match self.late_calls.iter_mut().find(|late| late.0 == target) {
-            Some(late) => late.1 = late.1.saturating_add(count),
-            None => {
-                self.bytes += LATE_CALL_BYTES;
-                self.late_calls.push((target, count));
-            }
-        }
-        Onward::Call(target)
+        self.earn(if to.is_some() { GAIN_OF_LATE_CALL } else { GAIN_OF_TAIL_CALL }, count);
+        self.called_blocks.extend(to);
+        let leaving = || function.cfg.terminator(from).map(|jump| jump.target).unwrap_or_default();
+        let target = to.map_or_else(leaving, |to| function.cfg.block(to).address);
+        let known = self.nodes.position(|node| matches!(node.end, End::Call { target: own, .. } if own == target));
+        let late = known.unwrap_or_else(|| {
+            self.bytes += LATE_CALL_BYTES;
+            self.nodes.push(Node::empty(Origin::at(target), 0, End::Call { target, original: None, then: BEHIND_CALL }))
+        });
+        self.nodes[late].count = self.nodes[late].count.saturating_add(count);
+        To::Node(late)
     }
 
     fn pays(&self, context: &Context, count: u64) -> bool {
-        let added = self.bytes.saturating_sub(context.program.isa.abi().jump_size as u32);
+        let added = self.bytes.saturating_sub(context.program.isa.abi().jump_size.into());
         context.is_frequent(self.gain * count as f64, context.settings.price_of_byte * f64::from(added))
     }
 
     /// Adds a copy for `count` runs of the call at `call`, and returns its first node.
-    fn add_to<'a>(&'a self, graph: &mut Graph<'a>, call: u64, count: u64, then: To) -> NodeId {
-        let first = graph.ids().end;
-        let scaled = |own: u64| scale(own, count, self.entries);
-        for step in &self.steps {
-            let end = End::Jump { to: then, original: None };
-            graph.add(Node { code: step.code.clone(), sites: &step.sites, call, count: scaled(step.count), end });
-        }
-        let first_late = graph.ids().end;
-        for &(target, count) in &self.late_calls {
-            graph.add_empty(target, call, scaled(count), End::Call { target, original: None, then });
-        }
-        let way = |(onward, count): (Onward, u64)| {
-            let node = match onward {
-                Onward::Step(step) => first + step,
-                Onward::Call(target) => {
-                    first_late + self.late_calls.iter().take_while(|late| late.0 != target).count() as u32
-                }
-            };
-            Way { to: To::Node(node), count: scaled(count) }
-        };
-        for (step, id) in self.steps.iter().zip(first..) {
-            graph.node_mut(id).end = match &step.end {
-                StepEnd::Return => continue,
-                StepEnd::Jump(onward) => End::Jump { to: way((*onward, step.count)).to, original: None },
-                StepEnd::Indirect(jump) => End::CallIndirect { transfer: jump, then },
-                StepEnd::Branch(original, ways) => End::Branch { original, ways: ways.map(&way) },
-            };
+    fn add_to(&self, graph: &mut Graph<'a>, call: OldAddr, count: u64, then: To) -> NodeId {
+        let first = graph.nodes.next_idx();
+        for node in self.nodes.iter().skip(1) {
+            let mut copy = Node { call: Some(call), count: scale(node.count, count, self.entries), ..node.clone() };
+            copy.end.redirect(|to| match to {
+                To::Node(own) if to != BEHIND_CALL => To::Node(first + (own.index() - 1)),
+                _ => then,
+            });
+            if let End::Branch { ways, .. } = &mut copy.end {
+                ways.iter_mut().for_each(|way| way.count = scale(way.count, count, self.entries));
+            }
+            graph.add(copy);
         }
         graph.inlined.push((call, self.function, count));
         first
     }
 }
 
-pub fn run<'a>(context: &'a Context<'a>, graph: &mut Graph<'a>) {
+pub fn run<'a>(context: &Context, paths: &FastPaths<'a>, graph: &mut Graph<'a>) {
     // Splitting a node adds its rest at the end, where the loop finds it.
-    for id in 0.. {
-        let Some(node) = graph.nodes.get(id as usize) else { break };
+    for id in (0..).map(NodeId::new) {
+        let Some(node) = graph.nodes.get(id) else { break };
         let count = node.count;
-        if node.call != 0 || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
+        if node.call.is_some() || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
             continue;
         }
-        let path_for = |target: u64, call: &Inst| context.paths.for_call(context, target, call, count);
-        let calls =
-            node.sites.iter().enumerate().filter(|(_, site)| matches!(site.flow, Flow::Call | Flow::IndirectCall));
+        let path_for = |target: OldAddr, call: &Inst| paths.for_call(context, target, call, count);
+        let calls = node.sites.iter().enumerate().filter(|(_, site)| site.flow.is_call());
         let mut inlinable = calls.filter_map(|(index, site)| match context.program.callee(site) {
             Callee::Known(target) => Some((index, site.address, path_for(target, site)?)),
             _ => None,
@@ -295,6 +254,6 @@ pub fn run<'a>(context: &'a Context<'a>, graph: &mut Graph<'a>) {
             _ => continue,
         };
         let first = path.add_to(graph, call, count, then);
-        graph.node_mut(id).end = End::Jump { to: To::Node(first), original: None };
+        graph.nodes[id].end = End::jump(To::Node(first));
     }
 }

@@ -4,38 +4,47 @@
 //! result is written as a body. Then the functions get theirs. Every pass has been timed on real programs and
 //! stays only because it paid.
 
+mod context;
 mod function;
 mod graph;
 mod huge_pages;
 mod inline;
 mod order;
 mod promote;
+mod rejoin;
 mod settings;
 mod share;
-mod strays;
 mod tails;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use anyhow::Result;
+use oxc_index::IndexVec;
+use rayon::iter::Either;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
+pub use inline::Scopes;
 pub use settings::Settings;
 
-use crate::arch::Shortcuts;
 use crate::elf::Output;
-use crate::link::{Extras, Linker, Purpose};
+use crate::layout::{self, NodeIndex};
+use crate::link::{Assembled, Extras, Linked, OldCalls, Placed, Segments};
+use crate::map::{self, AddressMap};
 use crate::matching::{Annotated, Matching, PinnedHot};
-use crate::program::{CalledSlots, FunctionId, Program};
+use crate::program::{FunctionId, Pins, Program};
+use context::Context;
 use function::Rewritten;
 use huge_pages::HugePages;
+use inline::FastPaths;
 
 /// A profile of which this much has matched is taken to know all code that runs.
 const COMPLETE_SHARE: f64 = 0.99;
 
-/// Counts are those that the profile predicts.
+/// What the passes did. Counts are those that the profile predicts.
 #[derive(Clone, Debug, Default)]
-pub struct Summary {
+pub struct Effects {
     pub moved: Vec<FunctionId>,
     /// The functions that ran and were left alone, hottest first.
     pub pinned: Vec<PinnedHot>,
@@ -51,91 +60,75 @@ pub struct Summary {
 
 pub struct Optimized<'a> {
     pub output: Output<'a>,
-    pub summary: Summary,
+    /// As it is stored in the output.
+    pub map: AddressMap,
+    pub effects: Effects,
 }
 
-/// What the passes know about the whole program.
-struct Context<'a> {
+/// `pins` may have grown since `matching` was made.
+pub fn optimize<'a>(
     program: &'a Program<'a>,
-    settings: Settings,
-    shortcuts: Option<&'static dyn Shortcuts>,
-    paths: inline::FastPaths,
-    /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
-    slots: FxHashMap<FunctionId, Vec<u64>>,
-    /// Whether functions may get a second part, whose symbol has another name.
-    splits: bool,
-    /// Whether a pointer may go by way of a selection, whose call the processor does not check.
-    selects_pointers: bool,
-    /// The instructions that the whole program ran.
-    instructions: f64,
-}
-
-impl Context<'_> {
-    /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.
-    /// A handful of runs never counts, however short the training was.
-    fn is_frequent(&self, count: f64, rate: f64) -> bool {
-        count >= (self.instructions * 1e-9 * rate).max(50.0)
-    }
-}
-
-pub fn optimize<'a>(program: &'a Program<'a>, matching: Matching, settings: &Settings) -> Result<Optimized<'a>> {
+    pins: &'a Pins,
+    matching: Matching,
+    settings: &Settings,
+    scopes: &Scopes,
+) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
-    let mut summary = Summary { pinned: matching.pinned, ..Summary::default() };
     // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
-    let redirects_old_calls = matching.is_sampled || matching.share_matched < COMPLETE_SHARE;
-    let shortcuts = program.isa.shortcuts();
-    let instructions = matching.functions.iter().map(|function| function.executed_instructions() as f64).sum();
-    let slots = if settings.moves_addresses { called_slots(program, &matching.functions) } else { Default::default() };
-    let (splits, paths) = (!program.may_read_symbol_table(), Default::default());
-    let selects_pointers = shortcuts.is_some_and(|shortcuts| !shortcuts.checks_landings(program.elf));
-    let mut context = Context {
-        program,
-        settings: settings.clone(),
-        shortcuts,
-        paths,
-        slots,
-        splits,
-        selects_pointers,
-        instructions,
-    };
-    context.paths = inline::FastPaths::find(&context, &matching.functions);
-    let results = matching.functions.into_par_iter().map(|function| {
+    let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE;
+    let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
+    let rewritten = rewrite_all(
+        &Context::new(program, pins, settings, &matching.functions),
+        &matching.functions,
+        scopes,
+        &mut effects,
+    );
+    drop(matching.functions);
+
+    let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
+    let segments = Segments { code_align: huge_pages.as_ref().map_or(0, HugePages::code_align), variables: None };
+    let placed = Placed::new(program, pins, in_order(rewritten), segments)?;
+    let (code, old_calls) = (placed.code(), if is_complete { OldCalls::Needed } else { OldCalls::All });
+    let runtime = huge_pages.as_ref().map(|pages| pages.routine(&code)).unwrap_or_default();
+    let Linked { mut output, map } =
+        placed.reserve(runtime.offset()).link(Extras { runtime, ..Extras::default() }, old_calls)?;
+    huge_pages.into_iter().for_each(|pages| pages.hook(code.end, &mut output));
+    let map = AddressMap { is_advice_requested: settings.allows_madvise, ..map };
+    output.add_data(map::SECTION, 1, vec![map.encode().into()]);
+    Ok(Optimized { output, map, effects })
+}
+
+fn rewrite_all(context: &Context, functions: &[Annotated], scopes: &Scopes, effects: &mut Effects) -> Vec<Rewritten> {
+    let paths = FastPaths::find(context, functions, scopes);
+    let (rewritten, pinned): (Vec<_>, Vec<_>) = functions.par_iter().partition_map(|function| {
         let (id, entries) = (function.cfg.function, function.entries);
-        let rewritten = program.function(id).pinned.map_or_else(|| function::rewrite(&context, &function), Err);
-        rewritten.map_err(|pin| PinnedHot {
-            function: id,
-            pin,
-            entries,
-            instructions: function.executed_instructions(),
-        })
-    });
-    let mut rewritten = Vec::new();
-    for result in results.collect::<Vec<_>>() {
-        match result {
-            Ok(function) => rewritten.push(function),
-            Err(pinned) => summary.pinned.push(pinned),
+        match context.pins[id].map_or_else(|| function::rewrite(context, &paths, function), Err) {
+            Ok(rewritten) => Either::Left(rewritten),
+            Err(pin) => {
+                Either::Right(PinnedHot { function: id, pin, entries, instructions: function.executed_instructions() })
+            }
         }
+    });
+    effects.pinned.extend(pinned);
+    effects.add(&rewritten);
+    rewritten
+}
+
+fn in_order(functions: Vec<Rewritten>) -> Vec<Assembled> {
+    let functions = IndexVec::<NodeIndex, _>::from(functions);
+    let indices: FxHashMap<_, _> =
+        functions.iter_enumerated().map(|(index, function)| (function.code.function, index)).collect();
+    let (mut nodes, mut calls) = (IndexVec::new(), Vec::new());
+    for function in &functions {
+        let from = nodes.push(layout::Node { size: function.code.hot_size(), count: function.entries });
+        let call = |&(callee, offset, count)| Some(layout::Call { from, to: *indices.get(&callee)?, offset, count });
+        calls.extend(function.calls.iter().filter_map(call));
     }
-    summary.add(&rewritten);
-
-    let huge_pages = HugePages::plan(&context, summary.hot_bytes);
-    let code_align = huge_pages.as_ref().map_or(0, HugePages::code_align);
-    let purpose = Purpose::Release { redirects_old_calls, code_align, is_advice_requested: settings.allows_madvise };
-    let linker = Linker::new(program, order::of_functions(program, rewritten), purpose)?;
-    let output = match huge_pages {
-        Some(huge_pages) => huge_pages.finish(linker)?,
-        None => linker.finish(Extras::default())?,
-    };
-    Ok(Optimized { output, summary })
+    let mut functions: IndexVec<NodeIndex, _> = functions.into_iter().map(|function| Some(function.code)).collect();
+    layout::order_functions(&nodes, &calls).into_iter().filter_map(|index| functions[index].take()).collect()
 }
 
-fn called_slots(program: &Program, functions: &[Annotated]) -> FxHashMap<FunctionId, Vec<u64>> {
-    let slots = CalledSlots::find(program);
-    let ids = functions.par_iter().map(|function| function.cfg.function);
-    ids.filter_map(|id| Some((id, slots.holding(id)?))).collect()
-}
-
-impl Summary {
+impl Effects {
     fn add(&mut self, functions: &[Rewritten]) {
         let sum = |of: fn(&Rewritten) -> u64| functions.iter().map(of).fold(0, u64::saturating_add);
         self.moved = functions.iter().map(|function| function.code.function).collect();

@@ -1,13 +1,14 @@
-//! Which code is copied, and in what order.
+//! Which of a function's code is copied, and in what order.
 
-use super::Context;
-use super::function::Rewritten;
+use oxc_index::{IndexVec, index_vec};
+
+use super::context::Context;
 use super::graph::{End, Graph, NodeId, To};
-use super::strays::Strays;
-use crate::layout::{self, Weights};
-use crate::link::Assembled;
+use super::rejoin::{Marks, OldPaths};
+use crate::address::AddrRange;
+use crate::layout::{self, NodeIndex, Weights};
 use crate::matching::Annotated;
-use crate::program::{Arrivals, BlockId, OUTSIDE, Overwrite, Pin, Program};
+use crate::program::{Arrivals, BlockId, Overwrite, Pin};
 
 /// A block is in a loop that is worth returning to if it runs this many times for each call, and this often in a
 /// billion instructions.
@@ -18,33 +19,29 @@ const BRANCH_SIZE: u32 = 3;
 
 /// The nodes that ran, in their new order.
 pub fn of_hot_nodes(graph: &Graph, weights: &Weights) -> Vec<NodeId> {
-    let hot: Vec<_> = graph.ids().filter(|&id| graph.node(id).count > 0).collect();
+    let hot: Vec<_> = graph.nodes.indices().filter(|&id| graph.nodes[id].count > 0).collect();
     if hot.len() < 3 {
         return hot;
     }
-    let mut indices = vec![OUTSIDE; graph.nodes.len()];
-    for (&id, index) in hot.iter().zip(0..) {
-        indices[id as usize] = index;
+    let hot = IndexVec::<NodeIndex, _>::from(hot);
+    let mut indices: IndexVec<NodeId, _> = index_vec![None; graph.nodes.len()];
+    hot.iter_enumerated().for_each(|(index, &id)| indices[id] = Some(index));
+    let (mut nodes, mut edges) = (IndexVec::with_capacity(hot.len()), Vec::with_capacity(2 * hot.len()));
+    for node in hot.iter().map(|&id| &graph.nodes[id]) {
+        let from = nodes.push(layout::Node { size: node.code.size() as u32 + BRANCH_SIZE, count: node.count });
+        let indirect = if let End::Final(block) = node.end { graph.indirect.starting_at(block) } else { &[] };
+        edges.extend(node.end.ways(node.count).chain(indirect.iter().map(|edge| edge.1)).filter_map(
+            |way| match way.to {
+                To::Node(to) => Some(layout::Edge { from, to: indices[to]?, count: way.count }),
+                To::Old(_) => None,
+            },
+        ));
     }
-    let (mut nodes, mut edges) = (Vec::with_capacity(hot.len()), Vec::with_capacity(2 * hot.len()));
-    for (node, from) in hot.iter().map(|&id| graph.node(id)).zip(0..) {
-        nodes.push(layout::Node { size: (node.code.end - node.code.start) as u32 + BRANCH_SIZE, count: node.count });
-        let mut add = |to: NodeId, count| edges.push(layout::Edge { from, to: indices[to as usize], count });
-        for way in node.end.ways(node.count) {
-            if let To::Node(to) = way.to {
-                add(to, way.count);
-            }
-        }
-        if let End::Final(block) = node.end {
-            graph.indirect_from(block).iter().for_each(|edge| add(edge.to, edge.count));
-        }
-    }
-    edges.retain(|edge| edge.to != OUTSIDE);
-    layout::order_blocks(&nodes, &edges, weights).into_iter().map(|index| hot[index as usize]).collect()
+    layout::order_blocks(&nodes, &edges, weights).into_iter().map(|index| hot[index]).collect()
 }
 
 /// What is copied of a function besides the code that ran.
-pub struct Cold {
+pub struct ColdBlocks {
     /// In their old order.
     pub blocks: Vec<BlockId>,
     /// Whether they go into a part of their own.
@@ -53,46 +50,29 @@ pub struct Cold {
     pub rejoins: Vec<(BlockId, Overwrite)>,
 }
 
-pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<Cold, Pin> {
+pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<ColdBlocks, Pin> {
     let (program, cfg) = (context.program, &function.cfg);
-    let has_run = |id: BlockId| id == 0 || function.blocks[id as usize] > 0;
-    let strays = Strays::new(program, cfg);
-    let mut is_copied = leading_back(context, function, &strays);
+    let has_run = |id: BlockId| id == BlockId::ENTRY || function.blocks[id] > 0;
+    let paths = OldPaths::new(program, cfg);
+    let mut is_copied = leading_back(context, function, &paths);
     let is_whole = program.needs_one_table(cfg.function);
-    let is_part = cfg.ids().any(|id| is_copied[id as usize] && !has_run(id)) && !is_whole && context.splits;
-    cfg.ids().for_each(|id| is_copied[id as usize] |= has_run(id) || is_whole);
+    let is_part = cfg.ids().any(|id| is_copied[id] && !has_run(id)) && !is_whole && context.splits;
+    cfg.ids().for_each(|id| is_copied[id] |= has_run(id) || is_whole);
     // A jump in the old code destroys what it covers. Just behind it the old copy's debug information starts, where
     // a breakpoint on the function would stop a second time.
-    let rooms = program.rooms_for_jumps(cfg).chain(program.far_jump(cfg).map(|far| (0, far.room)));
+    let rooms = program.rooms_for_jumps(cfg).chain(program.far_jump(cfg).map(|far| (BlockId::ENTRY, far.room)));
     let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
-    covered.for_each(|id| is_copied[id as usize] = true);
-    let rejoins = strays.settle(&mut is_copied)?;
-    Ok(Cold { blocks: cfg.ids().filter(|&id| is_copied[id as usize] && !has_run(id)).collect(), is_part, rejoins })
+    covered.for_each(|id| is_copied[id] = true);
+    let rejoins = paths.settle(&mut is_copied)?;
+    Ok(ColdBlocks { blocks: cfg.ids().filter(|&id| is_copied[id] && !has_run(id)).collect(), is_part, rejoins })
 }
 
 /// By block: whether it leads back into a hot loop. The others can stay in the old copy: a call that strays there
 /// soon returns, or comes back through a jump table.
-fn leading_back(context: &Context, function: &Annotated, strays: &Strays) -> Vec<bool> {
+fn leading_back(context: &Context, function: &Annotated, paths: &OldPaths) -> Marks {
     let threshold = function.entries.max(4).saturating_mul(LOOP_ROUNDS);
     let is_hot_loop = |count: u64| count >= threshold && context.is_frequent(count as f64, LOOP_RATE);
-    let loops = function.cfg.ids().filter(|&id| is_hot_loop(function.blocks[id as usize]));
-    let is_direct = |id| !function.cfg.block(id).arrivals.has(Arrivals::LANDING_PAD);
-    strays.leading_to(loops.collect(), is_direct)
-}
-
-pub fn of_functions(program: &Program, functions: Vec<Rewritten>) -> Vec<Assembled> {
-    let mut indices = vec![None; program.functions.len()];
-    for (function, index) in functions.iter().zip(0..) {
-        indices[function.code.function.0 as usize] = Some(index);
-    }
-    let node = |function: &Rewritten| layout::Node { size: function.code.hot_size(), count: function.entries };
-    let nodes: Vec<_> = functions.iter().map(node).collect();
-    let mut calls = Vec::new();
-    for (function, from) in functions.iter().zip(0..) {
-        calls.extend(function.calls.iter().filter_map(|&(callee, offset, count)| {
-            Some(layout::Call { from, to: indices[callee.0 as usize]?, offset, count })
-        }));
-    }
-    let mut functions: Vec<_> = functions.into_iter().map(|function| Some(function.code)).collect();
-    layout::order_functions(&nodes, &calls).into_iter().filter_map(|index| functions[index as usize].take()).collect()
+    let loops = function.cfg.ids().filter(|&id| is_hot_loop(function.blocks[id]));
+    let is_direct = |id| !function.cfg.block(id).arrivals.contains(Arrivals::LANDING_PAD);
+    paths.leading_to(loops.collect(), is_direct)
 }

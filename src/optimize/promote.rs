@@ -4,9 +4,12 @@
 //! there. A comparison with the old address spares both, and lets the callee be inlined. The calls that remain
 //! are [shared](super::share) afterwards.
 
-use super::Context;
-use super::graph::{End, Graph, NodeId, To, Way};
+use super::context::Context;
+use super::graph::{End, Graph, Node, NodeId, To, Way};
+use super::inline::FastPaths;
+use crate::address::OldAddr;
 use crate::arch::{Flow, Inst};
+use crate::map::Origin;
 use crate::matching::{Annotated, CallCount};
 use crate::program::{Arrivals, Callee, Exit};
 
@@ -14,27 +17,27 @@ const MAX_TARGETS: usize = 4;
 /// The bytes that a target adds.
 const GUARD_BYTES: f64 = 20.0;
 
-pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>) {
+pub fn run<'a>(context: &Context, paths: &FastPaths, function: &'a Annotated, graph: &mut Graph<'a>) {
     let (program, cfg) = (context.program, &function.cfg);
     let Some(shortcuts) = context.shortcuts.filter(|_| !program.passes_flags_by_pointer()) else { return };
-    let has_labels = cfg.blocks.iter().any(|block| block.arrivals.has(Arrivals::LABEL));
+    let has_labels = cfg.blocks.iter().any(|block| block.arrivals.contains(Arrivals::LABEL));
     // Later sites first, so that the earlier ones of a block stay in its node.
     for calls in function.calls.chunk_by(|a, b| a.site == b.site).rev() {
-        let id = calls[0].block;
-        let sites = graph.node(id).sites;
+        let (block, id) = (calls[0].block, NodeId::from(calls[0].block));
+        let sites = graph.nodes[id].sites;
         let Ok(index) = sites.binary_search_by_key(&calls[0].site, |site| site.address) else { continue };
         let site = &sites[index];
         let is_tail_call = site.flow == Flow::IndirectJump
-            && cfg.block(id).exit == Exit::Indirect
+            && cfg.block(block).exit == Exit::Indirect
             && !has_labels
-            && program.flags_needed_outside(cfg, id) == 0;
+            && program.flags_needed_outside(cfg, block).is_empty();
         if (site.flow == Flow::IndirectCall || is_tail_call)
             && matches!(program.callee(site), Callee::Unknown)
-            && shortcuts.can_compare_target(program.bytes(site.address..site.end()))
+            && shortcuts.can_compare_target(program.bytes(site.code()))
         {
-            let mut targets = usual_targets(context, calls, graph.node(id).count);
+            let mut targets = usual_targets(context, calls, graph.nodes[id].count);
             let needs_no_call =
-                |&(target, count): &_| is_tail_call || context.paths.replaces_call(context, target, site, count);
+                |&(target, count): &_| is_tail_call || paths.replaces_call(context, target, site, count);
             targets.retain(|target| context.selects_pointers || needs_no_call(target));
             if !targets.is_empty() {
                 promote(graph, id, index, &targets);
@@ -44,7 +47,7 @@ pub fn run<'a>(context: &Context, function: &'a Annotated, graph: &mut Graph<'a>
 }
 
 /// The addresses and counts of the targets that are worth a comparison, most frequent first.
-fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<(u64, u64)> {
+fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<(OldAddr, u64)> {
     let program = context.program;
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| std::cmp::Reverse(call.count));
@@ -54,7 +57,7 @@ fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<
             && count as f64 >= total as f64 * context.settings.promotion_share
             && context.is_frequent(count as f64, context.settings.price_of_byte * GUARD_BYTES)
             && !context.slots.contains_key(&callee)
-            && !program.conduct(entry).habits.reads_flags
+            && !program.facts(entry).prologue.reads_flags
             && program.starts_like_function(entry);
         total = total.saturating_sub(count);
         is_usual.then_some((address, count))
@@ -62,30 +65,30 @@ fn usual_targets(context: &Context, calls: &[CallCount], mut total: u64) -> Vec<
     usual.collect()
 }
 
-fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(u64, u64)]) {
-    let site: &Inst = &graph.node(id).sites[index];
+fn promote(graph: &mut Graph, mut id: NodeId, index: usize, targets: &[(OldAddr, u64)]) {
+    let site: &Inst = &graph.nodes[id].sites[index];
     let rest = graph.split(id, index);
     let is_call = site.flow == Flow::IndirectCall;
     let miss = if is_call {
-        graph.add_empty(site.address, 0, 0, End::CallIndirect { transfer: site, then: To::Node(rest) })
+        graph.add(Node::empty(Origin::at(site.address), 0, End::CallIndirect { transfer: site, then: To::Node(rest) }))
     } else {
-        let node = graph.node_mut(rest);
-        (node.code, node.sites) = (site.address..site.end(), std::slice::from_ref(site));
+        let node = &mut graph.nodes[rest];
+        (node.code, node.sites) = (site.code(), std::slice::from_ref(site));
         rest
     };
-    let mut left = graph.node(id).count;
-    for (&(expected, count), is_last) in targets.iter().zip((0..targets.len()).rev().map(|later| later == 0)) {
+    let mut left = graph.nodes[id].count;
+    for (&(expected, count), later) in targets.iter().zip((0..targets.len()).rev()) {
         let end = if is_call {
             End::Call { target: expected, original: Some(site), then: To::Node(rest) }
         } else {
             End::Jump { to: To::Old(expected), original: Some(site) }
         };
-        let hit = graph.add_empty(site.address, 0, count, end);
+        let hit = graph.add(Node::empty(Origin::at(site.address), count, end));
         left -= count;
-        let next = if is_last { miss } else { graph.add_empty(site.address, 0, left, end) };
+        let next = if later == 0 { miss } else { graph.add(Node::empty(Origin::at(site.address), left, end)) };
         let ways = [Way { to: To::Node(hit), count }, Way { to: To::Node(next), count: left }];
-        graph.node_mut(id).end = End::Guard { site, expected, ways };
+        graph.nodes[id].end = End::Guard { site, expected, ways };
         id = next;
     }
-    graph.node_mut(miss).count = left.max(1);
+    graph.nodes[miss].count = left.max(1);
 }

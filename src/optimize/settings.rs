@@ -23,6 +23,7 @@ pub struct Settings {
     pub function_align: u32,
     /// The most padding that puts a hot jump target at the start of a cache line.
     pub loop_padding: u8,
+    /// What the order of blocks is judged by.
     pub weights: Weights,
 }
 

@@ -9,26 +9,26 @@
 //!                               mov %rax,-8(%rsp); jmp call
 //! ```
 
-use super::graph::{End, Graph, NodeId, Selection, To};
-use crate::map::selected;
+use super::graph::{End, Graph, Node, NodeId, Selection, To};
+use crate::map::Origin;
 
-pub fn run(graph: &mut Graph, blocks: usize) {
-    let site_of = |id: NodeId| match graph.node(id).end {
+pub fn run(graph: &mut Graph) {
+    let site_of = |id: NodeId| match graph.nodes[id].end {
         End::Call { original: Some(site), .. } => Some((site.address, id)),
-        End::CallIndirect { transfer, .. } if graph.node(id).call == 0 => Some((transfer.address, id)),
-        End::Call { .. } | End::CallIndirect { .. } => Some((graph.node(id).call, id)),
+        End::CallIndirect { transfer, .. } if graph.nodes[id].call.is_none() => Some((transfer.address, id)),
+        End::Call { .. } | End::CallIndirect { .. } => Some((graph.nodes[id].call?, id)),
         _ => None,
     };
-    let mut calls: Vec<_> = graph.ids().skip(blocks).filter_map(site_of).collect();
+    let mut calls: Vec<_> = graph.nodes.indices().skip(graph.first_added.index()).filter_map(site_of).collect();
     calls.sort_unstable();
     for calls in calls.chunk_by(|one, other| one.0 == other.0).filter(|calls| calls.len() > 1) {
-        let (site, shared) = (calls[0].0, To::Node(graph.ids().end));
+        let (site, shared) = (calls[0].0, To::Node(graph.nodes.next_idx()));
         let (mut count, mut after) = (0u64, shared);
         for &(_, id) in calls {
-            let node = graph.node_mut(id);
+            let node = &mut graph.nodes[id];
             let (selection, then) = match node.end {
                 End::Call { target, then, .. } => {
-                    (node.code, node.call) = (target..target, site);
+                    (node.code, node.call) = (target..target, Some(site));
                     (Selection::Code(target), then)
                 }
                 End::CallIndirect { transfer, then } => (Selection::Operand(transfer), then),
@@ -37,6 +37,6 @@ pub fn run(graph: &mut Graph, blocks: usize) {
             node.end = End::Select { selection, then: shared };
             (count, after) = (count.saturating_add(node.count), then);
         }
-        graph.add_empty(selected(site), site, count, End::CallSelected { then: after });
+        graph.add(Node::empty(Origin::selected(site), count, End::CallSelected { then: after }));
     }
 }

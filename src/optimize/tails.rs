@@ -4,9 +4,9 @@
 //! jump, and gives the branch that ends it a history of its own. This duplicates epilogues and an interpreter's
 //! dispatch, and rotates loops that test at the top. A call is never duplicated, as it would get two return addresses.
 
-use super::Context;
+use super::context::Context;
 use super::graph::{End, Graph, NodeId, To, Way, scale};
-use crate::arch::Flow;
+use crate::address::AddrRange;
 
 /// The usual size of what ends a node.
 const END_BYTES: u64 = 2;
@@ -17,14 +17,14 @@ pub fn run(context: &Context, graph: &mut Graph, order: &[NodeId]) -> bool {
     for (at, &start) in order.iter().enumerate().filter(|_| context.shortcuts.is_some()) {
         let follower = order.get(at + 1).copied();
         let (mut id, mut budget) = (start, context.settings.tail_bytes);
-        while let End::Jump { to: To::Node(to), .. } = graph.node(id).end {
-            let (count, target) = (graph.node(id).count, graph.node(to));
-            let size = target.code.end - target.code.start + END_BYTES;
+        while let End::Jump { to: To::Node(to), .. } = graph.nodes[id].end {
+            let (count, target) = (graph.nodes[id].count, &graph.nodes[to]);
+            let size = target.code.size() + END_BYTES;
             let pays = size <= budget
                 && Some(to) != follower
                 && to != id
                 && target.count > 0
-                && !target.sites.iter().any(|site| matches!(site.flow, Flow::Call | Flow::IndirectCall))
+                && !target.sites.iter().any(|site| site.flow.is_call())
                 && matches!(target.end, End::Final(_) | End::Jump { .. } | End::Branch { .. })
                 && context.is_frequent(count as f64, context.settings.price_of_byte * size as f64);
             if !pays {
@@ -32,7 +32,7 @@ pub fn run(context: &Context, graph: &mut Graph, order: &[NodeId]) -> bool {
             }
             budget -= size;
             let copy = duplicate(graph, to, count);
-            graph.node_mut(id).end = End::Jump { to: To::Node(copy), original: None };
+            graph.nodes[id].end = End::jump(To::Node(copy));
             id = copy;
         }
     }
@@ -41,7 +41,7 @@ pub fn run(context: &Context, graph: &mut Graph, order: &[NodeId]) -> bool {
 
 /// Moves `count` of a node's runs to a copy of it.
 fn duplicate(graph: &mut Graph, id: NodeId, count: u64) -> NodeId {
-    let node = graph.node_mut(id);
+    let node = &mut graph.nodes[id];
     let mut copy = node.clone();
     copy.count = count.min(node.count);
     if let (End::Branch { ways: own, .. }, End::Branch { ways: moved, .. }) = (&mut node.end, &mut copy.end) {

@@ -4,44 +4,39 @@
 //! jumps through it, which keeps lazy binding and interposition as they are; and directly instead of through a slot
 //! that cannot change.
 
-use super::Context;
-use super::graph::{End, Graph, Node, NodeId, Selection, To};
-use crate::arch::{Code, Expected, Flow, Inst, Shortcuts, Space};
-use crate::link::{Body, Destination, Label};
+use super::context::Context;
+use super::graph::{End, Graph, Node, NodeId, Selection, To, Way};
+use super::order::ColdBlocks;
+use crate::address::OldAddr;
+use crate::arch::{Code, Flow, Inst, Shortcuts, Target};
+use crate::link::{Body, Destination, Likelier};
 use crate::program::{Callee, Cfg};
 
 const CACHE_LINE: u8 = 64;
 /// Jump targets that run this often in a billion instructions may be aligned.
 const ALIGNED_RATE: f64 = 10_000.0;
 
-pub fn body<'a>(
-    context: &'a Context<'a>,
-    cfg: &'a Cfg,
-    graph: &Graph,
-    hot: &[NodeId],
-    cold: &[NodeId],
-    is_cold_part: bool,
-) -> Body<'a> {
-    let mut writer = Writer { context, body: Body::new(context.program, cfg) };
-    for node in &graph.nodes[cfg.blocks.len()..] {
-        writer.body.inlined_label(node.code.start, node.call);
+pub fn body<'a>(context: &Context<'a>, cfg: &'a Cfg, graph: &Graph, hot: &[NodeId], cold: &ColdBlocks) -> Body<'a> {
+    let mut body = Body::new(context.program, cfg);
+    for node in &graph.nodes[graph.first_added..] {
+        body.label(node.origin());
     }
     for (at, &id) in hot.iter().enumerate() {
         if at > 0 && deserves_padding(context, graph, hot[at - 1], id) {
-            writer.body.align(CACHE_LINE, context.settings.loop_padding, Label(id));
+            body.align(CACHE_LINE, context.settings.loop_padding, id.into());
         }
-        writer.write(id, graph.node(id));
+        write_node(context, &mut body, id, &graph.nodes[id]);
     }
-    if is_cold_part {
-        writer.body.start_cold_part();
+    if cold.is_part {
+        body.start_cold_part();
     }
-    cold.iter().for_each(|&id| writer.write(id, graph.node(id)));
-    writer.body
+    cold.blocks.iter().map(|&id| NodeId::from(id)).for_each(|id| write_node(context, &mut body, id, &graph.nodes[id]));
+    body
 }
 
 /// Whether a node is hot and mostly jumped to, so that padding before it is seldom run.
 fn deserves_padding(context: &Context, graph: &Graph, previous: NodeId, id: NodeId) -> bool {
-    let (previous, count) = (graph.node(previous), graph.node(id).count);
+    let (previous, count) = (&graph.nodes[previous], graph.nodes[id].count);
     context.settings.loop_padding > 0
         && context.is_frequent(count as f64, ALIGNED_RATE)
         && previous.end.ways(previous.count).all(|way| way.to != To::Node(id) || way.count < count / 5)
@@ -49,34 +44,33 @@ fn deserves_padding(context: &Context, graph: &Graph, previous: NodeId, id: Node
 
 fn destination(to: To) -> Destination {
     match to {
-        To::Node(node) => Destination::Label(Label(node)),
+        To::Node(node) => Destination::Label(node.into()),
         To::Old(address) => Destination::Old(address),
     }
 }
 
-struct Writer<'a> {
-    context: &'a Context<'a>,
-    body: Body<'a>,
+fn likelier([taken, next]: [Way; 2]) -> Likelier {
+    if next.count > taken.count { Likelier::Next } else { Likelier::Taken }
 }
 
 impl Context<'_> {
     /// The slot that the code at `target` does nothing but jump through.
-    fn slot_behind(&self, target: u64) -> Option<(&'static dyn Shortcuts, u64)> {
+    fn slot_behind(&self, target: OldAddr) -> Option<(&'static dyn Shortcuts, OldAddr)> {
         match self.program.callee_at(target) {
             Callee::Import(import) if import.is_pure => Some((self.shortcuts?, import.slot)),
             _ => None,
         }
     }
 
-    fn write_call(&self, code: &mut Code, target: u64) {
+    fn write_call(&self, code: &mut Code, target: OldAddr) {
         match self.slot_behind(target) {
-            Some((shortcuts, slot)) => shortcuts.transfer_through(code, slot, true),
-            None => self.program.isa.call(code, Space::Code.at(target)),
+            Some((shortcuts, slot)) => shortcuts.call_through(code, slot),
+            None => self.program.isa.call(code, Target::Code(target)),
         }
     }
 
     /// Where a call goes, if there is a shorter way to get there.
-    fn shorter_call(&self, site: &Inst) -> Option<u64> {
+    fn shorter_call(&self, site: &Inst) -> Option<OldAddr> {
         match site.flow {
             Flow::Call => self.slot_behind(site.target).map(|_| site.target),
             Flow::IndirectCall if let Callee::Known(target) = self.program.callee(site) => Some(target),
@@ -85,98 +79,65 @@ impl Context<'_> {
     }
 }
 
-impl Writer<'_> {
-    fn write(&mut self, id: NodeId, node: &Node) {
-        let context = self.context;
-        self.body.place(Label(id));
-        let (mut done, mut first) = (node.code.start, 0);
-        for (index, site) in node.sites.iter().enumerate() {
-            if let Some(target) = context.shorter_call(site) {
-                self.body.copy(done..site.address, &node.sites[first..index]);
-                self.body.recode(site.address, |code| context.write_call(code, target));
-                (done, first) = (site.end(), index + 1);
-            }
+fn write_node(context: &Context, body: &mut Body, id: NodeId, node: &Node) {
+    body.place(id.into());
+    let (mut done, mut first) = (node.code.start, 0);
+    for (index, site) in node.sites.iter().enumerate() {
+        if let Some(target) = context.shorter_call(site) {
+            body.copy(done..site.address, &node.sites[first..index]);
+            body.recode(site.address, |code| context.write_call(code, target));
+            (done, first) = (site.end(), index + 1);
         }
-        self.body.copy(done..node.code.end, &node.sites[first..]);
-        self.write_end(node.end, node.code.start);
     }
+    body.copy(done..node.code.end, &node.sites[first..]);
+    write_end(context, body, node);
+    if let End::Call { then, .. }
+    | End::Select { then, .. }
+    | End::CallSelected { then }
+    | End::CallIndirect { then, .. } = node.end
+    {
+        body.jump(destination(then), None);
+    }
+}
 
-    /// `old` is what the node stands for.
-    fn write_end(&mut self, end: End, old: u64) {
-        let (context, body) = (self.context, &mut self.body);
-        let (isa, bytes) = (context.program.isa, |inst: &Inst| context.program.bytes(inst.address..inst.end()));
-        let shortcuts = || context.shortcuts.expect("only passes that need them make such nodes");
-        match end {
-            End::Final(block) => body.resume_after_trap(block),
-            End::Jump { to: To::Old(target), original: Some(jump) }
-                if let Some((shortcuts, slot)) = context.slot_behind(target) =>
-            {
-                body.recode(jump.address, |code| shortcuts.transfer_through(code, slot, false));
-            }
-            End::Jump { to: To::Old(target), original: Some(jump) } if jump.flow == Flow::IndirectJump => {
-                body.recode(jump.address, |code| {
-                    isa.branch(code, None, isa.abi().jump_size as u8, Space::Code.at(target))
-                });
-            }
-            End::Jump { to, original } => body.jump(destination(to), original),
-            End::Branch { original, ways } => {
-                let place = (original.address, original.len);
-                body.branch(
-                    place,
-                    original.condition(),
-                    ways.map(|way| destination(way.to)),
-                    ways[1].count > ways[0].count,
-                );
-            }
-            End::Guard { site, expected, ways } => {
-                let absolute = i32::try_from(expected).ok().filter(|_| !context.program.elf.is_position_independent());
-                let expected =
-                    absolute.map_or(Expected::Relative(expected), |address| Expected::Absolute(address as u32));
-                let equal =
-                    body.add(site.address, |code| shortcuts().compare_target(code, site, bytes(site), expected));
-                body.branch(
-                    (site.address, 0),
-                    equal,
-                    ways.map(|way| destination(way.to)),
-                    ways[1].count > ways[0].count,
-                );
-            }
-            End::Call { target, original, then } => {
-                match original {
-                    Some(site) => body.recode(site.address, |code| context.write_call(code, target)),
-                    None => body.add(target, |code| context.write_call(code, target)),
-                }
-                body.jump(destination(then), None);
-            }
-            End::Select { selection, then } => {
-                let is_fixed = context.program.has_low_addresses();
-                match selection {
-                    Selection::Code(target) if is_fixed => {
-                        body.add(target, |code| shortcuts().select_fixed(code, Space::Code.at(target)))
-                    }
-                    Selection::Code(target) => {
-                        body.add(target, |code| shortcuts().select(code, Space::Code.at(target)))
-                    }
-                    Selection::Operand(transfer) => {
-                        body.add(transfer.address, |code| shortcuts().select_operand(code, transfer, bytes(transfer)));
-                    }
-                }
-                body.jump(destination(then), None);
-            }
-            End::CallSelected { then } => {
-                body.add(old, |code| shortcuts().call_selected(code));
-                body.jump(destination(then), None);
-            }
-            End::CallIndirect { transfer, then } => {
-                if transfer.flow == Flow::IndirectCall {
-                    body.copy(transfer.address..transfer.end(), std::slice::from_ref(transfer));
-                } else {
-                    body.add(transfer.address, |code| {
-                        shortcuts().call_instead_of_jump(code, transfer, bytes(transfer))
-                    });
-                }
-                body.jump(destination(then), None);
-            }
+fn write_end(context: &Context, body: &mut Body, node: &Node) {
+    let (elf, isa, bytes) =
+        (context.program.elf, context.program.isa, |inst: &Inst| context.program.bytes(inst.code()));
+    let shortcuts = || context.shortcuts.expect("only passes that need them make such nodes");
+    match node.end {
+        End::Final(block) => body.resume_after_trap(block),
+        End::Jump { to: To::Old(target), original: Some(jump) }
+            if let Some((shortcuts, slot)) = context.slot_behind(target) =>
+        {
+            body.recode(jump.address, |code| shortcuts.jump_through(code, slot));
+        }
+        End::Jump { to: To::Old(target), original: Some(jump) } if jump.flow == Flow::IndirectJump => {
+            body.recode(jump.address, |code| isa.branch(code, None, isa.abi().jump_size, Target::Code(target)));
+        }
+        End::Jump { to, original } => body.jump(destination(to), original),
+        End::Branch { original, condition, ways } => {
+            body.branch(original, condition, ways.map(|way| destination(way.to)), likelier(ways))
+        }
+        End::Guard { site, expected, ways } => {
+            let equal = body.add(site.address, |code| shortcuts().compare_target(code, elf, site, expected));
+            body.branch(site, equal, ways.map(|way| destination(way.to)), likelier(ways));
+        }
+        End::Call { target, original: Some(site), .. } => {
+            body.recode(site.address, |code| context.write_call(code, target))
+        }
+        End::Call { target, .. } => body.add(target, |code| context.write_call(code, target)),
+        End::Select { selection: Selection::Code(target), .. } => {
+            body.add(target, |code| shortcuts().select(code, elf, Target::Code(target)))
+        }
+        End::Select { selection: Selection::Operand(transfer), .. } => {
+            body.add(transfer.address, |code| shortcuts().select_operand(code, transfer, bytes(transfer)));
+        }
+        End::CallSelected { .. } => body.add(node.code.start, |code| shortcuts().call_selected(code)),
+        End::CallIndirect { transfer, .. } if transfer.flow == Flow::IndirectCall => {
+            body.copy(transfer.code(), &[*transfer])
+        }
+        End::CallIndirect { transfer, .. } => {
+            body.add(transfer.address, |code| shortcuts().call_instead_of_jump(code, transfer, bytes(transfer)))
         }
     }
 }

@@ -5,15 +5,19 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Program, RegionId};
-use crate::arch::moves::{Move, Place, Register};
+use super::imports::Callee;
+use super::loaded::Loaded;
+use super::regions::{CodeSymbol, RegionId};
+use super::services::Service;
+use crate::address::OldAddr;
+use crate::arch::{BasePlus, Move};
 
 /// How many calls deep a pointer is followed.
 const DEPTH: usize = 2;
 
 /// What becomes of a pointer.
 #[derive(Default)]
-pub struct Fate {
+pub struct PointerUses {
     /// The offsets from it that are read or written.
     pub accesses: Vec<std::ops::Range<i64>>,
     pub is_called: bool,
@@ -21,27 +25,40 @@ pub struct Fate {
 }
 
 /// For each register that holds the pointer: what has been added to it.
-type Holders = [Option<i64>; 32];
+type HeldOffsets = [Option<i64>; 32];
 
-impl Program<'_> {
-    pub(super) fn fate_of_argument(&self, function: RegionId, index: usize) -> Fate {
-        let (mut fate, mut holders) = (Fate::default(), Holders::default());
-        holders[usize::from(self.isa.abi().convention.arguments[index])] = Some(0);
-        self.follow(function, holders, DEPTH, &mut fate);
-        fate
+impl Loaded<'_> {
+    /// Whether the callee is a routine of the C library that reads what its arguments point to. Where that library
+    /// is linked in, it chooses those for memory and strings as indirect functions, which shows without symbols.
+    pub(super) fn reads_bytes(&self, callee: Callee) -> bool {
+        let is_reader = |name: &CodeSymbol| Service::of(name.text.as_bytes()) == Some(Service::ReadBytes);
+        match callee {
+            Callee::Import(import) => import.service == Some(Service::ReadBytes) || import.name.is_empty(),
+            Callee::Known(target) => {
+                self.code.starting_at(target).is_some_and(|id| self.names(id).iter().any(is_reader))
+            }
+            Callee::Unknown => false,
+        }
     }
 
-    fn follow(&self, function: RegionId, mut holders: Holders, depth: usize, fate: &mut Fate) {
+    pub(super) fn uses_of_argument(&self, function: RegionId, index: usize) -> PointerUses {
+        let (mut uses, mut holders) = (PointerUses::default(), HeldOffsets::default());
+        holders[usize::from(self.isa.abi().arguments[index])] = Some(0);
+        self.follow(function, holders, DEPTH, &mut uses);
+        uses
+    }
+
+    fn follow(&self, function: RegionId, mut holders: HeldOffsets, depth: usize, uses: &mut PointerUses) {
         /// Functions that matter here are small, or decide early.
         const LONGEST: u64 = 4096;
         let code = &self.region(function).code;
-        let (mut spills, mut ahead) = (Vec::<(Place, i64)>::new(), FxHashMap::<u64, Holders>::default());
+        let (mut spills, mut ahead) = (Vec::<(BasePlus, i64)>::new(), FxHashMap::<OldAddr, HeldOffsets>::default());
         let mut callees = Vec::new();
         for (address, step) in self.isa.moves(self.bytes(code.start..code.end.min(code.start + LONGEST)), code.start) {
             for (own, other) in holders.iter_mut().zip(ahead.remove(&address).into_iter().flatten()) {
                 *own = own.or(other);
             }
-            let held = |register: Register| holders[usize::from(register)];
+            let held = |register: u8| holders[usize::from(register)];
             match step {
                 Move::Form(to, from) => {
                     holders[usize::from(to)] = held(from.base).map(|added| added.wrapping_add(from.offset))
@@ -52,24 +69,22 @@ impl Program<'_> {
                 }
                 Move::Access(place, size) => {
                     let start = held(place.base).map(|added| added.wrapping_add(place.offset));
-                    fate.accesses.extend(start.map(|start| start..start.saturating_add(size.into())));
+                    uses.accesses.extend(start.map(|start| start..start.saturating_add(size.into())));
                 }
                 Move::Overwrite(set) => (0..32).filter(|bit| set >> bit & 1 == 1).for_each(|bit| holders[bit] = None),
-                Move::TestEquality(register) => fate.is_tested_for_equality |= held(register) == Some(0),
-                Move::Enter(register) => fate.is_called |= held(register) == Some(0),
+                Move::TestEquality(register) => uses.is_tested_for_equality |= held(register) == Some(0),
+                Move::Enter(register) => uses.is_called |= held(register) == Some(0),
                 Move::Transfer(target) if code.contains(&target) => _ = ahead.entry(target).or_insert(holders),
                 Move::Transfer(target) => {
-                    let mut passed = Holders::default();
-                    self.isa
-                        .abi()
-                        .convention
-                        .arguments
-                        .iter()
-                        .for_each(|&register| passed[usize::from(register)] = held(register));
-                    if self.reads_bytes(self.callee_at(target)) {
-                        fate.accesses.extend(passed.into_iter().flatten().map(|start| start..start.saturating_add(1)));
+                    let mut passed = HeldOffsets::default();
+                    for &register in self.isa.abi().arguments {
+                        passed[usize::from(register)] = held(register);
                     }
-                    let callee = self.code.starting_at(target).filter(|_| depth > 0 && passed != Holders::default());
+                    if self.reads_bytes(self.callee_at(target)) {
+                        uses.accesses.extend(passed.into_iter().flatten().map(|start| start..start.saturating_add(1)));
+                    }
+                    let callee =
+                        self.code.starting_at(target).filter(|_| depth > 0 && passed != HeldOffsets::default());
                     callees.extend(callee.map(|callee| (callee, passed)).filter(|new| !callees.contains(new)));
                 }
             }
@@ -79,6 +94,6 @@ impl Program<'_> {
         callees
             .into_iter()
             .take(MOST_CALLEES)
-            .for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, fate));
+            .for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, uses));
     }
 }

@@ -4,10 +4,14 @@
 //! the jump matters only for counting: a table with a single known jump gives ordinary edges. In every other case
 //! the targets are *labels*, which any indirect jump of the function may reach.
 
-use super::references::Held;
-use super::tables::FoundTable;
-use super::{Callee, Function, Mirror, Pin, Program};
-use crate::arch::{AddressUse, Dispatch, Flow, Inst, TableKind};
+use super::functions::Function;
+use super::imports::Callee;
+use super::load::Program;
+use super::pin::Pin;
+use super::references::{AddressHolder, HeldAddress};
+use super::tables::{FoundSwitch, FoundTable};
+use crate::address::OldAddr;
+use crate::arch::{AddressUse, Dispatch, Flow, Inst, Mirror, TableKind};
 
 /// How many instructions before a jump may take part in computing its target.
 const WINDOW: usize = 24;
@@ -15,9 +19,9 @@ const WINDOW: usize = 24;
 pub struct UsedTable<'p> {
     pub found: &'p FoundTable,
     /// The entries that the function can use.
-    pub targets: &'p [u64],
+    pub targets: &'p [OldAddr],
     /// The address of the only jump through it.
-    pub only_jump: Option<u64>,
+    pub only_jump: Option<OldAddr>,
     pub mirror: Option<Box<Mirror>>,
 }
 
@@ -25,18 +29,19 @@ pub struct UsedTable<'p> {
 pub struct Dispatches<'p> {
     pub tables: Vec<UsedTable<'p>>,
     /// Addresses inside the function that are held outside its tables.
-    pub loose_labels: Vec<u64>,
+    pub loose_labels: Vec<OldAddr>,
 }
 
-struct Jump {
-    address: u64,
+struct IndirectJump {
+    address: OldAddr,
     dispatch: Dispatch,
 }
 
 pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) -> Result<Dispatches<'p>, Pin> {
     let mut jumps = find_jumps(program, insts);
-    let switches = function.regions.iter().flat_map(|&region| program.tables.switches_in(&program.region(region).code));
-    let mut tables: Vec<_> = switches.map(|switch| switch.plan(program)).collect();
+    let switches =
+        function.regions.iter().flat_map(|&region| program.tables.switches.within(&program.region(region).code));
+    let mut tables: Vec<_> = switches.map(|found| plan_switch(program, found)).collect();
     let mut found: Vec<_> = function.regions.iter().flat_map(|&region| program.tables.used_by(region)).collect();
     found.sort_by_key(|table| table.address);
     found.dedup_by_key(|table| table.address);
@@ -54,15 +59,15 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
         claims[index].1 = claims[index].1.max(len.unwrap_or(u32::MAX));
         false
     });
-    let is_relative = |jump: &&Jump| matches!(jump.dispatch, Dispatch::Table { kind: TableKind::Relative, .. });
+    let is_relative = |jump: &&IndirectJump| matches!(jump.dispatch, Dispatch::Table { kind: TableKind::Relative, .. });
     let relative_jumps: Vec<_> = jumps.iter().filter(is_relative).collect();
     let has_pointer_jump = jumps.len() > relative_jumps.len() || tables.iter().any(|table| table.mirror.is_none());
     let loose_labels = loose_labels(program, function, has_pointer_jump)?;
     let relative_tables = found.iter().filter(|table| table.kind == TableKind::Relative).count();
-    let is_unexplained = |jump: &Jump| match jump.dispatch {
+    let is_unexplained = |jump: &IndirectJump| match jump.dispatch {
         Dispatch::Computed => true,
         Dispatch::Table { kind: TableKind::Relative, address, .. } => {
-            relative_tables == 0 || address.is_some_and(|base| program.code.section_at(base).is_some())
+            relative_tables == 0 || address.is_some_and(|base| program.code.contains(base))
         }
         _ => false,
     };
@@ -95,13 +100,26 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     Ok(Dispatches { tables, loose_labels })
 }
 
-fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<Jump> {
+/// New code gets to new targets through a mirror where the instruction set can write one. Otherwise it goes to the old
+/// targets, each of which gets a jump.
+fn plan_switch<'p>(program: &Program, FoundSwitch { switch, table }: &'p FoundSwitch) -> UsedTable<'p> {
+    let (region, targets) = (table.users[0], &table.targets[..]);
+    let mirror = program.isa.plan_mirror(program.bytes_of(region), program.region(region).code.start, switch, targets);
+    UsedTable {
+        found: table,
+        targets,
+        only_jump: mirror.is_some().then_some(switch.jump),
+        mirror: mirror.map(Box::new),
+    }
+}
+
+fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<IndirectJump> {
     let mut jumps = Vec::new();
     for (index, jump) in insts.iter().enumerate() {
         if jump.flow != Flow::IndirectJump || !matches!(program.callee(jump), Callee::Unknown) {
             continue;
         }
-        if !program.tables.switches_in(&(jump.address..jump.end())).is_empty() {
+        if !program.tables.switches.within(&jump.code()).is_empty() {
             continue;
         }
         let pairs = insts[index.saturating_sub(WINDOW)..=index].windows(2).rev();
@@ -112,7 +130,7 @@ fn find_jumps(program: &Program, insts: &[Inst]) -> Vec<Jump> {
             start = join;
         }
         let code = insts[start].address..jump.end();
-        jumps.push(Jump {
+        jumps.push(IndirectJump {
             address: jump.address,
             dispatch: program.isa.dispatch(program.bytes(code.clone()), code.start),
         });
@@ -132,18 +150,25 @@ fn last_join(insts: &[Inst], window: std::ops::Range<usize>) -> Option<usize> {
 
 /// An address inside a function is a label if the function can jump to one. Otherwise it is there to be compared
 /// with a program counter, which a copy would never equal.
-fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) -> Result<Vec<u64>, Pin> {
+fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) -> Result<Vec<OldAddr>, Pin> {
     let mut labels = Vec::new();
     for &region in &function.regions {
         let code = &program.region(region).code;
         let inside = code.start + u64::from(code.start == function.address)..code.end;
-        for holders in program.references.holders(&inside).chunk_by(|a, b| a.target == b.target) {
+        for holders in program.references.held.within(&inside).chunk_by(|a, b| a.target == b.target) {
             let address = holders[0].target;
             let is_instruction = program.references.instruction_starts.contains(address);
-            if Program::is_surely_held(holders) && !(is_instruction && has_pointer_jump) {
+            // Without relocations, numbers and short strings look like addresses too.
+            let is_sure = |held: &HeldAddress| {
+                matches!(
+                    held.holder,
+                    AddressHolder::Instruction(..) | AddressHolder::Relocation(_) | AddressHolder::Other
+                )
+            };
+            if holders.iter().any(is_sure) && !(is_instruction && has_pointer_jump) {
                 return Err(if is_instruction { Pin::InteriorAddress } else { Pin::DataInCode });
             }
-            let is_summed = |held: &Held| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
+            let is_summed = |held: &HeldAddress| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
             if is_instruction && has_pointer_jump && holders.iter().any(is_summed) {
                 return Err(Pin::ComputedJump);
             } else if is_instruction && has_pointer_jump {

@@ -1,15 +1,15 @@
-//! A function's exception tables, if its personality routine is one that would accept a copy of them.
+//! Which personality routines would accept a copy of an exception table.
 //!
 //! A routine of the program's own may keep anything in its table, or know frames by their address. So only those
 //! count that the tests throw through. Where no symbol names one, its code has to show what it is.
 
 use rayon::prelude::*;
-use smallvec::SmallVec;
 
-use super::{Function, FunctionId, Pin, Program, RegionId};
+use super::loaded::Loaded;
+use super::regions::RegionId;
+use crate::address::{AddrRange, OldAddr};
 use crate::unwind::encoding::INDIRECT;
 use crate::unwind::frames::PointerField;
-use crate::unwind::lsda::Handlers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Personality {
@@ -34,75 +34,44 @@ fn by_name(name: &[u8]) -> Personality {
     }
 }
 
-impl Program<'_> {
-    /// By CIE.
-    pub(super) fn find_personalities(&self) -> Vec<Personality> {
-        let rust = std::cell::LazyCell::new(|| self.routines_of_rust_panics());
-        let classify = |routine: PointerField| {
-            let is_direct = routine.encoding & INDIRECT == 0;
-            match if is_direct { self.name_at(routine.value) } else { self.name_behind(routine.value) } {
-                [] => {}
-                name => return by_name(name),
-            }
-            let address = if is_direct { Some(routine.value) } else { self.pointer_at(routine.value) };
-            let is_cxx = address.and_then(|address| self.code.starting_at(address)).is_some_and(|region| {
-                let classes = self.exception_classes_in(region);
-                !classes.is_empty() && classes.iter().all(|class| CXX_CLASSES.contains(&class))
-            });
-            if is_cxx || rust.contains(&routine.value) { Personality::Tested } else { Personality::Untested }
-        };
-        self.frames.cies.iter().map(|cie| cie.personality.map_or(Personality::Absent, classify)).collect()
-    }
-
-    /// The constants in a region that look like the class of an exception. Code may add the negative to compare.
-    fn exception_classes_in(&self, region: RegionId) -> Vec<[u8; 8]> {
-        let numbers = self.isa.wide_constants(self.bytes(self.region(region).code.clone()));
-        let forms = numbers.into_iter().flat_map(|number| [number, number.wrapping_neg()]).map(u64::to_be_bytes);
-        let is_text = |bytes: &[u8; 8]| {
-            bytes.iter().all(|&byte| byte == 0 || byte.is_ascii_graphic())
-                && bytes.iter().filter(|byte| byte.is_ascii_uppercase()).count() >= 4
-        };
-        forms.filter(is_text).collect()
-    }
-
-    /// Rust's routine holds no such constant, but it serves the small function that raises a panic, which does.
-    fn routines_of_rust_panics(&self) -> Vec<u64> {
-        const SMALL: u64 = 2048;
-        let routine = |region: RegionId| {
-            let code = &self.region(region).code;
-            let fde = self.fde(region).filter(|fde| fde.lsda != 0 && code.end - code.start <= SMALL)?;
-            let is_rust = self.exception_classes_in(region).iter().any(|class| RUST_CLASSES.contains(&class));
-            self.frames.cie(fde).personality.filter(|_| is_rust).map(|routine| routine.value)
-        };
-        (0..self.code.regions.len() as u32).into_par_iter().map(RegionId).filter_map(routine).collect()
-    }
-
-    fn has_personality(&self, function: &Function, wanted: Personality) -> bool {
-        let mut fdes = function.regions.iter().filter_map(|&region| self.fde(region));
-        fdes.any(|fde| self.personalities[fde.cie as usize] == wanted)
-    }
-
-    /// Whether all of the function has to run under one exception table.
-    pub fn needs_one_table(&self, id: FunctionId) -> bool {
-        self.has_personality(self.function(id), Personality::ComparesTables)
-    }
-
-    pub(super) fn handlers(&self, function: &Function) -> Result<Option<Box<Handlers>>, Pin> {
-        if self.has_personality(function, Personality::Untested) {
-            return Err(Pin::UnknownPersonality);
+/// By CIE.
+pub fn personalities(file: &Loaded) -> Vec<Personality> {
+    let rust = std::cell::LazyCell::new(|| routines_of_rust_panics(file));
+    let classify = |routine: PointerField| {
+        let (is_direct, value) = (routine.encoding & INDIRECT == 0, routine.value.unwrap_or_default());
+        match if is_direct { file.name_at(value) } else { file.name_behind(value) } {
+            [] => {}
+            name => return by_name(name),
         }
-        let mut fdes: SmallVec<[_; 2]> = function.regions.iter().filter_map(|&region| self.fde(region)).collect();
-        if fdes.iter().all(|fde| fde.lsda == 0) {
-            return Ok(None);
-        }
-        if fdes.len() > 1 && self.has_personality(function, Personality::ComparesTables) {
-            return Err(Pin::OddExceptionTable);
-        }
-        fdes.sort_by_key(|fde| fde.code.start);
-        let mut handlers = Box::<Handlers>::default();
-        for fde in fdes {
-            handlers.add(self.elf, fde).map_err(|_| Pin::OddExceptionTable)?;
-        }
-        Ok(Some(handlers))
-    }
+        let address = if is_direct { Some(value) } else { file.pointer_at(value) };
+        let is_cxx = address.and_then(|address| file.code.starting_at(address)).is_some_and(|region| {
+            let classes = exception_classes_in(file, region);
+            !classes.is_empty() && classes.iter().all(|class| CXX_CLASSES.contains(&class))
+        });
+        if is_cxx || rust.contains(&value) { Personality::Tested } else { Personality::Untested }
+    };
+    file.frames.cies.iter().map(|cie| cie.personality.map_or(Personality::Absent, classify)).collect()
+}
+
+/// The constants in a region that look like the class of an exception. Code may add the negative to compare.
+fn exception_classes_in(file: &Loaded, region: RegionId) -> Vec<[u8; 8]> {
+    let numbers = file.isa.wide_constants(file.bytes_of(region));
+    let forms = numbers.into_iter().flat_map(|number| [number, number.wrapping_neg()]).map(u64::to_be_bytes);
+    let is_text = |bytes: &[u8; 8]| {
+        bytes.iter().all(|&byte| byte == 0 || byte.is_ascii_graphic())
+            && bytes.iter().filter(|byte| byte.is_ascii_uppercase()).count() >= 4
+    };
+    forms.filter(is_text).collect()
+}
+
+/// Rust's routine holds no such constant, but it serves the small function that raises a panic, which does.
+fn routines_of_rust_panics(file: &Loaded) -> Vec<OldAddr> {
+    const SMALL: u64 = 2048;
+    let routine = |region: RegionId| {
+        let code = &file.region(region).code;
+        let fde = file.fde(region).filter(|fde| fde.lsda.is_some() && code.size() <= SMALL)?;
+        let is_rust = exception_classes_in(file, region).iter().any(|class| RUST_CLASSES.contains(&class));
+        file.frames.cie(fde).personality.filter(|_| is_rust)?.value
+    };
+    file.code.par_ids().filter_map(routine).collect()
 }

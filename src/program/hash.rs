@@ -4,17 +4,14 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Block, Callee, Program};
-use crate::arch::{Flow, Inst, InstHash, Reference};
+use super::cfg::{Block, BlockHash, BlockId, Exit};
+use super::imports::Callee;
+use super::loaded::Loaded;
+use crate::arch::{Flow, Inst, InstHash, Reference, mix};
 use crate::names;
-use crate::profile::BlockHash;
-
-fn mix(hash: u64, value: u64) -> u64 {
-    (hash.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
 
 /// All zeros for a block that only jumps.
-pub fn of_block(program: &Program, insts: &[InstHash], sites: &[Inst]) -> BlockHash {
+pub fn of_block(file: &Loaded, insts: &[InstHash], sites: &[Inst]) -> BlockHash {
     let (mut strict, mut hash) = (0, BlockHash::default());
     // The last two instructions that do more than move values.
     let mut last = [0; 2];
@@ -27,21 +24,21 @@ pub fn of_block(program: &Program, insts: &[InstHash], sites: &[Inst]) -> BlockH
         }
     }
     hash.strict = (strict >> 48) as u16;
-    if sites.last().is_some_and(|site| site.flow == Flow::Branch) {
+    if sites.last().is_some_and(|site| site.flow.is_branch()) {
         hash.test = (mix(last[0].into(), last[1].into()) >> 48) as u16;
     }
-    hash.anchor = sites.iter().fold(hash.anchor, |sum, site| sum.wrapping_add(anchor(program, site)));
+    hash.anchor = sites.iter().fold(hash.anchor, |sum, site| sum.wrapping_add(anchor(file, site)));
     hash
 }
 
-fn anchor(program: &Program, site: &Inst) -> u16 {
+fn anchor(file: &Loaded, site: &Inst) -> u16 {
     match (site.flow, site.reference) {
-        (Flow::Call | Flow::IndirectCall, _) => match program.callee(site) {
-            Callee::Known(address) => names::anchor(program.name_at(address)),
+        (Flow::Call | Flow::IndirectCall, _) => match file.callee(site) {
+            Callee::Known(address) => names::anchor(file.name_at(address)),
             Callee::Import(import) => names::anchor(import.name),
             Callee::Unknown => 0,
         },
-        (Flow::Next, Reference::Address) => of_string(program.elf.bytes_from(site.target).unwrap_or_default()),
+        (Flow::Next, Reference::Address) => of_string(file.elf.bytes_from(site.target).unwrap_or_default()),
         _ => 0,
     }
 }
@@ -57,8 +54,10 @@ fn of_string(bytes: &[u8]) -> u16 {
 
 /// Never 0. Names play no part, so stripping a binary changes nothing.
 pub fn of_function(blocks: &[Block]) -> u64 {
+    let number = |id: Option<BlockId>| id.map_or(u32::MAX.into(), |id| id.index() as u64);
     let add = |hash, block: &Block| {
-        mix(mix(hash, block.hash.bits() >> 16), u64::from(block.taken) << 32 | u64::from(block.next))
+        let taken = if let Exit::Table(table) = block.exit { table.index() as u64 } else { number(block.taken()) };
+        mix(mix(hash, block.hash.bits() >> 16), taken << 32 | number(block.next))
     };
     blocks.iter().fold(1, add).max(1)
 }

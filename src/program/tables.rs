@@ -3,156 +3,204 @@
 //! Nothing says where a table ends, and tables lie back to back. We take the entries from an address that a region
 //! names, for as long as they lead to instructions of that region or its relatives, and stop at the next address
 //! that anything names. Whether the region really jumps through the table is settled with its graph.
-
-use std::ops::Range;
+//!
+//! The table of a [`Switch`] holds small distances from a label, as on AArch64. Nothing is written to such a table, so
+//! its length may be a guess: a target that is missed runs in old code, and one too many only splits a block.
 
 use rayon::prelude::*;
-use smallvec::SmallVec;
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
-use super::references::AddressHolder;
-use super::switches::{self, FoundSwitch};
-use super::{Program, RegionId};
-use crate::arch::TableKind;
+use super::loaded::Loaded;
+use super::references::{AddressHolder, HeldAddress, References, Transfer};
+use super::regions::RegionId;
+use crate::address::{OldAddr, RangeMap, located};
+use crate::arch::{Switch, TableKind};
 
 pub struct FoundTable {
-    pub address: u64,
+    pub address: OldAddr,
     pub kind: TableKind,
-    pub targets: Vec<u64>,
+    pub targets: Vec<OldAddr>,
     /// The regions that name the table.
     pub users: SmallVec<[RegionId; 2]>,
 }
+located!(FoundTable, OldAddr, |table| table.address.span(table.kind.entry_size() * table.targets.len() as u64));
 
-#[derive(Default)]
+pub struct FoundSwitch {
+    pub switch: Switch,
+    pub table: FoundTable,
+}
+located!(FoundSwitch, OldAddr, |found| at found.switch.jump);
+
 pub struct Tables {
-    /// By address.
-    pub tables: Vec<FoundTable>,
+    tables: RangeMap<FoundTable>,
     /// By the address of the jump.
-    pub switches: Vec<FoundSwitch>,
-    /// Each user with the index of its table; sorted.
-    uses: Vec<(RegionId, u32)>,
-    /// Instructions that relative words lead to, though they belong to no table.
-    pub stray_targets: Vec<u64>,
-    /// The indices of the address holders that are entries of tables; sorted.
-    pub entry_holders: Vec<usize>,
+    pub switches: RangeMap<FoundSwitch>,
+    /// The indices of each region's tables.
+    uses: FxHashMap<RegionId, SmallVec<[u32; 4]>>,
 }
 
 impl Tables {
-    pub fn find(program: &Program) -> Self {
-        let references = &program.references;
+    /// Also returns the references, which then know what the tables name.
+    pub fn find(file: &Loaded, references: References) -> (Self, References) {
         let groups: Vec<_> = references.table_candidates.chunk_by(|a, b| a.0 == b.0).collect();
-        let found = groups.into_par_iter().map(|group| {
-            let (address, users) = (group[0].0, group.iter().map(|candidate| candidate.1).collect());
-            examine(program, address, users)
-        });
+        let (tables, others): (Vec<_>, Vec<_>) = (groups.into_par_iter())
+            .map(|group| examine(file, &references, group[0].0, group.iter().map(|candidate| candidate.1).collect()))
+            .unzip();
         let switches = references.switches.par_iter();
-        let switches = switches.filter_map(|&(region, switch)| switches::read(program, region, switch)).collect();
-        let mut this = Self { switches, ..Self::default() };
-        for (table, strays) in found.collect::<Vec<_>>() {
-            this.stray_targets.extend(strays);
-            if let Some(table) = table {
-                this.uses.extend(table.users.iter().map(|&user| (user, this.tables.len() as u32)));
-                this.tables.push(table);
-            }
+        let switches = switches.filter_map(|&(region, switch)| read_switch(file, &references, region, switch));
+        let (tables, mut uses) =
+            (RangeMap::from_iter(tables.into_iter().flatten()), FxHashMap::<_, SmallVec<_>>::default());
+        for (table, index) in tables.iter().zip(0..) {
+            table.users.iter().for_each(|&user| uses.entry(user).or_default().push(index));
         }
-        this.uses.sort_unstable();
-        for (index, held) in references.held.iter().enumerate() {
+        let this = Self { tables, switches: RangeMap::new(switches.collect()), uses };
+        for address in others.into_iter().flatten() {
+            references.named.insert(address);
+            references.suspected.insert(address);
+        }
+        let references = this.complete(file, references);
+        (this, references)
+    }
+
+    fn complete(&self, file: &Loaded, mut references: References) -> References {
+        let is_entry = |held: &HeldAddress| {
             let place = match held.holder {
                 AddressHolder::Word(place) => place,
-                AddressHolder::Relocation(relocation) => program.relocations[relocation as usize].place,
-                _ => continue,
+                AddressHolder::Relocation(index) => file.relocations[index as usize].place,
+                _ => return false,
             };
-            let table = this.tables[..this.tables.partition_point(|table| table.address <= place)].last();
-            if table.is_some_and(|t| t.kind == TableKind::Absolute && place < t.address + 8 * t.targets.len() as u64) {
-                this.entry_holders.push(index);
+            self.tables.at(place).is_some_and(|table| table.kind == TableKind::Absolute)
+        };
+        references.held.iter().for_each(|held| references.named.insert(held.target));
+        references.held.retain(|held| !is_entry(held));
+        let mut held = references.held.iter().filter_map(|held| file.code.starting_at(held.target));
+        references.passes_flags_by_pointer = held.any(|id| references.facts[id].prologue.reads_flags)
+            || references.facts.iter().any(|facts| facts.reads_flags_after_pointer);
+        let mut links = references.links.into_vec();
+        for table in self.tables.iter().chain(self.switches.iter().map(|found| &found.table)) {
+            for &target in &table.targets {
+                references.named.insert(target);
+                if file.region_at(target).is_some_and(|region| !table.users.contains(&region))
+                    && file.region(table.users[0]).code.end != target
+                {
+                    links.push(Transfer { from: table.users[0], to: target, is_jump: false });
+                }
             }
         }
-        this
+        References { links: RangeMap::new(links), ..references }
     }
 
     /// Whether `place` lies among the entries of a table.
-    pub fn covers(&self, place: u64) -> bool {
-        let table = self.tables[..self.tables.partition_point(|table| table.address <= place)].last();
-        table.is_some_and(|table| place - table.address < table.kind.entry_size() * table.targets.len() as u64)
-    }
-
-    pub fn switches_in(&self, code: &Range<u64>) -> &[FoundSwitch] {
-        super::within(&self.switches, code, |found| found.switch.jump)
+    pub fn covers(&self, place: OldAddr) -> bool {
+        self.tables.at(place).is_some()
     }
 
     pub fn used_by(&self, region: RegionId) -> impl Iterator<Item = &FoundTable> {
-        let key = u64::from(region.0);
-        let uses = super::within(&self.uses, &(key..key + 1), |entry| entry.0.0.into());
-        uses.iter().map(|entry| &self.tables[entry.1 as usize])
+        self.uses.get(&region).into_iter().flatten().map(|&index| &self.tables[index as usize])
     }
 }
 
 /// The table at `address`, if it is one, and the instructions that its further words may lead to.
-fn examine(program: &Program, address: u64, users: SmallVec<[RegionId; 2]>) -> (Option<FoundTable>, Vec<u64>) {
-    let is_absolute = program.pointer_at(address).is_some_and(|target| program.code.span.contains(&target));
+fn examine(
+    file: &Loaded,
+    references: &References,
+    address: OldAddr,
+    users: SmallVec<[RegionId; 2]>,
+) -> (Option<FoundTable>, Vec<OldAddr>) {
+    let is_absolute = file.pointer_at(address).is_some_and(|target| file.code.span.contains(&target));
     let kind = if is_absolute { TableKind::Absolute } else { TableKind::Relative };
-    let is_end =
-        |target: u64| program.region_at(target.wrapping_sub(1)).filter(|&id| program.region(id).code.end == target);
-    let places = (address..).step_by(kind.entry_size() as usize);
+    let is_end = |target: OldAddr| file.region_at(target.offset(-1)).filter(|&id| file.region(id).code.end == target);
+    let places = address.steps(kind.entry_size());
     let mut targets: Vec<_> = places
-        .take_while(|&place| {
-            place == address || !program.references.named.contains_any(place..place + kind.entry_size())
-        })
+        .take_while(|&place| place == address || !references.named.contains_any(place..place + kind.entry_size()))
         .map_while(|place| match kind {
-            TableKind::Absolute => program.pointer_at(place),
-            _ => Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())),
+            TableKind::Absolute => file.pointer_at(place),
+            _ => file.elf.relative_at(place, address),
         })
-        .take_while(|&target| program.references.instruction_starts.contains(target) || is_end(target).is_some())
+        .take_while(|&target| references.instruction_starts.contains(target) || is_end(target).is_some())
         .collect();
 
     // Data that many regions name is no jump table.
     const MAX_USERS: usize = 8;
-    let kinship = |target: u64| {
-        let inside = program.region_at(target).map_or(Kinship::None, |region| kinship(program, &users, region, target));
+    let evidence_at = |target: OldAddr| {
+        let inside =
+            file.region_at(target).map_or(Evidence::None, |region| evidence(file, references, &users, region, target));
         // Clang points the entries for impossible cases at the end of the function.
         let ends_relative =
-            is_end(target).is_some_and(|region| kinship(program, &users, region, target) > Kinship::None);
-        if ends_relative { inside.max(Kinship::Possible) } else { inside }
+            is_end(target).is_some_and(|region| evidence(file, references, &users, region, target) > Evidence::None);
+        if ends_relative { inside.max(Evidence::Possible) } else { inside }
     };
     // Relative words mean something else in the next table, whose start a scan of page references may miss.
-    let has_sure_end = is_absolute || program.isa.abi().reference_page.is_none();
-    let is_eligible = users.len() <= MAX_USERS && program.elf.is_read_only(address) && has_sure_end;
-    let kin: Vec<_> =
-        targets.iter().map(|&target| kinship(target)).take_while(|&kin| is_eligible && kin > Kinship::None).collect();
+    let has_sure_end = is_absolute || file.isa.page_of(address).is_none();
+    let is_eligible = users.len() <= MAX_USERS && file.elf.is_read_only(address) && has_sure_end;
+    let found: Vec<_> = targets
+        .iter()
+        .map(|&target| evidence_at(target))
+        .take_while(|&found| is_eligible && found > Evidence::None)
+        .collect();
     // One word alone may be half of a 64-bit distance.
-    let len = if kin.contains(&Kinship::Certain) && (is_absolute || kin.len() > 1) { kin.len() } else { 0 };
+    let len = if found.contains(&Evidence::Certain) && (is_absolute || found.len() > 1) { found.len() } else { 0 };
     // Absolute words are already known as holders of addresses.
-    let further = (address + 4 * len as u64..)
-        .step_by(4)
-        .take_while(|&place| !is_absolute && (place == address || !program.references.formed.contains(place)));
-    let further = further.map_while(|place| Some(address.wrapping_add_signed(program.elf.i32_at(place)?.into())));
-    let strays = further.take_while(|&target| program.references.instruction_starts.contains(target)).collect();
+    let further = (address + 4 * len as u64)
+        .steps(4)
+        .take_while(|&place| !is_absolute && (place == address || !references.formed.contains(place)));
+    let further = further.map_while(|place| file.elf.relative_at(place, address));
+    let others = further.take_while(|&target| references.instruction_starts.contains(target)).collect();
     targets.truncate(len);
-    ((len > 0).then_some(FoundTable { address, kind, targets, users }), strays)
+    ((len > 0).then_some(FoundTable { address, kind, targets, users }), others)
 }
 
+/// That an address is an entry of a table of some regions.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kinship {
+enum Evidence {
     None,
     Possible,
     /// Only a jump table of these users would name the target.
     Certain,
 }
 
-fn kinship(program: &Program, users: &[RegionId], region: RegionId, target: u64) -> Kinship {
-    let code = &program.region(region).code;
+fn evidence(file: &Loaded, references: &References, users: &[RegionId], region: RegionId, target: OldAddr) -> Evidence {
+    let code = &file.region(region).code;
     // A function's entry is what tables of callbacks hold.
-    let if_related = if target == code.start { Kinship::Possible } else { Kinship::Certain };
+    let if_related = if target == code.start { Evidence::Possible } else { Evidence::Certain };
     if users.contains(&region) {
         return if_related;
     }
     let jumps = |from: RegionId, to: RegionId| {
-        program.references.links_into(&program.region(to).code).iter().any(|link| link.from == from)
+        references.links.within(&file.region(to).code).iter().any(|link| link.from == from)
     };
     if target != code.start && users.iter().any(|&user| jumps(user, region) || jumps(region, user)) {
         if_related
-    } else if program.could_be_fragment(region, target == code.start) {
-        Kinship::Possible
+    } else if references.could_be_fragment(file, region, target) {
+        Evidence::Possible
     } else {
-        Kinship::None
+        Evidence::None
     }
+}
+
+fn read_switch(file: &Loaded, references: &References, region: RegionId, switch: Switch) -> Option<FoundSwitch> {
+    /// A halfword tells no more targets apart.
+    const MAX_ENTRIES: u32 = 1 << 16;
+    let (code, size) = (&file.region(region).code, usize::from(switch.entry_size));
+    let entries = file.elf.bytes_from(switch.table)?.chunks_exact(size).zip(switch.table.steps(size as u64));
+    let targets = entries
+        .take(switch.len.unwrap_or(MAX_ENTRIES) as usize)
+        .take_while(|&(_, place)| switch.len.is_some() || place == switch.table || !references.named.contains(place))
+        .map(|(bytes, _)| {
+            let (entry, unused) = (bytes.iter().rfold(0, |high, &low| high << 8 | i64::from(low)), 64 - 8 * size);
+            switch.target(if switch.is_signed { entry << unused >> unused } else { entry })
+        })
+        // Clang points the entries for impossible cases at the end of the function.
+        .take_while(|&target| {
+            target == code.end
+                || (references.instruction_starts.contains(target) && (switch.len.is_some() || code.contains(&target)))
+        });
+    let table = FoundTable {
+        address: switch.table,
+        kind: TableKind::Offsets(switch.entry_size),
+        targets: targets.collect(),
+        users: smallvec![region],
+    };
+    (!table.targets.is_empty()).then_some(FoundSwitch { switch, table })
 }

@@ -8,7 +8,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 use gimli::Reader;
 
-use super::encoding::{Cursor, OMIT, fixed_size};
+use super::encoding::{OMIT, fixed_size, read_number, read_pointer};
+use crate::address::{Cursor, Old, OldAddr, RangeMap, located};
 use crate::elf::Elf;
 
 /// A pointer inside the section.
@@ -16,7 +17,7 @@ use crate::elf::Elf;
 pub struct PointerField {
     pub offset: u32,
     pub encoding: u8,
-    pub value: u64,
+    pub value: Option<OldAddr>,
 }
 
 /// What a group of frame descriptions share.
@@ -41,17 +42,18 @@ pub struct Cie<'a> {
 pub struct Fde<'a> {
     pub offset: u32,
     pub cie: u32,
-    pub code: Range<u64>,
-    /// The address of the exception table, or 0.
-    pub lsda: u64,
+    pub code: Range<OldAddr>,
+    /// The address of the exception table.
+    pub lsda: Option<OldAddr>,
     lsda_offset: u32,
     pub instructions: &'a [u8],
 }
+located!(Fde<'_>, OldAddr, |fde| fde.code.clone());
 
 #[cfg(test)]
 impl<'a> Fde<'a> {
-    pub fn of_code(code: Range<u64>, instructions: &'a [u8]) -> Self {
-        Self { offset: 0, cie: 0, code, lsda: 0, lsda_offset: 0, instructions }
+    pub fn of_code(code: Range<OldAddr>, instructions: &'a [u8]) -> Self {
+        Self { offset: 0, cie: 0, code, lsda: None, lsda_offset: 0, instructions }
     }
 }
 
@@ -62,8 +64,7 @@ pub struct Frames<'a> {
     /// The offset of each record that terminators follow before the next one, and its length with them.
     pub padded_records: Vec<(u32, u32)>,
     pub cies: Vec<Cie<'a>>,
-    /// By start address.
-    pub fdes: Vec<Fde<'a>>,
+    pub fdes: RangeMap<Fde<'a>>,
 }
 
 impl<'a> Frames<'a> {
@@ -71,52 +72,53 @@ impl<'a> Frames<'a> {
         let Some(section) = elf.section(".eh_frame").filter(|section| section.is_loaded()) else {
             return Ok(Self::default());
         };
-        let mut frames = Self::default();
+        let (mut frames, mut fdes) = (Self::default(), Vec::new());
         let mut cursor = Cursor::new(section.data, section.address);
         let (mut previous, mut end) = (None, 0);
-        while cursor.rest.len() >= 4 {
-            let offset = (cursor.address() - section.address) as u32;
-            let length = cursor.rest.read_u32()?;
+        while cursor.len() >= 4 {
+            let offset = (cursor.position() - section.address) as u32;
+            let length = cursor.read_u32()?;
             if length == 0 {
                 continue;
             }
             if let Some(previous) = previous.replace(offset).filter(|_| offset as usize > end) {
                 frames.padded_records.push((previous, offset - previous - 4));
             }
-            let record = cursor.take(length.into());
-            record
-                .and_then(|record| frames.add_record(record, offset, section.address))
-                .with_context(|| format!("corrupt or unsupported record at offset {offset:#x} of .eh_frame"))?;
-            end = (cursor.address() - section.address) as usize;
+            let mut read = || frames.read_record(cursor.take(length.into())?, offset, section.address);
+            fdes.extend(
+                read().with_context(|| format!("corrupt or unsupported record at offset {offset:#x} of .eh_frame"))?,
+            );
+            end = (cursor.position() - section.address) as usize;
         }
         frames.records = &section.data[..end];
-        frames.fdes.sort_by_key(|fde| fde.code.start);
+        frames.fdes = RangeMap::new(fdes);
         Ok(frames)
     }
 
-    fn add_record(&mut self, mut record: Cursor<'a>, offset: u32, base: u64) -> Result<()> {
-        let distance = record.rest.read_u32()?;
+    /// Keeps a CIE, and returns an FDE.
+    fn read_record(&mut self, mut record: Cursor<'a, Old>, offset: u32, base: OldAddr) -> Result<Option<Fde<'a>>> {
+        let distance = record.read_u32()?;
         if distance == 0 {
             self.cies.push(parse_cie(record, offset, base)?);
-            return Ok(());
+            return Ok(None);
         }
         let cie_offset = (offset + 4).wrapping_sub(distance);
         let index = self.cies.binary_search_by_key(&cie_offset, |cie| cie.offset).ok().context("no such CIE")?;
         let cie = &self.cies[index];
-        let start = record.pointer(cie.address_encoding)?;
-        let end = start.checked_add(record.number(cie.address_encoding)?).context("the code range overflows")?;
-        let (mut lsda, mut lsda_offset) = (0, 0);
+        let start = read_pointer(&mut record, cie.address_encoding)?.unwrap_or_default();
+        let end = start.get().checked_add(read_number(&mut record, cie.address_encoding)?).map(OldAddr::new);
+        let end = end.context("the code range overflows")?;
+        let (mut lsda, mut lsda_offset) = (None, 0);
         if cie.has_augmentation_data {
-            let len = record.rest.read_uleb128()?;
+            let len = record.read_uleb128()?;
             let mut data = record.take(len)?;
             if let Some(encoding) = cie.lsda_encoding.filter(|_| len > 0) {
-                lsda_offset = (data.address() - base) as u32;
-                lsda = data.pointer(encoding)?;
+                lsda_offset = (data.position() - base) as u32;
+                lsda = read_pointer(&mut data, encoding)?;
             }
         }
-        let instructions = record.rest.slice();
-        self.fdes.push(Fde { offset, cie: index as u32, code: start..end, lsda, lsda_offset, instructions });
-        Ok(())
+        let instructions = record.slice();
+        Ok(Some(Fde { offset, cie: index as u32, code: start..end, lsda, lsda_offset, instructions }))
     }
 
     pub fn cie(&self, fde: &Fde) -> &Cie<'a> {
@@ -127,43 +129,41 @@ impl<'a> Frames<'a> {
     pub fn pointer_fields(&self) -> impl Iterator<Item = PointerField> {
         let of_fdes = self.fdes.iter().flat_map(|fde| {
             let cie = self.cie(fde);
-            let start = PointerField { offset: fde.offset + 8, encoding: cie.address_encoding, value: fde.code.start };
-            let lsda = cie.lsda_encoding.filter(|_| fde.lsda != 0);
-            [start].into_iter().chain(lsda.map(|encoding| PointerField {
-                offset: fde.lsda_offset,
-                encoding,
-                value: fde.lsda,
-            }))
+            let value = Some(fde.code.start).filter(|&start| start != OldAddr::ZERO);
+            let lsda = |encoding| PointerField { offset: fde.lsda_offset, encoding, value: fde.lsda };
+            let start = PointerField { offset: fde.offset + 8, encoding: cie.address_encoding, value };
+            [start].into_iter().chain(fde.lsda.and(cie.lsda_encoding).map(lsda))
         });
         self.cies.iter().filter_map(|cie| cie.personality).chain(of_fdes)
     }
 }
 
-fn parse_cie<'a>(mut record: Cursor<'a>, offset: u32, base: u64) -> Result<Cie<'a>> {
-    let version = record.rest.read_u8()?;
+fn parse_cie<'a>(mut record: Cursor<'a, Old>, offset: u32, base: OldAddr) -> Result<Cie<'a>> {
+    let version = record.read_u8()?;
     ensure!(matches!(version, 1 | 3), "version {version}");
-    let letters = record.rest.read_null_terminated_slice()?.slice();
+    let letters = record.read_null_terminated_slice()?.slice();
     let mut cie = Cie {
         offset,
-        code_factor: record.rest.read_uleb128()?,
-        data_factor: record.rest.read_sleb128()?,
-        return_register: if version == 1 { record.rest.read_u8()?.into() } else { record.rest.read_uleb128()? },
+        code_factor: record.read_uleb128()?,
+        data_factor: record.read_sleb128()?,
+        return_register: if version == 1 { record.read_u8()?.into() } else { record.read_uleb128()? },
         ..Cie::default()
     };
     ensure!(cie.code_factor != 0 && cie.data_factor != 0, "a zero alignment factor");
     if let Some((&first, letters)) = letters.split_first() {
         ensure!(first == b'z', "unknown augmentation");
         cie.has_augmentation_data = true;
-        let len = record.rest.read_uleb128()?;
+        let len = record.read_uleb128()?;
         let mut data = record.take(len)?;
         for &letter in letters {
             match letter {
-                b'R' => cie.address_encoding = data.rest.read_u8()?,
-                b'L' => cie.lsda_encoding = Some(data.rest.read_u8()?).filter(|&encoding| encoding != OMIT),
+                b'R' => cie.address_encoding = data.read_u8()?,
+                b'L' => cie.lsda_encoding = Some(data.read_u8()?).filter(|&encoding| encoding != OMIT),
                 b'P' => {
-                    let encoding = data.rest.read_u8()?;
-                    let offset = (data.address() - base) as u32;
-                    cie.personality = Some(PointerField { offset, encoding, value: data.pointer(encoding)? });
+                    let encoding = data.read_u8()?;
+                    let offset = (data.position() - base) as u32;
+                    cie.personality =
+                        Some(PointerField { offset, encoding, value: read_pointer(&mut data, encoding)? });
                 }
                 b'S' => cie.is_signal_frame = true,
                 b'B' | b'G' => cie.marks.push(letter),
@@ -172,6 +172,6 @@ fn parse_cie<'a>(mut record: Cursor<'a>, offset: u32, base: u64) -> Result<Cie<'
         }
     }
     ensure!(fixed_size(cie.address_encoding).is_some(), "addresses of varying length");
-    cie.instructions = record.rest.slice();
+    cie.instructions = record.slice();
     Ok(cie)
 }

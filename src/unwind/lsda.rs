@@ -11,79 +11,79 @@ use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 use rustc_hash::FxHashMap;
 
-use super::encoding::{self, Cursor, INDIRECT, OMIT, PC_RELATIVE, SLEB128, ULEB128, push_sleb, push_uleb};
+use super::encoding::{self, INDIRECT, OMIT, SLEB128, ULEB128, read_number, read_pointer};
 use super::frames::Fde;
+use crate::address::{
+    Addr, AddrRange, Cursor, New, NewAddr, Old, OldAddr, RangeMap, Space, located, push_sleb, push_uleb,
+};
 use crate::elf::Elf;
 
 /// More types than any real function catches.
 const MAX_TYPES: u64 = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CallSite {
-    pub code: Range<u64>,
-    /// The landing pad, or 0 to keep unwinding.
-    pub pad: u64,
+pub struct CallSite<S: Space = Old> {
+    pub code: Range<Addr<S>>,
+    /// The landing pad; without one, unwinding goes on.
+    pub pad: Option<Addr<S>>,
     /// One more than an offset into [`Handlers::actions`], or 0 for none.
     pub action: u32,
 }
+located!(CallSite, OldAddr, |site| site.code.clone());
 
 /// The handlers of all fragments of one function.
 #[derive(Clone, Debug, Default)]
 pub struct Handlers {
-    /// In address order. An exception from an instruction outside them all ends the program.
-    pub call_sites: Vec<CallSite>,
+    /// An exception from an instruction outside them all ends the program.
+    pub call_sites: RangeMap<CallSite>,
     actions: Vec<u8>,
-    types: BTreeMap<u64, u64>,
+    types: BTreeMap<u64, Option<OldAddr>>,
     /// The bytes of the lists of allowed types, by offset.
     specifications: BTreeMap<u64, u8>,
     type_encoding: Option<u8>,
     call_site_encoding: Option<u8>,
 }
 
-struct Table<'a> {
-    call_sites: Cursor<'a>,
+struct Lsda<'a> {
+    call_sites: Cursor<'a, Old>,
     call_site_encoding: u8,
-    pad_base: u64,
-    actions: u64,
+    pad_base: OldAddr,
+    actions: OldAddr,
     type_encoding: u8,
-    types_end: u64,
+    types_end: OldAddr,
 }
 
-fn cursor_at<'a>(elf: &Elf<'a>, address: u64) -> Result<Cursor<'a>> {
-    Ok(Cursor::new(elf.bytes_from(address).context("the exception table is not in the file")?, address))
-}
-
-impl<'a> Table<'a> {
+impl<'a> Lsda<'a> {
     fn parse(elf: &Elf<'a>, fde: &Fde) -> Result<Self> {
-        let mut cursor = cursor_at(elf, fde.lsda)?;
-        let pad_base = match cursor.rest.read_u8()? {
+        let mut cursor = elf.cursor(fde.lsda.context("no exception table")?)?;
+        let pad_base = match cursor.read_u8()? {
             OMIT => fde.code.start,
             encoding => {
                 ensure_portable(elf, encoding)?;
                 ensure!(encoding & INDIRECT == 0, "an indirect landing pad base");
-                cursor.pointer(encoding)?
+                read_pointer(&mut cursor, encoding)?.unwrap_or_default()
             }
         };
-        let type_encoding = cursor.rest.read_u8()?;
-        let distance = if type_encoding == OMIT { 0 } else { cursor.rest.read_uleb128()? };
-        let types_end = cursor.address().wrapping_add(distance);
-        let call_site_encoding = cursor.rest.read_u8()?;
+        let type_encoding = cursor.read_u8()?;
+        let distance = if type_encoding == OMIT { 0 } else { cursor.read_uleb128()? };
+        let types_end = cursor.position().offset(distance as i64);
+        let call_site_encoding = cursor.read_u8()?;
         ensure!(call_site_encoding & 0xf0 == 0, "relative call sites");
-        let len = cursor.rest.read_uleb128()?;
+        let len = cursor.read_uleb128()?;
         let call_sites = cursor.take(len)?;
-        Ok(Self { call_sites, call_site_encoding, pad_base, actions: cursor.address(), type_encoding, types_end })
+        Ok(Self { call_sites, call_site_encoding, pad_base, actions: cursor.position(), type_encoding, types_end })
     }
 
     /// The next call site of `fde`, with its action as this table numbers it.
     fn next_call_site(&mut self, fde: &Fde) -> Result<Option<CallSite>> {
-        if self.call_sites.rest.is_empty() {
+        if self.call_sites.is_empty() {
             return Ok(None);
         }
-        let mut number = || self.call_sites.number(self.call_site_encoding);
+        let mut number = || read_number(&mut self.call_sites, self.call_site_encoding);
         let start = fde.code.start.saturating_add(number()?);
         let end = start.saturating_add(number()?);
-        let pad = Some(number()?).filter(|&pad| pad != 0).map_or(0, |pad| self.pad_base.wrapping_add(pad));
-        let action = self.call_sites.rest.read_uleb128()?.try_into()?;
+        let pad = Some(number()?).filter(|&pad| pad != 0).map(|pad| self.pad_base.offset(pad as i64));
+        let action = self.call_sites.read_uleb128()?.try_into()?;
         Ok(Some(CallSite { code: start..end, pad, action }))
     }
 
@@ -109,23 +109,23 @@ impl<'a> Table<'a> {
 
 /// An absolute pointer in a file that can load anywhere would need a relocation of its own.
 fn ensure_portable(elf: &Elf, encoding: u8) -> Result<()> {
-    ensure!(encoding & 0x70 == PC_RELATIVE || !elf.is_position_independent(), "a relocated pointer");
+    ensure!(encoding::is_pc_relative(encoding) || !elf.is_position_independent(), "a relocated pointer");
     Ok(())
 }
 
 /// The landing pads that the table of `fde` names.
-pub fn landing_pads(elf: &Elf, fde: &Fde) -> Result<impl Iterator<Item = u64> + use<>> {
-    Ok(Table::parse(elf, fde)?.read_call_sites(fde)?.into_iter().map(|site| site.pad).filter(|&pad| pad != 0))
+pub fn landing_pads(elf: &Elf, fde: &Fde) -> Result<impl Iterator<Item = OldAddr> + use<>> {
+    Ok(Lsda::parse(elf, fde)?.read_call_sites(fde)?.into_iter().filter_map(|site| site.pad))
 }
 
 impl Handlers {
     /// Adds the table of one fragment. Fragments must be added in address order.
     pub fn add(&mut self, elf: &Elf, fde: &Fde) -> Result<()> {
-        if fde.lsda == 0 {
-            self.call_sites.push(CallSite { code: fde.code.clone(), pad: 0, action: 0 });
+        if fde.lsda.is_none() {
+            self.call_sites.push(CallSite { code: fde.code.clone(), pad: None, action: 0 });
             return Ok(());
         }
-        let mut table = Table::parse(elf, fde)?;
+        let mut table = Lsda::parse(elf, fde)?;
         self.call_site_encoding.get_or_insert(table.call_site_encoding);
         let mut renumbered = FxHashMap::from_iter([(0, 0)]);
         for mut site in table.read_call_sites(fde)? {
@@ -136,17 +136,17 @@ impl Handlers {
     }
 
     /// Copies a chain of actions, sharing what was copied before, and returns its new number.
-    fn add_chain(&mut self, elf: &Elf, table: &Table, first: u32, known: &mut FxHashMap<u32, u32>) -> Result<u32> {
+    fn add_chain(&mut self, elf: &Elf, table: &Lsda, first: u32, known: &mut FxHashMap<u32, u32>) -> Result<u32> {
         let mut chain = Vec::new();
         let mut action = first;
         while !known.contains_key(&action) {
             ensure!((chain.len() as u64) < MAX_TYPES, "an endless chain of actions");
-            let mut cursor = cursor_at(elf, table.actions + u64::from(action) - 1)?;
-            chain.push((action, cursor.rest.read_sleb128()?));
-            let place = cursor.address();
-            action = match cursor.rest.read_sleb128()? {
+            let mut cursor = elf.cursor(table.actions + u64::from(action) - 1)?;
+            chain.push((action, cursor.read_sleb128()?));
+            let place = cursor.position();
+            action = match cursor.read_sleb128()? {
                 0 => 0,
-                distance => (place + 1).wrapping_add_signed(distance).wrapping_sub(table.actions).try_into()?,
+                distance => (place + 1).offset(distance).distance_from(table.actions).try_into()?,
             };
         }
         let mut next = known[&action];
@@ -162,7 +162,7 @@ impl Handlers {
         Ok(next)
     }
 
-    fn add_filter(&mut self, elf: &Elf, table: &Table, filter: i64) -> Result<()> {
+    fn add_filter(&mut self, elf: &Elf, table: &Lsda, filter: i64) -> Result<()> {
         if filter == 0 {
             return Ok(());
         }
@@ -174,38 +174,44 @@ impl Handlers {
             return self.add_type(elf, table, filter as u64);
         }
         let offset = filter.unsigned_abs() - 1;
-        let mut cursor = cursor_at(elf, table.types_end.wrapping_add(offset))?;
-        let list = cursor.rest.slice();
-        while let number @ 1.. = cursor.rest.read_uleb128()? {
+        let mut cursor = elf.cursor(table.types_end.offset(offset as i64))?;
+        let list = cursor.slice();
+        while let number @ 1.. = cursor.read_uleb128()? {
             self.add_type(elf, table, number)?;
         }
-        for (at, &byte) in (offset..).zip(&list[..list.len() - cursor.rest.len()]) {
+        for (at, &byte) in (offset..).zip(&list[..list.len() - cursor.len()]) {
             ensure!(*self.specifications.entry(at).or_insert(byte) == byte, "fragments allow different types");
         }
         Ok(())
     }
 
-    fn add_type(&mut self, elf: &Elf, table: &Table, number: u64) -> Result<()> {
+    fn add_type(&mut self, elf: &Elf, table: &Lsda, number: u64) -> Result<()> {
         let size =
             encoding::fixed_size(table.type_encoding).filter(|_| number < MAX_TYPES).context("an unknown type")?;
-        let place = table.types_end.wrapping_sub(number * size as u64);
-        let pointer = cursor_at(elf, place)?.pointer(table.type_encoding)?;
+        let place = table.types_end.offset(-(number as i64) * size as i64);
+        let pointer = read_pointer(&mut elf.cursor(place)?, table.type_encoding)?;
         ensure!(*self.types.entry(number).or_insert(pointer) == pointer, "fragments number their types differently");
         Ok(())
     }
 
     /// Appends to `section`, loaded at `address`, a table for the code at `start` with these call sites. Their pads
     /// lie behind `start`, and the encodings are those of the old table.
-    pub fn push_table(&self, section: &mut Vec<u8>, address: u64, start: u64, sites: &[CallSite]) -> Result<()> {
+    pub fn push_table(
+        &self,
+        section: &mut Vec<u8>,
+        address: NewAddr,
+        start: NewAddr,
+        sites: &[CallSite<New>],
+    ) -> Result<()> {
         section.push(OMIT);
         let (site_encoding, mut rows) = (self.call_site_encoding.unwrap_or(ULEB128), Vec::new());
         for site in sites {
-            let pad = if site.pad == 0 { 0 } else { site.pad - start };
-            for number in [site.code.start - start, site.code.end - site.code.start, pad] {
+            let pad = site.pad.map_or(0, |pad| pad - start);
+            for number in [site.code.start - start, site.code.size(), pad] {
                 match site_encoding {
                     ULEB128 => push_uleb(&mut rows, number),
                     SLEB128 => push_sleb(&mut rows, number as i64),
-                    _ => encoding::push_pointer(&mut rows, 0, site_encoding, number)?,
+                    _ => encoding::push_number(&mut rows, site_encoding, number)?,
                 }
             }
             push_uleb(&mut rows, site.action.into());
@@ -221,7 +227,12 @@ impl Handlers {
         }
         section.extend(body);
         for number in (1..=count).rev() {
-            encoding::push_pointer(section, address, type_encoding, self.types.get(&number).copied().unwrap_or(0))?;
+            encoding::push_pointer(
+                section,
+                address,
+                type_encoding,
+                self.types.get(&number).copied().flatten().map(OldAddr::in_output),
+            )?;
         }
         let len = self.specifications.last_key_value().map_or(0, |(&offset, _)| offset + 1);
         section.extend((0..len).map(|offset| self.specifications.get(&offset).copied().unwrap_or(0)));

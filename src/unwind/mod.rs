@@ -4,3 +4,4 @@ pub mod encoding;
 pub mod frames;
 pub mod lsda;
 pub mod rows;
+pub mod table;

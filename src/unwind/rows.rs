@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use gimli::{Reader, constants as dw};
 use smallvec::SmallVec;
 
-use super::encoding::{Bytes, bytes, push_sleb, push_uleb};
 use super::frames::{Cie, Fde};
+use crate::address::{Bytes, OldAddr, RangeMap, bytes, push_sleb, push_uleb};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule<'a> {
@@ -43,12 +43,12 @@ pub struct Row<'a> {
 /// The rows of one or more frame descriptions.
 #[derive(Default)]
 pub struct Rows<'a> {
-    /// Each row with the address where it starts to apply, in address order.
-    pub rows: Vec<(u64, Row<'a>)>,
+    /// Each row with the address where it starts to apply.
+    pub rows: RangeMap<(OldAddr, Row<'a>)>,
     rule_sets: Vec<Rules<'a>>,
 }
 
-struct Machine<'a, 't> {
+struct Interpreter<'a, 't> {
     cie: &'t Cie<'a>,
     table: &'t mut Rows<'a>,
     row: Row<'a>,
@@ -61,8 +61,8 @@ struct Machine<'a, 't> {
 impl<'a> Rows<'a> {
     /// Adds the rows of `fde` that start before `until`, and returns the row that its CIE starts from.
     /// Descriptions must be added in address order.
-    pub fn add(&mut self, cie: &Cie<'a>, fde: &Fde<'a>, until: u64) -> Result<Row<'a>> {
-        let mut machine = Machine {
+    pub fn add(&mut self, cie: &Cie<'a>, fde: &Fde<'a>, until: OldAddr) -> Result<Row<'a>> {
+        let mut interpreter = Interpreter {
             cie,
             table: self,
             row: Row::default(),
@@ -73,17 +73,17 @@ impl<'a> Rows<'a> {
         };
         let mut program = bytes(cie.instructions);
         while !program.is_empty() {
-            ensure!(machine.step(&mut program)? == 0, "a CIE advances the address");
+            ensure!(interpreter.step(&mut program)? == 0, "a CIE advances the address");
         }
-        let initial = machine.current();
-        machine.initial = machine.rules.clone();
+        let initial = interpreter.current();
+        interpreter.initial = interpreter.rules.clone();
         let mut program = bytes(fde.instructions);
         let mut address = fde.code.start;
         while address < until {
-            let advance = if program.is_empty() { u64::MAX } else { machine.step(&mut program)? };
+            let advance = if program.is_empty() { u64::MAX } else { interpreter.step(&mut program)? };
             if advance > 0 {
-                let row = machine.current();
-                machine.table.rows.push((address, row));
+                let row = interpreter.current();
+                interpreter.table.rows.push((address, row));
                 address = address.saturating_add(advance.saturating_mul(cie.code_factor));
             }
         }
@@ -95,8 +95,8 @@ impl<'a> Rows<'a> {
     }
 
     /// The index of the row that applies at `address`.
-    pub fn index_at(&self, address: u64) -> usize {
-        self.rows.partition_point(|&(start, _)| start <= address).saturating_sub(1)
+    pub fn index_at(&self, address: OldAddr) -> usize {
+        self.rows.up_to(address).len().saturating_sub(1)
     }
 
     /// Every DWARF expression that a row evaluates.
@@ -136,7 +136,7 @@ fn rule_of<'a>(rules: &[(u64, Rule<'a>)], register: u64) -> Option<Rule<'a>> {
     rules.iter().find(|entry| entry.0 == register).map(|entry| entry.1)
 }
 
-impl<'a> Machine<'a, '_> {
+impl<'a> Interpreter<'a, '_> {
     fn current(&mut self) -> Row<'a> {
         if !self.are_rules_stored {
             self.row.rules = self.table.rule_sets.len() as u32;
@@ -353,12 +353,13 @@ mod tests {
     #[test]
     fn differences_rebuild_rows_in_any_order() {
         const ROWS: usize = 12;
+        let code = OldAddr::ZERO.span(ROWS as u64);
         let cie = Cie { code_factor: 1, data_factor: -8, instructions: b"\x0c\x07\x08\x90\x01", ..Cie::default() };
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..500 {
             let instructions = random_instructions(&mut random, ROWS);
             let mut old = Rows::default();
-            let initial = old.add(&cie, &Fde::of_code(0..ROWS as u64, &instructions), ROWS as u64).unwrap();
+            let initial = old.add(&cie, &Fde::of_code(code.clone(), &instructions), code.end).unwrap();
             let mut wanted: Vec<_> = old.rows.iter().map(|row| row.1).collect();
             random.shuffle(&mut wanted);
             let mut written = Vec::new();
@@ -367,7 +368,7 @@ mod tests {
                 push_advance(&mut written, &cie, 1);
             }
             let mut new = Rows::default();
-            new.add(&cie, &Fde::of_code(0..ROWS as u64, &written), ROWS as u64).unwrap();
+            new.add(&cie, &Fde::of_code(code.clone(), &written), code.end).unwrap();
             assert_eq!(new.rows.len(), ROWS);
             for ((_, found), wanted) in new.rows.iter().zip(&wanted) {
                 assert_eq!(Row { rules: 0, ..*found }, Row { rules: 0, ..*wanted });

@@ -5,21 +5,21 @@
 
 use std::ops::Range;
 
+use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::check::gather;
 
 const BLOCK: u64 = 64;
 
-/// Addresses are those of the original.
 #[derive(Default)]
 pub struct Changes {
-    /// The start of a block and a bit for each of its bytes; by address.
-    blocks: Vec<(u64, u64)>,
+    /// The start of a block and a bit for each of its bytes.
+    blocks: RangeMap<(OldAddr, u64)>,
 }
 
 impl Changes {
     /// `old` and `new` have the same length.
-    pub fn between(old: &[u8], new: &[u8], address: u64) -> Self {
-        let mut blocks = Vec::new();
+    pub fn between(old: &[u8], new: &[u8], address: OldAddr) -> Self {
+        let mut blocks = RangeMap::default();
         let ((old_blocks, old_rest), (new_blocks, new_rest)) = (old.as_chunks::<64>(), new.as_chunks::<64>());
         let mut start = address;
         for (old, new) in old_blocks.iter().zip(new_blocks) {
@@ -36,19 +36,19 @@ impl Changes {
 
     /// Joins changes that come in address order.
     pub fn join(all: impl IntoIterator<Item = Self>) -> Self {
-        Self { blocks: all.into_iter().flat_map(|changes| changes.blocks).collect() }
+        Self { blocks: all.into_iter().flat_map(|changes| changes.blocks.into_vec()).collect() }
     }
 
-    pub fn explain(&mut self, addresses: Range<u64>) {
-        let first = self.blocks.partition_point(|block| block.0 + BLOCK <= addresses.start);
+    pub fn explain(&mut self, addresses: Range<OldAddr>) {
+        let first = self.blocks.split(addresses.start.saturating_sub(BLOCK)).0.len();
         for (start, bits) in self.blocks[first..].iter_mut().take_while(|block| block.0 < addresses.end) {
-            let below = |address: u64| !u64::MAX.unbounded_shl(address.saturating_sub(*start).min(BLOCK) as u32);
+            let below = |address: OldAddr| !u64::MAX.unbounded_shl((*start..address).size().min(BLOCK) as u32);
             *bits &= below(addresses.start) | !below(addresses.end);
         }
     }
 
     /// The bytes that have no explanation yet, in order.
-    pub fn unexplained(&self) -> impl Iterator<Item = u64> {
+    pub fn unexplained(&self) -> impl Iterator<Item = OldAddr> {
         self.blocks.iter().flat_map(|&(start, mut bits)| {
             std::iter::from_fn(move || {
                 let address = (bits != 0).then(|| start + u64::from(bits.trailing_zeros()))?;
@@ -78,11 +78,14 @@ mod tests {
         for _ in 0..200 {
             let old = vec![0; random.usize(..400)];
             let new: Vec<_> = old.iter().map(|_| u8::from(random.u8(..) < 20)).collect();
-            let start = random.u64(900..1400);
+            let start = OldAddr::new(random.u64(900..1400));
             let explained = start..start + random.u64(..150);
-            let mut changes = Changes::between(&old, &new, 1000);
+            let mut changes = Changes::between(&old, &new, OldAddr::new(1000));
             changes.explain(explained.clone());
-            let expected = (1000..).zip(&new).filter(|&(address, &byte)| byte != 0 && !explained.contains(&address));
+            let expected = OldAddr::new(1000)
+                .steps(1)
+                .zip(&new)
+                .filter(|&(address, &byte)| byte != 0 && !explained.contains(&address));
             assert!(changes.unexplained().eq(expected.map(|found| found.0)));
         }
     }

@@ -13,13 +13,13 @@ use object::elf as abi;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::findings::{Finding, Flaw, require};
-use super::frames::Frames;
-use super::guards;
-use super::image::{Image, Rest, State};
-use crate::arch::Abi;
-use crate::arch::check::{Action, Functions, Step, Sweep, Watched};
-use crate::elf::Symbol;
-use crate::map::{AddressMap, Span, SpanKind};
+use super::frames::FrameRecords;
+use super::image::{Image, Rest};
+use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
+use crate::arch::check::{Action, Checker, Functions, Indirect, Step, Sweep, WatchList};
+use crate::arch::{Abi, Isa};
+use crate::elf::Relocation;
+use crate::map::{AddressMap, Origin, Span, SpanKind};
 use crate::names;
 
 /// Bytes of new code for each entry of the index of spans.
@@ -27,42 +27,42 @@ const BUCKET: u64 = 64;
 
 pub struct Claims<'a> {
     pub abi: &'static Abi,
-    pub before: Image<'a>,
-    pub after: Image<'a>,
-    pub old_frames: &'a Frames<'a>,
+    pub checker: &'static dyn Checker,
+    pub before: Image<'a, Old>,
+    pub after: Image<'a, New>,
+    pub old_frames: &'a FrameRecords<'a, Old>,
+    /// Those of the original.
+    pub relocations: &'a RangeMap<Relocation>,
     pub map: &'a AddressMap,
-    pub new_code: Range<u64>,
+    pub new_code: Range<NewAddr>,
     /// The bytes of each jump in old code, but for the first. They have no origin.
-    pub tails: Watched,
+    pub tails: WatchList,
     /// The origins that take the place of the map's, by the address of their span.
-    stronger: FxHashMap<u64, State>,
+    stronger: FxHashMap<NewAddr, Origin>,
     /// For each bucket, the first span that ends after its start.
     first_spans: Vec<u32>,
     /// A bit for each byte of new code at which control may arrive, and for each at which it does.
     starts: Vec<AtomicU64>,
     arrivals: Vec<AtomicU64>,
     /// The old addresses that are known to be called. Few files need them.
-    called: OnceLock<FxHashSet<u64>>,
+    called: OnceLock<FxHashSet<OldAddr>>,
 }
 
 impl Functions for Claims<'_> {
-    fn around(&self, address: u64) -> Option<Range<u64>> {
-        self.old_frames.covering(address).map(|record| record.start..record.end())
+    fn around(&self, address: OldAddr) -> Option<Range<OldAddr>> {
+        self.old_frames.records.at(address).map(|record| record.code())
     }
 
-    fn is_called(&self, address: u64) -> bool {
+    fn is_called(&self, address: OldAddr) -> bool {
         let find = || {
             let (elf, mut sweep, mut called) = (self.before.elf, Sweep::default(), FxHashSet::default());
-            for record in self.old_frames.records() {
-                let len = (record.end() - record.start) as usize;
-                self.before.checker.sweep(self.before.bytes_from(record.start), len, record.start, &mut sweep);
+            for record in self.old_frames.records.iter() {
+                self.before.sweep(record.code(), &mut sweep);
                 called.extend(sweep.steps.iter().filter(|step| step.action == Action::Call).map(|step| step.target));
             }
-            for table in elf.sections.iter().filter(|table| matches!(table.kind, abi::SHT_SYMTAB | abi::SHT_DYNSYM)) {
-                let is_whole = |symbol: &Symbol| {
-                    names::fragment_parent(&String::from_utf8_lossy(elf.symbol_name(table, symbol))).is_none()
-                };
-                let functions = elf.symbols(table).filter(|symbol| symbol.is_function() && is_whole(symbol));
+            for table in [abi::SHT_SYMTAB, abi::SHT_DYNSYM].map(|kind| elf.symbols(kind)) {
+                let is_whole = |name| names::fragment_parent(&String::from_utf8_lossy(name)).is_none();
+                let functions = table.functions().filter(|symbol| is_whole(table.name(symbol)));
                 called.extend(functions.map(|symbol| symbol.address));
             }
             called
@@ -74,65 +74,88 @@ impl Functions for Claims<'_> {
 impl<'a> Claims<'a> {
     /// The parts of `map` lie within `new_code`.
     pub fn new(
-        abi: &'static Abi,
-        [before, after]: [Image<'a>; 2],
-        old_frames: &'a Frames<'a>,
+        isa: &dyn Isa,
+        (before, after): (Image<'a, Old>, Image<'a, New>),
+        old_frames: &'a FrameRecords<'a, Old>,
+        relocations: &'a RangeMap<Relocation>,
         map: &'a AddressMap,
-        new_code: Range<u64>,
+        new_code: Range<NewAddr>,
     ) -> Self {
         let mut first_spans = Vec::new();
         for (span, index) in map.spans.iter().zip(0..) {
-            first_spans.resize((span.new + u64::from(span.len) - new_code.start).div_ceil(BUCKET) as usize, index);
+            first_spans.resize((span.end() - new_code.start).div_ceil(BUCKET) as usize, index);
         }
-        let bits = || (new_code.start / 64..new_code.end.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
-        let (starts, arrivals, called) = (bits(), bits(), OnceLock::new());
-        let tail = |jump: &Range<u64>| {
-            let veneer = after.veneer(jump.start).filter(|veneer| veneer.end <= jump.end);
-            jump.start + 1..veneer.map_or(jump.start + abi.jump_size as u64, |veneer| veneer.end)
+        let words = (new_code.end - new_code.start.align_down(64)).div_ceil(64);
+        let tail = |jump: &Range<OldAddr>| {
+            let veneer = after.veneer(jump.start.in_output()).map(|veneer| veneer.end.in_input());
+            jump.start + 1..veneer.filter(|&end| end <= jump.end).unwrap_or(jump.start + u64::from(isa.abi().jump_size))
         };
-        let (tails, stronger) = (Watched::new(map.overwritten.iter().map(tail).collect()), FxHashMap::default());
-        let claims = Self {
-            abi,
+        Self {
+            abi: isa.abi(),
+            checker: isa.checker(),
+            tails: WatchList::new(map.overwritten.iter().map(tail).collect()),
             before,
             after,
             old_frames,
+            relocations,
             map,
             new_code,
-            tails,
-            stronger,
+            stronger: FxHashMap::default(),
             first_spans,
-            starts,
-            arrivals,
-            called,
-        };
-        Self { stronger: guards::strengthen(&claims), ..claims }
+            starts: (0..words).map(|_| AtomicU64::new(0)).collect(),
+            arrivals: (0..words).map(|_| AtomicU64::new(0)).collect(),
+            called: OnceLock::new(),
+        }
     }
 
-    pub fn span_at(&self, address: u64) -> Option<&'a Span> {
-        let first = *self.first_spans.get((address.checked_sub(self.new_code.start)? / BUCKET) as usize)?;
-        let span = self.map.spans[first as usize..].iter().find(|span| address < span.new + u64::from(span.len))?;
+    /// Makes stronger claims for the spans at these addresses.
+    pub fn strengthened(self, stronger: FxHashMap<NewAddr, Origin>) -> Self {
+        Self { stronger, ..self }
+    }
+
+    pub fn relocation_at(&self, place: OldAddr) -> Option<&'a Relocation> {
+        self.relocations.starting_at(place).first()
+    }
+
+    /// The name of the symbol that the loader binds the word at `place` to.
+    pub fn import_at(&self, place: OldAddr) -> Option<&'a [u8]> {
+        let table = self.before.elf.symbols(abi::SHT_DYNSYM);
+        Some(table.name(&table.get(self.relocation_at(place)?.symbol()?)?))
+    }
+
+    pub fn indirect_at(&self, address: OldAddr) -> Option<Indirect> {
+        self.checker.indirect(self.before.bytes_from(address))
+    }
+
+    pub fn has_marker(&self, address: OldAddr) -> bool {
+        self.checker.has_marker(self.before.bytes_from(address))
+    }
+
+    pub fn span_at(&self, address: NewAddr) -> Option<&'a Span> {
+        let first = *self.first_spans.get((address.distance_from(self.new_code.start) as u64 / BUCKET) as usize)?;
+        let span = self.map.spans[first as usize..].iter().find(|span| address < span.end())?;
         (span.new <= address).then_some(span)
     }
 
-    fn word_index(&self, address: u64) -> usize {
-        (address / 64 - self.new_code.start / 64) as usize
+    fn word_index(&self, address: NewAddr) -> usize {
+        (address - self.new_code.start.align_down(64)) as usize / 64
     }
 
     #[inline]
-    pub fn origin_in(&self, span: &Span, address: u64) -> State {
+    pub fn origin_in(&self, span: &Span, address: NewAddr) -> Origin {
         match span.kind {
-            SpanKind::Copy => State { at: span.old + (address - span.new), call: span.call },
-            _ => self.stronger.get(&span.new).copied().unwrap_or(State { at: span.old, call: span.call }),
+            SpanKind::Copy => span.old.after(address - span.new),
+            _ => self.stronger.get(&span.new).copied().unwrap_or(span.old),
         }
     }
 
     /// The origin of a destination. Whether new code may be entered there is settled by [`Claims::false_starts`].
-    pub fn origin(&self, address: u64) -> Option<State> {
+    pub fn origin(&self, address: NewAddr) -> Option<Origin> {
         if !self.new_code.contains(&address) {
-            return (!self.tails.contains(address)).then_some(State::at(address));
+            return Some(address.in_input()).filter(|&old| !self.tails.contains(old)).map(Origin::at);
         }
         let Some(span) = self.span_at(address) else { return self.origin_behind(&self.after.veneer(address)?) };
-        let (word, bit) = (&self.arrivals[self.word_index(address)], 1 << (address % 64));
+        let (word, bit) = (&self.arrivals[self.word_index(address)], 1 << (address.get() % 64));
         if word.load(Relaxed) & bit == 0 {
             word.fetch_or(bit, Relaxed);
         }
@@ -140,49 +163,53 @@ impl<'a> Claims<'a> {
     }
 
     /// The origin of the place that a veneer leads to, if the register that it takes is free there.
-    pub fn origin_behind(&self, veneer: &Step) -> Option<State> {
+    pub fn origin_behind(&self, veneer: &Step<New>) -> Option<Origin> {
         let is_code = !self.new_code.contains(&veneer.target) || self.span_at(veneer.target).is_some();
         let origin = is_code.then(|| self.origin(veneer.target))??;
-        self.before.checker.admits_veneer(veneer, self.before.elf, self, origin.at).then_some(origin)
+        self.checker.admits_veneer(veneer, self.before.elf, self, origin.at).then_some(origin)
     }
 
     /// Whether a jump has taken the place of the old byte at `address`.
-    pub fn is_overwritten(&self, address: u64) -> bool {
-        self.tails.contains(address) || self.tails.contains(address.wrapping_add(1))
+    pub fn is_overwritten(&self, address: OldAddr) -> bool {
+        self.tails.contains(address) || self.tails.contains(address.offset(1))
     }
 
     /// Whether two states of the original are interchangeable.
     #[inline]
-    pub fn are_alike(&self, one: State, other: State) -> bool {
+    pub fn are_alike(&self, one: Origin, other: Origin) -> bool {
         one == other || self.before.rest_from(one) == self.before.rest_from(other)
     }
 
     /// Whether going to `new` in the optimized file is like being in the state `old`.
-    pub fn matches(&self, new: u64, old: State) -> bool {
+    pub fn matches(&self, new: NewAddr, old: Origin) -> bool {
         self.origin(new).is_some_and(|origin| self.are_alike(origin, old))
     }
 
     /// The same for a destination of indirect transfers, which the processor may require to be marked.
-    pub fn check_landing(&self, new: u64, old: u64, flaw: Flaw) -> Result<(), Flaw> {
-        require(self.matches(new, State::at(old)), flaw)?;
-        require(new == old || !self.before.has_marker(old) || self.after.has_marker(new), Flaw::Hardening)
+    pub fn check_landing(&self, new: NewAddr, old: OldAddr, flaw: Flaw) -> Result<(), Flaw> {
+        require(self.matches(new, Origin::at(old)), flaw)?;
+        require(
+            new == old.in_output() || !self.has_marker(old) || self.checker.has_marker(self.after.bytes_from(new)),
+            Flaw::Hardening,
+        )
     }
 
     /// A jump to itself matches anything, step by step, yet never gets there.
-    pub fn makes_progress(&self, jump: u64, old: State) -> bool {
-        self.after.rest_from(State::at(jump)) != Rest::Endless || self.before.rest_from(old) == Rest::Endless
+    pub fn makes_progress(&self, jump: NewAddr, old: Origin) -> bool {
+        self.after.rest_from(Origin::at(jump)) != Rest::Endless || self.before.rest_from(old) == Rest::Endless
     }
 
     /// Gives back the pages of both files at these addresses, or all of them. A look at the destination of a jump
     /// maps pages anywhere, so now and then all go anyway.
-    pub fn release(&self, addresses: Option<Range<u64>>) {
+    pub fn release(&self, addresses: Option<Range<OldAddr>>) {
         const PERIOD: u64 = 8 << 20;
-        let addresses = addresses.filter(|addresses| addresses.start / PERIOD == addresses.end / PERIOD);
+        let addresses =
+            addresses.filter(|addresses| addresses.start.align_down(PERIOD) == addresses.end.align_down(PERIOD));
         self.before.release(addresses.clone());
-        self.after.release(addresses);
+        self.after.release(addresses.map(|old| old.start.in_output()..old.end.in_output()));
     }
 
-    pub fn note_starts(&self, sweep: &Sweep) {
+    pub fn note_starts(&self, sweep: &Sweep<New>) {
         for (word, &bits) in self.starts[self.word_index(sweep.base)..].iter().zip(&sweep.starts) {
             word.fetch_or(bits, Relaxed);
         }
@@ -190,10 +217,10 @@ impl<'a> Claims<'a> {
 
     /// The destinations that lie inside an instruction or a sequence, once all new code has been decoded.
     pub fn false_starts(&self) -> impl Iterator<Item = Finding> {
-        let words = self.arrivals.iter().zip(&self.starts).zip(self.new_code.start / 64..);
-        words.filter_map(|((arrivals, starts), index)| {
+        let words = self.arrivals.iter().zip(&self.starts).zip(self.new_code.start.align_down(64).steps(64));
+        words.filter_map(|((arrivals, starts), base)| {
             let wrong = arrivals.load(Relaxed) & !starts.load(Relaxed);
-            let address = (wrong != 0).then(|| index * 64 + u64::from(wrong.trailing_zeros()))?;
+            let address = (wrong != 0).then(|| base + u64::from(wrong.trailing_zeros()))?;
             Some(Flaw::Target.at(address).of(self.origin(address)?.at))
         })
     }

@@ -2,90 +2,65 @@
 
 use std::fmt;
 
-use object::elf as abi;
-
+use crate::address::{Addr, OldAddr, RangeMap, Space};
 use crate::elf::Elf;
 
-/// The kinds of difference between two files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Flaw {
-    Header,
-    Segment,
-    Hardening,
-    AddressMap,
-    Instruction,
-    Operand,
-    Target,
-    FallsOut,
-    Inlining,
-    Padding,
-    Redirect,
-    EntersJump,
-    TableEntry,
-    Pointer,
-    FunctionAddress,
-    SplitAddress,
-    DynamicSymbol,
-    SystemCall,
-    ReturnAddress,
-    ChangedByte,
-    UnwindRecord,
-    UnwindIndex,
-    UnwindRow,
-    Personality,
-    CallSite,
-    LandingPad,
-    Actions,
-    OldImage,
-    TableForm,
-    KnownAddress,
-    Names,
-    Symbol,
-}
+/// Each text is both the documentation of its variant and its message.
+macro_rules! flaws {
+    ($($name:ident: $text:literal,)*) => {
+        /// The kinds of difference between two files.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Flaw {
+            $(#[doc = $text] $name,)*
+        }
 
-impl fmt::Display for Flaw {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(match self {
-            Self::Header => "a header or dynamic table differs from the original",
-            Self::Segment => "a segment is unsound or differs from the original",
-            Self::Hardening => "a protection of the original is lost",
-            Self::AddressMap => "the address map does not fit the code",
-            Self::Instruction => "an instruction differs from its original",
-            Self::Operand => "an operand names another address than its original",
-            Self::Target => "control goes on at another place than in the original",
-            Self::FallsOut => "control runs off the end of new code",
-            Self::Inlining => "an inlined callee needs a frame of its own",
-            Self::Padding => "a byte between functions is not a trap",
-            Self::Redirect => "old code does not jump to its copy",
-            Self::EntersJump => "bytes that a jump has overwritten are still used",
-            Self::TableEntry => "a jump table entry leads to another place than in the original",
-            Self::Pointer => "a pointer leads to another place than in the original",
-            Self::FunctionAddress => "a function's address has another value where the program can see it",
-            Self::DynamicSymbol => "a dynamic symbol differs from the original",
-            Self::SystemCall => "added code makes a system call that the program does not import",
-            Self::ReturnAddress => "one call of the original has two return addresses",
-            Self::SplitAddress => "an address has moved in some places and not in this one",
-            Self::ChangedByte => "a byte of the original has changed, and is no redirect",
-            Self::UnwindRecord => "an unwind record is missing, changed or unreadable",
-            Self::UnwindIndex => "the unwind index does not match the records",
-            Self::UnwindRow => "the unwind rules differ from the original",
-            Self::Personality => {
-                "the personality routine differs from the original, or is not one that has been tested"
+        impl fmt::Display for Flaw {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.write_str(match self { $(Self::$name => $text,)* })
             }
-            Self::CallSite => "exceptions are covered differently than in the original",
-            Self::LandingPad => "a landing pad differs from the original",
-            Self::Actions => "the caught types differ from the original",
-            Self::OldImage => "something that the program can find in memory is gone, has moved or is untrue",
-            Self::KnownAddress => "code has moved that the program knows by its address",
-            Self::Names => "the C library is given a wrong address to name",
-            Self::Symbol => "a function symbol names neither an entry nor a fragment",
-            Self::TableForm => "an exception table has a form that the original's do not use",
-        })
-    }
+        }
+    };
 }
 
+flaws! {
+    Header: "a header or dynamic table differs from the original",
+    Segment: "a segment is unsound or differs from the original",
+    Hardening: "a protection of the original is lost",
+    AddressMap: "the address map does not fit the code",
+    Instruction: "an instruction differs from its original",
+    Operand: "an operand names another address than its original",
+    Target: "control goes on at another place than in the original",
+    FallsOut: "control runs off the end of new code",
+    Inlining: "an inlined callee needs a frame of its own",
+    Padding: "a byte between functions is not a trap",
+    Redirect: "old code does not jump to its copy",
+    EntersJump: "bytes that a jump has overwritten are still used",
+    TableEntry: "a jump table entry leads to another place than in the original",
+    Pointer: "a pointer leads to another place than in the original",
+    FunctionAddress: "a function's address has another value where the program can see it",
+    SplitAddress: "an address has moved in some places and not in this one",
+    DynamicSymbol: "a dynamic symbol differs from the original",
+    SystemCall: "added code makes a system call that the program does not import",
+    ReturnAddress: "one call of the original has two return addresses",
+    ChangedByte: "a byte of the original has changed, and is no redirect",
+    UnwindRecord: "an unwind record is missing, changed or unreadable",
+    UnwindIndex: "the unwind index does not match the records",
+    UnwindRow: "the unwind rules differ from the original",
+    Personality: "the personality routine differs from the original, or is not one that has been tested",
+    CallSite: "exceptions are covered differently than in the original",
+    LandingPad: "a landing pad differs from the original",
+    Actions: "the caught types differ from the original",
+    OldImage: "something that the program can find in memory is gone, has moved or is untrue",
+    TableForm: "an exception table has a form that the original's do not use",
+    KnownAddress: "code has moved that the program knows by its address",
+    Names: "the C library is given a wrong address to name",
+    Symbol: "a function symbol names neither an entry nor a fragment",
+}
+
+/// One difference between two files.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
+    /// Its kind.
     pub flaw: Flaw,
     /// Where it is, in the optimized file.
     pub address: u64,
@@ -96,8 +71,8 @@ pub struct Finding {
 }
 
 impl Flaw {
-    pub(super) fn at(self, address: u64) -> Finding {
-        Finding { flaw: self, address, original: None, function: None }
+    pub(super) fn at<S: Space>(self, address: Addr<S>) -> Finding {
+        Finding { flaw: self, address: address.get(), original: None, function: None }
     }
 }
 
@@ -106,8 +81,8 @@ pub(super) fn require(holds: bool, flaw: Flaw) -> Result<(), Flaw> {
 }
 
 impl Finding {
-    pub(super) fn of(self, original: u64) -> Self {
-        Self { original: Some(original), ..self }
+    pub(super) fn of(self, original: OldAddr) -> Self {
+        Self { original: Some(original.get()), ..self }
     }
 }
 
@@ -133,17 +108,14 @@ impl Failure {
     pub(super) fn new(mut findings: Vec<Finding>, before: &Elf) -> Self {
         findings.sort_unstable();
         findings.dedup();
-        if let Some(index) = before.symbol_table(abi::SHT_SYMTAB).or(before.symbol_table(abi::SHT_DYNSYM)) {
-            let table = &before.sections[index];
-            let mut symbols: Vec<_> = before.symbols(table).filter(|symbol| symbol.is_function()).collect();
-            symbols.sort_by_key(|symbol| (symbol.address, symbol.size));
-            for finding in &mut findings {
-                let Some(address) = finding.original else { continue };
-                let nearest = symbols[..symbols.partition_point(|symbol| symbol.address <= address)].last();
-                let covering = nearest.filter(|symbol| address - symbol.address < symbol.size.max(1));
-                finding.function =
-                    covering.map(|symbol| String::from_utf8_lossy(before.symbol_name(table, symbol)).into());
-            }
+        let table = before.best_symbols();
+        let mut symbols: Vec<_> =
+            table.functions().map(|symbol| (symbol.address.span(symbol.size.max(1)), symbol)).collect();
+        symbols.sort_by_key(|(code, _)| code.end);
+        let symbols = RangeMap::new(symbols);
+        for finding in &mut findings {
+            let covering = finding.original.and_then(|address| symbols.at(OldAddr::new(address)));
+            finding.function = covering.map(|(_, symbol)| String::from_utf8_lossy(table.name(symbol)).into());
         }
         Self { findings }
     }

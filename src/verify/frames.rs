@@ -1,57 +1,78 @@
 //! The records of `.eh_frame`, read with `gimli`, and the checks that concern the section as a whole.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, LittleEndian, Pointer, UnwindSection};
+use gimli::{BaseAddresses, DwEhPe, EhFrame, EhFrameHdr, EhFrameOffset, LittleEndian, Pointer, UnwindSection};
 use object::elf as abi;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::findings::{Finding, Flaw};
-use super::handlers::pointer_size;
+use crate::address::{Addr, Bytes, Located, New, NewAddr, Old, RangeMap, Space};
 use crate::elf::Elf;
 
-pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 pub type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>, usize>;
 pub type FrameKind = (u16, [bool; 3]);
 type Cie<'a> = gimli::CommonInformationEntry<Bytes<'a>, usize>;
 
 /// The description of one stretch of code.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Record {
-    pub start: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FrameRecord<S: Space> {
+    pub start: Addr<S>,
     offset: u32,
     len: u32,
     /// Of everything that it says, in a form that does not depend on where it is stored.
     digest: u64,
 }
 
-impl Record {
-    pub fn end(&self) -> u64 {
+impl<S: Space> FrameRecord<S> {
+    pub fn end(&self) -> Addr<S> {
         self.start + u64::from(self.len)
+    }
+
+    pub fn code(&self) -> Range<Addr<S>> {
+        self.start..self.end()
     }
 }
 
-pub struct Frames<'a> {
+impl<S: Space> Located for FrameRecord<S> {
+    type Key = Addr<S>;
+
+    fn extent(&self) -> Range<Addr<S>> {
+        self.code()
+    }
+}
+
+pub struct FrameRecords<'a, S: Space> {
     pub section: EhFrame<Bytes<'a>>,
     pub bases: BaseAddresses,
     data: &'a [u8],
-    address: u64,
+    address: Addr<S>,
     /// By offset, each with its digest.
     cies: FxHashMap<usize, (Cie<'a>, u64)>,
-    /// By start address. Those for no code are left out.
-    records: Vec<Record>,
-    /// Those that have an exception table, in the same order.
-    pub with_handlers: Vec<Record>,
+    /// Those for no code are left out.
+    pub records: RangeMap<FrameRecord<S>>,
+    /// Those that have an exception table.
+    pub with_handlers: RangeMap<FrameRecord<S>>,
     /// Whether a reader that stops at the first terminator sees all records, and does stop.
     is_terminated: bool,
 }
 
+pub fn pointer_size(encoding: u8) -> Option<usize> {
+    match DwEhPe(encoding).format() {
+        gimli::DW_EH_PE_udata2 | gimli::DW_EH_PE_sdata2 => Some(2),
+        gimli::DW_EH_PE_udata4 | gimli::DW_EH_PE_sdata4 => Some(4),
+        gimli::DW_EH_PE_absptr | gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => Some(8),
+        _ => None,
+    }
+}
+
 /// The bytes of `.eh_frame` and its address.
-fn stored<'a>(elf: &Elf<'a>) -> (&'a [u8], u64) {
+fn stored<'a, S: Space>(elf: &Elf<'a, S>) -> (&'a [u8], Addr<S>) {
     let found = elf.section(".eh_frame").filter(|section| section.is_loaded());
-    found.map_or((&[], 0), |section| (section.data, section.address))
+    found.map_or((&[], Addr::ZERO), |section| (section.data, section.address))
 }
 
 /// The offset and length of each record; a terminator has the length 0.
@@ -68,7 +89,7 @@ fn letters(data: &[u8], offset: usize) -> impl Iterator<Item = (usize, u8)> {
 
 /// The section in a form that `gimli` accepts. It does not know the letters for AArch64's second signing key and
 /// tagged stacks, so they become the one for signal frames, which has no data either.
-pub fn for_gimli<'a>(elf: &Elf<'a>) -> Cow<'a, [u8]> {
+pub fn for_gimli<'a, S: Space>(elf: &Elf<'a, S>) -> Cow<'a, [u8]> {
     let data = stored(elf).0;
     let mut readable = Cow::Borrowed(data);
     let all = walk(data).filter(|record| record.1 > 0).flat_map(|record| letters(data, record.0));
@@ -76,30 +97,32 @@ pub fn for_gimli<'a>(elf: &Elf<'a>) -> Cow<'a, [u8]> {
     readable
 }
 
-impl<'a> Frames<'a> {
+impl<'a, S: Space> FrameRecords<'a, S> {
     /// `readable` is the result of [`for_gimli`].
-    pub fn read(elf: &Elf<'a>, readable: &'a [u8], vendor: gimli::Vendor) -> Result<Self> {
+    pub fn read(elf: &Elf<'a, S>, readable: &'a [u8], vendor: gimli::Vendor) -> Result<Self> {
         let (data, address) = stored(elf);
         let mut section = EhFrame::new(readable, LittleEndian);
         section.set_address_size(8);
         section.set_vendor(vendor);
-        let bases = BaseAddresses::default().set_eh_frame(address);
+        let bases = BaseAddresses::default().set_eh_frame(address.get());
         let (cies, records, with_handlers) = Default::default();
         let mut frames = Self { section, bases, data, address, cies, records, with_handlers, is_terminated: false };
         let (mut first_terminator, mut last_record) = (None, 0);
+        let (mut records, mut with_handlers) = (Vec::new(), Vec::new());
         for (offset, len) in walk(data) {
             if len == 0 {
                 first_terminator.get_or_insert(offset);
             } else {
                 last_record = offset;
-                frames
-                    .add(offset, len)
-                    .with_context(|| format!("unreadable record at offset {offset:#x} of .eh_frame"))?;
+                let context = || format!("unreadable record at offset {offset:#x} of .eh_frame");
+                if let Some((record, lsda)) = frames.read_record(offset, len).with_context(context)? {
+                    records.push(record);
+                    with_handlers.extend(lsda.map(|_| record));
+                }
             }
         }
         frames.is_terminated = first_terminator.is_some_and(|terminator| terminator >= last_record);
-        frames.records.sort();
-        frames.with_handlers.sort();
+        (frames.records, frames.with_handlers) = (RangeMap::new(records), RangeMap::new(with_handlers));
         Ok(frames)
     }
 
@@ -109,19 +132,17 @@ impl<'a> Frames<'a> {
         (cie.return_address_register().0, [b'S', b'B', b'G'].map(has))
     }
 
-    fn add(&mut self, offset: usize, len: usize) -> Result<()> {
+    /// Keeps a CIE. Returns any other record that describes code, with the address of its exception table.
+    fn read_record(&mut self, offset: usize, len: usize) -> Result<Option<(FrameRecord<S>, Option<Addr<S>>)>> {
         let body = self.data[offset + 4..].get(..len).context("it is cut short")?;
         if body.starts_with(&[0; 4]) {
             let cie = self.section.cie_from_offset(&self.bases, EhFrameOffset(offset))?;
             let digest = self.cie_digest(&cie)?;
             self.cies.insert(offset, (cie, digest));
-            return Ok(());
+            return Ok(None);
         }
         let fde = self.fde_at(offset)?;
-        let start = self.unless_null(fde.initial_address());
-        if start == 0 || fde.len() == 0 {
-            return Ok(());
-        }
+        let Some(start) = self.unless_null(fde.initial_address()).filter(|_| fde.len() > 0) else { return Ok(None) };
         let cie = fde.cie();
         let address_size = cie.fde_address_encoding().map_or(Some(8), |encoding| pointer_size(encoding.0));
         let mut rest = body.get(4 + 2 * address_size.context("addresses of varying size")?..).unwrap_or_default();
@@ -131,12 +152,11 @@ impl<'a> Frames<'a> {
         let instructions =
             &rest[..rest.iter().rposition(|&byte| byte != gimli::DW_CFA_nop.0).map_or(0, |last| last + 1)];
         let lsda = self.lsda(&fde);
-        let digest = xxh3_64_with_seed(instructions, self.cies[&cie.offset()].1.wrapping_add(lsda.unwrap_or(0)));
-        let len = fde.len().try_into().ok().filter(|&len: &u32| start.checked_add(len.into()).is_some());
-        let record = Record { start, offset: offset as u32, len: len.context("its code is too long")?, digest };
-        self.records.push(record);
-        self.with_handlers.extend(lsda.map(|_| record));
-        Ok(())
+        let digest =
+            xxh3_64_with_seed(instructions, self.cies[&cie.offset()].1.wrapping_add(lsda.map_or(0, Addr::get)));
+        let len = fde.len().try_into().ok().filter(|&len: &u32| start.get().checked_add(len.into()).is_some());
+        let record = FrameRecord { start, offset: offset as u32, len: len.context("its code is too long")?, digest };
+        Ok(Some((record, lsda)))
     }
 
     fn cie_digest(&self, cie: &Cie) -> Result<u64> {
@@ -157,73 +177,68 @@ impl<'a> Frames<'a> {
         })
     }
 
-    pub fn fde(&self, record: &Record) -> Option<Fde<'a>> {
+    pub fn fde(&self, record: &FrameRecord<S>) -> Option<Fde<'a>> {
         self.fde_at(record.offset as usize).ok()
     }
 
     /// Unwinders take a distance of zero for a null pointer, where `gimli` gives the address of the field.
-    fn unless_null(&self, pointer: u64) -> u64 {
-        if pointer.wrapping_sub(self.address) < self.data.len() as u64 { 0 } else { pointer }
+    fn unless_null(&self, pointer: u64) -> Option<Addr<S>> {
+        Some(Addr::new(pointer))
+            .filter(|address| pointer != 0 && !self.address.span(self.data.len() as u64).contains(address))
     }
 
-    pub fn lsda(&self, fde: &Fde) -> Option<u64> {
-        fde.lsda().map(|pointer| self.unless_null(pointer.pointer())).filter(|&address| address != 0)
+    pub fn lsda(&self, fde: &Fde) -> Option<Addr<S>> {
+        self.unless_null(fde.lsda()?.pointer())
     }
 
-    pub fn has_handlers(&self, record: &Record) -> bool {
-        self.with_handlers.binary_search(record).is_ok()
+    pub fn has_handlers(&self, record: &FrameRecord<S>) -> bool {
+        self.with_handlers.starting_at(record.start).contains(record)
     }
 
     pub fn personalities(&self) -> impl Iterator<Item = Pointer> {
         self.cies.values().filter_map(|cie| cie.0.personality())
     }
+}
 
-    pub fn starting_from(&self, address: u64) -> &[Record] {
-        &self.records[self.records.partition_point(|record| record.start < address)..]
-    }
-
-    /// The last record that starts at or before `address`: the one that an unwinder's search finds.
-    pub fn last_from(&self, address: u64) -> Option<&Record> {
-        self.records[..self.records.partition_point(|record| record.start <= address)].last()
-    }
-
-    pub fn covering(&self, address: u64) -> Option<&Record> {
-        self.last_from(address).filter(|record| address < record.end())
-    }
-
+impl FrameRecords<'_, New> {
     /// Checks that the records below `new_code` are those of the original, and forgets them.
-    pub fn check_old_records(&mut self, original: &Frames, new_code: u64) -> Result<(), Finding> {
-        let new = self.records.split_off(self.records.partition_point(|record| record.start < new_code));
-        let old = std::mem::replace(&mut self.records, new);
-        let essence = |record: &Record| (record.start, record.len, record.digest);
-        let same = old.iter().zip(&original.records).take_while(|pair| essence(pair.0) == essence(pair.1)).count();
-        match original.records.get(same).or(old.get(same)) {
-            Some(record) => Err(Flaw::UnwindRecord.at(record.start).of(record.start)),
+    pub fn check_old_records(&mut self, original: &FrameRecords<Old>, new_code: NewAddr) -> Result<(), Finding> {
+        let (old, new) = self.records.split(new_code);
+        let is_same = |(now, then): &(&FrameRecord<New>, &FrameRecord<Old>)| {
+            (now.start, now.len, now.digest) == (then.start.in_output(), then.len, then.digest)
+        };
+        let same = old.iter().zip(original.records.iter()).take_while(is_same).count();
+        let different = original
+            .records
+            .get(same)
+            .map(|record| record.start)
+            .or(old.get(same).map(|record| record.start.in_input()));
+        self.records = RangeMap::new(new.to_vec());
+        match different {
+            Some(start) => Err(Flaw::UnwindRecord.at(start).of(start)),
             None if !self.is_terminated => Err(Flaw::UnwindRecord.at(self.address)),
             None => Ok(()),
         }
     }
 
-    /// The records that [`Frames::check_old_records`] has left.
-    pub fn records(&self) -> &[Record] {
-        &self.records
-    }
-
     /// Checks that the table which unwinders search lists exactly these records, in order.
-    pub fn check_index(&self, elf: &Elf) -> Result<(), Finding> {
+    pub fn check_index(&self, elf: &Elf<New>) -> Result<(), Finding> {
         let mut segments = elf.segments.iter().filter(|segment| segment.kind == abi::PT_GNU_EH_FRAME);
-        let (Some(segment), None) = (segments.next(), segments.next()) else { return Err(Flaw::UnwindIndex.at(0)) };
+        let (Some(segment), None) = (segments.next(), segments.next()) else {
+            return Err(Flaw::UnwindIndex.at(NewAddr::ZERO));
+        };
         let flawed = || Flaw::UnwindIndex.at(segment.address);
-        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address);
+        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address.get());
         let bytes = elf.bytes(segment.addresses()).ok_or_else(flawed)?;
         let header = EhFrameHdr::new(bytes, LittleEndian).parse(&bases, 8).map_err(|_| flawed())?;
-        if header.eh_frame_ptr() != Pointer::Direct(self.address) {
+        if header.eh_frame_ptr() != Pointer::Direct(self.address.get()) {
             return Err(flawed());
         }
         let table = header.table();
         let mut entries = table.iter().flat_map(|table| table.iter(&bases));
-        for record in &self.records {
-            let expected = (Pointer::Direct(record.start), Pointer::Direct(self.address + u64::from(record.offset)));
+        for record in self.records.iter() {
+            let expected =
+                (Pointer::Direct(record.start.get()), Pointer::Direct(self.address.get() + u64::from(record.offset)));
             if entries.next() != Some(Ok(expected)) {
                 return Err(flawed());
             }

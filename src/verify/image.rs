@@ -9,88 +9,90 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::arch::check::{Action, Checker, Step};
-use crate::elf::Elf;
-
-/// A point in a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State {
-    /// The next instruction.
-    pub at: u64,
-    /// The address of a call that has been entered and has not pushed its return address, or 0.
-    pub call: u64,
-}
-
-impl State {
-    pub fn at(address: u64) -> Self {
-        Self { at: address, call: 0 }
-    }
-
-    pub fn moved_to(self, at: u64) -> Self {
-        Self { at, ..self }
-    }
-
-    /// Whether the callee's next instruction is not `at`, but what a word below the stack pointer leads to.
-    pub fn is_selected(self) -> bool {
-        self.call != 0 && self.at == crate::map::selected(self.call)
-    }
-}
+use super::sealed;
+use crate::address::{Addr, AddrRange, OldAddr, RangeMap, Space};
+use crate::arch::check::{Action, Disassemble, Step, Sweep};
+use crate::elf::{Elf, Relocation};
+use crate::map::Origin;
 
 /// What happens first, apart from jumping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rest {
+pub enum Rest<S: Space> {
     /// An instruction runs.
-    At(State),
+    At(Origin<S>),
     /// Control goes to whatever the word at this address holds at the time.
-    Through(State),
+    Through(Origin<S>),
     /// Nothing ever does.
     Endless,
 }
 
-pub struct Image<'a> {
-    pub elf: &'a Elf<'a>,
-    pub checker: &'static dyn Checker,
+/// What becomes of a file's pages once they have been read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pages {
+    Keep,
+    /// Only for a mapping of a file.
+    GiveBack,
+}
+
+/// The read-only slots of the offset tables whose content is known, with that. `word` reads the file in question.
+pub fn constant_slots<S: Space>(
+    before: &Elf,
+    relocations: &RangeMap<Relocation>,
+    word: impl Fn(OldAddr) -> Option<Addr<S>>,
+) -> impl Iterator<Item = (OldAddr, Addr<S>)> {
+    let tables =
+        before.sections.iter().filter(|section| section.is_loaded() && matches!(section.name, ".got" | ".got.plt"));
+    let slots = tables.flat_map(|table| table.address.span(table.data.len() as u64).every(8));
+    let content = move |slot: OldAddr| match relocations.starting_at(slot) {
+        [relocation, ..] => relocation.pointer().and(word(relocation.addend_place)),
+        [] => word(slot).filter(|_| !before.is_position_independent()),
+    };
+    slots.filter(|&slot| sealed::is_read_only(before, slot)).filter_map(move |slot| Some((slot, content(slot)?)))
+}
+
+pub struct Image<'a, S: Space> {
+    pub elf: &'a Elf<'a, S>,
+    pub decoder: &'static dyn Disassemble<S>,
     /// The slots of offset tables that hold the same address throughout every run.
-    constant_slots: FxHashMap<u64, u64>,
-    /// Whether the bytes are a mapping of a file, whose pages can be given back.
-    is_mapped: bool,
+    constant_slots: FxHashMap<Addr<S>, Addr<S>>,
+    pages: Pages,
     is_optimized: bool,
 }
 
-impl<'a> Image<'a> {
-    pub fn new(elf: &'a Elf<'a>, checker: &'static dyn Checker, slots: FxHashMap<u64, u64>, is_mapped: bool) -> Self {
-        Self {
-            elf,
-            checker,
-            constant_slots: slots,
-            is_mapped,
-            is_optimized: elf.section(crate::map::SECTION).is_some(),
-        }
+impl<'a, S: Space> Image<'a, S> {
+    pub fn new(
+        elf: &'a Elf<'a, S>,
+        decoder: &'static dyn Disassemble<S>,
+        constant_slots: FxHashMap<Addr<S>, Addr<S>>,
+        pages: Pages,
+    ) -> Self {
+        Self { elf, decoder, constant_slots, pages, is_optimized: elf.section(crate::map::SECTION).is_some() }
     }
 
     /// Empty if nothing is stored at `address`.
-    pub fn bytes_from(&self, address: u64) -> &'a [u8] {
+    pub fn bytes_from(&self, address: Addr<S>) -> &'a [u8] {
         self.elf.bytes_from(address).unwrap_or_default()
     }
 
-    pub fn step(&self, address: u64) -> Step {
-        self.checker.step(self.bytes_from(address), address)
+    pub fn step(&self, address: Addr<S>) -> Step<S> {
+        self.decoder.step(self.bytes_from(address), address)
     }
 
-    pub fn has_marker(&self, address: u64) -> bool {
-        self.checker.has_marker(self.bytes_from(address))
+    /// Replaces `out` with the instructions that start at these addresses.
+    pub fn sweep(&self, addresses: Range<Addr<S>>, out: &mut Sweep<S>) {
+        self.decoder.sweep(self.bytes_from(addresses.start), addresses, out);
     }
 
-    pub fn veneer(&self, address: u64) -> Option<Step> {
-        self.checker.veneer(self.bytes_from(address), address).filter(|_| self.is_optimized)
+    pub fn veneer(&self, address: Addr<S>) -> Option<Step<S>> {
+        self.decoder.veneer(self.bytes_from(address), address).filter(|_| self.is_optimized)
     }
 
     /// The state once the call that `state` is in has returned.
-    pub fn after_return(&self, state: State) -> State {
-        State::at(self.step(state.call).end)
+    pub fn after_return(&self, state: Origin<S>) -> Origin<S> {
+        Origin::at(self.step(state.outer()).end)
     }
 
-    pub fn rest_from(&self, mut state: State) -> Rest {
+    pub fn rest_from(&self, mut state: Origin<S>) -> Rest<S> {
         if state.is_selected() {
             return Rest::At(state);
         }
@@ -101,8 +103,8 @@ impl<'a> Image<'a> {
             state = match step.action {
                 Action::Nop | Action::Marker => state.moved_to(step.end),
                 Action::Jump | Action::JumpThrough => state.moved_to(step.target),
-                Action::Call | Action::CallThrough if state.call == 0 => State { at: step.target, call: state.at },
-                Action::Return if state.call != 0 => self.after_return(state),
+                Action::Call | Action::CallThrough if state.call.is_none() => Origin::inlined(step.target, state.at),
+                Action::Return if state.call.is_some() => self.after_return(state),
                 _ => return Rest::At(state),
             };
             if matches!(step.action, Action::JumpThrough | Action::CallThrough) {
@@ -118,17 +120,20 @@ impl<'a> Image<'a> {
         }
     }
 
-    pub fn rest_through(&self, slot: u64) -> Rest {
+    pub fn rest_through(&self, slot: Addr<S>) -> Rest<S> {
         let target = self.constant_slots.get(&slot);
-        target.map_or(Rest::Through(State::at(slot)), |&target| self.rest_from(State::at(target)))
+        target.map_or(Rest::Through(Origin::at(slot)), |&target| self.rest_from(Origin::at(target)))
     }
 
     /// Lets the kernel take back the pages at these addresses, or all of them. They return when touched.
-    pub fn release(&self, addresses: Option<Range<u64>>) {
+    pub fn release(&self, addresses: Option<Range<Addr<S>>>) {
         // A multiple of every page size.
         const UNIT: usize = 1 << 16;
         let bytes = addresses.map_or(Some(self.elf.data), |addresses| self.elf.bytes(addresses));
-        let Some(Range { start, end }) = bytes.filter(|_| self.is_mapped).map(<[u8]>::as_ptr_range) else { return };
+        let Some(Range { start, end }) = bytes.filter(|_| self.pages == Pages::GiveBack).map(<[u8]>::as_ptr_range)
+        else {
+            return;
+        };
         let start = start.map_addr(|start| (start / UNIT * UNIT).max(self.elf.data.as_ptr().addr()));
         // SAFETY: the pages lie within a read-only mapping of a file, so their content does not change.
         unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };

@@ -10,76 +10,97 @@ use object::LittleEndian as LE;
 use object::elf as abi;
 
 use super::findings::{Failure, Finding, Flaw};
+use crate::address::{Addr, New, NewAddr, OldAddr, RangeMap, Space};
 use crate::elf::{Elf, OLD_TEXT_SECTION, Section, Segment};
 
 /// A loaded section of the original, and its counterpart.
-pub struct Pair<'a> {
+pub struct SectionPair<'a> {
     pub old: &'a Section<'a>,
-    pub new: &'a Section<'a>,
+    pub new: &'a Section<'a, New>,
 }
 
-pub struct Layout<'a> {
-    pub(super) before: &'a Elf<'a>,
-    pub(super) after: &'a Elf<'a>,
+impl SectionPair<'_> {
+    pub fn shift(&self) -> i64 {
+        self.new.address.distance_from(self.old.address.in_output())
+    }
+}
+
+pub struct SectionPairs<'a> {
+    pub before: &'a Elf<'a>,
+    pub after: &'a Elf<'a, New>,
     /// By old address.
-    pub pairs: Vec<Pair<'a>>,
+    pub pairs: Vec<SectionPair<'a>>,
     /// The old addresses of each section that has moved, and its new start.
-    moved: Vec<(Range<u64>, u64)>,
+    moved: RangeMap<(Range<OldAddr>, NewAddr)>,
 }
 
 /// Thread-local zeros have addresses that belong to the sections after them.
-fn takes_addresses(section: &Section) -> bool {
+fn takes_addresses<S: Space>(section: &Section<S>) -> bool {
     section.is_loaded() && section.size > 0 && !(section.kind == abi::SHT_NOBITS && section.has(abi::SHF_TLS))
 }
 
-fn load_around<'e>(elf: &'e Elf, addresses: &Range<u64>) -> Option<&'e Segment> {
+fn load_around<'e, S: Space>(elf: &'e Elf<S>, addresses: &Range<Addr<S>>) -> Option<&'e Segment<S>> {
     elf.loads().iter().find(|load| load.address <= addresses.start && addresses.end <= load.addresses().end)
 }
 
-impl<'a> Layout<'a> {
-    pub fn new(before: &'a Elf<'a>, after: &'a Elf<'a>) -> Result<Self> {
-        let mut by_address: Vec<_> = after.sections.iter().filter(|section| takes_addresses(section)).collect();
-        by_address.sort_by_key(|section| section.address);
+impl<'a> SectionPairs<'a> {
+    pub fn new(before: &'a Elf<'a>, after: &'a Elf<'a, New>) -> Result<Self> {
+        let loaded = after.sections.iter().filter(|section| takes_addresses(section));
+        let by_address: RangeMap<_> = loaded.map(|section| (section.address, section)).collect();
         let mut pairs = Vec::new();
         for old in before.sections.iter().filter(|section| takes_addresses(section)) {
             let is_superseded = matches!(old.name, ".eh_frame" | ".eh_frame_hdr");
-            let here = by_address[by_address.partition_point(|new| new.address < old.address)..].iter();
-            let mut here = here.copied().take_while(|new| new.address == old.address);
+            let mut here = by_address.starting_at(old.address.in_output()).iter().map(|found| found.1);
             let new = match here.find(|new| new.name == old.name || is_superseded || new.name == OLD_TEXT_SECTION) {
                 None if is_superseded => return Err(Failure::new(vec![Flaw::OldImage.at(old.address)], before).into()),
-                None => by_address.iter().copied().find(|new| new.name == old.name && is_movable(before, old)),
+                None => {
+                    by_address.iter().map(|found| found.1).find(|new| new.name == old.name && is_movable(before, old))
+                }
                 found => found,
             };
             match new {
-                Some(new) if (new.size, new.data.len()) == (old.size, old.data.len()) => pairs.push(Pair { old, new }),
+                Some(new) if (new.size, new.data.len()) == (old.size, old.data.len()) => {
+                    pairs.push(SectionPair { old, new })
+                }
                 _ => {
                     bail!("the second file was not made from the first: section {} differs in place or size", old.name)
                 }
             }
         }
         pairs.sort_by_key(|pair| pair.old.address);
-        let moved = pairs.iter().filter(|pair| pair.old.address != pair.new.address);
+        let moved = pairs.iter().filter(|pair| pair.shift() != 0);
         let moved = moved.map(|pair| (pair.old.addresses(), pair.new.address)).collect();
         Ok(Self { before, after, pairs, moved })
     }
 
     /// Where the byte that was at `address` is now.
-    pub fn follow(&self, address: u64) -> u64 {
-        let moved = self.moved.iter().find(|moved| moved.0.contains(&address));
-        moved.map_or(address, |(old, new)| new + (address - old.start))
+    pub fn follow(&self, address: OldAddr) -> NewAddr {
+        self.moved.at(address).map_or(address.in_output(), |(old, new)| *new + (address - old.start))
     }
 
-    /// The word that stands for the one at `address` of the original.
-    pub fn new_word(&self, address: u64) -> Option<u64> {
-        self.after.u64_at(self.follow(address))
+    /// What the word holds that stands for the one at `place` of the original.
+    pub fn new_address(&self, place: OldAddr) -> Option<NewAddr> {
+        self.after.address_at(self.follow(place))
     }
 
-    pub fn check(&self, new_code: &Range<u64>, findings: &mut Vec<Finding>) {
-        let identity = |elf: &Elf| {
-            let header = elf.header;
-            (header.e_ident.os_abi, header.e_type.get(LE), header.e_flags.get(LE))
-        };
-        if identity(self.before) != identity(self.after) {
+    pub fn moved_pairs(&self) -> impl Iterator<Item = &SectionPair<'_>> {
+        self.pairs.iter().filter(|pair| pair.shift() != 0)
+    }
+
+    /// Whether something that has stayed in place leaves no room for one more program header.
+    fn has_no_room_for_header(&self) -> bool {
+        let header = self.after.header;
+        let end =
+            header.e_phoff.get(LE) + (u64::from(header.e_phnum.get(LE)) + 1) * u64::from(header.e_phentsize.get(LE));
+        let moved_notes = self.moved_pairs().filter(|pair| pair.old.kind == abi::SHT_NOTE);
+        let needed = end + moved_notes.map(|pair| pair.new.size + pair.new.align).sum::<u64>();
+        self.pairs.iter().any(|pair| pair.shift() == 0 && pair.new.offset.get() < needed)
+    }
+
+    pub fn check(&self, new_code: &Range<NewAddr>, findings: &mut Vec<Finding>) {
+        let identity =
+            |header: &abi::FileHeader64<LE>| (header.e_ident.os_abi, header.e_type.get(LE), header.e_flags.get(LE));
+        if identity(self.before.header) != identity(self.after.header) {
             findings.push(Flaw::Header.at(self.after.image().start));
         }
         findings.extend(self.pairs.iter().filter_map(|pair| self.check_section(pair).err()));
@@ -88,23 +109,12 @@ impl<'a> Layout<'a> {
             findings.push(Flaw::Segment.at(new_code.start));
         }
         self.check_descriptions(findings);
-        self.check_front(findings);
     }
 
-    fn check_section(&self, &Pair { old, new }: &Pair) -> Result<(), Finding> {
+    fn check_section(&self, &SectionPair { old, new }: &SectionPair) -> Result<(), Finding> {
         let Some(old_load) = load_around(self.before, &old.addresses()) else { return Ok(()) };
         let new_load = load_around(self.after, &new.addresses()).ok_or(Flaw::Segment.at(new.address))?;
-        let is_sealed = |elf: &Elf, address| {
-            elf.segment(abi::PT_GNU_RELRO).is_some_and(|relro| relro.addresses().contains(&address))
-        };
-        let is_zeroed = |elf: &Elf, section: &Section| {
-            elf.bytes_from(section.address)
-                .unwrap_or_default()
-                .iter()
-                .take(section.size as usize)
-                .all(|&byte| byte == 0)
-        };
-        let is_in_place = old.address == new.address;
+        let is_in_place = old.address.in_output() == new.address;
         let seals = (is_sealed(self.before, old.address), is_sealed(self.after, new.address));
         // Zero-filled padding at the end of the sealed range holds nothing to protect.
         let has_content = !old.data.is_empty();
@@ -115,18 +125,18 @@ impl<'a> Layout<'a> {
         let is_sound = if is_in_place { new_load.flags == old_load.flags } else { new_load.has(abi::PF_R) }
             && (seals != (false, true) || !new_load.has(abi::PF_W))
             && (has_content || !is_zeroed(self.before, old) || is_zeroed(self.after, new))
-            && (is_in_place || new.address.is_multiple_of(old.align));
+            && (is_in_place || new.address.is_aligned(old.align));
         if is_sound { Ok(()) } else { Err(Flaw::Segment.at(new.address)) }
     }
 
-    fn check_load(&self, load: &Segment, new_code: &Range<u64>) -> Result<(), Finding> {
+    fn check_load(&self, load: &Segment<New>, new_code: &Range<NewAddr>) -> Result<(), Finding> {
         let addresses = load.addresses();
-        let overlaps = |other: &Segment| other.address < addresses.end && addresses.start < other.addresses().end;
-        let is_congruent = load.address.wrapping_sub(load.offset).is_multiple_of(load.align.max(1));
+        let overlaps = |other: Segment<New>| other.address < addresses.end && addresses.start < other.addresses().end;
+        let is_congruent = load.bias().is_multiple_of(load.align.max(1));
         if load.file_size > 0 && !is_congruent {
             return Err(Flaw::Segment.at(load.address));
         }
-        if load.memory_size == 0 || self.before.loads().iter().any(overlaps) {
+        if load.memory_size == 0 || self.before.loads().iter().map(Segment::in_output).any(overlaps) {
             return Ok(());
         }
         let is_code_alone =
@@ -136,8 +146,8 @@ impl<'a> Layout<'a> {
         }
         let page_size = self.before.loads().iter().map(|old| old.align).min().unwrap_or(0).max(4096);
         // A page has one set of permissions and one content.
-        let shares_page = |other: &Segment| {
-            other.address < load.address && other.addresses().end > load.address / page_size * page_size
+        let shares_page = |other: &Segment<New>| {
+            other.address < load.address && other.addresses().end > load.address.align_down(page_size)
         };
         let is_sound = load.has(abi::PF_R) && load.align >= page_size && !self.after.loads().iter().any(shares_page);
         if is_sound { Ok(()) } else { Err(Flaw::Segment.at(load.address)) }
@@ -145,32 +155,32 @@ impl<'a> Layout<'a> {
 
     /// Checks the program headers that describe loaded bytes, or the process.
     fn check_descriptions(&self, findings: &mut Vec<Finding>) {
-        let essence = |segment: &Segment, address: u64| match segment.kind {
-            abi::PT_GNU_STACK => Some((segment.kind.0, segment.flags.0.into(), segment.memory_size)),
+        let essence = |segment: &Segment<New>, address: NewAddr| match segment.kind {
+            abi::PT_GNU_STACK => Some((segment.kind.0, segment.flags.0, NewAddr::ZERO, segment.memory_size)),
             // These are judged by their effect.
             abi::PT_LOAD | abi::PT_NOTE | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => {
                 None
             }
             _ => (segment.file_size > 0 || segment.memory_size > 0).then_some((
                 segment.kind.0,
+                0,
                 address,
                 segment.memory_size,
             )),
         };
         let old: Vec<_> =
-            self.before.segments.iter().filter_map(|old| essence(old, self.follow(old.address))).collect();
+            self.before.segments.iter().filter_map(|old| essence(&old.in_output(), self.follow(old.address))).collect();
         let new: Vec<_> = self.after.segments.iter().filter_map(|new| essence(new, new.address)).collect();
         let unmatched = old.iter().filter(|old| !new.contains(old)).chain(new.iter().filter(|new| !old.contains(new)));
-        findings.extend(unmatched.map(|&(kind, address, _)| match abi::ProgramType(kind) {
-            abi::PT_GNU_STACK => Flaw::Hardening.at(0),
-            abi::PT_GNU_PROPERTY => Flaw::Hardening.at(address),
+        findings.extend(unmatched.map(|&(kind, _, address, _)| match abi::ProgramType(kind) {
+            abi::PT_GNU_STACK | abi::PT_GNU_PROPERTY => Flaw::Hardening.at(address),
             _ => Flaw::Segment.at(address),
         }));
-        let template = |elf: &Elf| {
-            elf.segment(abi::PT_TLS).filter(|tls| tls.memory_size > 0).map(|tls| (tls.file_size, tls.align))
-        };
-        if template(self.before) != template(self.after) {
-            findings.push(Flaw::Segment.at(self.after.segment(abi::PT_TLS).map_or(0, |tls| tls.address)));
+        let template = |tls: Segment<New>| (tls.memory_size > 0).then_some((tls.file_size, tls.align));
+        let (old, new) =
+            (self.before.segment(abi::PT_TLS).map(Segment::in_output), self.after.segment(abi::PT_TLS).copied());
+        if old.and_then(template) != new.and_then(template) {
+            findings.push(Flaw::Segment.at(new.unwrap_or_default().address));
         }
         let header = self.after.header;
         for segment in self.after.segments.iter().filter(|segment| segment.file_size > 0) {
@@ -178,7 +188,7 @@ impl<'a> Layout<'a> {
             let is_sound = match segment.kind {
                 abi::PT_PHDR => {
                     let size = u64::from(header.e_phnum.get(LE)) * u64::from(header.e_phentsize.get(LE));
-                    is_in_place && (segment.offset, segment.file_size) == (header.e_phoff.get(LE), size)
+                    is_in_place && (segment.offset.get(), segment.file_size) == (header.e_phoff.get(LE), size)
                 }
                 // The kernel reads these from the file and not from memory.
                 abi::PT_INTERP | abi::PT_GNU_PROPERTY => is_in_place,
@@ -187,6 +197,14 @@ impl<'a> Layout<'a> {
             findings.extend((!is_sound).then(|| Flaw::Segment.at(segment.address)));
         }
     }
+}
+
+fn is_sealed<S: Space>(elf: &Elf<S>, address: Addr<S>) -> bool {
+    elf.segment(abi::PT_GNU_RELRO).is_some_and(|relro| relro.addresses().contains(&address))
+}
+
+fn is_zeroed<S: Space>(elf: &Elf<S>, section: &Section<S>) -> bool {
+    elf.bytes_from(section.address).unwrap_or_default().iter().take(section.size as usize).all(|&byte| byte == 0)
 }
 
 /// Whether programs find the section through headers and dynamic tags alone.

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
-use super::image::State;
-use super::{Tally, guards, steps};
-use crate::arch::check::{Action, Recoding, Source, Step, Sweep};
-use crate::map::{Part, Span, SpanKind};
+use super::tally::Tally;
+use super::{guards, steps};
+use crate::address::{AddrRange, New, NewAddr, OldAddr, RangeMap};
+use crate::arch::check::{Action, Indirect, Recoding, SelectionSource, Step, Sweep};
+use crate::map::{Origin, Part, Span, SpanKind};
 
 /// Most added spans are jumps that are shorter than this.
 const SHORTEST_SELECTION: u32 = 5;
@@ -18,15 +19,15 @@ const SHORTEST_SELECTION: u32 = 5;
 /// Checks parts one after another, and keeps its memory from one to the next.
 #[derive(Default)]
 pub struct NewCode {
-    pub sweep: Sweep,
+    pub sweep: Sweep<New>,
     /// In the last part: from each of these addresses on, the stack is lower than the original's by so many bytes.
-    pub depths: Vec<(u64, u32)>,
+    pub depths: RangeMap<(NewAddr, u32)>,
 }
 
 impl NewCode {
     pub fn check_part(&mut self, claims: &Claims, part: &Part, tally: &mut Tally) -> Result<(), Finding> {
         let code = claims.after.elf.bytes(part.code.clone()).ok_or(Flaw::AddressMap.at(part.code.start))?;
-        claims.after.checker.sweep(code, code.len(), part.code.start, &mut self.sweep);
+        claims.after.decoder.sweep(code, part.code.clone(), &mut self.sweep);
         tally.report.instructions += self.sweep.starts.iter().map(|word| u64::from(word.count_ones())).sum::<u64>();
         self.depths.clear();
         let outcome = self.check_spans(claims, part, code, tally);
@@ -35,30 +36,32 @@ impl NewCode {
     }
 
     fn check_spans(&mut self, claims: &Claims, part: &Part, code: &[u8], tally: &mut Tally) -> Result<(), Finding> {
-        let (mut spans, mut first_step) = (&claims.map.spans[part.spans.clone()], 0);
+        let (mut spans, mut first_step) = (claims.map.spans_of(part), 0);
         while let Some(span) = spans.first() {
             let (origin, guard) = (claims.origin_in(span, span.new), guards::find(claims, spans));
-            let recoding = (span.kind == SpanKind::Recoded && origin.call == 0)
-                .then(|| claims.after.checker.recoding(claims.before.elf, origin.at, claims.after.elf, span.new))
+            let recoding = (span.kind == SpanKind::Recoded && origin.call.is_none())
+                .then(|| claims.checker.recoding(claims.before.elf, origin.at, claims.after.elf, span.new))
                 .flatten();
             let selection = (span.kind == SpanKind::Added
                 && span.len >= SHORTEST_SELECTION
                 && guard.is_none()
                 && !origin.is_selected())
-            .then(|| claims.after.checker.selection(claims.after.bytes_from(span.new), span.new))
+            .then(|| claims.checker.selection(claims.after.bytes_from(span.new), span.new))
             .flatten();
             // These sequences are proven as a whole, so nothing may enter them in the middle.
             let sequence_end = guard
                 .map(|guard| guard.end)
                 .or(recoding.as_ref().map(|recoding| recoding.end))
                 .or(selection.map(|selection| selection.end));
-            let end = sequence_end.unwrap_or(span.new + u64::from(span.len));
+            let end = sequence_end.unwrap_or(span.end());
             spans = &spans[1 + spans[1..].iter().take_while(|span| span.new < end).count()..];
             let ends_well =
                 spans.first().map_or(end == part.code.end, |next| next.new == end && self.sweep.is_start(end));
             let located = |flaw: Flaw| flaw.at(span.new).of(origin.at);
             require(ends_well, Flaw::Instruction).map_err(located)?;
-            (span.new + 1..sequence_end.unwrap_or(0)).for_each(|address| self.sweep.unmark_start(address));
+            (span.new + 1..sequence_end.unwrap_or(span.new))
+                .every(1)
+                .for_each(|address| self.sweep.unmark_start(address));
 
             let steps = &self.sweep.steps[first_step..];
             let steps = &steps[..steps.iter().take_while(|step| step.address < end).count()];
@@ -73,7 +76,7 @@ impl NewCode {
                 check.check_selection(selection.source).map_err(located)?;
             } else if let Some(recoding) = recoding {
                 check.check_recoding(&recoding, tally).map_err(located)?;
-                self.depths.extend(recoding.depths);
+                recoding.depths.into_iter().for_each(|depth| self.depths.push(depth));
             } else {
                 check.run(steps, tally)?;
             }
@@ -84,14 +87,14 @@ impl NewCode {
 
 /// Between the parts there may be veneers and the added routines. All else must trap, so that nothing can run
 /// there unchecked.
-pub fn check_padding(claims: &Claims, routines: &[Range<u64>]) -> Result<(), Finding> {
+pub fn check_padding(claims: &Claims, routines: &[Range<NewAddr>]) -> Result<(), Finding> {
     let (code, parts) = (&claims.new_code, &claims.map.parts);
     let starts = [code.start].into_iter().chain(parts.iter().map(|part| part.code.end));
     for (mut start, end) in starts.zip(parts.iter().map(|part| part.code.start).chain([code.end])) {
-        let first_other = |start: u64| {
+        let first_other = |start: NewAddr| {
             let offset = claims.after.elf.bytes(start..end)?.iter().position(|&byte| byte != claims.abi.trap)?;
             let align = u64::from(claims.abi.instruction_align);
-            Some((start + offset as u64) / align * align)
+            Some((start + offset as u64).align_down(align))
         };
         while let Some(address) = first_other(start) {
             let known = routines.iter().find(|routine| routine.start == address).map(|routine| routine.end);
@@ -107,35 +110,35 @@ struct SpanCheck<'c> {
     span: &'c Span,
     code: &'c [u8],
     /// Of the first instruction.
-    origin: State,
+    origin: Origin,
     /// The origin of the instruction after the span, unless the part ends there.
-    follower: Option<State>,
+    follower: Option<Origin>,
 }
 
 impl SpanCheck<'_> {
-    fn end(&self) -> u64 {
+    fn end(&self) -> NewAddr {
         self.span.new + self.code.len() as u64
     }
 
-    fn bytes(&self, addresses: Range<u64>) -> &[u8] {
+    fn bytes(&self, addresses: Range<NewAddr>) -> &[u8] {
         &self.code[(addresses.start - self.span.new) as usize..(addresses.end - self.span.new) as usize]
     }
 
-    fn origin_of(&self, address: u64) -> State {
+    fn origin_of(&self, address: NewAddr) -> Origin {
         let offset = if self.span.kind == SpanKind::Copy { address - self.span.new } else { 0 };
-        self.origin.moved_to(self.origin.at + offset)
+        self.origin.after(offset)
     }
 
-    fn finding(&self, flaw: Flaw, address: u64) -> Finding {
+    fn finding(&self, flaw: Flaw, address: NewAddr) -> Finding {
         flaw.at(address).of(self.origin_of(address).at)
     }
 
-    fn run(&self, steps: &[Step], tally: &mut Tally) -> Result<(), Finding> {
+    fn run(&self, steps: &[Step<New>], tally: &mut Tally) -> Result<(), Finding> {
         let may_follow_selection =
             self.span.kind == SpanKind::Added && steps.iter().all(|step| step.action == Action::Jump);
         require(!self.origin.is_selected() || may_follow_selection, Flaw::Instruction)
             .map_err(|flaw| self.finding(flaw, self.span.new))?;
-        if self.origin.call != 0 && self.span.kind == SpanKind::Copy {
+        if self.origin.call.is_some() && self.span.kind == SpanKind::Copy {
             tally.report.inlined_bytes += self.code.len() as u64;
             self.check_inlined().map_err(|flaw| self.finding(flaw, self.span.new))?;
         }
@@ -160,14 +163,14 @@ impl SpanCheck<'_> {
     /// Code can do without its return address if it leaves the stack alone. It unwinds as its call does, so it must
     /// also keep the caller's registers and have no handlers of its own.
     fn check_inlined(&self) -> Result<(), Flaw> {
-        require(self.claims.after.checker.is_frameless(self.code), Flaw::Inlining)?;
-        let record = self.claims.old_frames.covering(self.origin.at);
+        require(self.claims.checker.is_frameless(self.code), Flaw::Inlining)?;
+        let record = self.claims.old_frames.records.at(self.origin.at);
         require(record.is_some_and(|record| !self.claims.old_frames.has_handlers(record)), Flaw::Inlining)
     }
 
     /// Checks instructions that do not depend on their address.
     #[inline]
-    fn check_plain(&self, addresses: Range<u64>) -> Result<(), Finding> {
+    fn check_plain(&self, addresses: Range<NewAddr>) -> Result<(), Finding> {
         if addresses.is_empty() {
             return Ok(());
         }
@@ -178,13 +181,11 @@ impl SpanCheck<'_> {
                 let same = new.iter().zip(old).take_while(|(new, old)| new == old).count();
                 return Err(self.finding(Flaw::Instruction, start + same as u64));
             }
-            origin.moved_to(origin.at + (end - start))
-        } else if self.is_call_for_jump()
-            || (origin.is_selected() && self.claims.after.checker.calls_selection(self.code))
-        {
+            origin.after(end - start)
+        } else if self.is_call_for_jump() || (origin.is_selected() && self.claims.checker.calls_selection(self.code)) {
             self.claims.before.after_return(origin)
         } else {
-            let step = |address: u64| (address < end).then(|| self.claims.after.step(address));
+            let step = |address: NewAddr| (address < end).then(|| self.claims.after.step(address));
             let mut steps = std::iter::successors(step(start), |previous| step(previous.end));
             if let Some(step) = steps.find(|step| !matches!(step.action, Action::Nop | Action::Marker)) {
                 return Err(self.finding(Flaw::Instruction, step.address));
@@ -196,42 +197,34 @@ impl SpanCheck<'_> {
 
     /// Whether the span is one indirect call, where the inlined callee jumps through the same operand.
     fn is_call_for_jump(&self) -> bool {
-        let (before, at) = (&self.claims.before, self.origin.at);
-        let both = || {
-            Some((
-                before.checker.indirect(self.code, self.span.new)?,
-                before.checker.indirect(before.bytes_from(at), at)?,
-            ))
-        };
-        self.origin.call != 0
+        let both = || self.claims.checker.indirect(self.code).zip(self.claims.indirect_at(self.origin.at));
+        self.origin.call.is_some()
             && both().is_some_and(|(new, old)| {
-                (new.is_call, old.is_call, new.end) == (true, false, self.end())
-                    && (new.operand, new.needs_marker) == (old.operand, old.needs_marker)
-                    && before.elf.bytes(at..old.end).is_some_and(|jump| before.checker.is_frameless(jump))
+                (new.is_call, new.len, new.operand, new.needs_marker)
+                    == (true, self.code.len(), old.operand, old.needs_marker)
+                    && self.is_frameless_jump(self.origin.at, &old)
             })
     }
 
-    fn check_selection(&self, source: Source) -> Result<(), Flaw> {
-        let (before, State { at, call }) = (&self.claims.before, self.origin);
-        let site = match source {
-            Source::Absolute(_) if before.elf.is_position_independent() => return Err(Flaw::Operand),
-            Source::Absolute(target) | Source::Relative(target) => {
-                require(call != 0 && self.claims.matches(target, State::at(at)), Flaw::Target)?;
-                call
+    fn is_frameless_jump(&self, at: OldAddr, transfer: &Indirect) -> bool {
+        !transfer.is_call && self.claims.checker.is_frameless(&self.claims.before.bytes_from(at)[..transfer.len])
+    }
+
+    fn check_selection(&self, source: SelectionSource) -> Result<(), Flaw> {
+        let (claims, Origin { at, call }) = (self.claims, self.origin);
+        match source {
+            SelectionSource::Absolute(_) if claims.before.elf.is_position_independent() => return Err(Flaw::Operand),
+            SelectionSource::Absolute(target) | SelectionSource::Relative(target) => {
+                require(call.is_some() && claims.matches(target, Origin::at(at)), Flaw::Target)?;
             }
-            Source::Operand(operand) => {
-                let old = before.checker.indirect(before.bytes_from(at), at).ok_or(Flaw::Instruction)?;
-                let is_frameless =
-                    || before.elf.bytes(at..old.end).is_some_and(|jump| before.checker.is_frameless(jump));
-                require(
-                    old.operand == operand && if old.is_call { call == 0 } else { call != 0 && is_frameless() },
-                    Flaw::Instruction,
-                )?;
-                require(!before.checker.may_check_landings(before.elf), Flaw::Hardening)?;
-                if old.is_call { at } else { call }
+            SelectionSource::Operand(operand) => {
+                let old = claims.indirect_at(at).ok_or(Flaw::Instruction)?;
+                let is_for_call = if call.is_some() { self.is_frameless_jump(at, &old) } else { old.is_call };
+                require(old.operand == operand && is_for_call, Flaw::Instruction)?;
+                require(!claims.checker.may_check_landings(claims.before.elf), Flaw::Hardening)?;
             }
-        };
-        self.check_next(self.end(), State { at: crate::map::selected(site), call: site })
+        }
+        self.check_next(self.end(), Origin::selected(self.origin.outer()))
     }
 
     fn check_recoding(&self, recoding: &Recoding, tally: &mut Tally) -> Result<(), Flaw> {
@@ -239,16 +232,16 @@ impl SpanCheck<'_> {
             self.claims.check_landing(new, old, Flaw::TableEntry)?;
         }
         if let Some((old, new)) = recoding.formed {
-            require(old == new, Flaw::Operand)?;
+            require(old.in_output() == new, Flaw::Operand)?;
             tally.hold(self.claims, self.span.new, old, new, Flaw::Operand)?;
         }
         require(!recoding.read.is_some_and(|address| self.claims.is_overwritten(address)), Flaw::EntersJump)?;
-        recoding.next.map_or(Ok(()), |old| self.check_next(self.end(), State::at(old)))
+        recoding.next.map_or(Ok(()), |old| self.check_next(self.end(), Origin::at(old)))
     }
 
     /// Checks that running on to `address` is like being in the state `old`.
     #[inline]
-    fn check_next(&self, address: u64, old: State) -> Result<(), Flaw> {
+    fn check_next(&self, address: NewAddr, old: Origin) -> Result<(), Flaw> {
         let origin =
             if address < self.end() { self.origin_of(address) } else { self.follower.ok_or(Flaw::FallsOut)? };
         require(self.claims.are_alike(origin, old), Flaw::Target)

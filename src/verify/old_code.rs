@@ -1,54 +1,57 @@
 //! Proves the changes to old code, and that nothing uses the bytes that a jump has overwritten.
 //!
 //! Decoding all old code would take longer than the rest of the verification. A scan of the raw bytes finds
-//! everything that might name an overwritten byte, and only the functions with such a sighting, or with a change,
+//! everything that might name an overwritten byte, and only the functions with such a candidate, or with a change,
 //! are decoded, from their start up to the place in question.
 
 use std::ops::Range;
 
-use super::Tally;
 use super::changes::Changes;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw};
-use super::frames::Frames;
-use super::image::State;
+use super::front;
+use super::layout::SectionPairs;
 use super::steps::compare;
+use super::tally::Tally;
 use super::wrappers::Wrappers;
-use crate::arch::check::{Action, Sighting, Sightings, Step, Sweep, Watched};
+use crate::address::{Old, OldAddr, RangeMap};
+use crate::arch::check::{Action, Candidate, Candidates, Step, Sweep, WatchList};
+use crate::map::Origin;
 
 pub struct OldCode<'c> {
     pub claims: &'c Claims<'c>,
-    pub frames: &'c Frames<'c>,
-    /// The sections with code, by address.
-    pub sections: Vec<Range<u64>>,
-    pub wrappers: &'c Wrappers<'c>,
+    /// The sections with code.
+    pub sections: RangeMap<Range<OldAddr>>,
+    wrappers: &'c Wrappers<'c>,
     /// The old addresses whose content has made way for program headers.
-    pub lost: Vec<Range<u64>>,
+    lost: Vec<Range<OldAddr>>,
     /// Those, and the bytes that jumps have overwritten.
-    pub watched: Watched,
+    watched: WatchList,
 }
 
-impl OldCode<'_> {
-    pub fn contains(&self, address: u64) -> bool {
-        self.section_at(address).is_some()
+impl<'c> OldCode<'c> {
+    pub fn new(claims: &'c Claims<'c>, layout: &SectionPairs, wrappers: &'c Wrappers<'c>) -> Self {
+        let sections = layout.pairs.iter().filter(|pair| pair.old.is_code()).map(|pair| pair.old.addresses()).collect();
+        let lost = front::lost(layout);
+        let watched = WatchList::new(RangeMap::new([&lost[..], &claims.tails.ranges].concat()));
+        Self { claims, sections, wrappers, lost, watched }
     }
 
-    pub fn is_lost(&self, address: u64) -> bool {
+    pub fn contains(&self, address: OldAddr) -> bool {
+        self.sections.at(address).is_some()
+    }
+
+    pub fn is_lost(&self, address: OldAddr) -> bool {
         self.lost.last().is_some_and(|last| address < last.end) && self.lost.iter().any(|lost| lost.contains(&address))
     }
 
-    fn section_at(&self, address: u64) -> Option<&Range<u64>> {
-        let later = &self.sections[self.sections.partition_point(|section| section.end <= address)..];
-        later.first().filter(|section| section.start <= address)
-    }
-
     /// Cuts the code into pieces of about `size` bytes, between functions.
-    pub fn slices(&self, size: u64) -> Vec<Range<u64>> {
+    pub fn slices(&self, size: u64) -> Vec<Range<OldAddr>> {
         let mut slices = Vec::new();
-        for section in &self.sections {
+        for section in self.sections.iter() {
             let mut start = section.start;
             while start < section.end {
-                let next = self.frames.starting_from(start + size).first();
+                let next = self.claims.old_frames.records.from(start + size).first();
                 let end = next.map_or(section.end, |record| record.start.min(section.end));
                 slices.push(start..end);
                 start = end;
@@ -59,47 +62,46 @@ impl OldCode<'_> {
 
     /// The nearest address at or before `address` where an instruction is known to start: the start of its
     /// function, or else of the gap between functions.
-    pub fn anchor(&self, address: u64) -> u64 {
-        let known = self.frames.last_from(address).map_or(0, |record| match record.end() {
+    pub fn anchor(&self, address: OldAddr) -> OldAddr {
+        let known = self.claims.old_frames.records.floor(address).map_or(OldAddr::ZERO, |record| match record.end() {
             end if end <= address => end,
             _ => record.start,
         });
-        self.section_at(address).map_or(address, |section| known.max(section.start))
+        self.sections.at(address).map_or(address, |section| known.max(section.start))
     }
 
-    fn sweep_through(&self, address: u64, sweep: &mut Sweep) {
-        let (before, anchor) = (&self.claims.before, self.anchor(address));
-        before.checker.sweep(before.bytes_from(anchor), (address + 1 - anchor) as usize, anchor, sweep);
-    }
-
-    pub fn is_instruction_start(&self, address: u64) -> bool {
+    /// The instructions from the anchor of `address` up to the one that covers it.
+    fn sweep_through(&self, address: OldAddr) -> Sweep<Old> {
         let mut sweep = Sweep::default();
-        self.sweep_through(address, &mut sweep);
-        sweep.is_start(address)
+        self.claims.before.sweep(self.anchor(address)..address + 1, &mut sweep);
+        sweep
     }
 
-    /// The instruction that forms the address, if the sighted bytes are one.
-    pub fn confirm(&self, sighting: &Sighting) -> Option<Step> {
-        let mut sweep = Sweep::default();
-        self.sweep_through(sighting.at, &mut sweep);
-        step_over(&sweep, sighting.at)
-            .copied()
-            .filter(|step| (step.action, step.target) == (Action::Address, sighting.target))
+    pub fn is_instruction_start(&self, address: OldAddr) -> bool {
+        self.sweep_through(address).is_start(address)
+    }
+
+    /// The instruction that forms the address, if the candidate's bytes are one.
+    pub fn confirm(&self, candidate: &Candidate) -> Option<Step<Old>> {
+        let step = self.sweep_through(candidate.at).steps.at(candidate.at).copied();
+        step.filter(|step| (step.action, step.target) == (Action::Address, candidate.target))
     }
 
     /// Checks one of the [`OldCode::slices`].
-    pub fn check(&self, slice: Range<u64>, sweep: &mut Sweep, tally: &mut Tally) {
+    pub fn check(&self, slice: Range<OldAddr>, tally: &mut Tally) {
         let claims = self.claims;
-        let (Some(old), Some(new)) = (claims.before.elf.bytes(slice.clone()), claims.after.elf.bytes(slice.clone()))
-        else {
+        let (Some(old), Some(new)) = (
+            claims.before.elf.bytes(slice.clone()),
+            claims.after.elf.bytes(slice.start.in_output()..slice.end.in_output()),
+        ) else {
             return tally.findings.push(Flaw::Segment.at(slice.start));
         };
         let mut changes = Changes::between(old, new, slice.start);
-        let mut sightings = Sightings::default();
-        claims.before.checker.sight(old, slice.start, &self.watched, &mut sightings);
+        let mut candidates = Candidates::default();
+        claims.checker.find_candidates(old, slice.start, &self.watched, &mut candidates);
 
         let mut questions = Vec::new();
-        for tail in claims.tails.touching(slice.clone()) {
+        for tail in claims.tails.ranges.touching(&slice) {
             let jump = tail.start - 1;
             changes.explain(jump..tail.end);
             tally.report.jumps += 1;
@@ -109,37 +111,36 @@ impl OldCode<'_> {
             }
         }
         questions.extend(changes.unexplained().map(|address| (address, Question::IsRedirect)));
-        let into_tails = sightings.addresses.iter().filter(|sighting| self.watched.contains(sighting.target));
-        questions.extend(into_tails.chain(&sightings.intrusions).map(|sighting| (sighting.at, Question::Intrudes)));
+        let into_tails = candidates.addresses.iter().filter(|candidate| self.watched.contains(candidate.target));
+        questions.extend(into_tails.chain(&candidates.intrusions).map(|candidate| (candidate.at, Question::Intrudes)));
         questions.sort_unstable();
-        let mut rest = &questions[..];
-        while let Some(&(last, _)) = rest.last() {
-            let (anchor, here);
-            anchor = self.anchor(last);
-            (rest, here) = rest.split_at(rest.partition_point(|question| question.0 < anchor));
-            self.sweep_through(last, sweep);
-            self.answer(here, sweep, tally);
+        let (questions, mut end, mut sweep) = (RangeMap::new(questions), OldAddr::MAX, Sweep::default());
+        while let Some(&(last, _)) = questions.split(end).0.last() {
+            end = self.anchor(last);
+            claims.before.sweep(end..last + 1, &mut sweep);
+            self.answer(questions.within(&(end..last + 1)), &sweep, tally);
         }
         // The addresses of strings, the great majority, are seldom aligned like a jump table.
-        let matters = |sighting: &Sighting| sighting.target.is_multiple_of(4) || self.contains(sighting.target);
-        tally.pages.extend(sightings.pages.iter().map(|sighting| sighting.target));
-        tally.pages.sort_unstable();
+        let matters = |candidate: &Candidate| candidate.target.is_aligned(4) || self.contains(candidate.target);
+        tally.pages.extend(candidates.pages);
+        tally.pages.sort_unstable_by_key(|page| page.start);
         tally.pages.dedup();
-        tally.formed.extend(sightings.addresses.into_iter().filter(matters));
+        tally.formed.extend(candidates.addresses.into_iter().filter(matters));
     }
 
-    fn check_jump(&self, Range { start: address, end }: Range<u64>) -> Result<(), Finding> {
-        let (claims, veneer) = (self.claims, self.claims.after.veneer(address));
-        let jump = veneer.unwrap_or_else(|| claims.after.step(address));
+    fn check_jump(&self, Range { start: address, end }: Range<OldAddr>) -> Result<(), Finding> {
+        let (claims, new) = (self.claims, address.in_output());
+        let veneer = claims.after.veneer(new);
+        let jump = veneer.unwrap_or_else(|| claims.after.step(new));
         let origin = || if veneer.is_some() { claims.origin_behind(&jump) } else { claims.origin(jump.target) };
-        let is_sound = (jump.action, jump.end) == (Action::Jump, end)
-            && origin().is_some_and(|origin| claims.are_alike(origin, State::at(address)))
-            && claims.makes_progress(address, State::at(address));
+        let is_sound = (jump.action, jump.end) == (Action::Jump, end.in_output())
+            && origin().is_some_and(|origin| claims.are_alike(origin, Origin::at(address)))
+            && claims.makes_progress(new, Origin::at(address));
         let flaw = if !is_sound {
             Flaw::Redirect
-        } else if claims.before.has_marker(address) {
+        } else if claims.has_marker(address) {
             Flaw::Hardening
-        } else if self.frames.starting_from(address + 1).first().is_some_and(|next| next.start < jump.end) {
+        } else if self.claims.old_frames.records.from(address + 1).first().is_some_and(|next| next.start < end) {
             Flaw::EntersJump
         } else {
             return Ok(());
@@ -147,10 +148,10 @@ impl OldCode<'_> {
         Err(flaw.at(address).of(address))
     }
 
-    fn answer(&self, questions: &[(u64, Question)], sweep: &Sweep, tally: &mut Tally) {
-        let mut judged_until = 0;
+    fn answer(&self, questions: &[(OldAddr, Question)], sweep: &Sweep<Old>, tally: &mut Tally) {
+        let mut judged_until = OldAddr::ZERO;
         for &(address, question) in questions {
-            let step = step_over(sweep, address);
+            let step = sweep.steps.at(address);
             let outcome = match (question, step) {
                 (Question::StartsInstruction, _) if !sweep.is_start(address) => {
                     Err(Flaw::Redirect.at(address).of(address))
@@ -164,7 +165,7 @@ impl OldCode<'_> {
                     Err(Flaw::OldImage.at(step.address))
                 }
                 (Question::IsRedirect, _) if address >= judged_until => {
-                    judged_until = step.map_or(u64::MAX, |step| step.end);
+                    judged_until = step.map_or(OldAddr::MAX, |step| step.end);
                     let outcome = step.map_or(Err(Flaw::ChangedByte), |step| self.check_operand(step, tally));
                     outcome.map_err(|flaw| flaw.at(address).of(address))
                 }
@@ -174,7 +175,7 @@ impl OldCode<'_> {
         }
     }
 
-    fn intrudes(&self, step: &Step) -> bool {
+    fn intrudes(&self, step: &Step<Old>) -> bool {
         let is_read = matches!(step.action, Action::Memory | Action::CallThrough | Action::JumpThrough);
         let hits =
             if is_read { self.claims.is_overwritten(step.target) } else { self.claims.tails.contains(step.target) };
@@ -182,20 +183,20 @@ impl OldCode<'_> {
     }
 
     /// Checks an instruction that stays where it is and names another address.
-    fn check_operand(&self, old: &Step, tally: &mut Tally) -> Result<(), Flaw> {
+    fn check_operand(&self, old: &Step<Old>, tally: &mut Tally) -> Result<(), Flaw> {
         // What is left of an instruction that a jump has damaged never runs.
         if self.claims.is_overwritten(old.address) {
             return Err(Flaw::ChangedByte);
         }
-        let new = self.claims.after.step(old.address);
+        let new = self.claims.after.step(old.address.in_output());
         if let Some(outcome) = self.wrappers.check_diversion(old, &new) {
             return outcome;
         }
-        if (new.action, new.operation, new.end) != (old.action, old.operation, old.end) {
+        if (new.action, new.operation, new.end) != (old.action, old.operation, old.end.in_output()) {
             return Err(Flaw::ChangedByte);
         }
         tally.report.operands += 1;
-        compare(self.claims, &new, State::at(old.address), tally).map(drop)
+        compare(self.claims, &new, Origin::at(old.address), tally).map(drop)
     }
 }
 
@@ -207,8 +208,4 @@ enum Question {
     IsRedirect,
     /// Is this byte part of an instruction that uses overwritten bytes?
     Intrudes,
-}
-
-fn step_over(sweep: &Sweep, address: u64) -> Option<&Step> {
-    sweep.steps.get(sweep.steps.partition_point(|step| step.end <= address)).filter(|step| step.address <= address)
 }

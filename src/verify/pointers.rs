@@ -11,58 +11,38 @@ use rustc_hash::FxHashMap;
 
 use super::changes::Changes;
 use super::findings::Flaw;
-use super::layout::Layout;
+use super::layout::SectionPairs;
 use super::old_code::OldCode;
+use super::slots;
 use super::start_up::StartUp;
-use super::{Holder, Tally, sealed, slots};
-use crate::elf::{Elf, Relocation, RelocationKind, Symbol};
-
-/// The read-only slots of the offset tables whose content is known, by address. `word` reads the file in question.
-pub fn constant_slots(
-    before: &Elf,
-    relocations: &[Relocation],
-    word: impl Fn(u64) -> Option<u64>,
-) -> FxHashMap<u64, u64> {
-    let tables =
-        before.sections.iter().filter(|section| section.is_loaded() && matches!(section.name, ".got" | ".got.plt"));
-    let slots = tables.flat_map(|table| (table.address..table.address + table.data.len() as u64).step_by(8));
-    let content = |slot: u64| match relocation_at(relocations, slot) {
-        Some(relocation) if relocation.kind == RelocationKind::Relative => word(relocation.addend_place),
-        None if !before.is_position_independent() => word(slot),
-        _ => None,
-    };
-    slots.filter(|&slot| sealed::is_read_only(before, slot)).filter_map(|slot| Some((slot, content(slot)?))).collect()
-}
-
-pub fn relocation_at(relocations: &[Relocation], place: u64) -> Option<&Relocation> {
-    relocations.get(relocations.partition_point(|other| other.place < place)).filter(|found| found.place == place)
-}
+use super::tally::{Holder, Tally};
+use crate::address::{NewAddr, OldAddr, RangeMap};
+use crate::arch::check::Candidate;
+use crate::elf::{Relocation, RelocationKind, Symbol, SymbolTable};
 
 pub struct Pointers<'c> {
     pub code: &'c OldCode<'c>,
-    pub layout: &'c Layout<'c>,
-    /// Those of the original, by place.
-    pub relocations: &'c [Relocation],
+    pub layout: &'c SectionPairs<'c>,
     pub start_up: Option<&'c StartUp>,
 }
 
 impl Pointers<'_> {
     pub fn check(&self, changes: &mut Changes, tally: &mut Tally) {
-        let symbols = self.check_symbols(changes, tally);
-        for relocation in self.relocations {
+        self.check_symbols(changes, tally);
+        let symbols = self.layout.before.symbols(abi::SHT_DYNSYM);
+        for relocation in self.code.claims.relocations.iter() {
             match relocation.kind {
-                RelocationKind::Relative | RelocationKind::Indirect => {
-                    self.check_relocation(relocation, changes, tally)
+                RelocationKind::Relative(old) | RelocationKind::Indirect(old) => {
+                    self.check_relocation(relocation, old, changes, tally)
                 }
+                RelocationKind::Symbolic { addend: 0, .. } => {}
                 // An offset from a symbol means another place once the symbol has moved.
-                RelocationKind::Symbolic(index) if relocation.addend != 0 => {
-                    if let Some(symbol) = symbols.get(index as usize).filter(|symbol| symbol.is_function()) {
-                        let target = symbol.address.wrapping_add(relocation.addend);
-                        self.hold(relocation.place, symbol.address, symbol.address, tally);
-                        self.hold(relocation.place, target, target, tally);
+                RelocationKind::Symbolic { symbol, addend } => {
+                    let function = symbols.get(symbol as usize).filter(Symbol::is_function);
+                    for old in function.iter().flat_map(|symbol| [symbol.address, symbol.address.offset(addend)]) {
+                        self.hold(relocation.place.in_output(), old, old.in_output(), tally);
                     }
                 }
-                RelocationKind::Symbolic(_) => {}
             }
         }
         self.check_dynamic(changes, tally);
@@ -71,64 +51,66 @@ impl Pointers<'_> {
     }
 
     /// An address that the loader starts at, and that the start-up routine may replace.
-    fn hold_hook(&self, at: u64, old: u64, new: u64, tally: &mut Tally) {
+    fn hold_hook(&self, at: NewAddr, old: OldAddr, new: NewAddr, tally: &mut Tally) {
         if self.start_up.is_none_or(|routine| (routine.replaced, routine.code.start) != (old, new)) {
             self.hold(at, old, new, tally);
         }
     }
 
-    fn hold(&self, at: u64, old: u64, new: u64, tally: &mut Tally) {
+    fn hold(&self, at: NewAddr, old: OldAddr, new: NewAddr, tally: &mut Tally) {
         if self.code.is_lost(old) {
             tally.findings.push(Flaw::OldImage.at(at));
-        } else if old != new || self.code.contains(old) {
-            tally.report.pointers += u64::from(old != new);
+        } else if old.in_output() != new || self.code.contains(old) {
+            tally.report.pointers += u64::from(old.in_output() != new);
             let outcome = tally.hold(self.code.claims, at, old, new, Flaw::Pointer);
             tally.findings.extend(outcome.err().map(|flaw| flaw.at(at).of(old)));
         }
     }
 
-    fn check_relocation(&self, relocation: &Relocation, changes: &mut Changes, tally: &mut Tally) {
-        let Relocation { place, addend, addend_place, .. } = *relocation;
-        let new = self.layout.new_word(addend_place).unwrap_or(!addend);
-        self.hold(place, addend, new, tally);
-        if new != addend {
+    /// A word that cannot be read matches nothing.
+    fn new_address(&self, place: OldAddr, old: OldAddr) -> NewAddr {
+        self.layout.new_address(place).unwrap_or(NewAddr::new(!old.get()))
+    }
+
+    fn check_relocation(&self, relocation: &Relocation, old: OldAddr, changes: &mut Changes, tally: &mut Tally) {
+        let Relocation { place, addend_place, .. } = *relocation;
+        let new = self.new_address(addend_place, old);
+        self.hold(place.in_output(), old, new, tally);
+        if new != old.in_output() {
             changes.explain(addend_place..addend_place + 8);
-            if self.layout.new_word(place) == Some(new) {
+            if self.layout.new_address(place) == Some(new) {
                 changes.explain(place..place + 8);
             }
         }
     }
 
-    /// Returns the dynamic symbols of the original.
-    fn check_symbols(&self, changes: &mut Changes, tally: &mut Tally) -> Vec<Symbol> {
-        let Some(pair) = self.layout.pairs.iter().find(|pair| pair.old.kind == abi::SHT_DYNSYM) else {
-            return Vec::new();
-        };
-        let elf = self.code.claims.before.elf;
-        let symbols: Vec<_> = elf.symbols(pair.old).collect();
-        for ((old, new), index) in symbols.iter().zip(elf.symbols(pair.new)).zip(0..) {
+    fn check_symbols(&self, changes: &mut Changes, tally: &mut Tally) {
+        let Some(pair) = self.layout.pairs.iter().find(|pair| pair.old.kind == abi::SHT_DYNSYM) else { return };
+        let old = SymbolTable::new(&self.layout.before.sections, pair.old);
+        let new = SymbolTable::new(&self.layout.after.sections, pair.new);
+        for ((old, new), index) in old.iter().zip(new.iter()).zip(0..) {
             let at = pair.new.address + index * Symbol::SIZE;
             let is_address = old.section_index().is_some() && old.kind() != abi::STT_TLS;
             // The loader asks only whether there is a section, and strip tools renumber them.
             let section =
                 if old.section_index().and(new.section_index()).is_some() { old.section } else { new.section };
-            if (Symbol { section, ..new }) != *old {
+            if (Symbol { section, ..new }) != old.in_output() {
                 tally.findings.push(Flaw::DynamicSymbol.at(at));
             } else if is_address {
-                self.hold(at, old.address, old.address, tally);
+                self.hold(at, old.address, old.address.in_output(), tally);
             }
         }
-        changes.explain(pair.old.address..pair.old.address + symbols.len() as u64 * Symbol::SIZE);
-        symbols
+        changes.explain(pair.old.address.span(pair.old.size / Symbol::SIZE * Symbol::SIZE));
     }
 
     fn check_dynamic(&self, changes: &mut Changes, tally: &mut Tally) {
         for entry in &self.code.claims.before.elf.dynamic {
-            let new = self.layout.new_word(entry.place).unwrap_or(!entry.value);
+            let (at, old, new) =
+                (entry.place.in_output(), entry.address(), self.new_address(entry.place, entry.address()));
             match entry.tag {
-                abi::DT_INIT => self.hold_hook(entry.place, entry.value, new, tally),
-                abi::DT_FINI => self.hold(entry.place, entry.value, new, tally),
-                tag if new == if names_table(tag) { self.layout.follow(entry.value) } else { entry.value } => {}
+                abi::DT_INIT => self.hold_hook(at, old, new, tally),
+                abi::DT_FINI => self.hold(at, old, new, tally),
+                tag if new == if names_table(tag) { self.layout.follow(old) } else { old.in_output() } => {}
                 _ => tally.findings.push(Flaw::Header.at(entry.place)),
             }
             changes.explain(entry.place..entry.place + 8);
@@ -136,17 +118,15 @@ impl Pointers<'_> {
     }
 
     /// Once all holders are known: checks that each address has moved everywhere or nowhere.
-    pub fn check_identity(&self, tally: &mut Tally) {
+    pub fn check_identity(&self, formed: &[Candidate], tally: &mut Tally) {
         let claims = self.code.claims;
-        let entries = claims.map.parts.iter().filter(|part| part.is_entry);
-        let entries: FxHashMap<_, _> = entries.map(|part| (part.function, part.code.start)).collect();
+        let entries: FxHashMap<_, _> = claims.map.entries().map(|part| (part.function, part.code.start)).collect();
         let mut moves = FxHashMap::default();
-        let called =
-            LazyCell::new(|| slots::only_called(claims.before.elf, self.relocations, |at| self.code.contains(at)));
-        for &Holder { at, old, new } in tally.holders.iter().filter(|holder| holder.old != holder.new) {
+        let called = LazyCell::new(|| slots::only_called(claims, |at| self.code.contains(at)));
+        for &Holder { at, old, new } in tally.holders.iter().filter(|holder| holder.has_moved()) {
             if !claims.new_code.contains(&new) || entries.get(&old).is_some_and(|&entry| entry != new) {
                 tally.findings.push(Flaw::Pointer.at(at).of(old));
-            } else if entries.contains_key(&old) && !called.contains(at) {
+            } else if entries.contains_key(&old) && !called.has_start(at.in_input()) {
                 tally.findings.push(Flaw::FunctionAddress.at(at).of(old));
             }
             moves.entry(old).or_insert(new);
@@ -156,17 +136,13 @@ impl Pointers<'_> {
         let split = tally.holders.iter().filter(differs).map(|holder| Flaw::SplitAddress.at(holder.at).of(holder.old));
         tally.findings.extend(split);
         // An address that code may put together from its page and an offset cannot be followed, so it must stay.
-        if let Some(size) = claims.abi.reference_page {
-            tally.pages.sort_unstable();
-            let formed = moves.iter().filter(|(old, _)| {
-                entries.contains_key(old) && tally.pages.binary_search(&(*old / size * size)).is_ok()
-            });
-            tally.findings.extend(formed.map(|(&old, &new)| Flaw::SplitAddress.at(new).of(old)));
-        }
+        let pages = RangeMap::new(std::mem::take(&mut tally.pages));
+        let in_pages = moves.iter().filter(|&(old, _)| entries.contains_key(old) && pages.at(*old).is_some());
+        tally.findings.extend(in_pages.map(|(&old, &new)| Flaw::SplitAddress.at(new).of(old)));
 
-        for sighting in tally.formed.iter().filter(|sighting| moves.contains_key(&sighting.target)) {
-            if self.code.confirm(sighting).is_some_and(|step| !claims.is_overwritten(step.address)) {
-                tally.findings.push(Flaw::SplitAddress.at(sighting.at).of(sighting.target));
+        for candidate in formed.iter().filter(|candidate| moves.contains_key(&candidate.target)) {
+            if self.code.confirm(candidate).is_some_and(|step| !claims.is_overwritten(step.address)) {
+                tally.findings.push(Flaw::SplitAddress.at(candidate.at).of(candidate.target));
             }
         }
     }

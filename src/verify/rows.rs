@@ -9,12 +9,13 @@ use gimli::{CallFrameInstruction as Instruction, Register, UnwindExpression};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::frames::{Fde, Frames, Record};
+use super::frames::{Fde, FrameRecord, FrameRecords};
+use crate::address::{Addr, Bytes, New, NewAddr, RangeMap, Space};
 use crate::arch::Abi;
 
 /// How to find the caller's frame and registers.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Row {
+pub struct RowDigest {
     /// `None` if an expression gives the frame address. The offset is then a digest of that.
     pub frame_register: Option<Register>,
     pub frame_offset: i64,
@@ -24,7 +25,7 @@ pub struct Row {
     is_return_address_signed: bool,
 }
 
-impl Row {
+impl RowDigest {
     /// The row for when the stack pointer is lower by `bytes`.
     pub fn pushed(self, bytes: u32, stack_pointer: u64) -> Self {
         let follows_stack = self.frame_register.is_some_and(|register| u64::from(register.0) == stack_pointer);
@@ -33,14 +34,14 @@ impl Row {
 }
 
 #[derive(Clone, Default)]
-struct Rules {
-    row: Row,
+struct RuleDigests {
+    row: RowDigest,
     /// The offset from the frame register, which outlasts an expression.
     offset: i64,
     digests: SmallVec<[(Register, u64); 8]>,
 }
 
-impl Rules {
+impl RuleDigests {
     fn digest_of(&self, register: Register) -> u64 {
         self.digests.iter().find(|rule| rule.0 == register).map_or(0, |rule| rule.1)
     }
@@ -53,7 +54,7 @@ impl Rules {
         }
     }
 
-    fn set_rule(&mut self, register: Register, kind: Kind, value: i64) {
+    fn set_rule(&mut self, register: Register, kind: RuleKind, value: i64) {
         let rule = (value as u128) << 64 | (kind as u128) << 16 | u128::from(register.0);
         self.set(register, xxh3_64(&rule.to_le_bytes()));
     }
@@ -66,7 +67,7 @@ impl Rules {
     }
 }
 
-enum Kind {
+enum RuleKind {
     Undefined,
     Same,
     SavedAt,
@@ -76,51 +77,57 @@ enum Kind {
     ValueOfExpression,
 }
 
-struct Machine<'f> {
-    frames: &'f Frames<'f>,
+struct Evaluator<'f> {
+    section: &'f gimli::EhFrame<Bytes<'f>>,
     data_factor: i64,
-    rules: Rules,
+    rules: RuleDigests,
     /// As the CIE leaves them.
-    initial: Rules,
-    remembered: Vec<Rules>,
+    initial: RuleDigests,
+    remembered: Vec<RuleDigests>,
 }
 
 /// Replaces `out` with each row and the address from which it holds.
-pub fn read(frames: &Frames, fde: &Fde, out: &mut Vec<(u64, Row)>) -> Result<()> {
-    let (cie, rules) = (fde.cie(), Rules::default());
+pub fn read<S: Space>(frames: &FrameRecords<S>, fde: &Fde, out: &mut RangeMap<(Addr<S>, RowDigest)>) -> Result<()> {
+    let (cie, rules) = (fde.cie(), RuleDigests::default());
     let data_factor = cie.data_alignment_factor();
-    let mut machine = Machine { frames, data_factor, initial: rules.clone(), rules, remembered: Vec::new() };
+    let mut evaluator =
+        Evaluator { section: &frames.section, data_factor, initial: rules.clone(), rules, remembered: Vec::new() };
     for instruction in cie.instructions(&frames.section, &frames.bases) {
-        machine.run(instruction?)?;
+        evaluator.run(instruction?)?;
     }
-    machine.initial = machine.rules.clone();
+    evaluator.initial = evaluator.rules.clone();
     out.clear();
-    let mut address = fde.initial_address();
+    let mut address = Addr::new(fde.initial_address());
     for instruction in fde.instructions(&frames.section, &frames.bases) {
         let next = match instruction? {
             Instruction::AdvanceLoc { delta } => {
                 address.saturating_add(cie.code_alignment_factor().saturating_mul(delta.into()))
             }
-            Instruction::SetLoc { address } => address,
+            Instruction::SetLoc { address } => Addr::new(address),
             instruction => {
-                machine.run(instruction)?;
+                evaluator.run(instruction)?;
                 continue;
             }
         };
         ensure!(next >= address, "rows out of order");
         if next > address {
-            out.push((std::mem::replace(&mut address, next), machine.rules.row));
+            out.push((std::mem::replace(&mut address, next), evaluator.rules.row));
         }
     }
-    out.push((address, machine.rules.row));
+    out.push((address, evaluator.rules.row));
     Ok(())
 }
 
 /// Whether the record describes a routine that has no frame but what it has pushed from each of these addresses on.
-pub fn follow_depths(abi: &Abi, frames: &Frames, record: &Record, depths: &[(u64, u32)]) -> bool {
-    let mut found = Vec::new();
+pub fn follow_depths(
+    abi: &Abi,
+    frames: &FrameRecords<New>,
+    record: &FrameRecord<New>,
+    depths: &[(NewAddr, u32)],
+) -> bool {
+    let mut found = RangeMap::default();
     let is_read = frames.fde(record).is_some_and(|fde| read(frames, &fde, &mut found).is_ok());
-    let frame = |&(address, row): &(u64, Row)| {
+    let frame = |&(address, row): &(NewAddr, RowDigest)| {
         (address, row.frame_register.map(|register| u64::from(register.0)), row.frame_offset)
     };
     let depths = [(record.start, 0)].into_iter().chain(depths.iter().copied());
@@ -129,9 +136,9 @@ pub fn follow_depths(abi: &Abi, frames: &Frames, record: &Record, depths: &[(u64
     is_read && found.iter().map(frame).eq(expected)
 }
 
-impl Machine<'_> {
+impl Evaluator<'_> {
     fn digest(&self, expression: UnwindExpression<usize>) -> Result<i64> {
-        Ok(xxh3_64(expression.get(&self.frames.section)?.0.slice()) as i64)
+        Ok(xxh3_64(expression.get(self.section)?.0.slice()) as i64)
     }
 
     #[inline]
@@ -148,28 +155,30 @@ impl Machine<'_> {
             DefCfaExpression { expression } => {
                 (self.rules.row.frame_register, self.rules.row.frame_offset) = (None, self.digest(expression)?);
             }
-            Undefined { register } => rules.set_rule(register, Kind::Undefined, 0),
-            SameValue { register } => rules.set_rule(register, Kind::Same, 0),
+            Undefined { register } => rules.set_rule(register, RuleKind::Undefined, 0),
+            SameValue { register } => rules.set_rule(register, RuleKind::Same, 0),
             Offset { register, factored_offset } => {
-                rules.set_rule(register, Kind::SavedAt, scaled(factored_offset as i64))
+                rules.set_rule(register, RuleKind::SavedAt, scaled(factored_offset as i64))
             }
             OffsetExtendedSf { register, factored_offset } => {
-                rules.set_rule(register, Kind::SavedAt, scaled(factored_offset))
+                rules.set_rule(register, RuleKind::SavedAt, scaled(factored_offset))
             }
             ValOffset { register, factored_offset } => {
-                rules.set_rule(register, Kind::Value, scaled(factored_offset as i64))
+                rules.set_rule(register, RuleKind::Value, scaled(factored_offset as i64))
             }
-            ValOffsetSf { register, factored_offset } => rules.set_rule(register, Kind::Value, scaled(factored_offset)),
+            ValOffsetSf { register, factored_offset } => {
+                rules.set_rule(register, RuleKind::Value, scaled(factored_offset))
+            }
             Register { dest_register, src_register } => {
-                rules.set_rule(dest_register, Kind::InRegister, src_register.0.into())
+                rules.set_rule(dest_register, RuleKind::InRegister, src_register.0.into())
             }
             Expression { register, expression } => {
                 let digest = self.digest(expression)?;
-                self.rules.set_rule(register, Kind::SavedAtExpression, digest);
+                self.rules.set_rule(register, RuleKind::SavedAtExpression, digest);
             }
             ValExpression { register, expression } => {
                 let digest = self.digest(expression)?;
-                self.rules.set_rule(register, Kind::ValueOfExpression, digest);
+                self.rules.set_rule(register, RuleKind::ValueOfExpression, digest);
             }
             Restore { register } => rules.set(register, self.initial.digest_of(register)),
             RememberState => self.remembered.push(rules.clone()),

@@ -9,28 +9,31 @@ use object::elf as abi;
 use super::changes::Changes;
 use super::findings::{Finding, Flaw};
 use super::old_code::OldCode;
-use super::{Tally, sealed};
-use crate::arch::check::Sighting;
+use super::sealed;
+use super::tally::Tally;
+use crate::address::{AddrRange, OldAddr, RangeMap};
+use crate::arch::check::Candidate;
 use crate::elf::Section;
 
-pub struct Tables<'c> {
+pub struct TableCheck<'c> {
     pub code: &'c OldCode<'c>,
-    /// The addresses that old code seems to form, sorted.
-    pub formed: &'c [Sighting],
+    /// The addresses that old code seems to form.
+    pub formed: &'c RangeMap<Candidate>,
 }
 
-impl Tables<'_> {
+impl TableCheck<'_> {
     /// Takes every remaining change to read-only data for an entry.
     pub fn check_changes(&self, changes: &Changes, tally: &mut Tally) {
         const ENOUGH: usize = 1000;
         let before = self.code.claims.before.elf;
-        let (mut judged_until, mut failures) = (0, 0);
+        let (mut judged_until, mut failures) = (OldAddr::ZERO, 0);
         for address in changes.unexplained() {
             if address < judged_until {
                 continue;
             }
-            let (word, half) = (address / 8 * 8, address / 4 * 4);
-            let pointer = before.u64_at(word).filter(|&old| !before.is_position_independent() && self.is_label(old));
+            let (word, half) = (address.align_down(8), address.align_down(4));
+            let pointer =
+                before.address_at(word).filter(|&old| !before.is_position_independent() && self.is_label(old));
             judged_until = if pointer.is_some() { word + 8 } else { half + 4 };
             let outcome = match pointer {
                 _ if !sealed::is_read_only(before, address) => Err((Flaw::ChangedByte, None)),
@@ -41,7 +44,7 @@ impl Tables<'_> {
                 tally.report.table_entries += 1;
                 continue;
             };
-            tally.findings.push(Finding { original, ..flaw.at(address) });
+            tally.findings.push(original.into_iter().fold(flaw.at(address), Finding::of));
             failures += 1;
             if failures == ENOUGH {
                 return;
@@ -50,36 +53,37 @@ impl Tables<'_> {
     }
 
     /// The entries for impossible cases may name the end of the code.
-    fn is_label(&self, address: u64) -> bool {
-        self.code.contains(address) || self.code.contains(address.wrapping_sub(1))
+    fn is_label(&self, address: OldAddr) -> bool {
+        self.code.contains(address) || self.code.contains(address.offset(-1))
     }
 
-    fn check_absolute(&self, place: u64, old: u64, tally: &mut Tally) -> Result<(), Flaw> {
-        let new = self.code.claims.after.elf.u64_at(place).ok_or(Flaw::ChangedByte)?;
-        tally.hold(self.code.claims, place, old, new, Flaw::TableEntry)
+    fn check_absolute(&self, place: OldAddr, old: OldAddr, tally: &mut Tally) -> Result<(), Flaw> {
+        let new = self.code.claims.after.elf.address_at(place.in_output()).ok_or(Flaw::ChangedByte)?;
+        tally.hold(self.code.claims, place.in_output(), old, new, Flaw::TableEntry)
     }
 
-    fn check_relative(&self, place: u64) -> Result<(), (Flaw, Option<u64>)> {
+    fn check_relative(&self, place: OldAddr) -> Result<(), (Flaw, Option<OldAddr>)> {
         let claims = self.code.claims;
-        let (Some(old), Some(new)) = (claims.before.elf.i32_at(place), claims.after.elf.i32_at(place)) else {
+        let (Some(old), Some(new)) = (claims.before.elf.i32_at(place), claims.after.elf.i32_at(place.in_output()))
+        else {
             return Err((Flaw::ChangedByte, None));
         };
-        let check = |table: u64| {
-            let (old, new) = (table.wrapping_add_signed(old.into()), table.wrapping_add_signed(new.into()));
+        let check = |table: OldAddr| {
+            let (old, new) = (table.offset(old), table.in_output().offset(new));
             if !self.is_label(old) {
                 return Err((Flaw::ChangedByte, None));
             }
             claims.check_landing(new, old, Flaw::TableEntry).map_err(|flaw| (flaw, Some(old)))
         };
-        // A sighting may be bytes that only look like an instruction, and the base of a table shifted a little explains
+        // A candidate may be bytes that only look like an instruction, and the base of a table shifted a little explains
         // an entry as well as the true one. Decoding settles it, unless it lies in the very function that the entry names.
-        let function = |address: u64| claims.old_frames.covering(address).map(|record| record.start);
+        let function = |address: OldAddr| claims.old_frames.records.at(address).map(|record| record.start);
         const MOST_DISMISSED: usize = 64;
-        let below = self.formed[..self.formed.partition_point(|sighting| sighting.target <= place)].iter().rev();
-        for sighting in below.take(MOST_DISMISSED) {
-            let named = function(sighting.target.wrapping_add_signed(old.into()));
-            if (named.is_some() && named == function(sighting.at)) || self.code.confirm(sighting).is_some() {
-                return check(sighting.target);
+        let below = self.formed.up_to(place).iter().rev();
+        for candidate in below.take(MOST_DISMISSED) {
+            let named = function(candidate.target.offset(old));
+            if (named.is_some() && named == function(candidate.at)) || self.code.confirm(candidate).is_some() {
+                return check(candidate.target);
             }
         }
         Err((Flaw::ChangedByte, None))
@@ -95,11 +99,12 @@ impl Tables<'_> {
             is_data && !section.name.starts_with(".eh_frame") && sealed::is_read_only(before, section.address)
         };
         for section in before.sections.iter().filter(|_| !before.is_position_independent()).filter(may_hold_tables) {
-            let start = section.address.next_multiple_of(8);
+            let start = section.address.align_up(8);
             let words = section.data.get((start - section.address) as usize..).unwrap_or_default().as_chunks().0;
-            for (target, place) in words.iter().map(|&word| u64::from_le_bytes(word)).zip((start..).step_by(8)) {
+            for (target, place) in words.iter().map(|&word| OldAddr::new(u64::from_le_bytes(word))).zip(start.steps(8))
+            {
                 if claims.tails.contains(target)
-                    && claims.after.elf.u64_at(place) == Some(target)
+                    && claims.after.elf.address_at(place.in_output()) == Some(target.in_output())
                     && self.code.is_instruction_start(target)
                 {
                     tally.findings.push(Flaw::EntersJump.at(place).of(target));
@@ -115,17 +120,17 @@ impl Tables<'_> {
         let mut groups = self.formed.chunk_by(|one, other| one.target == other.target).peekable();
         while let Some(users) = groups.next() {
             let table = users[0].target;
-            let end = groups.peek().map_or(u64::MAX, |next| next[0].target);
+            let end = groups.peek().map_or(OldAddr::MAX, |next| next[0].target);
             if self.code.contains(table) {
                 continue;
             }
-            let entry = |place| Some((place, table.wrapping_add_signed(before.i32_at(place)?.into())));
-            let entries = (table..end).step_by(4).map_while(entry).take_while(|entry| self.is_label(entry.1));
+            let entry = |place| Some((place, before.relative_at(place, table)?));
+            let entries = (table..end).every(4).map_while(entry).take_while(|entry| self.is_label(entry.1));
             for (place, target) in entries.filter(|entry| claims.tails.contains(entry.1)) {
-                let is_user = |user: &Sighting| {
+                let is_user = |user: &Candidate| {
                     self.code.anchor(user.at) == self.code.anchor(target) && self.code.confirm(user).is_some()
                 };
-                if after.i32_at(place) == before.i32_at(place)
+                if after.i32_at(place.in_output()) == before.i32_at(place)
                     && users.iter().any(is_user)
                     && self.code.is_instruction_start(target)
                 {

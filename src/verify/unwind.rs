@@ -1,75 +1,77 @@
 //! Proves that unwinding from each new instruction does what unwinding from its origin does.
 //!
-//! The unwind rules and the exception cover of a function are step functions of the address. Along a span it is
+//! The unwind rules and the handling of exceptions of a function are step functions of the address. Along a span it is
 //! enough to compare them wherever either side steps.
+
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use gimli::Pointer;
 
-use super::Tally;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
-use super::frames::{FrameKind, Frames, Record};
-use super::handlers::{Cover, Form, Table};
-use super::rows::{self, Row};
+use super::frames::{FrameKind, FrameRecord, FrameRecords};
+use super::handlers::{ExceptionTable, Handling, TableForm};
+use super::rows::{self, RowDigest};
+use super::tally::Tally;
+use crate::address::{Addr, Located, New, NewAddr, Old, OldAddr, RangeMap, Space};
 use crate::arch::check::Action;
 use crate::elf::Elf;
 use crate::map::{Part, Span, SpanKind};
 
 /// What one record says.
 #[derive(Default)]
-struct Description {
-    start: u64,
-    end: u64,
+struct Description<S: Space> {
+    code: Range<Addr<S>>,
     kind: FrameKind,
     personality: Option<Pointer>,
     /// Of its exception table, if it has one.
-    form: Option<Form>,
-    rows: Vec<(u64, Row)>,
-    covers: Vec<(u64, Cover)>,
+    form: Option<TableForm>,
+    rows: RangeMap<(Addr<S>, RowDigest)>,
+    handling: RangeMap<(Addr<S>, Handling<S>)>,
 }
 
-impl Description {
-    fn read(&mut self, elf: &Elf, frames: &Frames, record: &Record) -> Result<()> {
+impl<S: Space> Description<S> {
+    fn read(&mut self, elf: &Elf<S>, frames: &FrameRecords<S>, record: &FrameRecord<S>) -> Result<()> {
         let fde = frames.fde(record).context("unreadable")?;
-        (self.start, self.end, self.personality) = (record.start, record.end(), fde.personality());
+        (self.code, self.personality) = (record.code(), fde.personality());
         self.kind = frames.kind(fde.cie());
         rows::read(frames, &fde, &mut self.rows)?;
-        self.covers.clear();
+        self.handling.clear();
         self.form = None;
         let Some(lsda) = frames.lsda(&fde) else {
-            self.covers.push((self.start, Cover::Pass));
+            self.handling.push((record.start, Handling::Pass));
             return Ok(());
         };
-        let mut table = Table::new(elf, record, lsda)?;
+        let mut table = ExceptionTable::new(elf, record, lsda)?;
         self.form = Some(table.form());
-        table.read_covers(&mut self.covers)?;
+        table.read_handling(&mut self.handling)?;
         ensure!(table.is_read_to_its_end() || elf.section(crate::map::SECTION).is_none(), "out of order");
         Ok(())
     }
 }
 
 /// The steps from the one that holds at `address` on.
-fn steps_from<T>(steps: &[(u64, T)], address: u64) -> &[(u64, T)] {
-    &steps[steps.partition_point(|step| step.0 <= address).saturating_sub(1)..]
+fn steps_from<T: Located>(steps: &RangeMap<T>, address: T::Key) -> &[T] {
+    &steps[steps.up_to(address).len().saturating_sub(1)..]
 }
 
 /// New code, and old code that all has one record.
 #[derive(Clone, Copy)]
 struct Stretch {
-    new: u64,
-    old: u64,
+    new: NewAddr,
+    old: OldAddr,
     len: u64,
     /// Whether the old address advances with the new one.
     is_copy: bool,
 }
 
 impl Stretch {
-    fn compare<T>(
+    fn compare<N, O>(
         &self,
-        new: &[(u64, T)],
-        old: &[(u64, T)],
-        mut check: impl FnMut(&T, &T) -> Result<(), Flaw>,
+        new: &RangeMap<(NewAddr, N)>,
+        old: &RangeMap<(OldAddr, O)>,
+        mut check: impl FnMut(&N, &O) -> Result<(), Flaw>,
     ) -> Result<(), Finding> {
         let (mut new, mut old, mut offset) = (steps_from(new, self.new), steps_from(old, self.old), 0);
         while offset < self.len {
@@ -88,27 +90,35 @@ impl Stretch {
 /// Checks parts one after another. It keeps the old descriptions while the parts belong to the same function.
 pub struct Unwinding<'c> {
     claims: &'c Claims<'c>,
-    new_frames: &'c Frames<'c>,
+    new_frames: &'c FrameRecords<'c, New>,
     /// The personality routines whose functions must not have copies.
     untested: &'c [Pointer],
-    new: Description,
+    new: Description<New>,
     /// The first `known` are those of `function`; the others are kept for their memory.
-    old: Vec<Description>,
+    old: Vec<Description<Old>>,
     known: usize,
-    function: u64,
+    function: OldAddr,
 }
 
 impl<'c> Unwinding<'c> {
-    pub fn new(claims: &'c Claims<'c>, new_frames: &'c Frames<'c>, untested: &'c [Pointer]) -> Self {
-        Self { claims, new_frames, untested, new: Description::default(), old: Vec::new(), known: 0, function: 0 }
+    pub fn new(claims: &'c Claims<'c>, new_frames: &'c FrameRecords<'c, New>, untested: &'c [Pointer]) -> Self {
+        Self {
+            claims,
+            new_frames,
+            untested,
+            new: Description::default(),
+            old: Vec::new(),
+            known: 0,
+            function: OldAddr::ZERO,
+        }
     }
 
     /// `record` is the one for `part`, and `depths` say where its code has pushed more than the original.
     pub fn check_part(
         &mut self,
         part: &Part,
-        record: &Record,
-        depths: &[(u64, u32)],
+        record: &FrameRecord<New>,
+        depths: &RangeMap<(NewAddr, u32)>,
         tally: &mut Tally,
     ) -> Result<(), Finding> {
         if std::mem::replace(&mut self.function, part.function) != part.function {
@@ -118,13 +128,14 @@ impl<'c> Unwinding<'c> {
         read.map_err(|_| Flaw::UnwindRecord.at(part.code.start).of(part.function))?;
         tally.report.unwind_rows += self.new.rows.len() as u64;
         tally.report.landing_pads +=
-            self.new.covers.iter().filter(|cover| matches!(cover.1, Cover::Pad { .. })).count() as u64;
+            self.new.handling.iter().filter(|step| matches!(step.1, Handling::Pad { .. })).count() as u64;
         let mut previous = None;
-        for span in &self.claims.map.spans[part.spans.clone()] {
+        for span in self.claims.map.spans_of(part) {
             match (span.kind, previous) {
-                (SpanKind::Added, Some(previous)) if span.call == 0 && self.keeps_rules_of(previous, span) => {}
+                (SpanKind::Added, Some(previous)) if span.old.call.is_none() && self.keeps_rules_of(previous, span) => {
+                }
                 _ => {
-                    let depth = depths[..depths.partition_point(|depth| depth.0 <= span.new)].last();
+                    let depth = depths.floor(span.new);
                     previous = Some(self.check_span(span, depth.map_or(0, |depth| depth.1))?);
                 }
             }
@@ -134,22 +145,22 @@ impl<'c> Unwinding<'c> {
 
     /// A jump that was added to leave the function has no origin inside it, and what follows a call that never
     /// returns may be anything. Such a jump may keep the rules of the old instruction at `previous`, which it follows.
-    fn keeps_rules_of(&self, previous: (usize, u64), span: &Span) -> bool {
+    fn keeps_rules_of(&self, previous: (usize, OldAddr), span: &Span) -> bool {
         let (old, stretch) =
             (&self.old[previous.0], Stretch { new: span.new, old: previous.1, len: span.len.into(), is_copy: false });
-        !(old.start..old.end).contains(&span.old)
+        !old.code.contains(&span.old.at)
             && matches!(self.claims.after.step(span.new).action, Action::Jump | Action::JumpThrough | Action::Nop)
             && stretch.compare(&self.new.rows, &old.rows, |new, old| require(new == old, Flaw::UnwindRow)).is_ok()
     }
 
     /// Returns the description and the old address that were last compared.
-    fn check_span(&mut self, span: &Span, depth: u32) -> Result<(usize, u64), Finding> {
+    fn check_span(&mut self, span: &Span, depth: u32) -> Result<(usize, OldAddr), Finding> {
         // An inlined callee has no frame, so its caller's is the innermost.
-        let (old, is_copy) = if span.call == 0 { (span.old, span.kind == SpanKind::Copy) } else { (span.call, false) };
+        let (old, is_copy) = (span.old.outer(), span.old.call.is_none() && span.kind == SpanKind::Copy);
         let mut rest = Stretch { new: span.new, old, len: span.len.into(), is_copy };
         loop {
             let index = self.describe(rest.old).ok_or(Flaw::UnwindRecord.at(rest.new).of(rest.old))?;
-            let len = if is_copy { rest.len.min(self.old[index].end - rest.old) } else { rest.len };
+            let len = if is_copy { rest.len.min(self.old[index].code.end - rest.old) } else { rest.len };
             self.check_stretch(Stretch { len, ..rest }, &self.old[index], depth)?;
             if len == rest.len {
                 return Ok((index, if is_copy { rest.old + len - 1 } else { rest.old }));
@@ -159,9 +170,9 @@ impl<'c> Unwinding<'c> {
     }
 
     /// The index of the description of the old code at `address`.
-    fn describe(&mut self, address: u64) -> Option<usize> {
-        self.old[..self.known].iter().rposition(|old| (old.start..old.end).contains(&address)).or_else(|| {
-            let record = self.claims.old_frames.covering(address)?;
+    fn describe(&mut self, address: OldAddr) -> Option<usize> {
+        self.old[..self.known].iter().rposition(|old| old.code.contains(&address)).or_else(|| {
+            let record = self.claims.old_frames.records.at(address)?;
             self.old.resize_with(self.old.len().max(self.known + 1), Description::default);
             self.old[self.known].read(self.claims.before.elf, self.claims.old_frames, record).ok()?;
             self.known += 1;
@@ -169,10 +180,10 @@ impl<'c> Unwinding<'c> {
         })
     }
 
-    fn check_stretch(&self, stretch: Stretch, old: &Description, depth: u32) -> Result<(), Finding> {
+    fn check_stretch(&self, stretch: Stretch, old: &Description<Old>, depth: u32) -> Result<(), Finding> {
         let new = &self.new;
         // A function may have a routine for the sake of another of its fragments. Without a table it does nothing.
-        let needs_same_routine = old.form.is_some() || (old.personality.is_some() && old.start == self.function);
+        let needs_same_routine = old.form.is_some() || (old.personality.is_some() && old.code.start == self.function);
         if new.kind != old.kind {
             return Err(Flaw::UnwindRow.at(stretch.new).of(stretch.old));
         } else if (needs_same_routine && new.personality != old.personality)
@@ -192,21 +203,22 @@ impl<'c> Unwinding<'c> {
         if new.form.is_none() && old.form.is_none() {
             return Ok(());
         }
-        stretch.compare(&new.covers, &old.covers, |new, old| match (*new, *old) {
-            (Cover::Pad { address: new, actions }, Cover::Pad { address: old, actions: old_actions }) => {
+        stretch.compare(&new.handling, &old.handling, |new, old| match (*new, *old) {
+            (Handling::Pad { address: new, actions }, Handling::Pad { address: old, actions: old_actions }) => {
                 self.claims.check_landing(new, old, Flaw::LandingPad)?;
-                require((self.new.start..self.new.end).contains(&new), Flaw::TableForm)?;
+                require(self.new.code.contains(&new), Flaw::TableForm)?;
                 require(actions == old_actions, Flaw::Actions)
             }
-            _ => require(new == old, Flaw::CallSite),
+            (Handling::Unlisted, Handling::Unlisted) | (Handling::Pass, Handling::Pass) => Ok(()),
+            _ => Err(Flaw::CallSite),
         })
     }
 }
 
 /// Old exception tables stay in use, so their landing pads must not have been overwritten.
-pub fn check_old_pads(claims: &Claims, frames: &Frames, record: &Record) -> Result<(), Finding> {
-    let lsda = frames.fde(record).and_then(|fde| frames.lsda(&fde));
-    let table = lsda.and_then(|lsda| Table::new(claims.before.elf, record, lsda).ok());
+pub fn check_old_pads(claims: &Claims, record: &FrameRecord<Old>) -> Result<(), Finding> {
+    let lsda = claims.old_frames.fde(record).and_then(|fde| claims.old_frames.lsda(&fde));
+    let table = lsda.and_then(|lsda| ExceptionTable::new(claims.before.elf, record, lsda).ok());
     let damaged = table.and_then(|table| table.landing_pads().find(|&pad| claims.tails.contains(pad)));
     damaged.map_or(Ok(()), |pad| Err(Flaw::EntersJump.at(pad).of(pad)))
 }

@@ -4,50 +4,31 @@
 //! `bl` would overwrite a return address that the function's unwind rows still expect in the link register. So the
 //! added routines return through `x17` instead, and `x16` is free for a veneer on the way there.
 
-use super::encode::{B, BRANCH_26, BTI_C, BTI_J, address, number, pop, push, put, put_naming};
+use super::assemble::{
+    B, BR_X17, BRANCH_26, BTI_C, BTI_J, address, branch_ahead, branch_back, land, number, pop, push, put, put_naming,
+};
 use super::word::{STACK, Word};
-use crate::arch::routine::PairTable;
-use crate::arch::{Code, Space, Target};
-
-pub const RETURN_REGISTER: u32 = 17;
-pub const RETURN: u32 = 0xd61f_0220; // br x17
-
-/// A branch with an offset of 19 bits that leads to an earlier offset.
-fn back(out: &mut Code, branch: u32, to: u32) {
-    put(out, branch | (to.wrapping_sub(out.offset()) >> 2 & 0x7ffff) << 5);
-}
-
-/// Makes the branch with an offset of 19 bits at `from` lead to the end.
-pub fn land(out: &mut Code, from: u32) {
-    let (to, bytes) = (out.offset(), &mut out.bytes[from as usize..]);
-    super::encode::fill(super::encode::BRANCH_19, bytes, from.into(), to.into());
-}
+use super::{AArch64, RETURN_REGISTER, routine};
+use crate::arch::count::{Count, Increment, PairTable, Statement};
+use crate::arch::{Code, Flags, Inst, Target};
 
 /// Adds one to the word at `pointer`. `status` serves only if that is to be atomic. The atomic instructions of
 /// Armv8.1 would be shorter, but not every processor has them.
-fn increment(out: &mut Code, [pointer, value, status]: [u32; 3], is_atomic: bool) {
-    let start = out.offset();
+fn add_one(out: &mut Code, [pointer, value, status]: [u32; 3], increment: Increment) {
+    let (start, is_atomic) = (out.offset(), increment == Increment::Atomic);
     put(out, if is_atomic { 0xc85f_7c00 } else { 0xf940_0000 } | pointer << 5 | value); // ldxr or ldr
     put(out, 0x9100_0400 | value << 5 | value); // add value, value, #1
     if is_atomic {
         put(out, 0xc800_7c00 | status << 16 | pointer << 5 | value); // stxr
-        back(out, 0x3500_0000 | status, start); // cbnz status, start
+        branch_back(out, 0x3500_0000 | status, start); // cbnz status, start
     } else {
         put(out, 0xf900_0000 | pointer << 5 | value); // str
     }
 }
 
-pub fn count(out: &mut Code, counter: Target, is_atomic: bool) {
-    let saved = &[[16, 17], [14, 15]][..1 + usize::from(is_atomic)];
-    saved.iter().for_each(|&pair| push(out, pair, 16));
-    address(out, 16, counter);
-    increment(out, [16, 17, 15], is_atomic);
-    saved.iter().rev().for_each(|&pair| pop(out, pair, 16));
-}
-
 /// Appends a call of a routine, with the register `argument` 16 bytes above the stack pointer. Returns the offset
 /// that the routine returns to.
-pub fn call_routine(out: &mut Code, routine: Target, argument: Option<u32>) -> u32 {
+fn call_with(out: &mut Code, routine: Target, argument: Option<u32>) -> u32 {
     let frame = if argument.is_some() { 32 } else { 16 };
     push(out, [16, RETURN_REGISTER], frame);
     if let Some(argument) = argument {
@@ -61,53 +42,68 @@ pub fn call_routine(out: &mut Code, routine: Target, argument: Option<u32>) -> u
     site
 }
 
-pub fn record(out: &mut Code, transfer: Word, recorder: Target) -> u32 {
-    call_routine(out, recorder, Some(transfer.rn()))
-}
+impl Count for AArch64 {
+    fn count(&self, out: &mut Code, counter: Target, _: Flags, increment: Increment) {
+        let saved = &[[16, 17], [14, 15]][..1 + usize::from(increment == Increment::Atomic)];
+        saved.iter().for_each(|&pair| push(out, pair, 16));
+        address(out, 16, counter);
+        add_one(out, [16, 17, 15], increment);
+        saved.iter().rev().for_each(|&pair| pop(out, pair, 16));
+    }
 
-/// The routine's return address is the site. It compares with `eor` and `cbz`, which spare the flags.
-pub fn recorder(out: &mut Code, table: &PairTable) {
-    put(out, BTI_C);
-    push(out, [0, 1], 16);
-    push(out, [2, 3], 16);
-    address(out, 16, table.address);
-    address(out, 1, Space::Fixed.at(table.image_start));
-    put(out, 0xf940_1be0); // ldr x0, [sp, #48]
-    put(out, 0xcb01_0001); // sub x1, x0, x1: not negative for a target above the image's start
-    put(out, 0xcb10_0000); // sub x0, x0, x16: negative for one below the table
-    put(out, 0x8a21_0001); // bic x1, x0, x1
-    put(out, 0x937f_fc21); // asr x1, x1, #63
-    put(out, 0x0a01_0000); // and w0, w0, w1
-    put(out, 0x4b10_0221); // sub w1, w17, w16
-    put(out, 0xaa01_8000); // orr x0, x0, x1, lsl #32: the key
-    number(out, 1, 0x61c8_8647);
-    put(out, 0x9b01_7c01); // mul x1, x0, x1
-    put(out, 0xd360_0021 | (31 + table.capacity.ilog2()) << 10); // ubfx x1, x1, #32, #bits
-    put(out, 0x8b01_1210); // add x16, x16, x1, lsl #4
-    number(out, 3, PairTable::PROBES.into());
+    fn record(&self, out: &mut Code, _: &Inst, bytes: &[u8], recorder: Target, _: Flags) -> Option<u32> {
+        Some(call_with(out, recorder, Some(Word::first(bytes).rn())))
+    }
 
-    let probe = out.offset();
-    put(out, 0xf940_0201); // ldr x1, [x16]
-    let is_occupied = out.offset();
-    put(out, 0xb500_0001); // cbnz x1, occupied
-    put(out, 0xc85f_7e01); // ldxr x1, [x16]
-    back(out, 0xb500_0001, probe); // cbnz x1, probe
-    put(out, 0xc802_7e00); // stxr w2, x0, [x16]
-    back(out, 0xb400_0001, probe); // cbz x1, probe: always
-    land(out, is_occupied);
-    put(out, 0xca00_0021); // eor x1, x1, x0
-    let is_found = out.offset();
-    put(out, 0xb400_0001); // cbz x1, found
-    put(out, 0x9100_4210); // add x16, x16, #16
-    put(out, 0xd100_0463); // sub x3, x3, #1
-    back(out, 0xb500_0003, probe); // cbnz x3, probe
-    let is_full = out.offset();
-    put(out, 0xb400_0003); // cbz x3, done: always
-    land(out, is_found);
-    put(out, 0x9100_2210); // add x16, x16, #8
-    increment(out, [16, 1, 2], table.is_atomic);
-    land(out, is_full);
-    pop(out, [2, 3], 16);
-    pop(out, [0, 1], 16);
-    put(out, RETURN);
+    /// The routine's return address is the site. It compares with `eor` and `cbz`, which spare the flags.
+    fn recorder(&self, out: &mut Code, table: &PairTable) {
+        put(out, BTI_C);
+        push(out, [0, 1], 16);
+        push(out, [2, 3], 16);
+        address(out, 16, table.address);
+        address(out, 1, Target::Old(table.image_start));
+        put(out, 0xf940_1be0); // ldr x0, [sp, #48]
+        put(out, 0xcb01_0001); // sub x1, x0, x1: not negative for a target above the image's start
+        put(out, 0xcb10_0000); // sub x0, x0, x16: negative for one below the table
+        put(out, 0x8a21_0001); // bic x1, x0, x1
+        put(out, 0x937f_fc21); // asr x1, x1, #63
+        put(out, 0x0a01_0000); // and w0, w0, w1
+        put(out, 0x4b10_0221); // sub w1, w17, w16
+        put(out, 0xaa01_8000); // orr x0, x0, x1, lsl #32: the key
+        number(out, 1, 0x61c8_8647);
+        put(out, 0x9b01_7c01); // mul x1, x0, x1
+        put(out, 0xd360_0021 | (31 + table.capacity.ilog2()) << 10); // ubfx x1, x1, #32, #bits
+        put(out, 0x8b01_1210); // add x16, x16, x1, lsl #4
+        number(out, 3, PairTable::PROBES.into());
+
+        let probe = out.offset();
+        put(out, 0xf940_0201); // ldr x1, [x16]
+        let is_occupied = branch_ahead(out, 0xb500_0001); // cbnz x1, occupied
+        put(out, 0xc85f_7e01); // ldxr x1, [x16]
+        branch_back(out, 0xb500_0001, probe); // cbnz x1, probe
+        put(out, 0xc802_7e00); // stxr w2, x0, [x16]
+        branch_back(out, 0xb400_0001, probe); // cbz x1, probe: always
+        land(out, is_occupied);
+        put(out, 0xca00_0021); // eor x1, x1, x0
+        let is_found = branch_ahead(out, 0xb400_0001); // cbz x1, found
+        put(out, 0x9100_4210); // add x16, x16, #16
+        put(out, 0xd100_0463); // sub x3, x3, #1
+        branch_back(out, 0xb500_0003, probe); // cbnz x3, probe
+        let is_full = branch_ahead(out, 0xb400_0003); // cbz x3, done: always
+        land(out, is_found);
+        put(out, 0x9100_2210); // add x16, x16, #8
+        add_one(out, [16, 1, 2], table.increment);
+        land(out, is_full);
+        pop(out, [2, 3], 16);
+        pop(out, [0, 1], 16);
+        put(out, BR_X17);
+    }
+
+    fn call_routine(&self, out: &mut Code, routine: Target) {
+        call_with(out, routine, None);
+    }
+
+    fn guarded_routine(&self, out: &mut Code, guard: Target, body: &[Statement]) {
+        routine::assemble(out, guard, body);
+    }
 }

@@ -8,65 +8,13 @@
 //! | `b`, `bl` | 128 MiB | by way of a veneer |
 //! | `adrp` | 4 GiB | never |
 
-use super::word::{PAGE, STACK, Word};
-use crate::arch::{Code, Condition, Field, Target};
-
-pub const BRANCH_26: Field = Field(0);
-pub const BRANCH_19: Field = Field(1);
-pub const BRANCH_14: Field = Field(2);
-pub const PAGE_21: Field = Field(3);
-pub const LOW_12: Field = Field(4);
-pub const LOW_12_OF_WORD: Field = Field(5);
-
-pub const B: u32 = 0x1400_0000;
-pub const BL: u32 = 0x9400_0000;
-pub const BTI_C: u32 = 0xd503_245f;
-pub const BTI_J: u32 = 0xd503_249f;
-
-pub fn put(out: &mut Code, word: u32) {
-    out.put(&word.to_le_bytes());
-}
-
-pub fn put_naming(out: &mut Code, word: u32, field: Field, target: Target) {
-    put(out, word);
-    out.refer(4, field, target);
-}
-
-/// Appends a store of two registers that first lowers the stack pointer by `bytes`. Linux keeps no red zone here.
-pub fn push(out: &mut Code, [first, second]: [u32; 2], bytes: i32) {
-    put(out, 0xa980_0000 | ((-bytes / 8) as u32 & 0x7f) << 15 | second << 10 | STACK << 5 | first);
-    out.pushed(bytes);
-}
-
-pub fn pop(out: &mut Code, [first, second]: [u32; 2], bytes: i32) {
-    put(out, 0xa8c0_0000 | ((bytes / 8) as u32) << 15 | second << 10 | STACK << 5 | first);
-    out.pushed(-bytes);
-}
-
-/// Appends an `adrp` and an `add`. Erratum 843419 needs a load or store in second place, so these never trigger it.
-pub fn address(out: &mut Code, register: u32, target: Target) {
-    put_naming(out, 0x9000_0000 | register, PAGE_21, target);
-    put_naming(out, 0x9100_0000 | register << 5 | register, LOW_12, target);
-}
-
-/// Appends the shortest run of `movz` or `movn` and `movk` that gives this number.
-pub fn number(out: &mut Code, register: u32, value: i64) {
-    let (first, blank) = if value < 0 { (0x9280_0000, 0xffff) } else { (0xd280_0000, 0) };
-    let part = |index: u32| (value >> (16 * index)) as u32 & 0xffff;
-    put(out, first | (part(0) ^ blank) << 5 | register);
-    for index in (1..4).filter(|&index| part(index) != blank) {
-        put(out, 0xf280_0000 | index << 21 | part(index) << 5 | register);
-    }
-}
-
-pub fn relocate(out: &mut Code, word: Word, target: Target) {
-    match word {
-        _ if word.has_26_bit_offset() => put_naming(out, word.0, BRANCH_26, target),
-        _ if word.is_adrp() => put_naming(out, word.0, PAGE_21, target),
-        _ if word.is_adr() => address(out, word.rd(), target),
-        _ => load_literal(out, word, target),
-    }
-}
+use super::assemble::{
+    self, B, BL, BR_X17, BRANCH_14, BRANCH_19, BRANCH_26, PAGE_21, address, pop, push, put, put_naming,
+};
+use super::word::{NOP, STACK, Word};
+use super::{AArch64, wrappers};
+use crate::address::NewAddr;
+use crate::arch::{Code, Condition, Encode, Field, Inst, Target, Wrapper};
 
 fn load_literal(out: &mut Code, word: Word, target: Target) {
     const GENERAL: [u32; 4] = [0xb940_0000, 0xf940_0000, 0xb980_0000, 0xf980_0000]; // w, x, signed w, prefetch
@@ -87,51 +35,55 @@ fn load_literal(out: &mut Code, word: Word, target: Target) {
 fn field_of(condition: Option<Condition>) -> Field {
     match condition {
         None => BRANCH_26,
-        Some(Condition(word)) if Word(word).branches_on_bit() => BRANCH_14,
+        Some(condition) if Word(condition.0).branches_on_bit() => BRANCH_14,
         Some(_) => BRANCH_19,
     }
 }
 
-pub fn branch_size(condition: Option<Condition>, distance: Option<i64>) -> Option<u8> {
-    let reaches = |distance: i64| fill(field_of(condition), &mut [0; 4], 0, distance as u64);
-    (condition.is_none() || distance.is_some_and(reaches)).then_some(4)
-}
-
-/// A condition is its branch with an offset of 0.
-pub fn branch(out: &mut Code, condition: Option<Condition>, target: Target) {
-    put_naming(out, condition.map_or(B, |condition| condition.0), field_of(condition), target);
-}
-
-pub fn opposite(Condition(word): Condition) -> Condition {
-    Condition(word ^ if Word(word).branches_on_flags() { 1 } else { 1 << 24 })
-}
-
-pub fn fill(field: Field, bytes: &mut [u8], place: u64, address: u64) -> bool {
-    let Some(bytes) = bytes.first_chunk_mut::<4>() else { return false };
-    let mut word = u32::from_le_bytes(*bytes);
-    let mut store = |lowest: u32, count: u32, value: i64| {
-        let mask = ((1 << count) - 1) << lowest;
-        word = word & !mask | (value as u32) << lowest & mask;
-        matches!(value >> (count - 1), 0 | -1)
-    };
-    let (distance, low) = (address.wrapping_sub(place) as i64, (address % PAGE) as i64);
-    let fits = match field {
-        BRANCH_26 => store(0, 26, distance >> 2) && distance % 4 == 0,
-        BRANCH_19 => store(5, 19, distance >> 2) && distance % 4 == 0,
-        BRANCH_14 => store(5, 14, distance >> 2) && distance % 4 == 0,
-        PAGE_21 => {
-            let pages = (address as i64 >> 12) - (place as i64 >> 12);
-            store(29, 2, pages);
-            store(5, 19, pages >> 2)
+impl Encode for AArch64 {
+    fn relocate(&self, out: &mut Code, _: &Inst, bytes: &[u8], target: Target) {
+        let word = Word::first(bytes);
+        match word {
+            _ if word.has_26_bit_offset() => put_naming(out, word.0, BRANCH_26, target),
+            _ if word.is_adrp() => put_naming(out, word.0, PAGE_21, target),
+            _ if word.is_adr() => address(out, word.rd(), target),
+            _ => load_literal(out, word, target),
         }
-        _ => {
-            let scale = if field == LOW_12_OF_WORD { 4 } else { 1 };
-            store(10, 12, low / scale);
-            low % scale == 0
-        }
-    };
-    if fits {
-        *bytes = word.to_le_bytes();
     }
-    fits
+
+    fn branch_size(&self, condition: Option<Condition>, distance: Option<i64>) -> Option<u8> {
+        let reaches =
+            |distance: i64| self.fill(field_of(condition), &mut [0; 4], NewAddr::ZERO, NewAddr::ZERO.offset(distance));
+        (condition.is_none() || distance.is_some_and(reaches)).then_some(4)
+    }
+
+    /// A condition is its branch with an offset of 0.
+    fn branch(&self, out: &mut Code, condition: Option<Condition>, _: u8, target: Target) {
+        put_naming(out, condition.map_or(B, |condition| condition.0), field_of(condition), target);
+    }
+
+    fn opposite(&self, Condition(word): Condition) -> Option<Condition> {
+        Some(Condition(word ^ if Word(word).branches_on_flags() { 1 } else { 1 << 24 }))
+    }
+
+    fn call(&self, out: &mut Code, target: Target) {
+        put_naming(out, BL, BRANCH_26, target);
+    }
+
+    fn wrapper(&self, out: &mut Code, wrapper: Wrapper) {
+        wrappers::write(out, wrapper);
+    }
+
+    fn divert(&self, out: &mut Code, _: &Inst, bytes: &[u8], to: NewAddr) -> bool {
+        put_naming(out, B, BRANCH_26, Target::New(to));
+        Word::first(bytes).0 == BR_X17
+    }
+
+    fn pad(&self, out: &mut Code, len: usize) {
+        (0..len / 4).for_each(|_| put(out, NOP.0));
+    }
+
+    fn fill(&self, field: Field, bytes: &mut [u8], place: NewAddr, address: NewAddr) -> bool {
+        assemble::fill(field, bytes, place, address)
+    }
 }

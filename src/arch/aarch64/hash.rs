@@ -13,11 +13,11 @@ const RM: u32 = 0x1f << 16;
 
 /// Remembers which registers hold pages, since what is added to those is part of an address.
 #[derive(Default)]
-pub struct Hasher {
+pub struct InstHasher {
     pages: Registers,
 }
 
-impl Hasher {
+impl InstHasher {
     #[inline]
     pub fn hash(&mut self, word: Word, inst: &Inst) -> InstHash {
         let is_address = self.pages & only(word.rn()) != 0 || word.rn() == STACK;
@@ -28,7 +28,7 @@ impl Hasher {
         let (operation, number) = match inst.flow {
             // A compiler adds jumps and flips conditions whenever it orders blocks anew.
             Flow::Nop | Flow::Jump => return InstHash::default(),
-            Flow::Branch => (word.0 & 0x7e00_0000, 0),
+            Flow::Branch(_) => (word.0 & 0x7e00_0000, 0),
             Flow::Call => (word.0 & 0xfc00_0000, 0),
             _ if inst.reference != Reference::None => (word.0 & 0x1f00_0000, 0),
             _ => split(word),

@@ -1,9 +1,8 @@
 //! Assembles the portable routines.
 
-use super::counting::{RETURN, land};
-use super::encode::{self, BRANCH_19, BTI_C, pop, push, put};
+use super::assemble::{self, BR_X17, BTI_C, aim, branch_ahead, land, pop, push, put};
 use super::word::{STACK, Words};
-use crate::arch::routine::{STACK_WORDS, Step, Syscall, Test, VARIABLES, Value, Variable};
+use crate::arch::count::{Comparison, Expression, STACK_WORDS, Statement, Syscall, VARIABLES, Variable};
 use crate::arch::{Code, Target};
 
 /// None is an argument of a system call, so arguments can be set in any order.
@@ -12,13 +11,12 @@ const FLAGS: u32 = 15;
 const SCRATCH: [u32; 2] = [6, 7];
 const CALL_NUMBER: u32 = 8;
 
-pub fn assemble(out: &mut Code, guard: Target, steps: &[Step]) {
+pub fn assemble(out: &mut Code, guard: Target, body: &[Statement]) {
     put(out, BTI_C);
-    encode::address(out, 16, guard);
+    assemble::address(out, 16, guard);
     put(out, 0xf940_0210); // ldr x16, [x16]
-    let is_unset = out.offset();
-    put(out, 0xb400_0010); // cbz x16, over
-    put(out, RETURN);
+    let is_unset = branch_ahead(out, 0xb400_0010); // cbz x16, over
+    put(out, BR_X17);
     land(out, is_unset);
     let saved = || (0..16).step_by(2).map(|register| [register, register + 1]);
     let room = 8 * u32::from(STACK_WORDS);
@@ -26,81 +24,79 @@ pub fn assemble(out: &mut Code, guard: Target, steps: &[Step]) {
     put(out, 0xd100_03ff | room << 10); // sub sp, sp, #room
     out.pushed(room as i32);
     put(out, 0xd53b_4200 | FLAGS); // mrs flags, nzcv
-    assemble_steps(out, steps);
+    assemble_body(out, body);
     put(out, 0xd51b_4200 | FLAGS); // msr nzcv, flags
     put(out, 0x9100_03ff | room << 10); // add sp, sp, #room
     out.pushed(-(room as i32));
     saved().rev().for_each(|pair| pop(out, pair, 16));
-    put(out, RETURN);
+    put(out, BR_X17);
 }
 
 fn register(variable: Variable) -> u32 {
     VARIABLE_REGISTERS[usize::from(variable.0)]
 }
 
-fn assemble_steps(out: &mut Code, steps: &[Step]) {
+fn assemble_body(out: &mut Code, body: &[Statement]) {
     let [first, second] = SCRATCH;
     let mut labels = [0u32; 256];
     let mut jumps = Vec::new();
-    let mut jump = |out: &mut Code, condition: u32, label: u8| {
-        jumps.push((out.offset(), label));
-        put(out, 0x5400_0000 | condition);
-    };
-    for step in steps {
-        match *step {
-            Step::Label(label) => labels[usize::from(label)] = out.offset(),
-            Step::Goto(label) => jump(out, 0xe, label),
-            Step::GotoIf(variable, test, value, label) => {
+    let mut jump =
+        |out: &mut Code, condition: u32, label: u8| jumps.push((branch_ahead(out, 0x5400_0000 | condition), label));
+    for statement in body {
+        match *statement {
+            Statement::Label(label) => labels[usize::from(label)] = out.offset(),
+            Statement::Goto(label) => jump(out, 0xe, label),
+            Statement::GotoIf(variable, test, value, label) => {
                 set(out, first, value);
                 put(out, 0xeb00_001f | first << 16 | register(variable) << 5); // cmp
                 let condition = match test {
-                    Test::Equal => 0x0,
-                    Test::NotEqual => 0x1,
-                    Test::NotLess => 0xa,
-                    Test::Less => 0xb,
+                    Comparison::Equal => 0x0,
+                    Comparison::NotEqual => 0x1,
+                    Comparison::NotLess => 0xa,
+                    Comparison::Less => 0xb,
                 };
                 jump(out, condition, label);
             }
-            Step::Set(variable, value) => set(out, register(variable), value),
-            Step::Add(variable, value) => {
+            Statement::Set(variable, value) => set(out, register(variable), value),
+            Statement::Add(variable, value) => {
                 set(out, first, value);
                 put(out, 0x8b00_0000 | first << 16 | register(variable) << 5 | register(variable)); // add
             }
-            Step::And(variable, value) => {
+            Statement::And(variable, value) => {
                 set(out, first, value);
                 put(out, 0x8a00_0000 | first << 16 | register(variable) << 5 | register(variable)); // and
             }
-            Step::ShiftLeft(variable, bits) => {
+            Statement::ShiftLeft(variable, bits) => {
                 put(out, 0xaa00_03e0 | register(variable) << 16 | u32::from(bits) << 10 | register(variable)); // mov, lsl
             }
-            Step::Load(variable, address) => {
+            Statement::Load(variable, address) => {
                 set(out, first, address);
                 put(out, 0xf940_0000 | first << 5 | register(variable)); // ldr
             }
-            Step::Store(address, value) => {
+            Statement::Store(address, value) => {
                 set(out, first, address);
                 set(out, second, value);
                 put(out, 0xf900_0000 | first << 5 | second); // str
             }
-            Step::System(call, ref arguments) => {
+            Statement::System(call, ref arguments) => {
                 arguments.iter().zip(0..).for_each(|(&value, register)| set(out, register, value));
-                encode::number(out, CALL_NUMBER, number(call));
+                assemble::number(out, CALL_NUMBER, number(call));
                 put(out, 0xd400_0001); // svc #0
                 put(out, 0xaa00_03e0 | VARIABLE_REGISTERS[0]); // mov result, x0
             }
         }
     }
     for (from, label) in jumps {
-        encode::fill(BRANCH_19, &mut out.bytes[from as usize..], from.into(), labels[usize::from(label)].into());
+        aim(out, from, labels[usize::from(label)]);
     }
 }
 
-fn set(out: &mut Code, to: u32, value: Value) {
+fn set(out: &mut Code, to: u32, value: Expression) {
     match value {
-        Value::Of(variable) => put(out, 0xaa00_03e0 | register(variable) << 16 | to), // mov
-        Value::Number(number) => encode::number(out, to, number),
-        Value::Address(target) => encode::address(out, to, target),
-        Value::Stack(word) => put(out, 0x9100_0000 | (8 * u32::from(word)) << 10 | STACK << 5 | to), // add
+        Expression::Of(variable) => put(out, 0xaa00_03e0 | register(variable) << 16 | to), // mov
+        Expression::Number(number) => assemble::number(out, to, number),
+        Expression::Address(target) => assemble::address(out, to, target),
+        Expression::Stack(word) => put(out, 0x9100_0000 | (8 * u32::from(word)) << 10 | STACK << 5 | to), // add
     }
 }
 

@@ -27,33 +27,34 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::encode::{self, LOW_12_OF_WORD, PAGE_21, put, put_naming};
-use super::values::{Beyond, last_write, live};
+use super::assemble::{self, LOW_12_OF_WORD, PAGE_21, put, put_naming};
+use super::liveness::{Beyond, last_write, live};
 use super::word::{LINK, STACK, Word, Words, only};
-use crate::arch::{Code, Flow, Space, Switch, Target};
+use crate::address::OldAddr;
+use crate::arch::{Code, Flow, Switch, Target};
 
 /// The indices of the instructions that take part.
-struct Steps {
+struct Roles {
     load: usize,
     /// The `adr` that gives the base, if one is close by.
     anchor: Option<usize>,
     sum: usize,
 }
 
-fn steps(words: Words, jump: usize) -> Option<Steps> {
+fn roles(words: Words, jump: usize) -> Option<Roles> {
     let sum = last_write(words, jump, words.at(jump).rn()).filter(|&at| words.at(at).is(0xffc0_0000, 0x8b00_0000))?;
     let is_indexed_load = |&at: &usize| words.at(at).is(0x3f20_0c00, 0x3820_0800);
     let load = last_write(words, sum, words.at(sum).rm()).filter(is_indexed_load)?;
-    Some(Steps { load, anchor: last_write(words, sum, words.at(sum).rn()).filter(|&at| words.at(at).is_adr()), sum })
+    Some(Roles { load, anchor: last_write(words, sum, words.at(sum).rn()).filter(|&at| words.at(at).is_adr()), sum })
 }
 
 /// The switch that ends with the indirect jump at `jump`, and the address of its own `adr`. `bases` holds the
 /// addresses that are known to reach instructions as their first source.
-pub fn recognize(words: Words, jump: usize, bases: &FxHashMap<usize, u64>) -> Option<(Switch, Option<u64>)> {
-    let steps = steps(words, jump)?;
-    let (load, sum) = (words.at(steps.load), words.at(steps.sum));
-    let base = steps.anchor.map(|anchor| words.target(anchor)).or(bases.get(&steps.sum).copied())?;
-    let table = *bases.get(&steps.load)?;
+pub fn recognize(words: Words, jump: usize, bases: &FxHashMap<usize, OldAddr>) -> Option<(Switch, Option<OldAddr>)> {
+    let roles = roles(words, jump)?;
+    let (load, sum) = (words.at(roles.load), words.at(roles.sum));
+    let base = roles.anchor.map(|anchor| words.target(anchor)).or(bases.get(&roles.sum).copied())?;
+    let table = *bases.get(&roles.load)?;
     let (size, is_extended) = (load.bits(30, 2), sum.bit(21));
     let is_cut = is_extended && sum.bits(13, 2) < size;
     let shift = if is_extended { sum.bits(10, 3) } else { sum.bits(10, 6) };
@@ -64,12 +65,12 @@ pub fn recognize(words: Words, jump: usize, bases: &FxHashMap<usize, u64>) -> Op
         jump: words.address_of(jump),
         table,
         base,
-        len: bound(words, steps.load),
+        len: bound(words, roles.load),
         entry_size: 1 << size,
         is_signed: load.bit(23) || (is_extended && sum.bit(15) && sum.bits(13, 2) == size),
         shift: shift as u8,
     };
-    Some((switch, steps.anchor.filter(|_| base != table).map(|anchor| words.address_of(anchor))))
+    Some((switch, roles.anchor.filter(|_| base != table).map(|anchor| words.address_of(anchor))))
 }
 
 /// The number of entries, if a comparison that runs straight into the load gives it.
@@ -86,9 +87,9 @@ fn bound(words: Words, load: usize) -> Option<u32> {
 
 /// Where the instructions start that a mirrored dispatch replaces, if one can. The three registers of the
 /// dispatch get other values, so none of the `targets` may read them.
-pub fn mirror_start(words: Words, switch: &Switch, targets: &[u64]) -> Option<u64> {
+pub fn mirror_start(words: Words, switch: &Switch, targets: &[OldAddr]) -> Option<OldAddr> {
     let jump = words.index_of(switch.jump)?;
-    let Steps { load, anchor: Some(anchor), sum } = steps(words, jump)? else { return None };
+    let Roles { load, anchor: Some(anchor), sum } = roles(words, jump)? else { return None };
     let (base, entry, result) = (words.at(anchor).rd(), words.at(load).rd(), words.at(sum).rd());
     let (own, start) = (only(base) | only(entry) | only(result), load.min(anchor));
     let is_bystander = |word: Word| {
@@ -111,11 +112,11 @@ pub fn mirror_start(words: Words, switch: &Switch, targets: &[u64]) -> Option<u6
 }
 
 /// The entries that a mirror for these targets covers.
-pub fn mirrored_entries(switch: &Switch, targets: &[u64]) -> Range<i64> {
+pub fn mirrored_entries(switch: &Switch, targets: &[OldAddr]) -> Range<i64> {
     if switch.entry_size == 1 {
         return if switch.is_signed { -128..128 } else { 0..256 };
     }
-    let entries = targets.iter().map(|&target| target.wrapping_sub(switch.base) as i64 / 4);
+    let entries = targets.iter().map(|&target| target.distance_from(switch.base) / 4);
     let (lowest, highest) = entries.fold((0, 0), |(low, high), entry| (entry.min(low), entry.max(high)));
     // The test adds this much with one instruction.
     let below = if -lowest < 1 << 12 { -lowest } else { (lowest.unsigned_abs().next_multiple_of(1 << 12)) as i64 };
@@ -129,12 +130,12 @@ pub fn mirrored_entries(switch: &Switch, targets: &[u64]) -> Range<i64> {
 /// `words` run from the start of the dispatch to its jump, and `mirror` is the word for an entry of 0.
 pub fn write_mirrored(out: &mut Code, words: Words, entries: Range<i64>, mirror: Target) {
     let jump = words.len() - 1;
-    let Some(Steps { load, anchor: Some(anchor), sum }) = steps(words, jump) else {
+    let Some(Roles { load, anchor: Some(anchor), sum }) = roles(words, jump) else {
         unreachable!("the dispatch was found to be mirrorable")
     };
     for index in (0..jump).filter(|&index| index != anchor && index != sum) {
         match words.at(index) {
-            word if word.is_adrp() => put_naming(out, word.0, PAGE_21, Space::Fixed.at(words.target(index))),
+            word if word.is_adrp() => put_naming(out, word.0, PAGE_21, Target::Old(words.target(index))),
             word => put(out, word.0),
         }
     }
@@ -157,7 +158,7 @@ pub fn write_mirrored(out: &mut Code, words: Words, entries: Range<i64>, mirror:
     put(out, 0x8b00_0000 | entry << 16 | base << 5 | result); // add result, base, entry
     put(out, words.at(jump).0);
     if is_tested {
-        encode::address(out, base, Space::Fixed.at(words.target(anchor)));
+        assemble::address(out, base, Target::Old(words.target(anchor)));
         put(out, words.at(sum).0);
         put(out, words.at(jump).0);
     }

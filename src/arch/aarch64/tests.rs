@@ -4,11 +4,14 @@ use capstone::arch::ArchOperand;
 use capstone::arch::arm64::Arm64OperandType;
 use capstone::{Capstone, Insn};
 
+use super::AArch64;
+use super::text::disassembler;
 use super::word::{Registers, Word};
-use super::{AArch64, disassembler};
-use crate::arch::{Code, Decoded, Flow, Inst, Isa, Reference, Scanned, Space};
+use crate::address::OldAddr;
+use crate::arch::{Analyse, Code, Decode, Decoded, Encode, Flow, Inst, Reach, Reference, Scanned, Target};
 
-const ADDRESS: u64 = 0x2_0000_1ff8;
+const ADDRESS: OldAddr = OldAddr::new(0x2_0000_1ff8);
+const NONE: std::ops::Range<OldAddr> = OldAddr::ZERO..OldAddr::ZERO;
 
 fn bytes(words: &[u32]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -16,7 +19,7 @@ fn bytes(words: &[u32]) -> Vec<u8> {
 
 fn decoded(word: u32) -> Inst {
     let mut out = Decoded::default();
-    AArch64.decode(&word.to_le_bytes(), ADDRESS, &(0..0), &mut out);
+    AArch64.decode(&word.to_le_bytes(), ADDRESS, &NONE, &mut out);
     out.insts[0]
 }
 
@@ -26,17 +29,17 @@ fn for_valid_words(seed: u64, mut check: impl FnMut(Word, &Insn, &Capstone)) {
     for round in 0..100_000 {
         let (fixed, pattern) = [(0, 0), (0, 0), (0xfe9f_f000, 0xd61f_0000), (0xffff_f01f, 0xd503_201f)][round % 4];
         let word = random.u32(..) & !fixed | pattern;
-        if let Some(found) = capstone.disasm_count(&word.to_le_bytes(), ADDRESS, 1).unwrap().first() {
+        if let Some(found) = capstone.disasm_count(&word.to_le_bytes(), ADDRESS.get(), 1).unwrap().first() {
             check(Word(word), found, &capstone);
         }
     }
 }
 
 /// The last constant among the operands.
-fn named_address(found: &Insn, capstone: &Capstone) -> Option<u64> {
+fn named_address(found: &Insn, capstone: &Capstone) -> Option<OldAddr> {
     let operands = capstone.insn_detail(found).unwrap().arch_detail().operands();
     operands.into_iter().rev().find_map(|ArchOperand::Arm64Operand(operand)| match operand.op_type {
-        Arm64OperandType::Imm(value) => Some(value as u64),
+        Arm64OperandType::Imm(value) => Some(OldAddr::new(value as u64)),
         _ => None,
     })
 }
@@ -49,8 +52,13 @@ fn flows_and_targets_agree_with_capstone() {
             "b" => Flow::Jump,
             "bl" => Flow::Call,
             "b.al" | "b.nv" | "bc.al" | "bc.nv" => Flow::Unsupported,
-            "cbz" | "cbnz" | "tbz" | "tbnz" => Flow::Branch,
-            _ if mnemonic.starts_with("b.") || mnemonic.starts_with("bc.") => Flow::Branch,
+            _ if ["cbz", "cbnz", "tbz", "tbnz", "b.", "bc."].iter().any(|start| mnemonic.starts_with(start)) => {
+                if let Flow::Branch(condition) = inst.flow {
+                    Flow::Branch(condition)
+                } else {
+                    panic!("{found}")
+                }
+            }
             "br" | "braa" | "brab" | "braaz" | "brabz" => Flow::IndirectJump,
             "blr" | "blraa" | "blrab" | "blraaz" | "blrabz" => Flow::IndirectCall,
             "ret" | "retaa" | "retab" => Flow::Return,
@@ -99,16 +107,18 @@ fn every_register_in_the_text_is_accounted_for() {
 fn branches_reach_exactly_as_far_as_they_claim() {
     let capstone = disassembler();
     for (word, bits) in [(0x1400_0000, 27), (0x5400_000b, 20), (0xb500_0003, 20), (0xb7f8_0005, 15)] {
-        let inst = decoded(word);
-        let condition = (inst.flow == Flow::Branch).then(|| inst.condition());
+        let condition = if let Flow::Branch(condition) = decoded(word).flow { Some(condition) } else { None };
         for (distance, reaches) in
             [((1i64 << bits) - 4, true), (1 << bits, false), (-1 << bits, true), ((-1 << bits) - 4, false)]
         {
-            let (mut code, target) = (Code::default(), ADDRESS.wrapping_add_signed(distance));
-            AArch64.branch(&mut code, condition, 4, Space::Fixed.at(target));
-            assert_eq!(AArch64.fill(code.fixups[0].field, &mut code.bytes, ADDRESS, target), reaches);
+            let (mut code, target) = (Code::default(), ADDRESS.offset(distance));
+            AArch64.branch(&mut code, condition, 4, Target::Old(target));
+            assert_eq!(
+                AArch64.fill(code.fixups[0].field, &mut code.bytes, ADDRESS.in_output(), target.in_output()),
+                reaches
+            );
             assert_eq!(AArch64.branch_size(condition, Some(distance)).is_some(), reaches || condition.is_none());
-            let found = capstone.disasm_all(&code.bytes, ADDRESS).unwrap();
+            let found = capstone.disasm_all(&code.bytes, ADDRESS.get()).unwrap();
             assert!(!reaches || named_address(&found[0], &capstone) == Some(target));
         }
     }
@@ -118,7 +128,7 @@ fn branches_reach_exactly_as_far_as_they_claim() {
 fn hashes_ignore_registers_and_addresses_but_not_constants() {
     let hashes = |words: &[u32]| {
         let mut out = Decoded::default();
-        AArch64.decode(&bytes(words), ADDRESS, &(0..0), &mut out);
+        AArch64.decode(&bytes(words), ADDRESS, &NONE, &mut out);
         out.hashes.iter().map(|hash| hash.strict).collect::<Vec<_>>()
     };
     // adrp; ldr from the page; add #1; ldr from the stack
@@ -132,9 +142,9 @@ fn a_page_finds_its_partners_along_the_flow_only() {
     // adrp x1; cbz x0, 1f; mov x1, #0; add x2, x1, #8; ret; 1: add x2, x1, #16; ret
     let code = bytes(&[0x9000_0001, 0xb400_0080, 0xd280_0001, 0x9100_2022, 0xd65f_03c0, 0x9100_4022, 0xd65f_03c0]);
     let mut scanned = Scanned::default();
-    AArch64.scan(&code, 0x5000, &(0..0), &mut scanned);
+    AArch64.scan(&code, OldAddr::new(0x5000), &NONE, &mut scanned);
     let formed = scanned.insts.iter().filter(|inst| inst.reference == Reference::Address);
-    assert_eq!(formed.map(|inst| inst.target).collect::<Vec<_>>(), [0x5010]);
+    assert_eq!(formed.map(|inst| inst.target.get()).collect::<Vec<_>>(), [0x5010]);
 }
 
 #[test]
@@ -146,15 +156,15 @@ fn random_bytes_never_panic() {
         let code = bytes(&std::array::from_fn::<_, 24, _>(|_| word()));
         let (code, address) = (
             &code[..random.usize(..=code.len()) & !(3 * usize::from(random.bool()))],
-            0x1000 + u64::from(random.u8(..8) == 0),
+            OldAddr::new(0x1000) + u64::from(random.u8(..8) == 0),
         );
-        AArch64.scan(code, address, &(1..1 << 20), &mut scanned);
-        assert!(scanned.insts.iter().all(|inst| inst.address.wrapping_sub(address) <= code.len() as u64));
+        AArch64.scan(code, address, &OldAddr::new(1).span(1u64 << 20), &mut scanned);
+        assert!(scanned.insts.iter().all(|inst| inst.address - address <= code.len() as u64));
         for switch in &scanned.switches {
-            AArch64.mirror_plan(code, address, switch, &[switch.base]);
+            AArch64.plan_mirror(code, address, switch, &[switch.base]);
         }
-        AArch64.scan_blindly(code, address, &(1..1 << 20), &mut |_| {});
+        AArch64.scan_blindly(code, address, &OldAddr::new(1).span(1u64 << 20), &mut |_| {});
         AArch64.dispatch(code, address);
-        AArch64.veneers().unwrap().scratch_at(code, address, address + 4, &[code]);
+        AArch64.scratch_at(code, address, address + 4, &[code]);
     }
 }

@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::decode::forms_page;
+use super::liveness::is_descriptor_call;
 use super::switch;
-use super::word::{ALL_REGISTERS, CALLER_SAVED, LINKER_REGISTERS, Registers, STACK, Word, Words, only};
-use crate::arch::{Constant, Dispatch, Flow, Inst, Reference, Scanned};
+use super::word::{CALLER_SAVED, STACK, Word, Words, only};
+use crate::address::OldAddr;
+use crate::arch::{Constant, Flow, Inst, Reference, Scanned};
 
 /// How many instructions may be visited for each one of a region, which keeps the time linear.
 const STEPS_PER_INSTRUCTION: usize = 48;
@@ -20,10 +21,10 @@ const SHORT_SEARCH: usize = 32;
 
 /// An address that the instruction at `index` has left in a register.
 #[derive(Clone, Copy)]
-struct Held {
+struct Tracked {
     index: usize,
     register: u32,
-    value: u64,
+    value: OldAddr,
     is_page: bool,
     /// How many copies and additions lie behind it.
     depth: u8,
@@ -42,7 +43,7 @@ struct Tracer<'a> {
 
 impl Tracer<'_> {
     /// Visits each instruction that may read the value.
-    fn follow(&mut self, held: Held, mut visit: impl FnMut(usize, Word)) {
+    fn follow(&mut self, held: Tracked, mut visit: impl FnMut(usize, Word)) {
         let (words, register) = (self.words, only(held.register));
         self.search += 1;
         self.steps += SHORT_SEARCH;
@@ -60,7 +61,7 @@ impl Tracer<'_> {
                     _ if effects.writes & register != 0 => break,
                     Flow::Call if register & CALLER_SAVED != 0 => break,
                     Flow::IndirectCall if register & CALLER_SAVED != 0 && !is_descriptor_call(words, index) => break,
-                    Flow::Jump | Flow::Branch => self.open.extend(words.index_of(words.target(index))),
+                    Flow::Jump | Flow::Branch(_) => self.open.extend(words.index_of(words.target(index))),
                     Flow::IndirectJump if !std::mem::replace(&mut has_jumped, true) => {
                         self.open.extend(self.orphans.iter().take(self.steps));
                     }
@@ -75,12 +76,6 @@ impl Tracer<'_> {
     }
 }
 
-/// Whether the `blr` at `index` may end a TLS descriptor sequence, whose callee keeps nearly every register.
-fn is_descriptor_call(words: Words, index: usize) -> bool {
-    let sets_argument = |word: Word| word.added_constant().is_some() && word.rd() == 0;
-    index.checked_sub(1).is_some_and(|before| sets_argument(words.at(before)))
-}
-
 fn orphans(words: Words, insts: &[Inst]) -> Vec<usize> {
     let targets: FxHashSet<_> = insts.iter().filter(|inst| inst.flow.is_direct()).map(|inst| inst.target).collect();
     let after_barriers = insts.iter().filter(|inst| !inst.flow.falls_through()).filter_map(|barrier| {
@@ -89,9 +84,15 @@ fn orphans(words: Words, insts: &[Inst]) -> Vec<usize> {
     after_barriers.filter(|&index| !targets.contains(&words.address_of(index))).collect()
 }
 
+#[derive(Clone, Copy)]
+enum Access {
+    Store,
+    Load,
+}
+
 /// The stack slot and register of each 64-bit value that `word` loads or stores in the frame.
-fn frame_slots(word: Word, is_load: bool) -> impl Iterator<Item = ((u32, u64), u32)> {
-    let load = u32::from(is_load) << 22;
+fn frame_slots(word: Word, access: Access) -> impl Iterator<Item = ((u32, u64), u32)> {
+    let load = (access as u32) << 22;
     let offsets = match word {
         _ if word.rn() != STACK && word.rn() != 29 => [None, None],
         _ if word.is(0xffc0_0000, 0xf900_0000 | load) => [word.unsigned_offset(), None],
@@ -113,7 +114,7 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
     let mut pending: VecDeque<_> = (out.insts.iter().filter(forms_address))
         .filter_map(|inst| {
             let (index, is_page) = (words.index_of(inst.address)?, inst.reference == Reference::Page);
-            Some(Held { index, register: words.at(index).rd(), value: inst.target, is_page, depth: 0 })
+            Some(Tracked { index, register: words.at(index).rd(), value: inst.target, is_page, depth: 0 })
         })
         .collect();
     if pending.is_empty() {
@@ -128,7 +129,7 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
         open: Vec::new(),
     };
     // Whole addresses are followed only for the sake of tables: the first one that reaches each instruction as its base.
-    let mut bases: FxHashMap<usize, u64> = FxHashMap::default();
+    let mut bases: FxHashMap<usize, OldAddr> = FxHashMap::default();
     let mut reloads = None;
     while let Some(held) = pending.pop_front() {
         if !held.is_page && jumps.is_empty() {
@@ -137,12 +138,12 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
         tracer.follow(held, |index, word| {
             let mut pass_on = |index, register, value, is_page| {
                 if held.depth < MAX_DEPTH && register != STACK {
-                    pending.push_back(Held { index, register, value, is_page, depth: held.depth + 1 });
+                    pending.push_back(Tracked { index, register, value, is_page, depth: held.depth + 1 });
                 }
             };
             let mut name = |offset: u64, reference| {
-                let (address, target) = (words.address_of(index), held.value.wrapping_add(offset));
-                out.insts.push(Inst { address, target, form: 0, len: 4, flow: Flow::Next, reference, flags: 0 });
+                let (address, target) = (words.address_of(index), held.value.offset(offset as i64));
+                out.insts.push(Inst { target, reference, ..Inst::new(address, 4, Flow::Next) });
             };
             let is_base = word.rn() == held.register;
             if let Some(offset) = word.added_constant().filter(|_| is_base) {
@@ -150,10 +151,10 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
                     name(offset, Reference::Address);
                 } else {
                     // GCC reaches several variables from one anchor.
-                    let (at, value) = (words.address_of(index), held.value.wrapping_add(offset));
+                    let (at, value) = (words.address_of(index), held.value.offset(offset as i64));
                     out.constants.push(Constant { at, value, is_dereferenced: true });
                 }
-                pass_on(index, word.rd(), held.value.wrapping_add(offset), false);
+                pass_on(index, word.rd(), held.value.offset(offset as i64), false);
             } else if let Some(offset) = word.unsigned_offset().filter(|_| is_base && held.is_page) {
                 name(offset, Reference::Memory);
             } else if word.moved_register().is_some() {
@@ -161,7 +162,7 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
             } else if is_base && !held.is_page {
                 bases.entry(index).or_insert(held.value);
             } else if !jumps.is_empty() && !held.is_page {
-                for (slot, _) in frame_slots(word, false).filter(|slot| slot.1 == held.register) {
+                for (slot, _) in frame_slots(word, Access::Store).filter(|slot| slot.1 == held.register) {
                     let loads = reloads.get_or_insert_with(|| loads_by_slot(words)).remove(&slot);
                     loads.into_iter().flatten().for_each(|(at, register)| pass_on(at, register, held.value, false));
                 }
@@ -180,90 +181,8 @@ pub fn complete_references(words: Words, out: &mut Scanned) {
 fn loads_by_slot(words: Words) -> FxHashMap<(u32, u64), Vec<(usize, u32)>> {
     let mut loads: FxHashMap<_, Vec<_>> = FxHashMap::default();
     for (index, word) in words.iter().enumerate() {
-        frame_slots(word, true).for_each(|(slot, register)| loads.entry(slot).or_default().push((index, register)));
+        frame_slots(word, Access::Load)
+            .for_each(|(slot, register)| loads.entry(slot).or_default().push((index, register)));
     }
     loads
-}
-
-/// The last instruction before `index` that writes `register`, if control runs straight from there.
-pub fn last_write(words: Words, index: usize, register: u32) -> Option<usize> {
-    const WINDOW: usize = 24;
-    let earlier = (index.saturating_sub(WINDOW)..index).rev();
-    let mut straight = earlier.take_while(|&at| matches!(words.at(at).flow(), Flow::Next | Flow::Nop | Flow::Branch));
-    straight.find(|&at| words.at(at).effects().writes & only(register) != 0)
-}
-
-pub fn dispatch(words: Words) -> Dispatch {
-    let Some(mut index) = words.len().checked_sub(1) else { return Dispatch::Computed };
-    let mut register = words.at(index).rn();
-    while let Some(at) = last_write(words, index, register) {
-        let word = words.at(at);
-        if let Some(source) = word.moved_register() {
-            (index, register) = (at, source);
-            continue;
-        }
-        let is_page = |at: usize| forms_page(words.at(at), words.address_of(at));
-        let completes_address =
-            word.added_constant().is_some() && last_write(words, at, word.rn()).is_some_and(is_page);
-        let is_sum = word.is(0x1f00_0000, 0x0b00_0000) || word.is(0x1f80_0000, 0x1100_0000);
-        return if is_sum && !completes_address { Dispatch::Computed } else { Dispatch::Pointer };
-    }
-    Dispatch::Pointer
-}
-
-/// What counts as read where control goes out of sight.
-#[derive(Clone, Copy)]
-pub enum Beyond {
-    Nothing,
-    /// Everything that the calling convention does not give to linkers, and behind a jump what any piece of the
-    /// function reads.
-    AllThatMayMatter {
-        read_in_function: Registers,
-    },
-}
-
-/// Those of `registers` that some path from one of `starts` may read before it writes them.
-pub fn live(words: Words, starts: impl IntoIterator<Item = usize>, registers: Registers, beyond: Beyond) -> Registers {
-    let outside = match beyond {
-        Beyond::Nothing => 0,
-        Beyond::AllThatMayMatter { .. } => ALL_REGISTERS & !LINKER_REGISTERS,
-    };
-    let mut open: Vec<_> = starts.into_iter().map(|index| (index, registers)).collect();
-    let (mut seen, mut live) = (FxHashMap::<usize, Registers>::default(), 0);
-    while let Some((mut index, mut unsettled)) = open.pop() {
-        let known = seen.entry(index).or_default();
-        unsettled &= !*known & !live;
-        *known |= unsettled;
-        while unsettled != 0 {
-            let Some(word) = words.get(index) else {
-                live |= unsettled & outside;
-                break;
-            };
-            let (effects, flow) = (word.effects(), word.flow());
-            live |= unsettled & effects.reads;
-            unsettled &= !effects.reads & !effects.writes;
-            let inside = flow.is_direct().then(|| words.index_of(words.target(index))).flatten();
-            match (flow, inside, beyond) {
-                (Flow::Next | Flow::Nop | Flow::System, ..) => {}
-                (Flow::Jump | Flow::Branch, Some(target), _) => open.push((target, unsettled)),
-                // A table, a fragment or a linker's stub may lead back anywhere.
-                (Flow::IndirectJump | Flow::Jump | Flow::Branch, _, Beyond::AllThatMayMatter { read_in_function }) => {
-                    live |= unsettled & (outside | read_in_function);
-                }
-                _ => live |= unsettled & outside,
-            }
-            if flow == Flow::Call || (flow == Flow::IndirectCall && !is_descriptor_call(words, index)) {
-                unsettled &= !CALLER_SAVED;
-            }
-            index += 1;
-            match flow {
-                // Each stretch is walked once for each register.
-                Flow::Branch | Flow::Call | Flow::IndirectCall => open.push((index, unsettled)),
-                _ if flow.falls_through() => continue,
-                _ => {}
-            }
-            break;
-        }
-    }
-    live
 }

@@ -1,6 +1,7 @@
 //! One instruction as a 32-bit word: its class, its pc-relative field, and the general registers that it uses.
 
-use crate::arch::Flow;
+use crate::address::OldAddr;
+use crate::arch::{Condition, Flow};
 
 /// A bit for each of `x0` to `x30`.
 pub type Registers = u32;
@@ -29,12 +30,17 @@ pub struct Word(pub u32);
 #[derive(Clone, Copy)]
 pub struct Words<'a> {
     words: &'a [[u8; 4]],
-    pub address: u64,
+    address: OldAddr,
 }
 
 impl<'a> Words<'a> {
-    pub fn new(code: &'a [u8], address: u64) -> Self {
+    pub fn new(code: &'a [u8], address: OldAddr) -> Self {
         Self { words: code.as_chunks().0, address }
+    }
+
+    /// For code whose address does not matter.
+    pub fn of(code: &'a [u8]) -> Self {
+        Self::new(code, OldAddr::ZERO)
     }
 
     pub fn len(&self) -> usize {
@@ -53,16 +59,16 @@ impl<'a> Words<'a> {
         self.words.iter().map(|word| Word(u32::from_le_bytes(*word)))
     }
 
-    pub fn address_of(&self, index: usize) -> u64 {
+    pub fn address_of(&self, index: usize) -> OldAddr {
         self.address + 4 * index as u64
     }
 
-    pub fn index_of(&self, address: u64) -> Option<usize> {
-        Some((address.wrapping_sub(self.address) / 4) as usize).filter(|&index| index < self.len())
+    pub fn index_of(&self, address: OldAddr) -> Option<usize> {
+        Some(address.distance_from(self.address) as usize / 4).filter(|&index| index < self.len())
     }
 
     /// What the pc-relative instruction at `index` names.
-    pub fn target(&self, index: usize) -> u64 {
+    pub fn target(&self, index: usize) -> OldAddr {
         self.at(index).target(self.address_of(index))
     }
 }
@@ -75,6 +81,11 @@ pub struct Effects {
 }
 
 impl Word {
+    /// The one that `code` starts with.
+    pub fn first(code: &[u8]) -> Self {
+        Words::of(code).get(0).unwrap_or(Self(0))
+    }
+
     pub fn is(self, mask: u32, pattern: u32) -> bool {
         self.0 & mask == pattern
     }
@@ -167,15 +178,26 @@ impl Word {
     }
 
     /// What a pc-relative instruction at `address` names.
-    pub fn target(self, address: u64) -> u64 {
+    pub fn target(self, address: OldAddr) -> OldAddr {
         let wide = || self.signed(5, 19) << 2 | i64::from(self.bits(29, 2));
         match self {
-            _ if self.is_adrp() => (address & !(PAGE - 1)).wrapping_add_signed(wide() << 12),
-            _ if self.is_adr() => address.wrapping_add_signed(wide()),
-            _ if self.has_26_bit_offset() => address.wrapping_add_signed(self.signed(0, 26) << 2),
-            _ if self.branches_on_bit() => address.wrapping_add_signed(self.signed(5, 14) << 2),
-            _ => address.wrapping_add_signed(self.signed(5, 19) << 2),
+            _ if self.is_adrp() => address.align_down(PAGE).offset(wide() << 12),
+            _ if self.is_adr() => address.offset(wide()),
+            _ if self.has_26_bit_offset() => address.offset(self.signed(0, 26) << 2),
+            _ if self.branches_on_bit() => address.offset(self.signed(5, 14) << 2),
+            _ => address.offset(self.signed(5, 19) << 2),
         }
+    }
+
+    /// Whether it puts the start of a page in a register. To mend erratum 843419, GNU ld turns an `adrp` in the last
+    /// two words of a page into an `adr`.
+    pub fn forms_page(self, address: OldAddr) -> bool {
+        self.is_adrp() || (self.is_adr() && address.get() % PAGE >= PAGE - 8 && self.target(address).is_aligned(PAGE))
+    }
+
+    /// Whether it adds or subtracts.
+    pub fn is_sum(self) -> bool {
+        self.is(0x1f00_0000, 0x0b00_0000) || self.is(0x1f80_0000, 0x1100_0000)
     }
 
     #[inline]
@@ -197,11 +219,13 @@ impl Word {
 
     fn flow_of_branch_class(self) -> Flow {
         const PACM: Word = Word(0xd503_24ff);
+        let branch =
+            || Flow::Branch(Condition(self.0 & if self.branches_on_bit() { 0xfff8_001f } else { 0xff00_001f }));
         match self {
             _ if self.has_26_bit_offset() => [Flow::Jump, Flow::Call][usize::from(self.bit(31))],
-            _ if self.is(0x7c00_0000, 0x3400_0000) => Flow::Branch,
+            _ if self.is(0x7c00_0000, 0x3400_0000) => branch(),
             // The last two conditions mean "always".
-            _ if self.branches_on_flags() && self.bits(1, 3) != 0b111 => Flow::Branch,
+            _ if self.branches_on_flags() && self.bits(1, 3) != 0b111 => branch(),
             NOP => Flow::Nop,
             PACM => Flow::Unsupported,
             _ if self.is(0xff80_0000, 0xd500_0000) => Flow::Next,

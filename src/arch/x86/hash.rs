@@ -1,23 +1,18 @@
 //! Hashes of single instructions that stay the same when code or data moves or registers are renamed.
 
-pub mod llvm;
-
 use std::ops::Range;
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
-use crate::arch::{Flow, InstHash};
-
-fn mix(hash: u64, value: u64) -> u64 {
-    (hash.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
+use crate::address::OldAddr;
+use crate::arch::{Flow, InstHash, mix};
 
 #[inline]
-pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<u64>) -> InstHash {
+pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<OldAddr>) -> InstHash {
     // A compiler adds jumps and flips conditions whenever it orders blocks anew.
     let mnemonic = match flow {
         Flow::Nop | Flow::Jump => return InstHash::default(),
-        Flow::Branch => Mnemonic::Jmp,
+        Flow::Branch(_) => Mnemonic::Jmp,
         _ => instruction.mnemonic(),
     };
     let operation = mix(1, mnemonic as u64);
@@ -30,7 +25,7 @@ pub fn hash(instruction: &Instruction, flow: Flow, addresses: &Range<u64>) -> In
             OpKind::Memory => (3, (instruction.memory_displacement64() as i64).max(0) as u64),
             _ => instruction.try_immediate(operand).map_or((4, 0), |value| (5, value)),
         };
-        let number = if addresses.contains(&number) { 0 } else { number };
+        let number = if addresses.contains(&OldAddr::new(number)) { 0 } else { number };
         if kind == 5 && number.wrapping_add(2) > 66 {
             constant = (mix(0, number) >> 48) as u16;
         }

@@ -1,6 +1,6 @@
 //! Other instructions on the operand of an indirect call or jump.
 
-use crate::arch::{Code, Field, Inst, Reference, Space};
+use crate::arch::{Code, Field, Inst, Reference, Target};
 
 const REX_W: u8 = 0x48;
 const NOTRACK: u8 = 0x3e;
@@ -22,7 +22,7 @@ fn with_operand(out: &mut Code, inst: &Inst, bytes: &[u8], rex: u8, operation: O
     out.put(immediate);
     if inst.reference == Reference::Memory {
         let back = 4 + immediate.len() as u8;
-        out.refer(back.into(), Field(back), Space::Fixed.at(inst.target));
+        out.refer(back.into(), Field(back), Target::Old(inst.target));
     }
 }
 

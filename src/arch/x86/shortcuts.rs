@@ -1,13 +1,16 @@
 //! The instructions behind inlining, promotion and the start-up routine.
 
+use std::ops::Range;
+
+use iced_x86::code_asm::{eax, edx, esi, rdi, rdx, rsi};
 use iced_x86::{InstructionInfoFactory, Register};
 
-use super::counting::stack;
-use super::decode::decoder;
 use super::encode::{with_abs32, with_rel32};
-use super::values::writes;
-use super::{ENDBR64, X86, indirect};
-use crate::arch::{Code, Condition, Expected, Inst, Shortcuts, Space, Target};
+use super::instructions::{first, instructions, writes};
+use super::{X86, assembler, indirect, routine};
+use crate::address::{AddrRange, NewAddr, OldAddr};
+use crate::arch::count::Syscall;
+use crate::arch::{Code, Condition, Inst, Shortcuts, Target};
 use crate::elf::Elf;
 
 const EQUAL: Condition = Condition(4);
@@ -23,35 +26,39 @@ impl Shortcuts for X86 {
     fn is_frameless(&self, code: &[u8]) -> bool {
         use Register::{R12, R13, R14, R15, RBP, RBX, RSP};
         let mut factory = InstructionInfoFactory::new();
-        decoder(code, 0).into_iter().filter(|instruction| instruction.code() != iced_x86::Code::Retnq).all(
-            |instruction| {
-                factory.info(&instruction).used_registers().iter().all(|used| match used.register().full_register() {
-                    RSP => false,
-                    RBX | RBP | R12 | R13 | R14 | R15 => !writes(used.access()),
-                    _ => true,
-                })
-            },
-        )
+        instructions(code).filter(|instruction| instruction.code() != iced_x86::Code::Retnq).all(|instruction| {
+            factory.info(&instruction).used_registers().iter().all(|used| match used.register().full_register() {
+                RSP => false,
+                RBX | RBP | R12 | R13 | R14 | R15 => !writes(used.access()),
+                _ => true,
+            })
+        })
     }
 
-    fn transfer_through(&self, out: &mut Code, slot: u64, is_call: bool) {
-        with_rel32(out, &[0xff, if is_call { 0x15 } else { 0x25 }], Space::Fixed.at(slot));
+    fn call_through(&self, out: &mut Code, slot: OldAddr) {
+        with_rel32(out, b"\xff\x15", Target::Old(slot));
+    }
+
+    fn jump_through(&self, out: &mut Code, slot: OldAddr) {
+        with_rel32(out, b"\xff\x25", Target::Old(slot));
     }
 
     fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]) {
         indirect::call(out, inst, bytes);
     }
 
-    fn select(&self, out: &mut Code, target: Target) {
-        select_through_rcx(out, |out| with_rel32(out, b"\x48\x8d\x0d", target)); // lea target,%rcx
-    }
-
-    fn select_fixed(&self, out: &mut Code, target: Target) {
-        with_abs32(out, b"\x48\xc7\x44\x24\xf8", target); // movq $target,-8(%rsp)
+    fn select(&self, out: &mut Code, elf: &Elf, target: Target) {
+        /// If a file that loads at a fixed place ends below this, the addresses of any new code fit in 31 bits.
+        const LOW: OldAddr = OldAddr::new(1 << 29);
+        if !elf.is_position_independent() && elf.end() < LOW {
+            with_abs32(out, b"\x48\xc7\x44\x24\xf8", target); // movq $target,-8(%rsp)
+        } else {
+            select_through_rcx(out, |out| with_rel32(out, b"\x48\x8d\x0d", target)); // lea target,%rcx
+        }
     }
 
     fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]) {
-        match decoder(bytes, 0).decode().op0_register() {
+        match first(bytes).op0_register() {
             Register::None => select_through_rcx(out, |out| indirect::load_rcx(out, inst, bytes)),
             register => {
                 let number = register.number() as u8;
@@ -71,16 +78,17 @@ impl Shortcuts for X86 {
     }
 
     fn can_compare_target(&self, bytes: &[u8]) -> bool {
-        let transfer = decoder(bytes, 0).decode();
+        let transfer = first(bytes);
         transfer.memory_base() != Register::RSP
             || (transfer.memory_index() == Register::None && transfer.memory_displacement64() as i64 >= 0)
     }
 
-    fn compare_target(&self, out: &mut Code, inst: &Inst, bytes: &[u8], expected: Expected) -> Condition {
-        match expected {
-            Expected::Absolute(address) => indirect::compare(out, inst, bytes, address),
-            Expected::Relative(address) => {
-                let transfer = decoder(bytes, 0).decode();
+    fn compare_target(&self, out: &mut Code, elf: &Elf, inst: &Inst, expected: OldAddr) -> Condition {
+        let bytes = elf.bytes(inst.code()).unwrap_or_default();
+        match i32::try_from(expected.get()) {
+            Ok(address) if !elf.is_position_independent() => indirect::compare(out, inst, bytes, address as u32),
+            _ => {
+                let transfer = first(bytes);
                 let used = [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()]
                     .map(Register::full_register);
                 let free =
@@ -88,7 +96,7 @@ impl Shortcuts for X86 {
                 let number = free.expect("an operand has two registers at most").number() as u8;
                 // At a tail call, unwind rules may still name the slots of registers that have been popped.
                 out.put(&[0x48, 0x89, 0x44 | number << 3, 0x24, 0x80]); // mov borrowed,-128(%rsp)
-                with_rel32(out, &[0x48, 0x8d, 0x05 | number << 3], Space::Fixed.at(address)); // lea address,borrowed
+                with_rel32(out, &[0x48, 0x8d, 0x05 | number << 3], Target::Old(expected)); // lea expected,borrowed
                 indirect::compare_with(out, inst, bytes, number);
                 out.put(&[0x48, 0x8b, 0x44 | number << 3, 0x24, 0x80]); // mov -128(%rsp),borrowed
             }
@@ -96,21 +104,20 @@ impl Shortcuts for X86 {
         EQUAL
     }
 
-    fn advise_huge_pages(&self, out: &mut Code, ranges: &[(u64, u32)], then: u64) {
-        out.put(&ENDBR64);
-        for push in [0x57, 0x56, 0x52] {
-            stack(out, &[push], 8); // push %rdi, %rsi, %rdx
-        }
-        for &(start, len) in ranges {
-            with_rel32(out, b"\x48\x8d\x3d", Space::Fixed.at(start)); // lea start,%rdi
-            out.put(b"\xbe"); // mov $len,%esi
-            out.put(&len.to_le_bytes());
-            out.put(b"\xba\x0e\0\0\0"); // mov $MADV_HUGEPAGE,%edx
-            out.put(b"\xb8\x1c\0\0\0\x0f\x05"); // mov $SYS_madvise,%eax; syscall
-        }
-        for pop in [0x5a, 0x5e, 0x5f] {
-            stack(out, &[pop], -8); // pop %rdx, %rsi, %rdi
-        }
-        with_rel32(out, &[0xe9], Space::Fixed.at(then));
+    fn advise_huge_pages(&self, out: &mut Code, ranges: &[Range<NewAddr>], then: OldAddr) {
+        const MADV_HUGEPAGE: u32 = 14;
+        out.append(&assembler::assemble(|asm| {
+            asm.endbr64()?;
+            asm.save(&[rdi, rsi, rdx])?;
+            for range in ranges {
+                asm.load_address(rdi, Target::New(range.start))?;
+                asm.mov(esi, range.size() as u32)?;
+                asm.mov(edx, MADV_HUGEPAGE)?;
+                asm.mov(eax, routine::number(Syscall::Madvise) as u32)?;
+                asm.syscall()?;
+            }
+            asm.restore(&[rdi, rsi, rdx])
+        }));
+        with_rel32(out, &[0xe9], Target::Old(then));
     }
 }

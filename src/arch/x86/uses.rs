@@ -2,9 +2,11 @@
 
 use iced_x86::{ConditionCode, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::decode::decoder;
-use crate::arch::AddressUse;
-use crate::arch::moves::{Move, Place};
+use super::instructions::{decoder, instructions};
+use super::{X86, routine, values};
+use crate::address::OldAddr;
+use crate::arch::count::Syscall;
+use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Move, Prologue};
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
@@ -52,22 +54,6 @@ fn comparison(later: impl Iterator<Item = Instruction>) -> AddressUse {
     }
 }
 
-pub fn of_address(code: &[u8]) -> AddressUse {
-    const LOOK_AHEAD: usize = 10;
-    let mut instructions = decoder(code, 0).into_iter();
-    let Some(first) = instructions.next() else { return AddressUse::Pointer };
-    let has_base = first.memory_base().is_gpr() || first.memory_index().is_gpr();
-    match first.mnemonic() {
-        Mnemonic::Cmp => comparison(instructions),
-        Mnemonic::Lea if has_base => AddressUse::Arithmetic,
-        Mnemonic::Lea | Mnemonic::Mov => {
-            follow(Holders(Holders::bit(first.op0_register())), instructions.take(LOOK_AHEAD))
-        }
-        _ if is_arithmetic(&first) => AddressUse::Arithmetic,
-        _ => AddressUse::Pointer,
-    }
-}
-
 fn follow(mut holders: Holders, mut later: impl Iterator<Item = Instruction>) -> AddressUse {
     while let Some(instruction) = later.next().filter(|_| holders.0 != 0) {
         let is_operand = holders.has(instruction.op0_register()) || holders.has(instruction.op1_register());
@@ -92,74 +78,113 @@ fn follow(mut holders: Holders, mut later: impl Iterator<Item = Instruction>) ->
     AddressUse::Pointer
 }
 
-pub fn moves(code: &[u8], address: u64) -> Vec<(u64, Move)> {
-    const CALLER_SAVED: u32 = 0b1111_1100_0111;
-    let number = |register: Register| register.is_gpr().then(|| register.full_register().number() as u8);
-    let mut found = Vec::new();
-    for instruction in decoder(code, address) {
-        let mut add = |step| found.push((instruction.ip(), step));
-        let [first, second] = [instruction.op0_register(), instruction.op1_register()].map(number);
-        let offset = instruction.memory_displacement64() as i64;
-        let place = number(instruction.memory_base()).map(|base| Place { base, offset });
-        let slot = place.filter(|_| matches!(instruction.memory_base(), Register::RSP | Register::RBP));
-        if let Some(place) = place.filter(|_| !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)) {
-            add(Move::Access(place, instruction.memory_size().size() as u8));
-        }
-        match (instruction.mnemonic(), first, second) {
-            (Mnemonic::Mov, Some(to), Some(base)) => add(Move::Form(to, Place { base, offset: 0 })),
-            (Mnemonic::Mov, None, Some(from)) if let Some(slot) = slot => add(Move::Spill(from, slot)),
-            (Mnemonic::Mov, Some(to), None) if let Some(slot) = slot => add(Move::Reload(to, slot)),
-            (Mnemonic::Lea, Some(to), _) if let Some(place) = place => add(Move::Form(to, place)),
-            (Mnemonic::Add, Some(base), _) if let Ok(offset) = instruction.try_immediate(1) => {
-                add(Move::Form(base, Place { base, offset: offset as i64 }));
+impl Analyse for X86 {
+    fn address_use(&self, code: &[u8]) -> AddressUse {
+        const LOOK_AHEAD: usize = 10;
+        let mut later = instructions(code);
+        let Some(first) = later.next() else { return AddressUse::Pointer };
+        let has_base = first.memory_base().is_gpr() || first.memory_index().is_gpr();
+        match first.mnemonic() {
+            Mnemonic::Cmp => comparison(later),
+            Mnemonic::Lea if has_base => AddressUse::Arithmetic,
+            Mnemonic::Lea | Mnemonic::Mov => {
+                follow(Holders(Holders::bit(first.op0_register())), later.take(LOOK_AHEAD))
             }
-            (Mnemonic::Cmp, ..) => {
-                let later = decoder(&code[(instruction.next_ip() - address) as usize..], 0).into_iter();
-                if comparison(later) == AddressUse::Equality {
-                    [first, second].into_iter().flatten().for_each(|register| add(Move::TestEquality(register)));
-                }
-            }
-            (Mnemonic::Call | Mnemonic::Jmp, Some(target), _) => add(Move::Enter(target)),
-            _ if instruction.op0_kind() == OpKind::NearBranch64 => add(Move::Transfer(instruction.near_branch64())),
-            // Other paths go on behind an epilogue.
-            (Mnemonic::Test | Mnemonic::Push | Mnemonic::Pop, ..) | (_, None, _) => {}
-            (_, Some(first), _) => add(Move::Overwrite(1 << first)),
-        }
-        if instruction.mnemonic() == Mnemonic::Call {
-            add(Move::Overwrite(CALLER_SAVED));
+            _ if is_arithmetic(&first) => AddressUse::Arithmetic,
+            _ => AddressUse::Pointer,
         }
     }
-    found
-}
 
-pub fn may_fault_at_once(code: &[u8]) -> bool {
-    let first = decoder(code, 0).into_iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
-    first.is_some_and(|first| {
-        let is_access = first.op_kinds().any(|kind| kind == OpKind::Memory)
-            && !matches!(first.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
-            && !matches!(first.memory_base(), Register::RSP | Register::RIP | Register::None);
-        is_access
-            || first.is_string_instruction()
-            || matches!(first.mnemonic(), Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Int3 | Mnemonic::Hlt)
-            || first.flow_control() == FlowControl::Exception
-    })
-}
+    fn moves(&self, code: &[u8], address: OldAddr) -> Vec<(OldAddr, Move)> {
+        const CALLER_SAVED: u32 = 0b1111_1100_0111;
+        let number = |register: Register| register.is_gpr().then(|| register.full_register().number() as u8);
+        let mut found = Vec::new();
+        for instruction in decoder(code, address) {
+            let mut add = |step| found.push((OldAddr::new(instruction.ip()), step));
+            let [first, second] = [instruction.op0_register(), instruction.op1_register()].map(number);
+            let offset = instruction.memory_displacement64() as i64;
+            let place = number(instruction.memory_base()).map(|base| BasePlus { base, offset });
+            let slot = place.filter(|_| matches!(instruction.memory_base(), Register::RSP | Register::RBP));
+            if let Some(place) = place.filter(|_| !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)) {
+                add(Move::Access(place, instruction.memory_size().size() as u8));
+            }
+            match (instruction.mnemonic(), first, second) {
+                (Mnemonic::Mov, Some(to), Some(base)) => add(Move::Form(to, BasePlus { base, offset: 0 })),
+                (Mnemonic::Mov, None, Some(from)) if let Some(slot) = slot => add(Move::Spill(from, slot)),
+                (Mnemonic::Mov, Some(to), None) if let Some(slot) = slot => add(Move::Reload(to, slot)),
+                (Mnemonic::Lea, Some(to), _) if let Some(place) = place => add(Move::Form(to, place)),
+                (Mnemonic::Add, Some(base), _) if let Ok(offset) = instruction.try_immediate(1) => {
+                    add(Move::Form(base, BasePlus { base, offset: offset as i64 }));
+                }
+                (Mnemonic::Cmp, ..) => {
+                    let later = instructions(&code[(instruction.next_ip() - address.get()) as usize..]);
+                    if comparison(later) == AddressUse::Equality {
+                        [first, second].into_iter().flatten().for_each(|register| add(Move::TestEquality(register)));
+                    }
+                }
+                (Mnemonic::Call | Mnemonic::Jmp, Some(target), _) => add(Move::Enter(target)),
+                _ if instruction.op0_kind() == OpKind::NearBranch64 => {
+                    add(Move::Transfer(OldAddr::new(instruction.near_branch64())))
+                }
+                // Other paths go on behind an epilogue.
+                (Mnemonic::Test | Mnemonic::Push | Mnemonic::Pop, ..) | (_, None, _) => {}
+                (_, Some(first), _) => add(Move::Overwrite(1 << first)),
+            }
+            if instruction.mnemonic() == Mnemonic::Call {
+                add(Move::Overwrite(CALLER_SAVED));
+            }
+        }
+        found
+    }
 
-pub fn passes_number(code: &[u8], number: u16) -> bool {
-    decoder(code, 0).into_iter().any(|instruction| {
-        instruction.mnemonic() == Mnemonic::Mov
-            && ARGUMENTS[1..4].contains(&instruction.op0_register().full_register())
-            && instruction.try_immediate(1).ok() == Some(number.into())
-    })
-}
+    fn may_fault_at_once(&self, code: &[u8]) -> bool {
+        let first = instructions(code).find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+        first.is_some_and(|first| {
+            let is_access = first.op_kinds().any(|kind| kind == OpKind::Memory)
+                && !matches!(first.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
+                && !matches!(first.memory_base(), Register::RSP | Register::RIP | Register::None);
+            is_access
+                || first.is_string_instruction()
+                || matches!(first.mnemonic(), Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Int3 | Mnemonic::Hlt)
+                || first.flow_control() == FlowControl::Exception
+        })
+    }
 
-/// The operands of what could be a `movabs`. Looking for its two bytes is many times quicker than decoding.
-pub fn wide_constants(code: &[u8]) -> Vec<u64> {
-    let is_move = |bytes: &&[u8; 10]| bytes[0] & 0xfe == 0x48 && bytes[1] & 0xf8 == 0xb8;
-    code.array_windows()
-        .filter(is_move)
-        .filter_map(|bytes| bytes.last_chunk().copied().map(u64::from_le_bytes))
-        .collect()
+    fn passes_number(&self, code: &[u8], number: u16) -> bool {
+        instructions(code).any(|instruction| {
+            instruction.mnemonic() == Mnemonic::Mov
+                && ARGUMENTS[1..4].contains(&instruction.op0_register().full_register())
+                && instruction.try_immediate(1).ok() == Some(number.into())
+        })
+    }
+
+    /// The operands of what could be a `movabs`. Looking for its two bytes is many times quicker than decoding.
+    fn wide_constants(&self, code: &[u8]) -> Vec<u64> {
+        let is_move = |bytes: &&[u8; 10]| bytes[0] & 0xfe == 0x48 && bytes[1] & 0xf8 == 0xb8;
+        code.array_windows()
+            .filter(is_move)
+            .filter_map(|bytes| bytes.last_chunk().copied().map(u64::from_le_bytes))
+            .collect()
+    }
+
+    /// Looks for the bytes of a `mov` that puts the number of the call in `%eax` or `%rax`.
+    fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool {
+        let number = (routine::number(call) as u32).to_le_bytes();
+        let is_found = |opcode: &[u8]| memchr::memmem::find(code, &[opcode, &number].concat()).is_some();
+        is_found(b"\xb8") || is_found(b"\xc7\xc0")
+    }
+
+    fn prologue(&self, code: &[u8]) -> Prologue {
+        values::prologue(code)
+    }
+
+    fn dispatch(&self, code: &[u8], address: OldAddr) -> Dispatch {
+        values::dispatch(code, address)
+    }
+
+    fn jumps_to_undefined_symbols(&self) -> bool {
+        true
+    }
 }
 
 #[cfg(test)]
@@ -168,7 +193,7 @@ mod tests {
 
     #[test]
     fn tells_pointers_from_data_and_arithmetic() {
-        let after_lea = |rest: &[u8]| of_address(&[b"\x48\x8d\x15\0\0\0\0", rest].concat());
+        let after_lea = |rest: &[u8]| X86.address_use(&[b"\x48\x8d\x15\0\0\0\0", rest].concat());
         assert_eq!(after_lea(b"\x8b\x04\xba"), AddressUse::Read);
         assert_eq!(after_lea(b"\x48\x89\xd1\x8b\x01"), AddressUse::Read);
         assert_eq!(after_lea(b"\x0f\x1f\x02"), AddressUse::Pointer);

@@ -4,32 +4,23 @@ use anyhow::{Context, Result};
 use object::LittleEndian as LE;
 use object::elf as abi;
 
-use super::Output;
 use super::room::{HEADER_SIZE, PROGRAM_HEADER_SIZE};
-use crate::elf::{Header, Section, Segment};
+use super::sections::Output;
+use crate::address::{FileOffset, New};
+use crate::elf::headers::Header;
+use crate::elf::{Section, Segment};
 
 impl Output<'_> {
     /// Puts the headers into `front`, the first bytes of the file. `header` has the fields for sections already.
     pub(super) fn write_headers(&self, front: &mut [u8], mut header: Header) -> Result<()> {
         let segments = self.program_headers();
-        header.e_entry.set(LE, self.entry);
+        header.e_entry.set(LE, self.entry.get());
         header.e_phoff.set(LE, HEADER_SIZE);
         header.e_phnum.set(LE, segments.len().try_into().context("too many program headers")?);
         let mut bytes = object::bytes_of(&header).to_vec();
-        for segment in segments {
-            bytes.extend(object::bytes_of(&abi::ProgramHeader64::<LE> {
-                p_type: segment.kind.into(),
-                p_flags: segment.flags.into(),
-                p_offset: segment.offset.into(),
-                p_vaddr: segment.address.into(),
-                p_paddr: segment.address.into(),
-                p_filesz: segment.file_size.into(),
-                p_memsz: segment.memory_size.into(),
-                p_align: segment.align.into(),
-            }));
-        }
-        anyhow::ensure!(bytes.len() as u64 <= self.room.table_end, "the program headers have outgrown their room");
-        bytes.resize(self.room.table_end as usize, 0);
+        segments.iter().for_each(|segment| bytes.extend(object::bytes_of(&segment.to_raw())));
+        anyhow::ensure!(bytes.len() <= self.room.table_end.index(), "the program headers have outgrown their room");
+        bytes.resize(self.room.table_end.index(), 0);
         front[..bytes.len()].copy_from_slice(&bytes);
         if self.room.prefix > 0 {
             // `__ehdr_start` still names the old place. From there the sum with this offset wraps around to the table.
@@ -39,7 +30,7 @@ impl Output<'_> {
         Ok(())
     }
 
-    fn program_headers(&self) -> Vec<Segment> {
+    fn program_headers(&self) -> Vec<Segment<New>> {
         let mut segments = Vec::new();
         for old in self.elf.segments.iter().filter(|segment| segment.kind != abi::PT_GNU_EH_FRAME) {
             let moved = self.moved_from(old.address).filter(|_| old.file_size > 0);
@@ -53,11 +44,11 @@ impl Output<'_> {
                     segments.push(Segment {
                         address: section.address + inside,
                         offset: section.offset + inside,
-                        ..*old
+                        ..old.in_output()
                     });
                 }
-                _ if old.memory_size == 0 => segments.push(*old),
-                _ => segments.push(Segment { offset: self.offsets.of_old(old.offset), ..*old }),
+                _ if old.memory_size == 0 => segments.push(old.in_output()),
+                _ => segments.push(Segment { offset: self.offsets.of_old(old.offset), ..old.in_output() }),
             }
         }
         let after_loads = segments.iter().rposition(|segment| segment.kind == abi::PT_LOAD).map_or(0, |last| last + 1);
@@ -70,19 +61,20 @@ impl Output<'_> {
         let size = segments.len() as u64 * PROGRAM_HEADER_SIZE;
         let address = self.base() + HEADER_SIZE;
         for table in segments.iter_mut().filter(|segment| segment.kind == abi::PT_PHDR) {
-            *table = Segment { offset: HEADER_SIZE, address, file_size: size, memory_size: size, ..*table };
+            *table =
+                Segment { offset: FileOffset::new(HEADER_SIZE), address, file_size: size, memory_size: size, ..*table };
         }
         segments
     }
 
-    fn load(&self, old: &Segment) -> Segment {
-        let mut load = Segment { offset: self.offsets.of_old(old.offset), ..*old };
+    fn load(&self, old: &Segment) -> Segment<New> {
+        let mut load = Segment { offset: self.offsets.of_old(old.offset), ..old.in_output() };
         if old == &self.elf.loads()[0] {
-            let file_size = (old.file_size + self.room.prefix).max(self.front_size());
+            let file_size = (old.file_size + self.room.prefix).max(self.front_end().get());
             let memory_size = file_size + (old.memory_size - old.file_size);
-            load = Segment { offset: 0, address: self.base(), file_size, memory_size, ..load };
+            load = Segment { offset: FileOffset::ZERO, address: self.base(), file_size, memory_size, ..load };
         }
-        let possible = 1u64.unbounded_shl(load.address.wrapping_sub(load.offset).trailing_zeros().min(63));
+        let possible = 1u64.unbounded_shl(load.bias().trailing_zeros().min(63));
         Segment { align: if self.room.prefix > 0 { old.align.min(possible) } else { old.align }, ..load }
     }
 
@@ -94,13 +86,19 @@ impl Output<'_> {
     }
 
     /// One segment for each stretch in which the notes of `old` now lie.
-    fn note_segments(&self, old: &Segment) -> Vec<Segment> {
+    fn note_segments(&self, old: &Segment) -> Vec<Segment<New>> {
         let mut notes: Vec<_> = self.notes_in(old).map(|index| self.section(index)).collect();
         notes.sort_by_key(|note| note.address);
-        let runs = notes.chunk_by(|one, next| one.addresses().end.next_multiple_of(next.align) == next.address);
-        let segment = |run: &[&Section]| {
+        let runs = notes.chunk_by(|one, next| one.addresses().end.align_up(next.align) == next.address);
+        let segment = |run: &[&Section<New>]| {
             let size = run[run.len() - 1].addresses().end - run[0].address;
-            Segment { address: run[0].address, offset: run[0].offset, file_size: size, memory_size: size, ..*old }
+            Segment {
+                address: run[0].address,
+                offset: run[0].offset,
+                file_size: size,
+                memory_size: size,
+                ..old.in_output()
+            }
         };
         runs.map(segment).collect()
     }

@@ -6,6 +6,7 @@
 
 use object::elf as abi;
 
+use crate::address::{FileOffset, New, NewAddr};
 use crate::elf::{Elf, Segment};
 
 /// Beyond this, a copy of the file that knows nothing of holes would be mostly zeros.
@@ -36,52 +37,52 @@ pub struct Offsets<'a> {
 impl<'a> Offsets<'a> {
     pub fn new(elf: &'a Elf<'a>, prefix: u64, code_align: u64) -> Self {
         let code = code_segment(elf);
-        let gap = code.address.wrapping_sub(code.offset + prefix) % code_align.max(1);
+        let gap = code.bias().wrapping_sub(prefix) % code_align.max(1);
         // Some linkers leave a page of addresses free between segments, but none of the file.
-        let is_apart =
-            elf.loads().iter().all(|load| load.offset >= code.offset || load.offset + load.file_size <= code.offset);
-        let is_possible = code.offset > 0 && is_apart && gap.is_multiple_of(alignment(elf)) && gap <= 2 * LARGEST_PAGE;
+        let is_apart = elf.loads().iter().all(|load| load.offset >= code.offset || load.offsets().end <= code.offset);
+        let is_possible =
+            code.offset > FileOffset::ZERO && is_apart && gap.is_multiple_of(alignment(elf)) && gap <= 2 * LARGEST_PAGE;
         Self { elf, prefix, gap: if is_possible { gap } else { 0 } }
     }
 
     /// The old offset in front of which the gap lies.
-    pub fn gap_at(&self) -> u64 {
+    pub fn gap_at(&self) -> FileOffset {
         code_segment(self.elf).offset
     }
 
-    pub fn of_old(&self, offset: u64) -> u64 {
-        self.prefix + offset + if offset >= self.gap_at() { self.gap } else { 0 }
+    pub fn of_old(&self, offset: FileOffset) -> FileOffset {
+        offset + self.prefix + if offset >= self.gap_at() { self.gap } else { 0 }
     }
 
     /// The old offset of the end of all loaded bytes.
-    pub fn old_end(&self) -> u64 {
+    pub fn old_end(&self) -> FileOffset {
         let stored = self.elf.loads().iter().filter(|load| load.file_size > 0);
-        stored.map(|load| load.offset + load.file_size).max().unwrap_or(0)
+        stored.map(|load| load.offsets().end).max().unwrap_or_default()
     }
 
     /// The address of old code less its new offset.
-    pub fn code_distance(&self) -> u64 {
+    pub fn code_bias(&self) -> u64 {
         let code = code_segment(self.elf);
-        code.address.wrapping_sub(self.of_old(code.offset))
+        Segment { offset: self.of_old(code.offset), ..*code }.bias()
     }
 
     /// An empty segment for new code, above the old image. It gets the alignment `wanted` if the old code allows that.
-    pub fn first_segment(&self, wanted: u64) -> Segment {
-        let (distance, stored) = (self.code_distance(), self.of_old(self.old_end()));
-        let align = alignment(self.elf).max(if distance.is_multiple_of(wanted.max(1)) { wanted } else { 0 });
-        let loaded = self.elf.loads().last().map_or(0, |last| last.addresses().end);
-        let address = loaded.max(stored.saturating_add_signed(distance as i64)).next_multiple_of(align);
-        let in_step = Some(address.wrapping_sub(distance)).filter(|offset| offset.is_multiple_of(align));
-        let offset = in_step.filter(|offset| offset.wrapping_sub(stored) <= MOST_PADDING);
-        let offset = offset.unwrap_or(stored.next_multiple_of(align));
+    pub fn first_segment(&self, wanted: u64) -> Segment<New> {
+        let (bias, stored) = (self.code_bias(), self.of_old(self.old_end()));
+        let align = alignment(self.elf).max(if bias.is_multiple_of(wanted.max(1)) { wanted } else { 0 });
+        let behind_stored = NewAddr::new(stored.get().saturating_add_signed(bias as i64));
+        let address = self.elf.end().in_output().max(behind_stored).align_up(align);
+        let in_step = FileOffset::new(address.get().wrapping_sub(bias));
+        let is_possible = in_step.is_aligned(align) && (stored..=stored + MOST_PADDING).contains(&in_step);
+        let offset = if is_possible { in_step } else { stored.align_up(align) };
         Segment { kind: abi::PT_LOAD, offset, address, align, ..Segment::default() }
     }
 
     /// An empty segment behind `last`.
-    pub fn next_segment(&self, last: &Segment) -> Segment {
+    pub fn next_segment(&self, last: &Segment<New>) -> Segment<New> {
         let align = alignment(self.elf);
-        let offset = (last.offset + last.file_size).next_multiple_of(align.min(LARGEST_PAGE));
-        let address = last.addresses().end.next_multiple_of(align) + offset % align;
+        let offset = last.offsets().end.align_up(align.min(LARGEST_PAGE));
+        let address = last.addresses().end.align_up(align) + offset.get() % align;
         Segment { kind: abi::PT_LOAD, offset, address, align, ..Segment::default() }
     }
 }

@@ -16,23 +16,25 @@ use anyhow::{Context, Result};
 use object::LittleEndian as LE;
 use object::elf as abi;
 
+use crate::address::{AddrRange, FileOffset, OldAddr};
 use crate::elf::{Elf, Section};
 
 pub const HEADER_SIZE: u64 = 64;
 pub const PROGRAM_HEADER_SIZE: u64 = 56;
-const FIRST_PAGE: u64 = 4096;
+const FIRST_PAGE: FileOffset = FileOffset::new(PAGE);
+const PAGE: u64 = 4096;
 
 /// The kernel maps nothing below this address by default.
-const LOWEST_ADDRESS: u64 = 0x10000;
+const LOWEST_ADDRESS: OldAddr = OldAddr::new(0x10000);
 
 /// What an output asks for.
-pub struct Demand<'d> {
+pub struct Needs<'d> {
     /// New loaded segments.
     pub segments: usize,
     /// The least alignment of the new code.
     pub code_align: u64,
     /// Whether code, data or a dynamic symbol names one of these addresses.
-    pub is_named: &'d dyn Fn(Range<u64>) -> bool,
+    pub is_named: &'d dyn Fn(Range<OldAddr>) -> bool,
 }
 
 #[derive(Default)]
@@ -40,24 +42,24 @@ pub struct Room {
     /// How many new loaded segments get a header.
     pub segments: usize,
     /// The end of the program headers and of the free slot behind them.
-    pub table_end: u64,
+    pub table_end: FileOffset,
     /// The notes that move, each with its new file offset.
-    pub notes: Vec<(usize, u64)>,
+    pub notes: Vec<(usize, FileOffset)>,
     /// The sections that go to the new read-only segment, each with its offset there.
     pub displaced: Vec<(usize, u64)>,
     /// Old addresses whose bytes stay, although no old section covers them any more.
-    pub vacated: Vec<Range<u64>>,
+    pub vacated: Vec<Range<OldAddr>>,
     /// The number of bytes put in front of the first segment.
     pub prefix: u64,
 }
 
 impl Room {
     /// `align` is what the distance between addresses and file offsets has to be a multiple of.
-    pub fn find(elf: &Elf, demand: &Demand, align: u64) -> Result<Self> {
-        anyhow::ensure!(elf.loads()[0].offset == 0, "the ELF header is not loaded");
-        let front = Front::new(elf, demand.is_named);
+    pub fn find(elf: &Elf, needs: &Needs, align: u64) -> Result<Self> {
+        anyhow::ensure!(elf.loads()[0].offset == FileOffset::ZERO, "the ELF header is not loaded");
+        let front = Front::new(elf, needs.is_named);
         let others = elf.segments.len() + usize::from(elf.segment(abi::PT_GNU_EH_FRAME).is_none());
-        let table_end = |more: usize| HEADER_SIZE + (others + more) as u64 * PROGRAM_HEADER_SIZE;
+        let table_end = |more: usize| FileOffset::new(HEADER_SIZE + (others + more) as u64 * PROGRAM_HEADER_SIZE);
         // patchelf 0.14 corrupts a file that has no free slot after the table.
         let in_place = |segments: usize| {
             let plans = [1, 0].into_iter().flat_map(|spare| [Tables::Stay, Tables::Move].map(|tables| (spare, tables)));
@@ -66,11 +68,11 @@ impl Room {
             Some(Self { segments, ..rooms.next()? })
         };
         // A note that stays divides its segment.
-        let is_fixed_note = |placed: &&Placed| placed.is_note() && front.is_named(placed.offsets.clone());
-        let more = demand.segments + 1 + 2 * front.sections.iter().filter(is_fixed_note).count();
-        in_place(demand.segments)
-            .or_else(|| Some(Self { segments: demand.segments, ..front.grow_downward(table_end(more), align)? }))
-            .or_else(|| (1..demand.segments).rev().find_map(in_place))
+        let is_fixed_note = |placed: &&FrontSection| placed.is_note() && front.is_named(placed.offsets.clone());
+        let more = needs.segments + 1 + 2 * front.sections.iter().filter(is_fixed_note).count();
+        in_place(needs.segments)
+            .or_else(|| Some(Self { segments: needs.segments, ..front.grow_downward(table_end(more), align)? }))
+            .or_else(|| (1..needs.segments).rev().find_map(in_place))
             .context("there is no room for more program headers: the program refers to what lies behind them")
     }
 }
@@ -82,13 +84,13 @@ enum Tables {
 }
 
 /// A section of the first segment.
-struct Placed<'e> {
+struct FrontSection<'e> {
     index: usize,
     section: &'e Section<'e>,
-    offsets: Range<u64>,
+    offsets: Range<FileOffset>,
 }
 
-impl Placed<'_> {
+impl FrontSection<'_> {
     fn is_note(&self) -> bool {
         self.section.kind == abi::SHT_NOTE
     }
@@ -96,39 +98,39 @@ impl Placed<'_> {
 
 struct Front<'e> {
     elf: &'e Elf<'e>,
-    is_named: &'e dyn Fn(Range<u64>) -> bool,
+    is_named: &'e dyn Fn(Range<OldAddr>) -> bool,
     /// By offset.
-    sections: Vec<Placed<'e>>,
+    sections: Vec<FrontSection<'e>>,
 }
 
 impl<'e> Front<'e> {
-    fn new(elf: &'e Elf<'e>, is_named: &'e dyn Fn(Range<u64>) -> bool) -> Self {
+    fn new(elf: &'e Elf<'e>, is_named: &'e dyn Fn(Range<OldAddr>) -> bool) -> Self {
         let first = elf.loads()[0].addresses();
         let inside =
             |section: &Section| section.is_loaded() && !section.data.is_empty() && first.contains(&section.address);
         let placed = |(index, section): (usize, &'e Section)| {
-            inside(section).then(|| Placed { index, section, offsets: section.offset..section.offset + section.size })
+            inside(section).then(|| FrontSection { index, section, offsets: section.offsets() })
         };
         let mut sections: Vec<_> = elf.sections.iter().enumerate().filter_map(placed).collect();
         sections.sort_by_key(|placed| placed.offsets.start);
         Self { elf, is_named, sections }
     }
 
-    fn addresses(&self, offsets: Range<u64>) -> Range<u64> {
-        let base = self.elf.loads()[0].address;
-        base + offsets.start..base + offsets.end
+    fn addresses(&self, offsets: Range<FileOffset>) -> Range<OldAddr> {
+        let base = self.elf.image().start;
+        base + offsets.start.get()..base + offsets.end.get()
     }
 
     /// The address just behind something that is named counts as the end of that.
-    fn is_named(&self, offsets: Range<u64>) -> bool {
+    fn is_named(&self, offsets: Range<FileOffset>) -> bool {
         let before = self.sections.iter().find(|placed| placed.offsets.end == offsets.start && placed.is_note());
         let is_end = before.is_some_and(|note| (self.is_named)(self.addresses(note.offsets.clone())));
         (self.is_named)(self.addresses(offsets.start + u64::from(is_end)..offsets.end))
     }
 
     /// The notes of each note segment.
-    fn note_runs(&self) -> impl Iterator<Item = &[Placed<'e>]> {
-        let segment_of = |placed: &Placed| {
+    fn note_runs(&self) -> impl Iterator<Item = &[FrontSection<'e>]> {
+        let segment_of = |placed: &FrontSection| {
             let mut segments = self.elf.segments.iter();
             segments.position(|notes| notes.kind == abi::PT_NOTE && notes.addresses().contains(&placed.section.address))
         };
@@ -137,25 +139,25 @@ impl<'e> Front<'e> {
     }
 
     /// The first of the loader's tables, and those that follow it without anything between.
-    fn tables(&self) -> &[Placed<'e>] {
-        let is_table = |placed: &Placed| self.elf.is_loader_table(placed.section);
+    fn tables(&self) -> &[FrontSection<'e>] {
+        let is_table = |placed: &FrontSection| self.elf.is_loader_table(placed.section);
         self.sections.chunk_by(|a, b| is_table(a) == is_table(b)).find(|run| is_table(&run[0])).unwrap_or_default()
     }
 
     /// The offset up to which notes may go. The first segment can grow into the padding behind it.
-    fn limit(&self) -> u64 {
+    fn limit(&self) -> FileOffset {
         let (first, later) = (&self.elf.loads()[0], &self.elf.loads()[1..]);
         let is_padded =
-            first.memory_size == first.file_size && later.iter().all(|load| load.address >= first.address + FIRST_PAGE);
+            first.memory_size == first.file_size && later.iter().all(|load| load.address >= first.address + PAGE);
         let stored = later.iter().filter(|load| load.file_size > 0).map(|load| load.offset);
-        stored.fold(if is_padded { FIRST_PAGE } else { FIRST_PAGE.min(first.file_size) }, u64::min)
+        stored.fold(if is_padded { FIRST_PAGE } else { FIRST_PAGE.min(first.offsets().end) }, Ord::min)
     }
 
-    fn grow_in_place(&self, table_end: u64, tables: Tables) -> Option<Room> {
+    fn grow_in_place(&self, table_end: FileOffset, tables: Tables) -> Option<Room> {
         if self.elf.header.e_phoff.get(LE) != HEADER_SIZE || table_end > self.limit() {
             return None;
         }
-        let is_in_the_way = |placed: &Placed| placed.offsets.start < table_end;
+        let is_in_the_way = |placed: &FrontSection| placed.offsets.start < table_end;
         let tables = if tables == Tables::Move { self.tables() } else { &[] };
         let interpreter = self.sections.iter().find(|placed| {
             self.elf.is_interpreter(placed.section) && is_in_the_way(placed) && !self.is_named(placed.offsets.clone())
@@ -163,7 +165,11 @@ impl<'e> Front<'e> {
         // Each group of notes that moves as one, and the place that it must have to stay next to the others.
         let mut groups = Vec::new();
         for run in self.note_runs().filter(|run| is_in_the_way(&run[0])) {
-            let moving = if self.is_named(span(run)) { run.partition_point(is_in_the_way) } else { run.len() };
+            let moving = if self.is_named(span(run)) {
+                run.iter().take_while(|note| is_in_the_way(note)).count()
+            } else {
+                run.len()
+            };
             if self.is_named(span(&run[..moving])) {
                 return None;
             }
@@ -193,7 +199,8 @@ impl<'e> Front<'e> {
                 return None;
             }
             room.vacated.extend((written < end).then(|| self.addresses(written.max(start)..end)));
-            room.displaced.extend(shifted(tables, start % alignment(tables)));
+            let first = FileOffset::new(start.get() % alignment(tables));
+            room.displaced.extend(shifted(tables, first).map(|(index, offset)| (index, offset.get())));
         }
         let end = room.displaced.last().map_or(0, |&(index, offset)| offset + self.elf.sections[index].size);
         room.displaced.extend(interpreter.map(|placed| (placed.index, end.next_multiple_of(placed.section.align))));
@@ -201,14 +208,14 @@ impl<'e> Front<'e> {
     }
 
     /// The old first page stays whole. The notes that nothing names get copies in the new one.
-    fn grow_downward(&self, table_end: u64, align: u64) -> Option<Room> {
+    fn grow_downward(&self, table_end: FileOffset, align: u64) -> Option<Room> {
         let first = &self.elf.loads()[0];
         let fits = |&prefix: &u64| !self.elf.is_position_independent() && first.address >= LOWEST_ADDRESS + prefix;
-        let prefix = [align, FIRST_PAGE].map(|unit| table_end.next_multiple_of(unit)).into_iter().find(fits)?;
+        let prefix = [align, PAGE].map(|unit| table_end.align_up(unit).get()).into_iter().find(fits)?;
         let mut room = Room { table_end, prefix, ..Room::default() };
-        let headers = self.sections.first().map_or(first.file_size, |placed| placed.offsets.start);
-        room.vacated.push(self.addresses(0..headers));
-        let is_free = |placed: &Placed| !self.is_named(placed.offsets.clone());
+        let headers = self.sections.first().map_or(first.offsets().end, |placed| placed.offsets.start);
+        room.vacated.push(self.addresses(FileOffset::ZERO..headers));
+        let is_free = |placed: &FrontSection| !self.is_named(placed.offsets.clone());
         let mut next = table_end;
         for notes in self.note_runs().flat_map(|run| run.chunk_by(|a, b| is_free(a) == is_free(b))) {
             let offsets = first_fit(notes, next, &[]);
@@ -228,26 +235,23 @@ impl<'e> Front<'e> {
 }
 
 /// `sections` are by offset, and there is at least one.
-fn span(sections: &[Placed]) -> Range<u64> {
+fn span(sections: &[FrontSection]) -> Range<FileOffset> {
     sections[0].offsets.start..sections[sections.len() - 1].offsets.end
 }
 
-fn alignment(sections: &[Placed]) -> u64 {
+fn alignment(sections: &[FrontSection]) -> u64 {
     sections.iter().map(|placed| placed.section.align).fold(1, u64::max)
 }
 
 /// The index and the offset of each section, if the first one is at `start`.
-fn shifted(sections: &[Placed], start: u64) -> impl Iterator<Item = (usize, u64)> {
-    sections.iter().map(move |placed| (placed.index, start + placed.offsets.start - sections[0].offsets.start))
+fn shifted(sections: &[FrontSection], start: FileOffset) -> impl Iterator<Item = (usize, FileOffset)> {
+    sections.iter().map(move |placed| (placed.index, start + (placed.offsets.start - sections[0].offsets.start)))
 }
 
 /// The lowest offsets from `from` on that are free, and keep each of the sections aligned.
-fn first_fit(sections: &[Placed], from: u64, taken: &[Range<u64>]) -> Range<u64> {
+fn first_fit(sections: &[FrontSection], from: FileOffset, taken: &[Range<FileOffset>]) -> Range<FileOffset> {
     let (old, align) = (span(sections), alignment(sections));
-    let at = |from: u64| {
-        let start = from + old.start.wrapping_sub(from) % align;
-        start..start + (old.end - old.start)
-    };
+    let at = |from: FileOffset| (from + old.start.distance_from(from) as u64 % align).span(old.size());
     let mut offsets = at(from);
     while let Some(other) = taken.iter().find(|other| other.start < offsets.end && offsets.start < other.end) {
         offsets = at(other.end);

@@ -11,8 +11,10 @@ use object::elf as abi;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::room::HEADER_SIZE;
-use super::{Content, Output, OutputSection, Patch};
-use crate::elf::{Header, Section, Segment, Symbol};
+use super::sections::{Content, Output, OutputSection, Patch};
+use crate::address::{FileOffset, New};
+use crate::elf::Section;
+use crate::elf::headers::Header;
 
 /// The page cache keeps a file in pieces as large as the writes that made it, and programs start faster
 /// from large pieces.
@@ -43,10 +45,10 @@ impl<'a> Output<'a> {
         self.renew_build_id();
 
         let mut header = *self.elf.header;
-        header.e_shoff.set(LE, section_table);
+        header.e_shoff.set(LE, section_table.get());
         header.e_shnum.set(LE, order.len() as u16);
         header.e_shstrndx.set(LE, abi::SymbolSection(numbers[self.name_table()] as u16));
-        let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: 0 };
+        let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: FileOffset::ZERO };
         self.write_old_image(&mut sink, header)?;
         let mut by_offset: Vec<_> = order.iter().map(|&index| &self.sections[index]).collect();
         by_offset.retain(|section| section.header.kind != abi::SHT_NOBITS);
@@ -74,21 +76,10 @@ impl<'a> Output<'a> {
         (order, numbers)
     }
 
-    /// How far the section with this input index has moved.
-    pub(super) fn shift(&self, index: usize) -> u64 {
-        self.elf.sections.get(index).map_or(0, |old| self.sections[index].header.address.wrapping_sub(old.address))
-    }
-
-    /// The moved section that held `address`.
-    pub(super) fn moved_from(&self, address: u64) -> Option<usize> {
-        (0..self.elf.sections.len())
-            .find(|&index| self.shift(index) != 0 && self.elf.sections[index].addresses().contains(&address))
-    }
-
     fn follow_moved_sections(&mut self) {
         for entry in self.elf.dynamic.iter().filter(|entry| TABLE_TAGS.contains(&entry.tag)) {
-            if let Some(index) = self.moved_from(entry.value) {
-                self.patches.push(Patch::new(entry.place, &entry.value.wrapping_add(self.shift(index)).to_le_bytes()));
+            if let Some(index) = self.moved_from(entry.address()) {
+                self.patches.push(Patch::new(entry.place, &entry.address().offset(self.shift(index)).to_le_bytes()));
             }
         }
     }
@@ -99,12 +90,12 @@ impl<'a> Output<'a> {
         let mut symbols = std::mem::take(&mut self.symbols);
         symbols.retain_mut(|symbol| {
             let Some(index) = symbol.section_index().filter(|&index| index < numbers.len()) else { return true };
-            symbol.address = symbol.address.wrapping_add(self.shift(index));
+            symbol.address = symbol.address.offset(self.shift(index));
             symbol.section = numbers[index] as u16;
             symbol.section != 0
         });
         symbols.sort_by_key(|symbol| !symbol.is_local());
-        let info = symbols.partition_point(Symbol::is_local) as u32;
+        let info = symbols.iter().filter(|symbol| symbol.is_local()).count() as u32;
         let bytes = symbols.iter().map(|symbol| symbol.to_bytes()).collect::<Vec<_>>().into_flattened();
         self.replace_section(table, Section { info, ..self.sections[table].header }, vec![bytes.into()]);
     }
@@ -138,12 +129,12 @@ impl<'a> Output<'a> {
     }
 
     /// Returns the offset of the section headers.
-    fn assign_offsets(&mut self, order: &[usize]) -> u64 {
+    fn assign_offsets(&mut self, order: &[usize]) -> FileOffset {
         const PAGE: u64 = 4096;
-        let mut end = self.new_segments.last().map_or(0, |last| last.offset + last.file_size);
+        let mut end = self.new_segments.last().map_or(FileOffset::ZERO, |last| last.offsets().end);
         // Padding can be megabytes, so unloaded sections that fit there fill it.
         let mut padding =
-            self.offsets.of_old(self.offsets.old_end()).max(self.front_size())..self.new_segments[0].offset;
+            self.offsets.of_old(self.offsets.old_end()).max(self.front_end())..self.new_segments[0].offset;
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = match content {
@@ -151,28 +142,27 @@ impl<'a> Output<'a> {
                 Content::InFront => header.offset,
                 _ if header.is_loaded() => {
                     let segment = self.new_segments.iter().rfind(|segment| segment.address <= header.address);
-                    segment.map_or(0, |segment| segment.offset + (header.address - segment.address))
+                    segment.map_or(FileOffset::ZERO, |segment| segment.offset + (header.address - segment.address))
                 }
                 _ => {
                     let (align, size) =
                         (header.align.min(PAGE), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
-                    let fits = size > PAGE && padding.start.next_multiple_of(align) + size <= padding.end;
+                    let fits = size > PAGE && padding.start.align_up(align) + size <= padding.end;
                     let next = if fits { &mut padding.start } else { &mut end };
-                    let offset = next.next_multiple_of(align);
+                    let offset = next.align_up(align);
                     *next = offset + size;
                     offset
                 }
             };
         }
-        end.next_multiple_of(8)
+        end.align_up(8)
     }
 
     /// Derives the build id from the old one and from everything loaded that is new.
     fn renew_build_id(&mut self) {
         let Some(old) = self.elf.build_id() else { return };
         let offset = self.elf.offset_of(old);
-        let holds_id = |load: &&Segment| offset.wrapping_sub(load.offset) < load.file_size;
-        let Some(load) = self.elf.loads().iter().find(holds_id) else { return };
+        let Some(load) = self.elf.loads().iter().find(|load| load.offsets().contains(&offset)) else { return };
         let mut hash = Xxh3::new();
         hash.update(old);
         for patch in &self.patches {
@@ -183,22 +173,22 @@ impl<'a> Output<'a> {
                 pieces.iter().for_each(|piece| hash.update(piece));
             }
         }
-        for (old_part, address) in old.chunks(16).zip((load.address + (offset - load.offset)..).step_by(16)) {
+        for (old_part, address) in old.chunks(16).zip((load.address + (offset - load.offset)).steps(16)) {
             hash.update(old_part);
             let patch = Patch::new(address, &hash.digest128().to_le_bytes()[..old_part.len()]);
-            self.patches.insert(self.patches.partition_point(|other| other < &patch), patch);
+            self.patches.push(patch);
         }
     }
 
     fn write_old_image(&self, sink: &mut Sink, header: Header) -> Result<()> {
         let (prefix, old_end) = (self.room.prefix, self.offsets.old_end());
-        let done = self.front_size().saturating_sub(prefix).max(HEADER_SIZE);
+        let done = self.front_end().saturating_sub(prefix).max(FileOffset::new(HEADER_SIZE));
         let mut front = vec![0; prefix as usize];
-        self.patched(0..done.min(old_end), |bytes| front.write_all(bytes))?;
-        front.resize((prefix + done) as usize, 0);
+        self.patched(FileOffset::ZERO..done.min(old_end), |bytes| front.write_all(bytes))?;
+        front.resize((done + prefix).index(), 0);
         for &(index, offset) in &self.room.notes {
-            let (note, mut place) = (&self.elf.sections[index], &mut front[offset as usize..]);
-            self.patched(note.offset..note.offset + note.size, |bytes| place.write_all(bytes))?;
+            let (note, mut place) = (&self.elf.sections[index], &mut front[offset.index()..]);
+            self.patched(note.offsets(), |bytes| place.write_all(bytes))?;
         }
         self.write_headers(&mut front, header)?;
         sink.put(&front)?;
@@ -214,9 +204,9 @@ impl<'a> Output<'a> {
         match &section.content {
             Content::InPlace | Content::InFront | Content::Removed => Ok(()),
             Content::Displaced(from) => {
-                let start = self.elf.file_offset(*from).unwrap_or(0);
+                let start = self.elf.file_offset(*from).unwrap_or_default();
                 sink.pad_to(section.header.offset)?;
-                self.patched(start..start + section.header.size, |bytes| sink.put(bytes))
+                self.patched(start.span(section.header.size), |bytes| sink.put(bytes))
             }
             Content::Pieces(_) if section.header.size == 0 => Ok(()),
             Content::Pieces(pieces) => {
@@ -227,7 +217,7 @@ impl<'a> Output<'a> {
     }
 
     /// Hands the input's bytes at these file offsets to `put`, patched.
-    fn patched(&self, offsets: Range<u64>, mut put: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    fn patched(&self, offsets: Range<FileOffset>, mut put: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         let located = self.patches.iter().filter_map(|patch| {
             let at = self.elf.file_offset(patch.address)?;
             let inside = at.max(offsets.start)..(at + patch.bytes().len() as u64).min(offsets.end);
@@ -236,18 +226,18 @@ impl<'a> Output<'a> {
         });
         let mut patches: Vec<_> = located.collect();
         patches.sort_by_key(|patch| patch.0);
-        let mut next = offsets.start as usize;
+        let mut next = offsets.start.index();
         for (at, bytes) in patches {
-            let old = self.elf.data.get(next..at as usize);
+            let old = self.elf.data.get(next..at.index());
             put(old.ok_or_else(|| io::Error::other("two changes to the same bytes"))?)?;
             put(bytes)?;
-            next = at as usize + bytes.len();
+            next = at.index() + bytes.len();
         }
-        put(self.elf.data.get(next..offsets.end as usize).unwrap_or_default())
+        put(self.elf.data.get(next..offsets.end.index()).unwrap_or_default())
     }
 }
 
-fn section_header(section: &Section, name: u32, numbers: &[u32]) -> abi::SectionHeader64<LE> {
+fn section_header(section: &Section<New>, name: u32, numbers: &[u32]) -> abi::SectionHeader64<LE> {
     let renumber = |index: u32| numbers.get(index as usize).copied().unwrap_or(0);
     let info_is_index = section.has(abi::SHF_INFO_LINK) || section.kind == abi::SHT_RELA;
     if section.kind == abi::SHT_NULL {
@@ -261,7 +251,7 @@ fn section_header(section: &Section, name: u32, numbers: &[u32]) -> abi::Section
 struct Sink<'f> {
     file: &'f mut File,
     buffer: Vec<u8>,
-    position: u64,
+    position: FileOffset,
 }
 
 impl Sink<'_> {
@@ -281,11 +271,12 @@ impl Sink<'_> {
         Ok(())
     }
 
-    fn pad_to(&mut self, offset: u64) -> io::Result<()> {
-        let len = offset.checked_sub(self.position).ok_or_else(|| io::Error::other("parts of the output overlap"))?;
+    fn pad_to(&mut self, offset: FileOffset) -> io::Result<()> {
+        let len = u64::try_from(offset.distance_from(self.position))
+            .map_err(|_| io::Error::other("parts of the output overlap"))?;
         // Whole writes of zeros are left as a hole.
         let size = WRITE_SIZE as u64;
-        let first = len.min(self.position.wrapping_neg() % size);
+        let first = len.min(self.position.align_up(size) - self.position);
         self.put(&vec![0; first as usize])?;
         let hole = (len - first) / size * size;
         self.file.seek_relative(hole as i64)?;

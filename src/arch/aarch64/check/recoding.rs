@@ -1,14 +1,15 @@
 //! The sequences that stand for instructions of short reach, and for switches.
 
 use super::registers::{Use, is_read_soon, use_of};
-use super::{BR, describe, formed_address, word_of};
+use super::words::{BR, describe, formed_address, word_of};
+use crate::address::{Addr, New, NewAddr, Old, OldAddr, Space};
 use crate::arch::check::{Action, Recoding};
 use crate::elf::Elf;
 
 /// Bytes of code with their address.
-type Place<'a> = (&'a [u8], u64);
+type CodeAt<'a, S> = (&'a [u8], Addr<S>);
 
-fn later((code, address): Place, words: usize) -> Place {
+fn later<S: Space>((code, address): CodeAt<S>, words: usize) -> CodeAt<S> {
     (code.get(4 * words..).unwrap_or_default(), address + 4 * words as u64)
 }
 
@@ -28,7 +29,7 @@ fn plain_load(literal: u32) -> Option<u32> {
 }
 
 /// An `adr` or a literal load, by way of an `adrp`.
-pub fn of_operand(old: Place, new: Place) -> Option<Recoding> {
+pub fn of_operand(old: CodeAt<Old>, new: CodeAt<New>) -> Option<Recoding> {
     const PUSH: u32 = 0xa9bf_47f0; // stp x16, x17, [sp, #-16]!
     const POP: u32 = 0xa8c1_47f0; // ldp x16, x17, [sp], #16
     let word = word_of(old.0, 0)?;
@@ -39,9 +40,9 @@ pub fn of_operand(old: Place, new: Place) -> Option<Recoding> {
     if step.action == Action::Address && !borrows && register == word & 31 {
         return Some(Recoding { end: new.1 + 8, formed: Some((step.target, address)), ..recoding });
     }
-    let is_same_load = word_of(pair.0, 2)? == plain_load(word)? | register << 5 && address == step.target;
+    let is_same_load = word_of(pair.0, 2)? == plain_load(word)? | register << 5 && address == step.target.in_output();
     let loads_general = matches!(word >> 24, 0x18 | 0x58 | 0x98);
-    let recoding = is_same_load.then_some(Recoding { read: Some(address), ..recoding })?;
+    let recoding = is_same_load.then_some(Recoding { read: Some(step.target), ..recoding })?;
     if borrows {
         let is_restored = matches!(register, 16 | 17) && word_of(pair.0, 3)? == POP;
         let depths = vec![(new.1 + 4, 16), (new.1 + 20, 0)];
@@ -52,8 +53,8 @@ pub fn of_operand(old: Place, new: Place) -> Option<Recoding> {
 }
 
 /// The original instructions of a switch: `adr`, a load of `entry_bits` and `sum`, then `jump`.
-struct Original {
-    base: u64,
+struct OldSwitch {
+    base: OldAddr,
     entry_bits: u32,
     sum: u32,
     jump: u32,
@@ -61,19 +62,19 @@ struct Original {
     kept: usize,
 }
 
-impl Original {
+impl OldSwitch {
     /// The registers of the base, the entry and the result.
     fn registers(&self) -> [u32; 3] {
         [5, 16, 0].map(|lowest| self.sum >> lowest & 31)
     }
 
-    fn read(old: Place, new: Place) -> Option<Self> {
+    fn read(old: CodeAt<Old>, new: CodeAt<New>) -> Option<Self> {
         const LONGEST: usize = 80;
         let words: Vec<_> = (0..LONGEST).map_while(|index| word_of(old.0, index)).collect();
         let len = words.iter().position(|word| word & 0xffff_fc1f == BR)?;
         let is_sum = |word: &u32| word & 0xffc0_001f == 0x8b00_0000 | words[len] >> 5 & 31;
         let sum = words[..len].iter().rposition(is_sum)?;
-        let mut this = Self { base: 0, entry_bits: 0, sum: words[sum], jump: words[len], kept: 0 };
+        let mut this = Self { base: OldAddr::ZERO, entry_bits: 0, sum: words[sum], jump: words[len], kept: 0 };
         let registers @ [base, entry, _] = this.registers();
         let mut has_base = false;
         for (index, &word) in words[..len].iter().enumerate().filter(|&(index, _)| index != sum) {
@@ -85,7 +86,10 @@ impl Original {
             let (copy, place) = (word_of(new.0, this.kept)?, later(new, this.kept).1);
             let is_same = match (step.action, describe(copy, place)) {
                 (Action::Plain, _) => copy == word,
-                (_, copy) => (copy.action, copy.operation, copy.target) == (Action::Page, step.operation, step.target),
+                (_, copy) => {
+                    (copy.action, copy.operation, copy.target)
+                        == (Action::Page, step.operation, step.target.in_output())
+                }
             };
             let is_sound = if word & 0xbfe0_0c1f == 0x3860_0800 | entry && index < sum && this.entry_bits == 0 {
                 this.entry_bits = 8 << (word >> 30);
@@ -126,8 +130,8 @@ fn range_test(code: &[u8], [base, entry, _]: [u32; 3]) -> Option<(usize, u32, u3
 }
 
 /// A switch that looks its entry up in a mirror. The destinations are those of every value that an entry could have.
-pub fn of_switch(before: &Elf, old: Place, after: &Elf, new: Place) -> Option<Recoding> {
-    let original = Original::read(old, new)?;
+pub fn of_switch(before: &Elf, old: CodeAt<Old>, after: &Elf<New>, new: CodeAt<New>) -> Option<Recoding> {
+    let original = OldSwitch::read(old, new)?;
     let (registers @ [base, entry, result], mut rest) = (original.registers(), later(new, original.kept));
     let test = range_test(rest.0, registers);
     let (test_len, added, count) = test.unwrap_or((0, 0, 1 << original.entry_bits));
@@ -139,7 +143,7 @@ pub fn of_switch(before: &Elf, old: Place, after: &Elf, new: Place) -> Option<Re
         && words[2] & 0xffc0_03ff == 0xb980_0000 | entry << 5 | entry
         && words[3..] == [0x8b00_0000 | entry << 16 | base << 5 | result, original.jump];
     rest = later(rest, 5);
-    let has_old_way = formed_address(rest.0, rest.1) == Some((base, original.base))
+    let has_old_way = formed_address(rest.0, rest.1) == Some((base, original.base.in_output()))
         && [word_of(rest.0, 2), word_of(rest.0, 3)] == [Some(original.sum), Some(original.jump)];
     if !looks_up || (test.is_some() && !has_old_way) {
         return None;
@@ -150,12 +154,12 @@ pub fn of_switch(before: &Elf, old: Place, after: &Elf, new: Place) -> Option<Re
         (0..count).map(|sum| sum.wrapping_sub(added) & 0xffff).filter(|value| value >> original.entry_bits == 0)
     {
         let distance = original.distance(value);
-        let place = Some(mirror.wrapping_add_signed(distance)).filter(|&place| after.is_read_only(place))?;
-        let pair =
-            (original.base.wrapping_add_signed(distance), page.target.wrapping_add_signed(after.i32_at(place)?.into()));
-        destinations.extend(Some(pair).filter(|(old, new)| old != new));
+        let place = Some(mirror.offset(distance)).filter(|&place| after.is_read_only(place))?;
+        let pair = (original.base.offset(distance), after.relative_at(place, page.target)?);
+        destinations.extend(Some(pair).filter(|&(old, new)| old.in_output() != new));
     }
-    let is_noticed = |&(old, _): &(u64, u64)| registers.iter().any(|&register| is_read_soon(before, old, register));
+    let is_noticed =
+        |&(old, _): &(OldAddr, NewAddr)| registers.iter().any(|&register| is_read_soon(before, old, register));
     let end = later(rest, if test.is_some() { 4 } else { 0 }).1;
     (!destinations.iter().any(is_noticed)).then_some(Recoding { end, destinations, ..Recoding::default() })
 }

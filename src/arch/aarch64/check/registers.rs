@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{describe, is_computed_call, word_of};
-use crate::arch::Isa;
-use crate::arch::aarch64::AArch64;
+use super::words::{describe, is_computed_call, word_of};
+use crate::address::{AddrRange, OldAddr};
+use crate::arch::aarch64::text;
 use crate::arch::check::{Action, Functions};
 use crate::elf::Elf;
 
@@ -24,7 +24,7 @@ pub fn use_of(word: u32, register: u32) -> Use {
     if ![0, 5, 10, 16].iter().any(|lowest| word >> lowest & 31 == register) {
         return Use::None;
     }
-    let text = AArch64.disassemble(&word.to_le_bytes(), 0).0;
+    let text = text::of(word, 0);
     let (mnemonic, operands) = text.split_once(' ').unwrap_or((&text, ""));
     let is_load = mnemonic.starts_with("ld");
     let is_atomic = is_load && ["add", "clr", "eor", "set", "max", "min"].iter().any(|name| mnemonic.contains(name));
@@ -46,15 +46,15 @@ pub fn use_of(word: u32, register: u32) -> Use {
     }
 }
 
-fn word_at(elf: &Elf, address: u64) -> Option<u32> {
+fn word_at(elf: &Elf, address: OldAddr) -> Option<u32> {
     word_of(elf.bytes_from(address)?, 0)
 }
 
 /// Whether every path from `start` overwrites the register before reading it. The linker's registers are also free
 /// at calls and returns. A path goes on through direct jumps, since a jump to a fragment looks like a tail call.
-pub fn is_free(elf: &Elf, functions: &dyn Functions, start: u64, register: u32) -> bool {
+pub fn is_free(elf: &Elf, functions: &dyn Functions, start: OldAddr, register: u32) -> bool {
     let is_linkers = matches!(register, 16 | 17);
-    let reads = |address: u64| word_at(elf, address).is_some_and(|word| use_of(word, register) == Use::Read);
+    let reads = |address: OldAddr| word_at(elf, address).is_some_and(|word| use_of(word, register) == Use::Read);
     let (mut open, mut seen) = (vec![start], FxHashSet::default());
     let mut code = functions.around(start).unwrap_or(start..start + 4096);
     while let Some(address) = open.pop() {
@@ -74,7 +74,7 @@ pub fn is_free(elf: &Elf, functions: &dyn Functions, start: u64, register: u32) 
             (Use::Overwritten, _) => {}
             _ if !seen.insert(address) => {}
             _ if (is_call || step.action == Action::Leave) && !is_linkers => return false,
-            _ if is_computed_jump && code.clone().step_by(4).any(reads) => return false,
+            _ if is_computed_jump && code.every(4).any(reads) => return false,
             (_, Action::Leave) => {}
             _ if is_call => {}
             (_, Action::Jump) => open.push(step.target),
@@ -86,8 +86,8 @@ pub fn is_free(elf: &Elf, functions: &dyn Functions, start: u64, register: u32) 
 }
 
 /// Whether the code from `start` to its first jump, call or trap reads the register's present value.
-pub fn is_read_soon(elf: &Elf, start: u64, register: u32) -> bool {
-    for address in (start..).step_by(4) {
+pub fn is_read_soon(elf: &Elf, start: OldAddr, register: u32) -> bool {
+    for address in start.steps(4) {
         let Some(word) = word_at(elf, address) else { break };
         let goes_on = !matches!(describe(word, address).action, Action::Jump | Action::Call | Action::Leave);
         match use_of(word, register) {

@@ -2,22 +2,25 @@
 
 mod shortcuts;
 
+use std::ops::Range;
+
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::X86;
-use super::decode::decoder;
+use super::instructions::{decoder, first};
+use crate::address::{Addr, AddrRange, New, NewAddr, Old, OldAddr, Space};
+use crate::arch::Wrapper;
 use crate::arch::check::{
-    Action, Checker, Guard, Indirect, Routine, Selection, Sighting, Sightings, Step, Sweep, Watched, gather,
-    wrapper_routine,
+    Action, Candidate, Candidates, Checker, Disassemble, Guard, Indirect, Routine, SelectionCode, Step, Sweep,
+    WatchList, gather, wrapper_routine,
 };
-use crate::arch::wrappers::Wrapper;
 use crate::elf::Elf;
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
 const CONDITIONS: u128 = 16;
 
-impl Checker for X86 {
-    fn step(&self, code: &[u8], address: u64) -> Step {
+impl<S: Space> Disassemble<S> for X86 {
+    fn step(&self, code: &[u8], address: Addr<S>) -> Step<S> {
         common_transfer(code, address).unwrap_or_else(|| {
             let mut decoder = decoder(code, address);
             let instruction = decoder.decode();
@@ -25,10 +28,11 @@ impl Checker for X86 {
         })
     }
 
-    fn sweep(&self, code: &[u8], len: usize, address: u64, out: &mut Sweep) {
-        out.reset(address, len);
+    fn sweep(&self, code: &[u8], addresses: Range<Addr<S>>, out: &mut Sweep<S>) {
+        out.reset(&addresses);
+        let address = addresses.start;
         let (mut decoder, mut instruction) = (decoder(code, address), Instruction::default());
-        while decoder.position() < len && decoder.can_decode() {
+        while decoder.position() < addresses.size() as usize && decoder.can_decode() {
             let offset = decoder.position();
             out.mark_start(address + offset as u64);
             decoder.decode_out(&mut instruction);
@@ -47,14 +51,16 @@ impl Checker for X86 {
         }
         out.end = address + decoder.position() as u64;
     }
+}
 
-    fn are_opposite(&self, one: &Step, other: &Step) -> bool {
+impl Checker for X86 {
+    fn are_opposite(&self, one: &Step<New>, other: &Step<Old>) -> bool {
         one.operation < CONDITIONS && one.operation ^ 1 == other.operation
     }
 
-    fn sight(&self, code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) {
-        sight_far(code, address, watched, out);
-        sight_near(code, address, watched, &mut out.intrusions);
+    fn find_candidates(&self, code: &[u8], address: OldAddr, watched: &WatchList, out: &mut Candidates) {
+        find_far(code, address, watched, out);
+        find_near(code, address, watched, &mut out.intrusions);
     }
 
     fn unwind_vendor(&self) -> gimli::Vendor {
@@ -69,15 +75,15 @@ impl Checker for X86 {
         shortcuts::is_frameless(code)
     }
 
-    fn indirect(&self, code: &[u8], address: u64) -> Option<Indirect> {
-        shortcuts::indirect(code, address)
+    fn indirect(&self, code: &[u8]) -> Option<Indirect> {
+        shortcuts::indirect(code)
     }
 
-    fn guard(&self, code: &[u8], address: u64) -> Option<Guard> {
+    fn guard(&self, code: &[u8], address: NewAddr) -> Option<Guard> {
         shortcuts::guard(code, address)
     }
 
-    fn selection(&self, code: &[u8], address: u64) -> Option<Selection> {
+    fn selection(&self, code: &[u8], address: NewAddr) -> Option<SelectionCode> {
         shortcuts::selection(code, address)
     }
 
@@ -86,21 +92,21 @@ impl Checker for X86 {
     }
 
     fn calls_selection(&self, code: &[u8]) -> bool {
-        let call = decoder(code, 0).decode();
+        let call = first(code);
         call.code() == Code::Call_rm64 && call.len() == code.len() && shortcuts::is_below_stack(&call, 8)
     }
 
-    fn start_up_routine(&self, code: &[u8], address: u64) -> Option<Routine> {
+    fn start_up_routine(&self, code: &[u8], address: NewAddr) -> Option<(Routine, NewAddr)> {
         shortcuts::start_up_routine(code, address)
     }
 
-    fn wrapper(&self, code: &[u8], address: u64) -> Option<(Wrapper, Routine)> {
+    fn wrapper(&self, code: &[u8], address: NewAddr) -> Option<(Wrapper, Routine)> {
         const LONGEST: usize = 64;
         let mut operands =
             decoder(code, address).into_iter().take(LONGEST).filter(Instruction::is_ip_rel_memory_operand);
-        let (table, transfer) = (operands.next()?.memory_displacement64(), operands.next()?);
-        let wrapper =
-            Wrapper { takes_list: transfer.is_call_near_indirect(), table, slot: transfer.memory_displacement64() };
+        let (table, transfer) = (NewAddr::new(operands.next()?.memory_displacement64()), operands.next()?);
+        let slot = Some(OldAddr::new(transfer.memory_displacement64()));
+        let wrapper = Wrapper { takes_list: transfer.is_call_near_indirect(), table, slot };
         wrapper_routine(self, wrapper, code, address)
     }
 }
@@ -108,7 +114,7 @@ impl Checker for X86 {
 /// Calls, jumps and branches without prefixes. Most single instructions that are asked for are these, and setting
 /// up a decoder takes longer than reading them.
 #[inline]
-fn common_transfer(code: &[u8], address: u64) -> Option<Step> {
+fn common_transfer<S: Space>(code: &[u8], address: Addr<S>) -> Option<Step<S>> {
     let far = |bytes| i64::from(i32::from_le_bytes(bytes));
     let (action, condition, len, distance) = match *code {
         [opcode @ 0x70..=0x7f, distance, ..] => (Action::Branch, opcode & 0xf, 2, i64::from(distance as i8)),
@@ -118,8 +124,8 @@ fn common_transfer(code: &[u8], address: u64) -> Option<Step> {
         [0x0f, opcode @ 0x80..=0x8f, a, b, c, d, ..] => (Action::Branch, opcode & 0xf, 6, far([a, b, c, d])),
         _ => return None,
     };
-    let end = address.wrapping_add(len);
-    Some(Step { address, end, action, target: end.wrapping_add_signed(distance), operation: condition.into() })
+    let end = address.offset(len);
+    Some(Step { address, end, action, target: end.offset(distance), operation: condition.into() })
 }
 
 #[inline]
@@ -154,8 +160,8 @@ fn action(instruction: &Instruction) -> Action {
 
 /// `code` starts with `instruction`, the last that `decoder` has read.
 #[inline]
-fn describe(decoder: &Decoder, instruction: &Instruction, code: &[u8]) -> Step {
-    let (address, len, action) = (instruction.ip(), instruction.len(), action(instruction));
+fn describe<S: Space>(decoder: &Decoder, instruction: &Instruction, code: &[u8]) -> Step<S> {
+    let (address, len, action) = (Addr::new(instruction.ip()), instruction.len(), action(instruction));
     let bytes = || {
         let mut bytes = [0; 16];
         bytes[..len].copy_from_slice(&code[..len]);
@@ -173,7 +179,7 @@ fn describe(decoder: &Decoder, instruction: &Instruction, code: &[u8]) -> Step {
         Action::Return | Action::Leave => (0, bytes()),
         Action::Plain | Action::Nop | Action::Marker | Action::Page | Action::Unknown => (0, 0),
     };
-    Step { address, end: address.wrapping_add(len.max(1) as u64), action, target, operation }
+    Step { address, end: address.offset(len.max(1) as i64), action, target: Addr::new(target), operation }
 }
 
 /// Whether a 32-bit displacement can follow these two bytes: `call`, `jmp`, `jcc`, or a `%rip` operand.
@@ -197,18 +203,18 @@ fn candidates(bytes: &[u8; 65]) -> u64 {
     gather(&flags)
 }
 
-fn sight_far(code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) {
+fn find_far(code: &[u8], address: OldAddr, watched: &WatchList, out: &mut Candidates) {
     const LEA: u8 = 0x8d;
     let mut examine = |offset: usize| {
         let Some(&[byte, a, b, c, d]) = code[offset..].first_chunk() else { return };
         let at = address + offset as u64;
-        let target = (at + 5).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into());
+        let target = (at + 5).offset(i32::from_le_bytes([a, b, c, d]));
         // An immediate of up to four bytes may follow an operand's displacement, which counts from behind it.
-        let farthest = target.wrapping_add(4 * u64::from(is_rip_operand(byte)));
+        let farthest = target.offset(4 * i64::from(is_rip_operand(byte)));
         if is_rip_operand(byte) & (code[offset.saturating_sub(1)] == LEA) {
-            out.addresses.push(Sighting { target, at });
+            out.addresses.push(Candidate { target, at });
         } else if watched.contains(target) || watched.contains(farthest) {
-            out.intrusions.push(Sighting { target, at });
+            out.intrusions.push(Candidate { target, at });
         }
     };
     let mut done = 0;
@@ -225,17 +231,17 @@ fn sight_far(code: &[u8], address: u64, watched: &Watched, out: &mut Sightings) 
 }
 
 /// Branches with 8-bit displacements, looked for only within their reach of watched bytes.
-fn sight_near(code: &[u8], address: u64, watched: &Watched, out: &mut Vec<Sighting>) {
+fn find_near(code: &[u8], address: OldAddr, watched: &WatchList, out: &mut Vec<Candidate>) {
     const REACH: u64 = 130;
     let end = address + code.len() as u64;
     let is_branch = |opcode: u8| opcode & 0xf0 == 0x70 || opcode & 0xfc == 0xe0 || opcode == 0xeb;
-    for range in watched.touching(address.saturating_sub(REACH)..end + REACH) {
+    for range in watched.ranges.touching(&(address.saturating_sub(REACH)..end + REACH)) {
         let window = range.start.saturating_sub(REACH).max(address)..(range.end + REACH).min(end);
         let bytes = &code[(window.start - address) as usize..(window.end - address) as usize];
-        for (pair, at) in bytes.windows(2).zip(window) {
-            let target = (at + 2).wrapping_add_signed((pair[1] as i8).into());
-            if target.wrapping_sub(range.start) < range.end - range.start && is_branch(pair[0]) {
-                out.push(Sighting { target, at });
+        for (pair, at) in bytes.windows(2).zip(window.every(1)) {
+            let target = (at + 2).offset(pair[1] as i8);
+            if range.contains(&target) && is_branch(pair[0]) {
+                out.push(Candidate { target, at });
             }
         }
     }
@@ -257,26 +263,27 @@ mod tests {
         let (mut random, mut sweep) = (fastrand::Rng::with_seed(1), Sweep::default());
         for _ in 0..100 {
             let code = random_code(&mut random);
-            X86.sweep(&code, code.len(), 0x1003, &mut sweep);
-            for step in &sweep.steps {
-                assert_eq!(X86.step(&code[step.address as usize - 0x1003..], step.address), *step);
+            X86.sweep(&code, OldAddr::new(0x1003).span(code.len() as u64), &mut sweep);
+            for step in sweep.steps.iter() {
+                assert_eq!(X86.step(&code[step.address.get() as usize - 0x1003..], step.address), *step);
             }
         }
     }
 
     #[test]
-    fn sighting_finds_what_decoding_finds() {
+    fn candidates_include_what_decoding_finds() {
+        const START: OldAddr = OldAddr::new(0x1000);
         let (mut random, mut sweep, mut found) = (fastrand::Rng::with_seed(2), Sweep::default(), 0);
-        let watched = Watched::new((0x1000..0x2000).step_by(16).map(|start| start + 1..start + 5).collect());
+        let watched = WatchList::new(START.steps(16).take(256).map(|start| start + 1..start + 5).collect());
         for _ in 0..200 {
-            let (code, mut sightings) = (random_code(&mut random), Sightings::default());
-            X86.sweep(&code, code.len(), 0x1000, &mut sweep);
-            X86.sight(&code, 0x1000, &watched, &mut sightings);
-            let all: Vec<_> = sightings.addresses.iter().chain(&sightings.intrusions).collect();
+            let (code, mut candidates) = (random_code(&mut random), Candidates::default());
+            X86.sweep(&code, START.span(code.len() as u64), &mut sweep);
+            X86.find_candidates(&code, START, &watched, &mut candidates);
+            let all: Vec<_> = candidates.addresses.iter().chain(&candidates.intrusions).collect();
             for step in
                 sweep.steps.iter().filter(|step| step.action == Action::Address || watched.contains(step.target))
             {
-                assert!(all.iter().any(|sighting| (step.address..step.end).contains(&sighting.at)), "{step:x?}");
+                assert!(all.iter().any(|candidate| (step.address..step.end).contains(&candidate.at)), "{step:x?}");
                 found += 1;
             }
         }

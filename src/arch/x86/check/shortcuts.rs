@@ -4,8 +4,9 @@ use iced_x86::{
     Code, ConditionCode, Decoder, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use crate::arch::check::{Guard, Indirect, Operand, Routine, Selection, Source};
-use crate::arch::x86::decode::decoder;
+use crate::address::NewAddr;
+use crate::arch::check::{Guard, Indirect, Operand, Routine, SelectionCode, SelectionSource as Source};
+use crate::arch::x86::instructions::{decoder, first, instructions};
 
 const KEPT_FOR_CALLER: [Register; 6] =
     [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
@@ -13,7 +14,7 @@ const KEPT_FOR_CALLER: [Register; 6] =
 pub fn is_frameless(code: &[u8]) -> bool {
     thread_local!(static FACTORY: std::cell::RefCell<InstructionInfoFactory> = InstructionInfoFactory::new().into());
     FACTORY.with_borrow_mut(|factory| {
-        decoder(code, 0).into_iter().all(|instruction| {
+        instructions(code).all(|instruction| {
             !factory.info(&instruction).used_registers().iter().any(|used| {
                 let is_read = matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
                 let register = used.register().full_register();
@@ -39,10 +40,10 @@ fn memory_operand(instruction: &Instruction) -> Operand {
     Operand(form << 64 | u128::from(instruction.memory_displacement64()))
 }
 
-pub fn indirect(code: &[u8], address: u64) -> Option<Indirect> {
-    let instruction = decoder(code, address).decode();
+pub fn indirect(code: &[u8]) -> Option<Indirect> {
+    let instruction = first(code);
     matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64).then(|| Indirect {
-        end: instruction.next_ip(),
+        len: instruction.len(),
         is_call: instruction.code() == Code::Call_rm64,
         operand: first_operand(&instruction),
         needs_marker: instruction.segment_prefix() != Register::DS,
@@ -56,11 +57,13 @@ pub fn is_below_stack(instruction: &Instruction, bytes: i64) -> bool {
         && !matches!(instruction.segment_prefix(), Register::FS | Register::GS)
 }
 
-pub fn selection(code: &[u8], address: u64) -> Option<Selection> {
+pub fn selection(code: &[u8], address: NewAddr) -> Option<SelectionCode> {
     let mut decoder = decoder(code, address);
     let first = decoder.decode();
     let (source, last) = match first.code() {
-        Code::Mov_rm64_imm32 if is_below_stack(&first, 8) => (Source::Absolute(first.immediate(1)), first),
+        Code::Mov_rm64_imm32 if is_below_stack(&first, 8) => {
+            (Source::Absolute(NewAddr::new(first.immediate(1))), first)
+        }
         Code::Mov_rm64_r64 if is_below_stack(&first, 8) => {
             (Source::Operand(Operand(first.op1_register() as u128)), first)
         }
@@ -73,7 +76,7 @@ pub fn selection(code: &[u8], address: u64) -> Option<Selection> {
                 && is_below_stack(&restore, 16);
             let source = match load.code() {
                 Code::Lea_r64_m if load.memory_base() == Register::RIP => {
-                    Source::Relative(load.memory_displacement64())
+                    Source::Relative(NewAddr::new(load.memory_displacement64()))
                 }
                 Code::Mov_r64_rm64 if load.op1_kind() == OpKind::Memory && !may_be_below_stack(&load) => {
                     Source::Operand(memory_operand(&load))
@@ -84,7 +87,7 @@ pub fn selection(code: &[u8], address: u64) -> Option<Selection> {
         }
         _ => return None,
     };
-    Some(Selection { end: last.next_ip(), source })
+    Some(SelectionCode { end: NewAddr::new(last.next_ip()), source })
 }
 
 fn may_be_below_stack(instruction: &Instruction) -> bool {
@@ -109,7 +112,7 @@ fn relative_comparison(decoder: &mut Decoder, save: &Instruction) -> Option<(Ins
     is_sound.then(|| (compare, form.memory_displacement64()))
 }
 
-pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
+pub fn guard(code: &[u8], address: NewAddr) -> Option<Guard> {
     let mut decoder = decoder(code, address);
     let first = decoder.decode();
     let is_absolute = first.code() == Code::Cmp_rm64_imm32;
@@ -119,7 +122,7 @@ pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
         _ => return None,
     };
     let branch = Some(decoder.decode()).filter(Instruction::is_jcc_short_or_near)?;
-    let (taken, end) = (branch.near_branch64(), branch.next_ip());
+    let [taken, end, expected] = [branch.near_branch64(), branch.next_ip(), expected].map(NewAddr::new);
     let (if_equal, otherwise) = match branch.condition_code() {
         ConditionCode::e => (taken, end),
         ConditionCode::ne => (end, taken),
@@ -130,7 +133,7 @@ pub fn guard(code: &[u8], address: u64) -> Option<Guard> {
 
 /// Accepts a routine that saves each register before it changes it, and whose system calls all advise huge pages.
 /// `%rax`, `%rcx` and `%r11` hold nothing at an entry point or an initializer.
-pub fn start_up_routine(code: &[u8], address: u64) -> Option<Routine> {
+pub fn start_up_routine(code: &[u8], address: NewAddr) -> Option<(Routine, NewAddr)> {
     const MADVISE: u32 = 28;
     const MADV_HUGEPAGE: u32 = 14;
     let mut instructions = decoder(code, address).into_iter();
@@ -138,7 +141,7 @@ pub fn start_up_routine(code: &[u8], address: u64) -> Option<Routine> {
     let (mut saved, mut depths) = (Vec::new(), Vec::new());
     let (mut changed, mut number, mut advice) = (Vec::new(), None, None);
     for instruction in instructions {
-        let register = instruction.op0_register().full_register();
+        let (register, end) = (instruction.op0_register().full_register(), NewAddr::new(instruction.next_ip()));
         match instruction.code() {
             Code::Push_r64 if register != Register::RSP && !changed.contains(&register) => saved.push(register),
             Code::Pop_r64 if saved.pop() == Some(register) => changed.retain(|&other| other != register),
@@ -148,7 +151,7 @@ pub fn start_up_routine(code: &[u8], address: u64) -> Option<Routine> {
             }
             Code::Syscall if (number.take(), advice) == (Some(MADVISE), Some(MADV_HUGEPAGE)) => continue,
             Code::Jmp_rel32_64 if saved.is_empty() => {
-                return Some(Routine { end: instruction.next_ip(), then: instruction.near_branch64(), depths });
+                return Some((Routine { end, depths }, NewAddr::new(instruction.near_branch64())));
             }
             _ => return None,
         }
@@ -157,7 +160,7 @@ pub fn start_up_routine(code: &[u8], address: u64) -> Option<Routine> {
         }
         if matches!(instruction.mnemonic(), Mnemonic::Push | Mnemonic::Pop) {
             number = None;
-            depths.push((instruction.next_ip(), 8 * saved.len() as u32));
+            depths.push((end, 8 * saved.len() as u32));
         }
     }
     None

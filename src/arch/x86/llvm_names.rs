@@ -8,21 +8,15 @@ use std::sync::{LazyLock, OnceLock};
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind};
 
-use crate::arch::x86::decode::decoder;
+use super::instructions::instructions;
+use crate::arch::LlvmName;
 
-pub struct Names {
-    /// Such as `MOV32rr`.
-    pub opcode: String,
-    /// The fixed text that the AT&T printer starts with, less spaces, such as `movl`.
-    pub mnemonic: String,
-}
-
-/// The names of each instruction of `code`, after those of its `lock` prefix, which LLVM counts as an instruction.
-pub fn names(code: &[u8]) -> impl Iterator<Item = (Option<&'static Names>, &'static Names)> {
-    type Cache = Vec<[OnceLock<Names>; 2]>;
+pub fn of(code: &[u8]) -> impl Iterator<Item = (Option<&LlvmName>, &LlvmName)> {
+    type Cache = Vec<[OnceLock<LlvmName>; 2]>;
     static CACHE: LazyLock<Cache> = LazyLock::new(|| Code::values().map(|_| Default::default()).collect());
-    static LOCK: LazyLock<Names> = LazyLock::new(|| Names { opcode: "LOCK_PREFIX".into(), mnemonic: "lock".into() });
-    decoder(code, 0).into_iter().map(|instruction| {
+    static LOCK: LazyLock<LlvmName> =
+        LazyLock::new(|| LlvmName { opcode: "LOCK_PREFIX".into(), mnemonic: "lock".into() });
+    instructions(code).map(|instruction| {
         let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
         let names = CACHE[instruction.code() as usize][usize::from(has_memory)].get_or_init(|| name(&instruction));
         (instruction.has_lock_prefix().then(|| &*LOCK), names)
@@ -55,7 +49,7 @@ fn form(instruction: &Instruction) -> String {
     instruction.op_kinds().map(letter).collect()
 }
 
-fn name(instruction: &Instruction) -> Names {
+fn name(instruction: &Instruction) -> LlvmName {
     let lower = format!("{:?}", instruction.mnemonic()).to_lowercase();
     let is_vector = (0..instruction.op_count()).any(|operand| instruction.op_register(operand).is_vector_register());
     let (opcode, mnemonic) = match fixed(instruction) {
@@ -63,7 +57,7 @@ fn name(instruction: &Instruction) -> Names {
         None if is_vector => vector(instruction, lower),
         None => integer(instruction, lower),
     };
-    Names { opcode, mnemonic }
+    LlvmName { opcode, mnemonic }
 }
 
 fn fixed(instruction: &Instruction) -> Option<(&'static str, &'static str)> {

@@ -6,11 +6,15 @@
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::arguments::Fate;
-use super::references::{AddressHolder, Held};
+use super::arguments::PointerUses;
+use super::imports::Callee;
+use super::load::Program;
+use super::pin::Pin;
+use super::references::{AddressHolder, HeldAddress};
+use super::regions::RegionId;
 use super::services::Service;
-use super::{Callee, Name, Pin, Program, RegionId};
-use crate::arch::{AddressUse, Flow, Reference, Scanned};
+use crate::address::{AddrRange, OldAddr};
+use crate::arch::{AddressUse, Flow, Reference};
 
 /// How many calls may lie between the code that names a function and the code that hands it to the system.
 const CALLS_BETWEEN: usize = 2;
@@ -20,9 +24,10 @@ const LONGEST_TABLE: u64 = 4096;
 impl Program<'_> {
     pub(super) fn known_by_address(&self) -> Vec<(RegionId, Pin)> {
         let with = |pin| move |region| (region, pin);
-        let regions = (0..self.code.regions.len() as u32).into_par_iter().map(RegionId);
-        let uses =
-            regions.map_init(FxHashMap::default, |fates, region| Some((region, self.use_of_address(region, fates)?)));
+        let regions = self.code.par_ids();
+        let uses = regions.map_init(FxHashMap::default, |known_uses, region| {
+            Some((region, self.use_of_address(region, known_uses)?))
+        });
         let mut pins: Vec<_> = uses.flatten().collect();
         pins.extend(self.in_bounded_sections().map(with(Pin::AddressCompared)));
         pins.extend(self.with_stored_returns().into_iter().map(with(Pin::ReturnAddressAsData)));
@@ -38,14 +43,13 @@ impl Program<'_> {
         pins
     }
 
-    fn holders_of_start(&self, region: RegionId) -> &[Held] {
-        let start = self.region(region).code.start;
-        self.references.holders(&(start..start + 1))
+    fn holders_of_start(&self, region: RegionId) -> &[HeldAddress] {
+        self.references.held.starting_at(self.region(region).code.start)
     }
 
-    /// What instructions do with the address at which the region starts. `fates` remembers what callees do with
+    /// What instructions do with the address at which the region starts. `known_uses` remembers what callees do with
     /// their arguments.
-    fn use_of_address(&self, region: RegionId, fates: &mut FxHashMap<(RegionId, u8), Fate>) -> Option<Pin> {
+    fn use_of_address(&self, region: RegionId, known_uses: &mut FxHashMap<(RegionId, u8), PointerUses>) -> Option<Pin> {
         self.holders_of_start(region).iter().find_map(|held| {
             let (at, usage) = held.holder.instruction()?;
             let is_harmless = match usage {
@@ -54,12 +58,13 @@ impl Program<'_> {
                 AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
                     callee if self.reads_bytes(callee) => return Some(Pin::DataInCode),
                     callee if let Some(callee) = self.own_code_of(callee) => {
-                        let fate =
-                            fates.entry((callee, index)).or_insert_with(|| self.fate_of_argument(callee, index.into()));
-                        if !fate.is_called && fate.accesses.iter().any(|offsets| offsets.start >= 0) {
+                        let uses = known_uses
+                            .entry((callee, index))
+                            .or_insert_with(|| self.uses_of_argument(callee, index.into()));
+                        if !uses.is_called && uses.accesses.iter().any(|offsets| offsets.start >= 0) {
                             return Some(Pin::DataInCode);
                         }
-                        fate.is_called || fate.is_tested_for_equality
+                        uses.is_called || uses.is_tested_for_equality
                     }
                     _ => false,
                 },
@@ -81,19 +86,6 @@ impl Program<'_> {
         })
     }
 
-    /// Whether the callee is a routine of the C library that reads what its arguments point to. Where that library
-    /// is linked in, it chooses those for memory and strings as indirect functions, which shows without symbols.
-    pub(super) fn reads_bytes(&self, callee: Callee) -> bool {
-        let is_reader = |name: &Name| Service::of(name.text.as_bytes()) == Some(Service::ReadBytes);
-        match callee {
-            Callee::Import(import) => import.service == Some(Service::ReadBytes) || import.name.is_empty(),
-            Callee::Known(target) => {
-                self.code.starting_at(target).is_some_and(|id| self.names(id).iter().any(is_reader))
-            }
-            Callee::Unknown => false,
-        }
-    }
-
     /// Whether the program can get from a program counter to the start of its function, which in a copy is another.
     fn may_find_functions(&self) -> bool {
         self.elf.dynamic_value(object::elf::DT_NEEDED).is_none() || self.uses_of(Service::FindFunction).next().is_some()
@@ -101,11 +93,12 @@ impl Program<'_> {
 
     /// The regions of a small section whose bounds the program has, as it does by `__start_NAME` and `__stop_NAME`.
     fn in_bounded_sections(&self) -> impl Iterator<Item = RegionId> {
-        let largest = self.code.sections.iter().max_by_key(|section| section.end - section.start);
+        let largest = self.code.sections.iter().max_by_key(|section| section.size());
         let sections = self.elf.sections.iter().filter(move |section| {
-            let holders = self.references.holders(&(section.address..section.address + 1));
+            let holders = self.references.held.starting_at(section.address);
             let has_bounds = section.name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric());
-            let is_computed = |held: &Held| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
+            let is_computed =
+                |held: &HeldAddress| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
             section.is_code()
                 && Some(&section.addresses()) != largest
                 && self.references.named.contains(section.addresses().end)
@@ -114,16 +107,10 @@ impl Program<'_> {
         sections.flat_map(|section| self.code.within(section.addresses()))
     }
 
-    pub(super) fn scan_of(&self, region: RegionId) -> Scanned {
-        let (code, mut scanned) = (&self.region(region).code, Scanned::default());
-        self.isa.scan(self.bytes(code.clone()), code.start, &self.absolute_addresses(), &mut scanned);
-        scanned
-    }
-
     /// The functions whose addresses the code of `regions` forms, or finds in the data that it names.
     fn named_by(&self, regions: impl IntoIterator<Item = RegionId>) -> FxHashSet<RegionId> {
         let mut named = FxHashSet::default();
-        for scanned in regions.into_iter().map(|region| self.scan_of(region)) {
+        for scanned in regions.into_iter().map(|region| self.scan(&self.region(region).code)) {
             let operands = scanned.insts.iter().filter(|inst| {
                 inst.flow == Flow::Next && matches!(inst.reference, Reference::Address | Reference::Memory)
             });
@@ -136,8 +123,8 @@ impl Program<'_> {
     }
 
     /// The pointers in the object at `address`, which ends where anything names another.
-    fn stored_at(&self, address: u64) -> impl Iterator<Item = u64> {
-        let places = (address.next_multiple_of(8)..address + LONGEST_TABLE).step_by(8);
+    fn stored_at(&self, address: OldAddr) -> impl Iterator<Item = OldAddr> {
+        let places = (address.align_up(8)..address + LONGEST_TABLE).every(8);
         let inside = places.take_while(move |&place| {
             !self.code.span.contains(&place) && (place == address || !self.references.named.contains(place))
         });
@@ -156,9 +143,7 @@ impl Program<'_> {
 
     /// The regions that make memory executable, as one does after a patch if not during it, and their callers.
     fn patchers(&self) -> FxHashSet<RegionId> {
-        let passes = |region: RegionId, rights: i32| {
-            self.isa.passes_number(self.bytes(self.region(region).code.clone()), rights as u16)
-        };
+        let passes = |region: RegionId, rights: i32| self.isa.passes_number(self.bytes_of(region), rights as u16);
         let sealers = self.sealers();
         let mut users = self.users_of(Service::Protect, 1);
         users.retain(|&region| {
@@ -172,27 +157,27 @@ impl Program<'_> {
     /// instruction of any whose address the program holds.
     fn with_recognised_faults(&self) -> FxHashSet<RegionId> {
         let with_callees = |handler: RegionId| {
-            let transfers = self.scan_of(handler).insts.into_iter().filter(|inst| inst.flow.is_direct());
+            let transfers =
+                self.scan(&self.region(handler).code).insts.into_iter().filter(|inst| inst.flow.is_direct());
             transfers.filter_map(|inst| self.code.starting_at(inst.target)).chain([handler]).collect::<FxHashSet<_>>()
         };
-        let bytes = |region: RegionId| self.bytes(self.region(region).code.clone());
-        let counter = self.isa.abi().convention.saved_counter;
+        let counter = self.isa.abi().saved_counter;
         let handlers = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
         let (mut known, mut handles_faults) = (FxHashSet::default(), false);
         for handler in handlers {
-            let accesses = self.fate_of_argument(handler, 2).accesses;
+            let accesses = self.uses_of_argument(handler, 2).accesses;
             if accesses.iter().any(|offsets| offsets.contains(&counter)) {
                 let code = with_callees(handler);
                 // One that only reads the counter and returns takes samples: a fault would strike again.
-                handles_faults |= accesses.len() > 1 || code.len() > 1 || self.conduct(handler).calls_out;
+                handles_faults |= accesses.len() > 1 || code.len() > 1 || self.facts(handler).calls_out;
                 known.extend(self.named_by(code));
             }
         }
-        let is_held = |held: &Held| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
+        let is_held = |held: &HeldAddress| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
         let faults_at_once = |&region: &RegionId| {
             handles_faults
                 && self.holders_of_start(region).iter().any(is_held)
-                && self.isa.may_fault_at_once(bytes(region))
+                && self.isa.may_fault_at_once(self.bytes_of(region))
         };
         known.extend(self.code.ids().filter(faults_at_once));
         known

@@ -1,0 +1,54 @@
+//! What the passes know about the whole program.
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::settings::Settings;
+use crate::address::OldAddr;
+use crate::arch::Shortcuts;
+use crate::matching::Annotated;
+use crate::program::{CalledSlots, FunctionId, Pins, Program};
+
+pub struct Context<'a> {
+    pub program: &'a Program<'a>,
+    pub pins: &'a Pins,
+    pub settings: &'a Settings,
+    pub shortcuts: Option<&'static dyn Shortcuts>,
+    /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
+    pub slots: FxHashMap<FunctionId, Vec<OldAddr>>,
+    /// Whether functions may get a second part, whose symbol has another name.
+    pub splits: bool,
+    /// Whether a pointer may go by way of a selection, whose call the processor does not check.
+    pub selects_pointers: bool,
+    /// The instructions that the whole program ran.
+    pub instructions: f64,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, functions: &[Annotated]) -> Self {
+        let (shortcuts, mut slots) = (program.isa.shortcuts(), FxHashMap::default());
+        if settings.moves_addresses {
+            let (called, ids) =
+                (CalledSlots::find(program), functions.par_iter().map(|function| function.cfg.function));
+            slots = ids.filter_map(|id| Some((id, called.holding(id)?))).collect();
+        }
+        let selects_pointers = shortcuts.is_some_and(|shortcuts| !shortcuts.checks_landings(program.elf));
+        let instructions = functions.iter().map(|function| function.executed_instructions() as f64).sum();
+        Self {
+            program,
+            pins,
+            settings,
+            shortcuts,
+            slots,
+            splits: !program.may_read_symbol_table(),
+            selects_pointers,
+            instructions,
+        }
+    }
+
+    /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.
+    /// A handful of runs never counts, however short the training was.
+    pub fn is_frequent(&self, count: f64, rate: f64) -> bool {
+        count >= (self.instructions * 1e-9 * rate).max(50.0)
+    }
+}
