@@ -31,6 +31,7 @@ macro_rules! located {
 pub(crate) use located;
 
 located!(u32, u32, |&number| at number);
+located!(usize, usize, |&number| at number);
 
 impl<S: Space> Located for Addr<S> {
     type Key = Self;

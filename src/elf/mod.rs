@@ -9,7 +9,7 @@ mod relocations;
 mod symbols;
 
 pub use file::Elf;
-pub(crate) use file::{NEW_CODE_SECTION, Note, OLD_TEXT_SECTION};
+pub(crate) use file::{NEW_CODE_SECTION, OLD_TEXT_SECTION};
 pub(crate) use headers::{ADDRESS_LIMIT, Section, Segment};
 pub use mapped::MappedFile;
 pub(crate) use output::{Needs, Output, Patch};

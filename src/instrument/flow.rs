@@ -10,9 +10,7 @@ use crate::arch::Flags;
 use crate::profile::counters::Arc;
 use crate::program::{BlockId, Cfg, Exit};
 
-define_nonmax_u32_index_type!(
-    pub struct ArcId;
-);
+define_nonmax_u32_index_type! { pub struct ArcId; }
 
 #[derive(Clone, Copy)]
 pub struct FlowArc {
@@ -108,7 +106,7 @@ impl FlowGraph {
         };
         let mut is_in_tree = vec![false; costs.len()];
         for index in order.into_iter().map(|key| key as u32 as usize).filter(|&index| index != 0) {
-            let arc = self.arcs[index];
+            let arc = self.arcs.raw[index];
             let (from, to) = (root(&mut parents, self.node(arc.from)), root(&mut parents, self.node(arc.to)));
             parents[from.min(to) as usize] = from.max(to);
             is_in_tree[index] = from != to;

@@ -14,7 +14,7 @@ use crate::map::{AddressMap, Part};
 use crate::program::Program;
 
 /// By old entry: the hot part and the cold part.
-type Parts<'m> = FxHashMap<OldAddr, [Option<&'m Part>; 2]>;
+type PartsByEntry<'m> = FxHashMap<OldAddr, [Option<&'m Part>; 2]>;
 
 /// A symbol table, and what it adds to its strings.
 pub struct NewSymbols {
@@ -64,8 +64,8 @@ fn hide_shadowing_variables(elf: &Elf, code_size: u64, symbols: &mut [Symbol<New
     }
 }
 
-fn parts_by_function(map: &AddressMap) -> Parts<'_> {
-    let mut copies = Parts::default();
+fn parts_by_function(map: &AddressMap) -> PartsByEntry<'_> {
+    let mut copies = PartsByEntry::default();
     for part in map.parts.iter() {
         copies.entry(part.function).or_default()[part.kind as usize] = Some(part);
     }

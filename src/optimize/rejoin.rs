@@ -25,7 +25,7 @@ pub struct OldPaths<'p> {
 }
 
 /// What a walk through the old code has found.
-struct Walk {
+struct Reachable {
     jumps: Vec<(BlockId, Overwrite)>,
     /// The copied blocks whose old code may still run.
     is_reached: Marks,
@@ -94,7 +94,7 @@ impl<'p> OldPaths<'p> {
         Ok(Vec::new())
     }
 
-    fn walk(&self, is_copied: &Marks, leads_to_call: &Marks) -> Walk {
+    fn walk(&self, is_copied: &Marks, leads_to_call: &Marks) -> Reachable {
         let (program, cfg) = (self.program, self.cfg);
         let is_near = program.is_near_new_code();
         let is_usable = |id, room: &Overwrite| cfg.blocks_in(id, room.end).all(|covered| is_copied[covered]);
@@ -111,7 +111,7 @@ impl<'p> OldPaths<'p> {
         let behind_traps = cfg.ids().skip(1).filter(|&id| cfg.block(id - 1).exit == Exit::Stop);
         let mut pending: Vec<_> =
             cfg.ids().filter(is_entered).chain(kept.copied()).chain(from_cold).chain(behind_traps).collect();
-        let mut walk = Walk { jumps: Vec::new(), is_reached: cfg.map(|_| false) };
+        let mut walk = Reachable { jumps: Vec::new(), is_reached: cfg.map(|_| false) };
         while let Some(id) = pending.pop() {
             if !is_copied[id] || !leads_to_call[id] || std::mem::replace(&mut is_settled[id], true) {
                 continue;

@@ -13,12 +13,8 @@ use crate::address::{OldAddr, RangeMap, located};
 use crate::arch::{Condition, Flags, Inst, Mirror, TableKind};
 use crate::unwind::lsda::Handlers;
 
-define_nonmax_u32_index_type!(
-    pub struct BlockId;
-);
-define_nonmax_u32_index_type!(
-    pub struct TableId;
-);
+define_nonmax_u32_index_type! { pub struct BlockId; }
+define_nonmax_u32_index_type! { pub struct TableId; }
 
 located!(BlockId, BlockId, |&id| at id);
 

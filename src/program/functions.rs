@@ -15,9 +15,8 @@ use super::references::References;
 use super::regions::{CodeSymbol, RegionId};
 use crate::address::{AddrRange, OldAddr, located};
 
-define_nonmax_u32_index_type!(
-    pub struct FunctionId;
-);
+define_nonmax_u32_index_type! { pub struct FunctionId; }
+located!(FunctionId, FunctionId, |&id| at id);
 
 #[derive(Clone, Debug)]
 pub struct Function<'a> {

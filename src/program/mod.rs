@@ -35,7 +35,7 @@ mod services;
 mod slots;
 mod tables;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, JumpTable, TableId};
 pub use functions::{Fragment, Function, FunctionId, ParentRule};

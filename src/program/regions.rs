@@ -18,9 +18,7 @@ use crate::unwind::frames::Frames;
 /// The bytes of code that share one entry of the look-up index.
 const INDEX_STEP: u64 = 256;
 
-define_nonmax_u32_index_type!(
-    pub struct RegionId;
-);
+define_nonmax_u32_index_type! { pub struct RegionId; }
 
 #[derive(Clone, Debug)]
 pub struct Region {
@@ -141,10 +139,10 @@ impl<'a> Regions<'a> {
     }
 }
 
-type Sections = RangeMap<Range<OldAddr>>;
+type CodeSections = RangeMap<Range<OldAddr>>;
 
 /// The symbols in code, and the addresses at which mapping symbols say that data starts.
-fn read_names<'a>(elf: &Elf<'a>, isa: &dyn Isa, sections: &Sections) -> (RangeMap<CodeSymbol<'a>>, Vec<OldAddr>) {
+fn read_names<'a>(elf: &Elf<'a>, isa: &dyn Isa, sections: &CodeSections) -> (RangeMap<CodeSymbol<'a>>, Vec<OldAddr>) {
     let (table, mut file, mut group) = (elf.best_symbols(), &[][..], 0);
     let (mut found, mut data_marks) = (Vec::new(), Vec::new());
     for (symbol, index) in table.iter().zip(0..) {
@@ -170,7 +168,7 @@ fn read_names<'a>(elf: &Elf<'a>, isa: &dyn Isa, sections: &Sections) -> (RangeMa
     (RangeMap::new(names.collect()), data_marks)
 }
 
-fn described(frames: &Frames, sections: &Sections) -> Vec<Region> {
+fn described(frames: &Frames, sections: &CodeSections) -> Vec<Region> {
     let mut regions: Vec<Region> = Vec::new();
     for (fde, index) in frames.fdes.iter().zip(0..) {
         let Some(section) = sections.at(fde.code.start).filter(|_| !fde.code.is_empty()) else { continue };
@@ -185,7 +183,7 @@ fn described(frames: &Frames, sections: &Sections) -> Vec<Region> {
     regions
 }
 
-fn undescribed(described: &[Region], names: &[CodeSymbol], sections: &Sections) -> Vec<Region> {
+fn undescribed(described: &[Region], names: &[CodeSymbol], sections: &CodeSections) -> Vec<Region> {
     let functions: Vec<_> = names.iter().filter(|name| name.is_function).collect();
     let (mut added, mut next) = (Vec::<Region>::new(), 0);
     for (index, name) in functions.iter().enumerate() {

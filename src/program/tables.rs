@@ -124,12 +124,13 @@ fn examine(
     // Data that many regions name is no jump table.
     const MAX_USERS: usize = 8;
     let evidence_at = |target: OldAddr| {
-        let inside =
-            file.region_at(target).map_or(Evidence::None, |region| evidence(file, references, &users, region, target));
+        let inside = file
+            .region_at(target)
+            .map_or(Membership::None, |region| evidence(file, references, &users, region, target));
         // Clang points the entries for impossible cases at the end of the function.
         let ends_relative =
-            is_end(target).is_some_and(|region| evidence(file, references, &users, region, target) > Evidence::None);
-        if ends_relative { inside.max(Evidence::Possible) } else { inside }
+            is_end(target).is_some_and(|region| evidence(file, references, &users, region, target) > Membership::None);
+        if ends_relative { inside.max(Membership::Possible) } else { inside }
     };
     // Relative words mean something else in the next table, whose start a scan of page references may miss.
     let has_sure_end = is_absolute || file.isa.page_of(address).is_none();
@@ -137,10 +138,10 @@ fn examine(
     let found: Vec<_> = targets
         .iter()
         .map(|&target| evidence_at(target))
-        .take_while(|&found| is_eligible && found > Evidence::None)
+        .take_while(|&found| is_eligible && found > Membership::None)
         .collect();
     // One word alone may be half of a 64-bit distance.
-    let len = if found.contains(&Evidence::Certain) && (is_absolute || found.len() > 1) { found.len() } else { 0 };
+    let len = if found.contains(&Membership::Certain) && (is_absolute || found.len() > 1) { found.len() } else { 0 };
     // Absolute words are already known as holders of addresses.
     let further = (address + 4 * len as u64)
         .steps(4)
@@ -153,17 +154,23 @@ fn examine(
 
 /// That an address is an entry of a table of some regions.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Evidence {
+enum Membership {
     None,
     Possible,
     /// Only a jump table of these users would name the target.
     Certain,
 }
 
-fn evidence(file: &Loaded, references: &References, users: &[RegionId], region: RegionId, target: OldAddr) -> Evidence {
+fn evidence(
+    file: &Loaded,
+    references: &References,
+    users: &[RegionId],
+    region: RegionId,
+    target: OldAddr,
+) -> Membership {
     let code = &file.region(region).code;
     // A function's entry is what tables of callbacks hold.
-    let if_related = if target == code.start { Evidence::Possible } else { Evidence::Certain };
+    let if_related = if target == code.start { Membership::Possible } else { Membership::Certain };
     if users.contains(&region) {
         return if_related;
     }
@@ -173,9 +180,9 @@ fn evidence(file: &Loaded, references: &References, users: &[RegionId], region: 
     if target != code.start && users.iter().any(|&user| jumps(user, region) || jumps(region, user)) {
         if_related
     } else if references.could_be_fragment(file, region, target) {
-        Evidence::Possible
+        Membership::Possible
     } else {
-        Evidence::None
+        Membership::None
     }
 }
 

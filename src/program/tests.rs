@@ -1,1 +1,77 @@
+//! Small x86-64 programs, assembled on the spot. The tests of later phases use them too.
 
+use std::process::Command;
+
+use super::*;
+use crate::elf::Elf;
+
+pub struct Sample {
+    pub program: &'static Program<'static>,
+    pub pins: Pins,
+}
+
+impl Sample {
+    /// Links functions, each a name and its instructions, back to back and with this read-only data.
+    pub fn new(functions: &[(&str, &str)], data: &str) -> Self {
+        let function = |(name, code): &(&str, &str)| {
+            format!(".type {name},@function\n{name}: .cfi_startproc\n{code}\n.cfi_endproc\n.size {name},.-{name}\n")
+        };
+        let source = functions.iter().map(function).collect::<String>() + ".section .rodata\n.balign 8\n" + data + "\n";
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("a.s"), source).unwrap();
+        assert!(
+            Command::new("cc").args(["-nostdlib", "-shared", "a.s"]).current_dir(&folder).status().unwrap().success()
+        );
+        let elf = Box::new(Elf::parse(std::fs::read(folder.path().join("a.out")).unwrap().leak()).unwrap());
+        let program = Box::leak(Box::new(Program::load(Box::leak(elf)).unwrap()));
+        Self { pins: Pins::find(program), program }
+    }
+
+    /// The graph of the function at this position.
+    pub fn cfg(&self, index: usize) -> Result<Cfg, Pin> {
+        self.program.cfg(FunctionId::new(index), &self.pins)
+    }
+}
+
+#[test]
+fn an_entry_gets_a_jump_only_where_nothing_else_uses_the_bytes() {
+    let room = |code, other| {
+        let sample = Sample::new(&[("f", code), ("g", other)], "");
+        let cfg = sample.cfg(0).ok()?;
+        let (_, room) = sample.program.rooms_for_jumps(&cfg).next()?;
+        Some(room.address - cfg.entry()..room.end - cfg.entry())
+    };
+    let six_bytes = "inc %rax; inc %rax; ret";
+    assert_eq!(room(six_bytes, "ret"), Some(0..6));
+    assert_eq!(room("endbr64; mov $1,%eax; ret", "ret"), Some(4..9));
+    assert_eq!(room("ret", six_bytes), None);
+    assert_eq!(room("inc %rax; 1: dec %rax; jnz 1b; ret", "ret"), None);
+    assert_eq!(room(six_bytes, "jmp f+3"), None);
+    assert_eq!(room(six_bytes, "mov f+1(%rip),%al; ret"), None);
+}
+
+const SWITCH: &str = "lea 8f(%rip),%rdx; movslq (%rdx,%rdi,4),%rax; add %rdx,%rax; jmp *%rax; 1: ret; 2: ret; 3: ret";
+
+#[test]
+fn a_table_ends_at_its_bound_at_other_named_data_or_where_it_leaves_the_function() {
+    let entries = |check: &str, data| {
+        let sample = Sample::new(&[("f", &format!("{check}; {SWITCH}")), ("g", "lea 9f(%rip),%rax; ret")], data);
+        let cfg = sample.cfg(0).unwrap();
+        assert!(cfg.blocks.iter().any(|block| block.exit == Exit::Table(TableId::new(0))));
+        cfg.tables.raw[0].entries.len()
+    };
+    assert_eq!(entries("", "8: .long 1b-8b, 2b-8b, 3b-8b; 9:"), 3);
+    assert_eq!(entries("cmp $1,%edi; ja 3f", "8: .long 1b-8b, 2b-8b, 3b-8b; 9:"), 2);
+    assert_eq!(entries("", "8: .long 1b-8b, 2b-8b; 9: .long 3b-8b"), 2);
+    assert_eq!(entries("", "8: .long 1b-8b, 2b-8b, g-8b, 3b-8b; 9:"), 2);
+}
+
+#[test]
+fn what_a_copy_could_not_do_pins_a_function() {
+    let pin = |code| Sample::new(&[("f", code)], "8: .long 0").cfg(0).err();
+    assert_eq!(pin("ret"), None);
+    assert_eq!(pin(SWITCH), Some(Pin::ComputedJump));
+    assert_eq!(pin("syscall; ret"), Some(Pin::SystemCall));
+    assert_eq!(pin("call 1f; 1: pop %rax; ret"), Some(Pin::ReturnAddressAsData));
+    assert_eq!(pin("jz .+3; lock incl (%rax); ret"), Some(Pin::OverlappingInstructions));
+}

@@ -13,9 +13,9 @@ use super::findings::{Finding, Flaw};
 use crate::address::{Addr, Bytes, Located, New, NewAddr, Old, RangeMap, Space};
 use crate::elf::Elf;
 
-pub type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>, usize>;
+pub type GimliFde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>, usize>;
 pub type FrameKind = (u16, [bool; 3]);
-type Cie<'a> = gimli::CommonInformationEntry<Bytes<'a>, usize>;
+type GimliCie<'a> = gimli::CommonInformationEntry<Bytes<'a>, usize>;
 
 /// The description of one stretch of code.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +51,7 @@ pub struct FrameRecords<'a, S: Space> {
     data: &'a [u8],
     address: Addr<S>,
     /// By offset, each with its digest.
-    cies: FxHashMap<usize, (Cie<'a>, u64)>,
+    cies: FxHashMap<usize, (GimliCie<'a>, u64)>,
     /// Those for no code are left out.
     pub records: RangeMap<FrameRecord<S>>,
     /// Those that have an exception table.
@@ -127,7 +127,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
     }
 
     /// The register of the return address, and whether the frame is a signal's, uses the second key, and is tagged.
-    pub fn kind(&self, cie: &Cie) -> FrameKind {
+    pub fn kind(&self, cie: &GimliCie) -> FrameKind {
         let has = |wanted| letters(self.data, cie.offset()).any(|letter| letter.1 == wanted);
         (cie.return_address_register().0, [b'S', b'B', b'G'].map(has))
     }
@@ -159,7 +159,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
         Ok(Some((record, lsda)))
     }
 
-    fn cie_digest(&self, cie: &Cie) -> Result<u64> {
+    fn cie_digest(&self, cie: &GimliCie) -> Result<u64> {
         let factors = (cie.code_alignment_factor(), cie.data_alignment_factor());
         let traits = (factors, self.kind(cie), cie.personality());
         let instructions: Result<Vec<_>, _> = cie.instructions(&self.section, &self.bases).collect();
@@ -168,7 +168,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
         Ok(xxh3_64_with_seed(format!("{traits:?}{instructions:?}").as_bytes(), 0))
     }
 
-    fn fde_at(&self, offset: usize) -> gimli::Result<Fde<'a>> {
+    fn fde_at(&self, offset: usize) -> gimli::Result<GimliFde<'a>> {
         self.section.fde_from_offset(&self.bases, EhFrameOffset(offset), |section, bases, at| {
             self.cies
                 .get(&at.0)
@@ -177,7 +177,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
         })
     }
 
-    pub fn fde(&self, record: &FrameRecord<S>) -> Option<Fde<'a>> {
+    pub fn fde(&self, record: &FrameRecord<S>) -> Option<GimliFde<'a>> {
         self.fde_at(record.offset as usize).ok()
     }
 
@@ -187,7 +187,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
             .filter(|address| pointer != 0 && !self.address.span(self.data.len() as u64).contains(address))
     }
 
-    pub fn lsda(&self, fde: &Fde) -> Option<Addr<S>> {
+    pub fn lsda(&self, fde: &GimliFde) -> Option<Addr<S>> {
         self.unless_null(fde.lsda()?.pointer())
     }
 

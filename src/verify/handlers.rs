@@ -43,7 +43,7 @@ fn read_value<S: Space>(place: &mut Cursor<S>, encoding: DwEhPe) -> Result<u64> 
     }
 }
 
-struct Site<S: Space> {
+struct SiteRecord<S: Space> {
     start: Addr<S>,
     end: Addr<S>,
     pad: Option<Addr<S>>,
@@ -98,17 +98,17 @@ impl<'a, S: Space> ExceptionTable<'a, S> {
         })
     }
 
-    fn next_site(&mut self) -> Result<Site<S>> {
+    fn next_site(&mut self) -> Result<SiteRecord<S>> {
         let mut value = || read_value(&mut self.sites, self.site_encoding);
         let start = self.record.start.saturating_add(value()?);
         let end = start.saturating_add(value()?);
         let pad = Some(value()?).filter(|&offset| offset != 0).map(|offset| self.pad_base.offset(offset as i64));
-        Ok(Site { start, end, pad, action: self.sites.read_uleb128()? })
+        Ok(SiteRecord { start, end, pad, action: self.sites.read_uleb128()? })
     }
 
     /// The sites of this code. Clang lets the table of one fragment run on over those of others, so reading ends
     /// at the first site that is out of order or out of bounds.
-    fn sites(&mut self) -> Vec<Site<S>> {
+    fn sites(&mut self) -> Vec<SiteRecord<S>> {
         let (mut sites, mut floor) = (Vec::new(), self.record.start);
         while self.sites.position() < self.actions {
             let unread = self.sites;
@@ -143,7 +143,7 @@ impl<'a, S: Space> ExceptionTable<'a, S> {
     pub fn read_handling(&mut self, out: &mut RangeMap<(Addr<S>, Handling<S>)>) -> Result<()> {
         let mut digests = FxHashMap::default();
         let mut floor = self.record.start;
-        for Site { start, end, pad, action } in self.sites().into_iter().filter(|site| site.start < site.end) {
+        for SiteRecord { start, end, pad, action } in self.sites().into_iter().filter(|site| site.start < site.end) {
             if floor < start {
                 out.push((floor, Handling::Unlisted));
             }

@@ -9,7 +9,7 @@ use gimli::{CallFrameInstruction as Instruction, Register, UnwindExpression};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::frames::{Fde, FrameRecord, FrameRecords};
+use super::frames::{FrameRecord, FrameRecords, GimliFde};
 use crate::address::{Addr, Bytes, New, NewAddr, RangeMap, Space};
 use crate::arch::Abi;
 
@@ -87,7 +87,11 @@ struct Evaluator<'f> {
 }
 
 /// Replaces `out` with each row and the address from which it holds.
-pub fn read<S: Space>(frames: &FrameRecords<S>, fde: &Fde, out: &mut RangeMap<(Addr<S>, RowDigest)>) -> Result<()> {
+pub fn read<S: Space>(
+    frames: &FrameRecords<S>,
+    fde: &GimliFde,
+    out: &mut RangeMap<(Addr<S>, RowDigest)>,
+) -> Result<()> {
     let (cie, rules) = (fde.cie(), RuleDigests::default());
     let data_factor = cie.data_alignment_factor();
     let mut evaluator =

@@ -58,7 +58,7 @@ fn steps_from<T: Located>(steps: &RangeMap<T>, address: T::Key) -> &[T] {
 
 /// New code, and old code that all has one record.
 #[derive(Clone, Copy)]
-struct Stretch {
+struct Correspondence {
     new: NewAddr,
     old: OldAddr,
     len: u64,
@@ -66,7 +66,7 @@ struct Stretch {
     is_copy: bool,
 }
 
-impl Stretch {
+impl Correspondence {
     fn compare<N, O>(
         &self,
         new: &RangeMap<(NewAddr, N)>,
@@ -146,8 +146,10 @@ impl<'c> Unwinding<'c> {
     /// A jump that was added to leave the function has no origin inside it, and what follows a call that never
     /// returns may be anything. Such a jump may keep the rules of the old instruction at `previous`, which it follows.
     fn keeps_rules_of(&self, previous: (usize, OldAddr), span: &Span) -> bool {
-        let (old, stretch) =
-            (&self.old[previous.0], Stretch { new: span.new, old: previous.1, len: span.len.into(), is_copy: false });
+        let (old, stretch) = (
+            &self.old[previous.0],
+            Correspondence { new: span.new, old: previous.1, len: span.len.into(), is_copy: false },
+        );
         !old.code.contains(&span.old.at)
             && matches!(self.claims.after.step(span.new).action, Action::Jump | Action::JumpThrough | Action::Nop)
             && stretch.compare(&self.new.rows, &old.rows, |new, old| require(new == old, Flaw::UnwindRow)).is_ok()
@@ -157,15 +159,15 @@ impl<'c> Unwinding<'c> {
     fn check_span(&mut self, span: &Span, depth: u32) -> Result<(usize, OldAddr), Finding> {
         // An inlined callee has no frame, so its caller's is the innermost.
         let (old, is_copy) = (span.old.outer(), span.old.call.is_none() && span.kind == SpanKind::Copy);
-        let mut rest = Stretch { new: span.new, old, len: span.len.into(), is_copy };
+        let mut rest = Correspondence { new: span.new, old, len: span.len.into(), is_copy };
         loop {
             let index = self.describe(rest.old).ok_or(Flaw::UnwindRecord.at(rest.new).of(rest.old))?;
             let len = if is_copy { rest.len.min(self.old[index].code.end - rest.old) } else { rest.len };
-            self.check_stretch(Stretch { len, ..rest }, &self.old[index], depth)?;
+            self.check_stretch(Correspondence { len, ..rest }, &self.old[index], depth)?;
             if len == rest.len {
                 return Ok((index, if is_copy { rest.old + len - 1 } else { rest.old }));
             }
-            rest = Stretch { new: rest.new + len, old: rest.old + len, len: rest.len - len, is_copy };
+            rest = Correspondence { new: rest.new + len, old: rest.old + len, len: rest.len - len, is_copy };
         }
     }
 
@@ -180,7 +182,7 @@ impl<'c> Unwinding<'c> {
         })
     }
 
-    fn check_stretch(&self, stretch: Stretch, old: &Description<Old>, depth: u32) -> Result<(), Finding> {
+    fn check_stretch(&self, stretch: Correspondence, old: &Description<Old>, depth: u32) -> Result<(), Finding> {
         let new = &self.new;
         // A function may have a routine for the sake of another of its fragments. Without a table it does nothing.
         let needs_same_routine = old.form.is_some() || (old.personality.is_some() && old.code.start == self.function);

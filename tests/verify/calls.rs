@@ -20,7 +20,7 @@ fn an_old_call_that_strays_can_reach_is_found() {
     let index = elf
         .section_headers
         .iter()
-        .position(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(relayout::map::SECTION))
+        .position(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(map::SECTION))
         .unwrap();
     file[elf.section_headers[index].sh_offset as usize..][..encoded.len()].copy_from_slice(&encoded);
     file[elf.header.e_shoff as usize + 64 * index + 32..][..8].copy_from_slice(&encoded.len().to_le_bytes());

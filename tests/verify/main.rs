@@ -6,6 +6,7 @@ mod common;
 mod addresses;
 mod calls;
 mod layout;
+mod map;
 mod unwinding;
 
 use std::fs;
@@ -15,8 +16,8 @@ use std::path::{Path, PathBuf};
 use common::*;
 use gimli::UnwindSection;
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic};
+use map::{AddressMap, SpanKind};
 use relayout::elf::Elf;
-use relayout::map::{AddressMap, SpanKind};
 use relayout::verify::{Failure, Flaw, Report, verify};
 
 const FIXED_ADDRESS: Toolchain = Toolchain { pie: false, ..Toolchain::DEFAULT };
@@ -48,7 +49,7 @@ impl Sample {
         let (original, optimized) = (case.build(toolchain, &dir.join("original")), dir.join("optimized"));
         optimize(&original, &train(&original, &[]), &optimized);
         let (before, after) = (Image::read(&original), Image::read(&optimized));
-        let map = AddressMap::read(&Elf::parse(&after.bytes).unwrap()).unwrap().unwrap();
+        let map = AddressMap::decode(&after.bytes[after.section(map::SECTION).unwrap().file_range().unwrap()]);
         let report = verify_bytes(&before.bytes, &after.bytes).unwrap();
         Self { dir, before, after, map, report }
     }
@@ -387,7 +388,7 @@ fn random_damage_is_found_or_harmless() {
                 .filter(|section| section.is_alloc())
                 .filter_map(|section| section.file_range());
             let mut places: Vec<_> = loaded.filter(|offsets| !offsets.is_empty()).collect();
-            for name in [NEW_CODE, relayout::map::SECTION, ".eh_frame"] {
+            for name in [NEW_CODE, map::SECTION, ".eh_frame"] {
                 places.extend(std::iter::repeat_n(sample.after.section(name).unwrap().file_range().unwrap(), 8));
             }
             let mut passed = 0;

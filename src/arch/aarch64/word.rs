@@ -75,7 +75,7 @@ impl<'a> Words<'a> {
 
 /// The general registers that an instruction may read, and those that it overwrites.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Effects {
+pub struct RegisterEffects {
     pub reads: Registers,
     pub writes: Registers,
 }
@@ -241,7 +241,7 @@ impl Word {
 
     /// Where the class is not worth decoding in full, every field that could name a register counts as read.
     #[inline]
-    pub fn effects(self) -> Effects {
+    pub fn effects(self) -> RegisterEffects {
         let [d, n, m] = [self.rd(), self.rn(), self.rm()].map(only);
         let (reads, writes) = match self.bits(25, 4) {
             0b1000 | 0b1001 => match self.bits(23, 3) {
@@ -264,7 +264,7 @@ impl Word {
             // Scalable vectors and matrices; the latter name `w12` to `w15` in two bits.
             _ => (d | n | m | 0b1111 << 12, 0),
         };
-        Effects { reads, writes }
+        RegisterEffects { reads, writes }
     }
 
     fn effects_of_branch_class(self) -> (Registers, Registers) {

@@ -8,7 +8,7 @@ use iced_x86::{BlockEncoderOptions as Options, IcedError};
 use crate::arch::code::Fixup;
 use crate::arch::{Code, Field, Target};
 
-pub type Outcome = Result<(), IcedError>;
+pub type Assembly = Result<(), IcedError>;
 
 /// An assembler that also notes what the linker needs: the targets, and the changes to the stack pointer.
 pub struct Assembler {
@@ -21,7 +21,7 @@ pub struct Assembler {
     pushes: Vec<(usize, i32)>,
 }
 
-pub fn assemble(write: impl FnOnce(&mut Assembler) -> Outcome) -> Code {
+pub fn assemble(write: impl FnOnce(&mut Assembler) -> Assembly) -> Code {
     let run = || {
         let mut inner = CodeAssembler::new(64)?;
         let mut asm = Assembler { start: inner.create_label(), inner, targets: Vec::new(), pushes: Vec::new() };
@@ -37,7 +37,7 @@ impl Assembler {
         [(); N].map(|()| self.create_label())
     }
 
-    pub fn place(&mut self, mut label: CodeLabel) -> Outcome {
+    pub fn place(&mut self, mut label: CodeLabel) -> Assembly {
         self.set_label(&mut label)?;
         self.zero_bytes()
     }
@@ -48,7 +48,7 @@ impl Assembler {
         ptr(self.start)
     }
 
-    pub fn load_address(&mut self, register: AsmRegister64, target: Target) -> Outcome {
+    pub fn load_address(&mut self, register: AsmRegister64, target: Target) -> Assembly {
         let operand = self.name(target);
         self.lea(register, operand)
     }
@@ -58,11 +58,11 @@ impl Assembler {
         self.pushes.push((self.instructions().len(), bytes));
     }
 
-    pub fn save(&mut self, registers: &[AsmRegister64]) -> Outcome {
+    pub fn save(&mut self, registers: &[AsmRegister64]) -> Assembly {
         registers.iter().try_for_each(|&register| self.push(register).map(|()| self.pushed(8)))
     }
 
-    pub fn restore(&mut self, registers: &[AsmRegister64]) -> Outcome {
+    pub fn restore(&mut self, registers: &[AsmRegister64]) -> Assembly {
         registers.iter().rev().try_for_each(|&register| self.pop(register).map(|()| self.pushed(-8)))
     }
 

@@ -6,7 +6,7 @@
 use iced_x86::Register;
 use iced_x86::code_asm::*;
 
-use super::assembler::{self, Assembler, Outcome};
+use super::assembler::{self, Assembler, Assembly};
 use super::encode::with_rel32;
 use super::instructions::first;
 use super::{X86, indirect, routine};
@@ -34,7 +34,7 @@ fn keeping_flags(out: &mut Code, body: impl FnOnce(&mut Code)) {
 }
 
 /// The routine's return address is the site, and the target lies above it on the stack.
-fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Outcome {
+fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
     let (site, target) = (ptr(rsp + 24), ptr(rsp + 32));
     let [look_up, found, done, probe, outside, inside, again, occupied] = asm.labels();
     asm.save(&[rax, rcx, rdx])?;

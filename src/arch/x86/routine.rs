@@ -2,7 +2,7 @@
 
 use iced_x86::code_asm::*;
 
-use super::assembler::{self, Assembler, Outcome};
+use super::assembler::{self, Assembler, Assembly};
 use crate::arch::count::{Comparison, Expression, STACK_WORDS, Statement, Syscall, VARIABLES, Variable};
 use crate::arch::{Code, Target};
 
@@ -34,7 +34,7 @@ fn register(variable: Variable) -> AsmRegister64 {
     REGISTERS[usize::from(variable.0)]
 }
 
-fn write(asm: &mut Assembler, statement: &Statement, labels: &[CodeLabel; 256]) -> Outcome {
+fn write(asm: &mut Assembler, statement: &Statement, labels: &[CodeLabel; 256]) -> Assembly {
     let label = |number: u8| labels[usize::from(number)];
     match *statement {
         Statement::Label(number) => asm.place(label(number)),
@@ -67,7 +67,7 @@ fn write(asm: &mut Assembler, statement: &Statement, labels: &[CodeLabel; 256]) 
     }
 }
 
-fn set(asm: &mut Assembler, to: AsmRegister64, value: Expression) -> Outcome {
+fn set(asm: &mut Assembler, to: AsmRegister64, value: Expression) -> Assembly {
     match value {
         Expression::Of(variable) => asm.mov(to, register(variable)),
         Expression::Number(number) => asm.mov(to, number),

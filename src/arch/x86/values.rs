@@ -7,7 +7,7 @@ use crate::address::OldAddr;
 use crate::arch::{Dispatch, Flags, Prologue, TableKind};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Known {
+enum Contents {
     #[default]
     Unknown,
     Address(u64),
@@ -19,80 +19,80 @@ enum Known {
 }
 
 #[derive(Default)]
-struct RegisterFile([Known; 16]);
+struct RegisterFile([Contents; 16]);
 
 fn number(register: Register) -> Option<usize> {
     register.is_gpr().then(|| register.full_register().number())
 }
 
 impl RegisterFile {
-    fn get(&self, register: Register) -> Known {
-        number(register).map_or(Known::Unknown, |number| self.0[number])
+    fn get(&self, register: Register) -> Contents {
+        number(register).map_or(Contents::Unknown, |number| self.0[number])
     }
 
     fn bound(&self, instruction: &Instruction) -> Option<u32> {
         match self.get(instruction.memory_index()) {
-            Known::Index(len) if instruction.memory_index_scale() > 1 => Some(len),
+            Contents::Index(len) if instruction.memory_index_scale() > 1 => Some(len),
             _ => None,
         }
     }
 
-    fn operand(&self, instruction: &Instruction, operand: u32) -> Known {
+    fn operand(&self, instruction: &Instruction, operand: u32) -> Contents {
         match instruction.op_kind(operand) {
             OpKind::Register => self.get(instruction.op_register(operand)),
-            OpKind::Memory if instruction.memory_size().size() == 4 => Known::Word(self.bound(instruction)),
+            OpKind::Memory if instruction.memory_size().size() == 4 => Contents::Word(self.bound(instruction)),
             OpKind::Memory if instruction.memory_size().size() == 8 && instruction.memory_index_scale() == 8 => {
                 let base = match self.get(instruction.memory_base()) {
-                    Known::Address(address) => address,
+                    Contents::Address(address) => address,
                     _ if instruction.memory_base() == Register::None => 0,
-                    _ => return Known::Target(Dispatch::Pointer),
+                    _ => return Contents::Target(Dispatch::Pointer),
                 };
                 let address = Some(OldAddr::new(base.wrapping_add(instruction.memory_displacement64())));
-                Known::Target(Dispatch::Table { kind: TableKind::Absolute, address, len: self.bound(instruction) })
+                Contents::Target(Dispatch::Table { kind: TableKind::Absolute, address, len: self.bound(instruction) })
             }
-            _ => Known::Unknown,
+            _ => Contents::Unknown,
         }
     }
 
     /// The value that `instruction` leaves in its first operand.
-    fn result(&self, instruction: &Instruction) -> Known {
+    fn result(&self, instruction: &Instruction) -> Contents {
         let immediate = instruction.try_immediate(1).ok();
         match instruction.mnemonic() {
             Mnemonic::Lea if instruction.memory_base() == Register::RIP => {
-                Known::Address(instruction.memory_displacement64())
+                Contents::Address(instruction.memory_displacement64())
             }
             Mnemonic::Lea if instruction.memory_displacement64() == 0 && instruction.memory_index_scale() == 1 => {
                 sum(self.get(instruction.memory_base()), self.get(instruction.memory_index()))
             }
             Mnemonic::Add if immediate.is_none() => sum(self.operand(instruction, 0), self.operand(instruction, 1)),
             Mnemonic::Lea | Mnemonic::Add | Mnemonic::Sub | Mnemonic::Inc | Mnemonic::Dec => {
-                Known::Target(Dispatch::Computed)
+                Contents::Target(Dispatch::Computed)
             }
             Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsxd => {
-                immediate.map_or_else(|| self.operand(instruction, 1), Known::Address)
+                immediate.map_or_else(|| self.operand(instruction, 1), Contents::Address)
             }
-            Mnemonic::And => immediate.map_or(Known::Unknown, |mask| index_below(mask.saturating_add(1))),
-            _ => Known::Unknown,
+            Mnemonic::And => immediate.map_or(Contents::Unknown, |mask| index_below(mask.saturating_add(1))),
+            _ => Contents::Unknown,
         }
     }
 }
 
-fn index_below(bound: u64) -> Known {
-    u32::try_from(bound).map_or(Known::Unknown, Known::Index)
+fn index_below(bound: u64) -> Contents {
+    u32::try_from(bound).map_or(Contents::Unknown, Contents::Index)
 }
 
 /// Any sum may be a table's address plus an entry; the caller checks that there is such a table.
-fn sum(left: Known, right: Known) -> Known {
+fn sum(left: Contents, right: Contents) -> Contents {
     let (mut address, mut len) = (None, None);
     for value in [left, right] {
         match value {
-            Known::Address(base) => address = Some(OldAddr::new(base)),
-            Known::Word(bound) => len = bound,
-            Known::Unknown => {}
-            _ => return Known::Target(Dispatch::Computed),
+            Contents::Address(base) => address = Some(OldAddr::new(base)),
+            Contents::Word(bound) => len = bound,
+            Contents::Unknown => {}
+            _ => return Contents::Target(Dispatch::Computed),
         }
     }
-    Known::Target(Dispatch::Table { kind: TableKind::Relative, address, len })
+    Contents::Target(Dispatch::Table { kind: TableKind::Relative, address, len })
 }
 
 pub fn dispatch(code: &[u8], address: OldAddr) -> Dispatch {
@@ -103,7 +103,7 @@ pub fn dispatch(code: &[u8], address: OldAddr) -> Dispatch {
         match instruction.mnemonic() {
             Mnemonic::Jmp => {
                 return match registers.operand(&instruction, 0) {
-                    Known::Target(dispatch) => dispatch,
+                    Contents::Target(dispatch) => dispatch,
                     _ => Dispatch::Pointer,
                 };
             }
@@ -116,7 +116,7 @@ pub fn dispatch(code: &[u8], address: OldAddr) -> Dispatch {
             Mnemonic::Cdqe => {}
             Mnemonic::Call => {
                 for caller_saved in [0, 1, 2, 6, 7, 8, 9, 10, 11] {
-                    registers.0[caller_saved] = Known::Unknown;
+                    registers.0[caller_saved] = Contents::Unknown;
                 }
             }
             _ => {
@@ -124,7 +124,7 @@ pub fn dispatch(code: &[u8], address: OldAddr) -> Dispatch {
                 for used in factory.info(&instruction).used_registers().iter().filter(|used| writes(used.access())) {
                     if let Some(written) = number(used.register()) {
                         let is_first = number(instruction.op0_register()) == Some(written);
-                        registers.0[written] = if is_first { result } else { Known::Unknown };
+                        registers.0[written] = if is_first { result } else { Contents::Unknown };
                     }
                 }
             }

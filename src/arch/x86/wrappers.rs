@@ -4,12 +4,12 @@
 
 use iced_x86::code_asm::*;
 
-use super::assembler::{self, Assembler, Outcome};
+use super::assembler::{self, Assembler, Assembly};
 use crate::address::NewAddr;
 use crate::arch::{Code, Target, Wrapper};
 
 /// Looks up `%rax`, and runs `store` with the result in `%r9` if there is one.
-fn look_up(asm: &mut Assembler, table: NewAddr, store: impl FnOnce(&mut Assembler) -> Outcome) -> Outcome {
+fn look_up(asm: &mut Assembler, table: NewAddr, store: impl FnOnce(&mut Assembler) -> Assembly) -> Assembly {
     let [search, unknown] = asm.labels();
     asm.load_address(r8, Target::New(table))?;
     asm.mov(r9, r8)?;
@@ -31,7 +31,7 @@ fn look_up(asm: &mut Assembler, table: NewAddr, store: impl FnOnce(&mut Assemble
 }
 
 /// Calls the function with a changed copy of the list, and returns. Runs on if the list is too long.
-fn wrap_list(asm: &mut Assembler, table: NewAddr, slot: Target) -> Outcome {
+fn wrap_list(asm: &mut Assembler, table: NewAddr, slot: Target) -> Assembly {
     const FRAME: i32 = 8 * Wrapper::MOST_ADDRESSES as i32 + 8;
     let [next, done, too_long] = asm.labels();
     asm.cmp(esi, Wrapper::MOST_ADDRESSES)?;

@@ -62,7 +62,9 @@ impl Room {
         let table_end = |more: usize| FileOffset::new(HEADER_SIZE + (others + more) as u64 * PROGRAM_HEADER_SIZE);
         // patchelf 0.14 corrupts a file that has no free slot after the table.
         let in_place = |segments: usize| {
-            let plans = [1, 0].into_iter().flat_map(|spare| [Tables::Stay, Tables::Move].map(|tables| (spare, tables)));
+            let plans = [1, 0]
+                .into_iter()
+                .flat_map(|spare| [LoaderTables::Stay, LoaderTables::Move].map(|tables| (spare, tables)));
             let mut rooms =
                 plans.filter_map(|(spare, tables)| front.grow_in_place(table_end(segments + spare), tables));
             Some(Self { segments, ..rooms.next()? })
@@ -78,7 +80,7 @@ impl Room {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Tables {
+enum LoaderTables {
     Stay,
     Move,
 }
@@ -153,12 +155,12 @@ impl<'e> Front<'e> {
         stored.fold(if is_padded { FIRST_PAGE } else { FIRST_PAGE.min(first.offsets().end) }, Ord::min)
     }
 
-    fn grow_in_place(&self, table_end: FileOffset, tables: Tables) -> Option<Room> {
+    fn grow_in_place(&self, table_end: FileOffset, tables: LoaderTables) -> Option<Room> {
         if self.elf.header.e_phoff.get(LE) != HEADER_SIZE || table_end > self.limit() {
             return None;
         }
         let is_in_the_way = |placed: &FrontSection| placed.offsets.start < table_end;
-        let tables = if tables == Tables::Move { self.tables() } else { &[] };
+        let tables = if tables == LoaderTables::Move { self.tables() } else { &[] };
         let interpreter = self.sections.iter().find(|placed| {
             self.elf.is_interpreter(placed.section) && is_in_the_way(placed) && !self.is_named(placed.offsets.clone())
         });
