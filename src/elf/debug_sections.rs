@@ -154,19 +154,11 @@ fn zlib_stream(data: &[u8]) -> Result<Vec<Vec<u8>>> {
         out.shrink_to_fit();
         Ok(out)
     };
-    let (chunks, sum) =
-        rayon::join(|| data.par_chunks(CHUNK_SIZE).map(deflate).collect::<Result<Vec<_>>>(), || adler32(data));
+    let (chunks, sum) = rayon::join(
+        || data.par_chunks(CHUNK_SIZE).map(deflate).collect::<Result<Vec<_>>>(),
+        || adler2::adler32_slice(data),
+    );
     Ok([HEADER.to_vec()].into_iter().chain(chunks?).chain([LAST_BLOCK.to_vec(), sum.to_be_bytes().to_vec()]).collect())
-}
-
-fn adler32(data: &[u8]) -> u32 {
-    const MODULUS: u64 = 65521;
-    let (low, high) = data.chunks(CHUNK_SIZE).fold((1, 0), |sums, chunk| {
-        let add = |(low, high): (u64, u64), &byte: &u8| (low + u64::from(byte), high + low + u64::from(byte));
-        let (low, high) = chunk.iter().fold(sums, add);
-        (low % MODULUS, high % MODULUS)
-    });
-    (high << 16 | low) as u32
 }
 
 #[cfg(test)]

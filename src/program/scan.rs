@@ -60,45 +60,36 @@ pub fn references(file: &Loaded) -> (References, StoredReturns) {
         batch.into_iter().for_each(|id| scanner.scan_region(id, scanned));
         scanner.out
     });
-    let (mut all, mut calls) = (scanner(), Vec::new());
-    for found in batches.collect::<Vec<_>>() {
-        all.out.facts.extend(found.facts);
-        all.out.links.extend(found.links);
-        all.out.held.extend(found.held);
-        all.out.reads.extend(found.reads);
-        all.out.returning_flags.extend(found.returning_flags);
-        all.out.table_candidates.extend(found.table_candidates);
-        all.out.switches.extend(found.switches);
-        all.out.service_uses.extend(found.service_uses);
-        calls.push(found.calls);
-    }
-    code.leading_gaps().for_each(|gap| all.scan_unknown(gap));
-    all.add_headers();
-    let stored_returns = all.add_data();
+    let mut batches: Vec<_> = batches.collect();
+    let mut rest = scanner();
+    code.leading_gaps().for_each(|gap| rest.scan_unknown(gap));
+    rest.add_headers();
+    let stored_returns = rest.add_data();
+    batches.push(Found { reads: code.data_marks.clone(), ..rest.out });
 
-    let Found { facts, links, mut held, reads, returning_flags, mut table_candidates, switches, service_uses, .. } =
-        all.out;
+    let mut held = join(&mut batches, |found| &mut found.held);
     held.par_sort_by_key(|held| held.target);
+    let mut table_candidates = join(&mut batches, |found| &mut found.table_candidates);
     table_candidates.sort_unstable();
     table_candidates.dedup();
-    let (facts, links, held) = (facts.into(), RangeMap::new(links), RangeMap::new(held));
-    let (reads, returning_flags) =
-        (reads.iter().chain(&code.data_marks).copied().collect(), returning_flags.into_iter().collect());
-    (
-        References {
-            facts,
-            links,
-            calls,
-            held,
-            reads,
-            returning_flags,
-            table_candidates,
-            switches,
-            service_uses,
-            ..sets
-        },
-        stored_returns,
-    )
+    let references = References {
+        held: RangeMap::new(held),
+        table_candidates,
+        facts: join(&mut batches, |found| &mut found.facts).into(),
+        links: RangeMap::new(join(&mut batches, |found| &mut found.links)),
+        reads: RangeMap::new(join(&mut batches, |found| &mut found.reads)),
+        returning_flags: join(&mut batches, |found| &mut found.returning_flags).into_iter().collect(),
+        switches: join(&mut batches, |found| &mut found.switches),
+        service_uses: join(&mut batches, |found| &mut found.service_uses),
+        calls: batches.into_iter().map(|found| found.calls).collect(),
+        ..sets
+    };
+    (references, stored_returns)
+}
+
+/// Takes one list out of all batches.
+fn join<T>(batches: &mut [Found], list: fn(&mut Found) -> &mut Vec<T>) -> Vec<T> {
+    batches.iter_mut().flat_map(|found| std::mem::take(list(found))).collect()
 }
 
 struct Scanner<'s> {
