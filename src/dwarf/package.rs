@@ -6,11 +6,10 @@ use anyhow::{Result, ensure};
 use gimli::Reader;
 use rustc_hash::FxHashMap;
 
+use super::sections::Sect;
 use super::splice::Shifts;
-use super::unit::Id;
-use crate::unwind::encoding::bytes;
+use crate::address::bytes;
 
-#[derive(Clone)]
 pub struct PackageIndex<'a> {
     version: u32,
     /// The hash table, which stays as it is.
@@ -46,39 +45,33 @@ impl<'a> PackageIndex<'a> {
         self.rows.get(&id).copied()
     }
 
-    fn kind(&self, id: Id) -> Option<u32> {
+    fn kind(&self, id: Sect) -> Option<u32> {
         match (id, self.version) {
-            (Id::Info, _) => Some(1),
-            (Id::Abbrev, _) => Some(3),
-            (Id::Loc, 2) | (Id::LocLists, 5) => Some(5),
-            (Id::StrOffsets, _) => Some(6),
-            (Id::RngLists, 5) => Some(8),
+            (Sect::Info, _) => Some(gimli::DW_SECT_INFO.0),
+            (Sect::Abbrev, _) => Some(gimli::DW_SECT_ABBREV.0),
+            (Sect::Loc, 2) | (Sect::Loclists, 5) => Some(gimli::DW_SECT_LOCLISTS.0),
+            (Sect::StrOffsets, _) => Some(gimli::DW_SECT_STR_OFFSETS.0),
+            (Sect::Rnglists, 5) => Some(gimli::DW_SECT_RNGLISTS.0),
             _ => None,
         }
     }
 
-    pub fn stretch(&self, row: usize, id: Id) -> Range<usize> {
+    pub fn stretch(&self, row: usize, id: Sect) -> Range<usize> {
         let column = self.columns.iter().find(|column| Some(column.0) == self.kind(id));
         column.map_or(0..0, |column| column.1[row].clone())
     }
 
-    fn column(&mut self, id: Id) -> Option<&mut Vec<Range<usize>>> {
-        let kind = self.kind(id)?;
-        self.columns.iter_mut().find(|column| column.0 == kind).map(|column| &mut column.1)
-    }
-
-    pub fn set(&mut self, row: usize, id: Id, stretch: Range<usize>) {
-        if let Some(kind) = self.kind(id).filter(|_| self.column(id).is_none()) {
-            self.columns.push((kind, vec![0..0; self.row_count]));
-        }
-        if let Some(column) = self.column(id) {
-            column[row] = stretch;
-        }
+    pub fn set(&mut self, row: usize, id: Sect, stretch: Range<usize>) {
+        let Some(kind) = self.kind(id) else { return };
+        let column = self.columns.iter().position(|column| column.0 == kind).unwrap_or(self.columns.len());
+        self.columns.resize_with(self.columns.len().max(column + 1), || (kind, vec![0..0; self.row_count]));
+        self.columns[column].1[row] = stretch;
     }
 
     pub fn shift_units(&mut self, shifts: &Shifts) {
-        for unit in self.column(Id::Info).into_iter().flatten() {
-            *unit = shifts.apply(unit.start as u64) as usize..shifts.apply(unit.end as u64) as usize;
+        let units = self.columns.iter_mut().find(|column| column.0 == gimli::DW_SECT_INFO.0);
+        for unit in units.into_iter().flat_map(|column| &mut column.1) {
+            *unit = shifts.apply(unit.start)..shifts.apply(unit.end);
         }
     }
 

@@ -1,193 +1,146 @@
-//! Rewrites all units side by side, and puts the sections together from what each of them changes.
+//! The debug sections, and the contributions that each unit makes to them.
 
-use std::borrow::Cow;
+use std::ops::{Index, IndexMut};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
+use gimli::Reader;
 use object::elf as abi;
-use rayon::prelude::*;
 
-use super::copies::Copies;
-use super::rules::InlineRules;
-use super::splice::{Pieces, Shifts, Splice};
-use super::split::Split;
-use super::unit::{Contribution, Id, PerSection, Sections};
-use super::units::{Rewriter, Rewritten};
-use super::{Paths, Written, indexes, lines};
+use super::splice::Pieces;
+use crate::address::{Bytes, bytes};
 use crate::elf::Section;
 
-/// More units than this with faults are only counted.
-const MAX_WARNINGS: usize = 3;
+/// The sections that are read or changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sect {
+    Info,
+    Types,
+    Abbrev,
+    Line,
+    Ranges,
+    Rnglists,
+    Loc,
+    Loclists,
+    Addr,
+    Str,
+    StrOffsets,
+    Macro,
+    Aranges,
+    LineStr,
+}
 
-pub enum Edit<'a> {
+const NAMES: [(Sect, &str); 14] = [
+    (Sect::Info, ".debug_info"),
+    (Sect::Types, ".debug_types"),
+    (Sect::Abbrev, ".debug_abbrev"),
+    (Sect::Line, ".debug_line"),
+    (Sect::Ranges, ".debug_ranges"),
+    (Sect::Rnglists, ".debug_rnglists"),
+    (Sect::Loc, ".debug_loc"),
+    (Sect::Loclists, ".debug_loclists"),
+    (Sect::Addr, ".debug_addr"),
+    (Sect::Str, ".debug_str"),
+    (Sect::StrOffsets, ".debug_str_offsets"),
+    (Sect::Macro, ".debug_macro"),
+    (Sect::Aranges, ".debug_aranges"),
+    (Sect::LineStr, ".debug_line_str"),
+];
+
+/// One value for each section, indexed by [`Sect`].
+pub type PerSection<T> = [T; NAMES.len()];
+pub type DebugSections<'a> = PerSection<&'a [u8]>;
+
+impl<T> Index<Sect> for [T] {
+    type Output = T;
+
+    fn index(&self, id: Sect) -> &T {
+        &self[id as usize]
+    }
+}
+
+impl<T> IndexMut<Sect> for [T] {
+    fn index_mut(&mut self, id: Sect) -> &mut T {
+        &mut self[id as usize]
+    }
+}
+
+impl Sect {
+    pub fn all() -> PerSection<Self> {
+        NAMES.map(|(id, _)| id)
+    }
+
+    pub fn name(self) -> &'static str {
+        NAMES[self].1
+    }
+
+    /// Its index among the sections of a file.
+    pub fn find(self, headers: &[Section]) -> Option<usize> {
+        headers.iter().position(|header| header.is_called(self.name()) && !header.is_loaded())
+    }
+}
+
+pub fn has_dwarf(headers: &[Section]) -> bool {
+    Sect::Info.find(headers).is_some_and(|index| !headers[index].data.is_empty())
+}
+
+/// A change to the sections of a file, which are named by index.
+pub enum SectionEdit<'a> {
     Replace(usize, Pieces<'a>),
     Remove(usize),
     Add(Section<'static>, Pieces<'a>),
-}
-
-/// The debug sections of a file, decompressed.
-pub struct Source<'a> {
-    headers: &'a [Section<'a>],
-    contents: Vec<Result<Cow<'a, [u8]>>>,
-}
-
-fn position(headers: &[Section], name: &str) -> Option<usize> {
-    headers.iter().position(|header| header.is_called(name) && !header.is_loaded())
 }
 
 pub fn new_section(name: &'static str) -> Section<'static> {
     Section { name, kind: abi::SHT_PROGBITS, align: 1, ..Section::default() }
 }
 
-impl<'a> Source<'a> {
-    pub fn is_in(headers: &[Section]) -> bool {
-        position(headers, Id::Info.name()).is_some_and(|index| !headers[index].data.is_empty())
-    }
-
-    pub fn new(headers: &'a [Section<'a>]) -> Self {
-        let content =
-            |&(_, name): &(Id, &str)| position(headers, name).map_or(Ok(Cow::default()), |at| headers[at].content());
-        Self { headers, contents: Id::ALL.par_iter().with_max_len(1).map(content).collect() }
-    }
-
-    pub fn update(&self, copies: &Copies, paths: Paths, written: &mut Written) -> Vec<Edit<'_>> {
-        let mut attempt = Written::default();
-        match self.try_update(copies, paths, &mut attempt) {
-            Ok(edits) => {
-                written.warnings.extend(attempt.warnings);
-                written.companions.extend(attempt.companions);
-                edits
-            }
-            Err(error) => {
-                written.warnings.push(format!("the debug information describes only the old code: {error:#}"));
-                Vec::new()
-            }
-        }
-    }
-
-    fn try_update(&self, copies: &Copies, paths: Paths, written: &mut Written) -> Result<Vec<Edit<'_>>> {
-        let mut sections = Sections::default();
-        for (section, content) in sections.0.iter_mut().zip(&self.contents) {
-            *section = content.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-        }
-        let rules = if copies.inlined.is_empty() { InlineRules::default() } else { InlineRules::of(&sections) };
-        if let count @ 1.. = copies.inlined.iter().filter(|inlined| !rules.allows(inlined.callee, inlined.call)).count()
-        {
-            written
-                .warnings
-                .push(format!("a debugger cannot stop inside {count} calls that were inlined from other units"));
-        }
-        let package = Split::find_package(paths.input).filter(|_| !paths.is_just_linked);
-        let split = Split::new(package.as_ref(), paths)?;
-        let [mut units, types] = [Id::Info, Id::Types].map(|id| rewrite_units(id, &sections, copies, &split, written));
-        let compile_units = units.len();
-        units.extend(types);
-
-        let mut splices = PerSection::from_fn(|id| Splice::new(sections[id]));
-        let line_shifts = rewrite_lines(sections[Id::Line], &mut units, copies, &mut splices[Id::Line]);
-        report(&units, written);
-        let (info_shifts, starts) = join(&mut units, &sections, &line_shifts, &mut splices)?;
-        written.companions.extend(split.finish(&mut units, &starts)?);
-
-        let units = &units[..compile_units];
-        let mut edits = Vec::new();
-        if units.iter().any(|unit| !unit.new_code.is_empty()) {
-            indexes::update_address_ranges(sections[Id::Aranges], units, &info_shifts, &mut splices[Id::Aranges]);
-            edits = indexes::update_others(self.headers, units, &info_shifts, sections[Id::Types].is_empty());
-        }
-        let changed = splices.0.into_par_iter().zip(Id::ALL).with_max_len(1).filter(|(splice, _)| splice.is_changed());
-        let stored = changed.map(|(splice, (_, name))| match position(self.headers, name) {
-            Some(index) => Ok(Edit::Replace(index, self.headers[index].in_kind(splice.finish())?)),
-            None => Ok(Edit::Add(new_section(name), splice.finish())),
-        });
-        edits.extend(stored.collect::<Result<Vec<_>>>()?);
-        Ok(edits)
-    }
+pub fn bytes_at(section: &[u8], offset: usize) -> Result<Bytes<'_>> {
+    Ok(bytes(section.get(offset..).context("an offset is out of bounds")?))
 }
 
-fn rewrite_units(id: Id, sections: &Sections, copies: &Copies, split: &Split, written: &mut Written) -> Vec<Rewritten> {
-    // Linkers may pad between units with zeros.
-    let extents: Vec<_> = Contribution::all(sections[id]).map(|(extent, body)| (extent, body.is_empty())).collect();
-    let end = extents.last().map_or(0, |last| last.0.end);
-    if sections[id][end..].iter().any(|&byte| byte != 0) {
-        written.warnings.push(format!("{} is damaged from offset {end:#x} on", id.name()));
-    }
-    let units = extents.par_iter().filter(|unit| !unit.1);
-    units
-        .map_init(|| Rewriter::new(sections, copies, split), |rewriter, unit| rewriter.rewrite(id, unit.0.start))
-        .collect()
+/// A stretch of a section that starts with its own length.
+#[derive(Clone, Copy, Debug)]
+pub struct Contribution {
+    pub start: usize,
+    pub end: usize,
+    /// 8 in 64-bit DWARF, or else 4.
+    pub offset_size: usize,
 }
 
-fn rewrite_lines(section: &[u8], units: &mut [Rewritten], copies: &Copies, splice: &mut Splice) -> Shifts {
-    let mut tables: Vec<_> = units.iter().enumerate().filter_map(|(index, unit)| Some((unit.lines?, index))).collect();
-    tables.sort_unstable();
-    tables.dedup_by_key(|table| table.0);
-    let rewrite =
-        |&(offset, index): &(usize, usize)| lines::rewrite(section, offset, units[index].breaks_on_entries, copies);
-    let results: Vec<_> = tables.par_iter().map(rewrite).collect();
-    let (mut shifts, mut free_from) = (Shifts::default(), 0);
-    for (result, (_, index)) in results.into_iter().zip(tables) {
-        match result {
-            Ok(lines::Rewritten { table, replacements, calls }) if table.start >= free_from => {
-                units[index].changes.place_calls(&calls);
-                units[index].split.iter_mut().for_each(|split| split.changes.place_calls(&calls));
-                for (old, new) in replacements {
-                    shifts.replace(old.clone(), new.len());
-                    splice.replace(old, new);
-                }
-                let size = shifts.apply(table.end as u64) - shifts.apply(table.start as u64);
-                splice.patch(table.start, &table.length_field(size as usize));
-                free_from = table.end;
-            }
-            Ok(_) => units[index].trouble = Some(anyhow!("its line table overlaps another")),
-            Err(error) => units[index].trouble = Some(error.context("bad line table")),
-        }
+impl Contribution {
+    /// Returns also the bytes after the length.
+    pub fn read(section: &[u8], start: usize) -> Result<(Self, Bytes<'_>)> {
+        let mut rest = bytes_at(section, start)?;
+        let (len, format) = rest.read_initial_length()?;
+        let body = rest.split(len)?;
+        Ok((Self { start, end: section.len() - rest.len(), offset_size: format.word_size().into() }, body))
     }
-    shifts
-}
 
-fn report(units: &[Rewritten], written: &mut Written) {
-    let mut troubled = units.iter().filter_map(|unit| Some((unit, unit.trouble.as_ref()?)));
-    for (unit, error) in troubled.by_ref().take(MAX_WARNINGS) {
-        let name = if unit.name.is_empty() { format!("the unit at {:#x}", unit.start) } else { unit.name.clone() };
-        written.warnings.push(format!("the debug information of {name} is not fully updated: {error:#}"));
+    /// The contributions of a section, up to the first that is damaged.
+    pub fn all(section: &[u8]) -> impl Iterator<Item = (Self, Bytes<'_>)> {
+        std::iter::successors(Self::read(section, 0).ok(), |(last, _)| Self::read(section, last.end).ok())
     }
-    if let more @ 1.. = troubled.count() {
-        written.warnings.push(format!("the debug information of {more} more units is not fully updated"));
-    }
-}
 
-/// Places what each unit adds and fills in all links. Returns the shifts of `.debug_info`, and where each unit's
-/// additions start.
-fn join(
-    units: &mut [Rewritten],
-    sections: &Sections,
-    line_shifts: &Shifts,
-    splices: &mut PerSection<Splice>,
-) -> Result<(Shifts, Vec<PerSection<u64>>)> {
-    let (mut info_shifts, mut ends) = (Shifts::default(), PerSection::from_fn(|id| sections[id].len() as u64));
-    let (mut starts, mut copied) = (Vec::with_capacity(units.len()), Vec::new());
-    for Rewritten { changes, .. } in &*units {
-        let mut own = ends;
-        ends = PerSection::from_fn(|id| own[id] + changes.added[id].len() as u64);
-        if let len @ 1.. = changes.added[Id::Info].len() {
-            own[Id::Info] = info_shifts.replace(changes.insertion..changes.insertion, len);
-            copied.extend(changes.copied.iter().map(|&(entry, copy)| (entry as u64, own[Id::Info] + copy as u64)));
-        }
-        starts.push(own);
+    pub fn size(&self) -> usize {
+        self.end - self.start
     }
-    let copy_of = |entry| copied.binary_search_by_key(&entry, |pair| pair.0).ok().map(|index| copied[index].1);
-    let locate = |id, offset, wants_copy: bool| match id {
-        Id::Line => line_shifts.apply(offset),
-        _ => wants_copy.then(|| copy_of(offset)).flatten().unwrap_or_else(|| info_shifts.apply(offset)),
-    };
-    for (Rewritten { changes, .. }, starts) in units.iter_mut().zip(&starts) {
-        changes.apply(splices, starts, locate)?;
-        for (added, (id, _)) in std::mem::take(&mut changes.added).0.into_iter().zip(Id::ALL) {
-            match id {
-                Id::Info => splices[id].replace(changes.insertion..changes.insertion, added),
-                _ => splices[id].append(added),
-            }
+
+    /// The header of a contribution of lists with a table of `count` offsets. Its length is still to be set.
+    pub fn list_header(&self, count: u32) -> Vec<u8> {
+        [&self.length_field(0)[..], &[5, 0, 8, 0], &count.to_le_bytes()].concat()
+    }
+
+    /// The length field for when the contribution has `size` bytes in all.
+    pub fn length_field(&self, size: usize) -> Vec<u8> {
+        match self.offset_size {
+            4 => (size.saturating_sub(4) as u32).to_le_bytes().to_vec(),
+            _ => [&[0xff; 4][..], &(size.saturating_sub(12) as u64).to_le_bytes()].concat(),
         }
     }
-    Ok((info_shifts, starts))
+
+    /// Sets the length field of another contribution in this format.
+    pub fn set_length(&self, other: &mut [u8]) {
+        let field = self.length_field(other.len());
+        other.iter_mut().zip(field).for_each(|(byte, new)| *byte = new);
+    }
 }

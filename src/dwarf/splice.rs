@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use crate::address::RangeMap;
+
 /// Changed bytes cost a copy of a page of this size.
 const PAGE: usize = 1 << 14;
 
@@ -15,27 +17,33 @@ pub struct Splice<'a> {
     replacements: Vec<(Range<usize>, Vec<u8>)>,
 }
 
-/// Where the bytes of a section go once stretches of it have other sizes.
+crate::address::located!(usize, usize, |&number| at number);
+
+/// Where the bytes of a section go once stretches of it have other sizes: the old and the new end of each.
 #[derive(Default)]
-pub struct Shifts(Vec<(u64, u64)>);
+pub struct Shifts(RangeMap<(usize, usize)>);
 
 impl Shifts {
     /// Notes that `old`, which follows all stretches so far, gives way to `len` bytes. Returns where those start.
-    pub fn replace(&mut self, old: Range<usize>, len: usize) -> u64 {
-        let start = self.apply(old.start as u64);
-        self.0.push((old.end as u64, start + len as u64));
+    pub fn replace(&mut self, old: Range<usize>, len: usize) -> usize {
+        let start = self.apply(old.start);
+        self.0.push((old.end, start + len));
         start
     }
 
-    pub fn apply(&self, offset: u64) -> u64 {
-        let before = self.0.partition_point(|shift| shift.0 <= offset).checked_sub(1);
-        before.map_or(offset, |index| self.0[index].1.wrapping_add(offset - self.0[index].0))
+    pub fn apply(&self, offset: usize) -> usize {
+        self.0.floor(offset).map_or(offset, |(old, new)| new.wrapping_add(offset - old))
     }
 }
 
 impl<'a> Splice<'a> {
     pub fn new(old: &'a [u8]) -> Self {
         Self { old, pages: Vec::new(), replacements: Vec::new() }
+    }
+
+    /// The same changes, to the same bytes under another borrow.
+    pub fn over(self, old: &[u8]) -> Splice<'_> {
+        Splice { old, pages: self.pages, replacements: self.replacements }
     }
 
     pub fn is_changed(&self) -> bool {
@@ -120,13 +128,13 @@ mod tests {
                 let start = next + random.usize(..PAGE);
                 let (stretch, new) = (start..start + random.usize(..50), vec![1; random.usize(..50)]);
                 expected.extend(&patched[next..start]);
-                assert_eq!(shifts.replace(stretch.clone(), new.len()), expected.len() as u64);
+                assert_eq!(shifts.replace(stretch.clone(), new.len()), expected.len());
                 expected.extend(&new);
                 next = stretch.end;
                 splice.replace(stretch, new);
             }
             expected.extend(&patched[next..]);
-            assert_eq!(shifts.apply(old.len() as u64), expected.len() as u64);
+            assert_eq!(shifts.apply(old.len()), expected.len());
             assert!(splice.finish().concat() == expected);
         }
     }

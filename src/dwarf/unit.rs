@@ -1,504 +1,271 @@
-//! Reads units and their entries. Entries are copied and patched as bytes, so each attribute keeps its place in the
-//! section, and an abbreviation keeps its encoding.
+//! A unit, and what its attributes mean: addresses, strings, lists and expressions.
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use gimli::constants::{self as dw, DwAt, DwForm, DwTag};
-use gimli::{Encoding, Format, Reader};
+use gimli::{DieReference, Encoding, Operation, RawLocListEntry, Reader, UnitType, constants as dw};
+use smallvec::SmallVec;
 
-use crate::unwind::encoding::{Bytes, bytes};
+use super::entries::{Abbreviations, Attribute, Die, DieReader, takes_locations};
+use super::sections::{Contribution, DebugSections, PerSection, Sect, bytes_at};
+use crate::address::{Addr, Bytes, Old, OldAddr, Space, bytes};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Id {
-    Info,
-    Types,
-    Abbrev,
-    Line,
-    Ranges,
-    RngLists,
-    Loc,
-    LocLists,
-    Addr,
-    Str,
-    StrOffsets,
-    Macro,
-    Aranges,
-    LineStr,
+pub type CodeRanges<S> = SmallVec<[Range<Addr<S>>; 2]>;
+
+/// An entry of a location list.
+pub struct VariableLocation<'a, S: Space> {
+    pub code: Range<Addr<S>>,
+    pub expression: &'a [u8],
 }
 
-impl Id {
-    pub const ALL: [(Self, &str); 14] = [
-        (Self::Info, ".debug_info"),
-        (Self::Types, ".debug_types"),
-        (Self::Abbrev, ".debug_abbrev"),
-        (Self::Line, ".debug_line"),
-        (Self::Ranges, ".debug_ranges"),
-        (Self::RngLists, ".debug_rnglists"),
-        (Self::Loc, ".debug_loc"),
-        (Self::LocLists, ".debug_loclists"),
-        (Self::Addr, ".debug_addr"),
-        (Self::Str, ".debug_str"),
-        (Self::StrOffsets, ".debug_str_offsets"),
-        (Self::Macro, ".debug_macro"),
-        (Self::Aranges, ".debug_aranges"),
-        (Self::LineStr, ".debug_line_str"),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
-    }
-}
-
-/// One value for each debug section.
-#[derive(Clone, Copy, Default)]
-pub struct PerSection<T>(pub [T; Id::ALL.len()]);
-
-pub type Sections<'a> = PerSection<&'a [u8]>;
-
-impl<T> PerSection<T> {
-    pub fn from_fn(mut value: impl FnMut(Id) -> T) -> Self {
-        Self(Id::ALL.map(|(id, _)| value(id)))
-    }
-}
-
-impl<T> Index<Id> for PerSection<T> {
-    type Output = T;
-
-    fn index(&self, id: Id) -> &T {
-        &self.0[id as usize]
-    }
-}
-
-impl<T> IndexMut<Id> for PerSection<T> {
-    fn index_mut(&mut self, id: Id) -> &mut T {
-        &mut self.0[id as usize]
-    }
+/// Stands for the code of a location that holds wherever no other does.
+pub fn everywhere<S: Space>() -> Range<Addr<S>> {
+    Addr::ZERO..Addr::MAX
 }
 
 /// Linkers leave such addresses where they have dropped the code.
-pub fn is_discarded(address: u64) -> bool {
-    address <= 1 || address >= u64::MAX - 1
+pub fn is_tombstone(address: OldAddr) -> bool {
+    matches!(address.get(), 0 | 1) || address >= OldAddr::MAX - 1
 }
 
-pub fn bytes_at(section: &[u8], offset: u64) -> Result<Bytes<'_>> {
-    Ok(bytes(section.get(offset as usize..).context("an offset is out of bounds")?))
-}
-
-/// A stretch of a section that starts with its own length.
-#[derive(Clone, Copy, Debug)]
-pub struct Contribution {
-    pub start: usize,
-    pub end: usize,
-    /// 8 in 64-bit DWARF, or else 4.
-    pub offset_size: u8,
-}
-
-impl Contribution {
-    /// Returns also the bytes after the length.
-    pub fn read(section: &[u8], start: usize) -> Result<(Self, Bytes<'_>)> {
-        let mut rest = bytes_at(section, start as u64)?;
-        let (len, format) = rest.read_initial_length()?;
-        let body = rest.split(len)?;
-        Ok((Self { start, end: section.len() - rest.len(), offset_size: format.word_size() }, body))
-    }
-
-    /// The contributions of a section, up to the first that is damaged.
-    pub fn all(section: &[u8]) -> impl Iterator<Item = (Self, Bytes<'_>)> {
-        std::iter::successors(Self::read(section, 0).ok(), |(last, _)| Self::read(section, last.end).ok())
-    }
-
-    /// The header of a contribution of `size` bytes in all, for lists with a table of `count` offsets.
-    pub fn list_header(&self, size: usize, count: u32) -> Vec<u8> {
-        [&self.length_field(size)[..], &[5, 0, 8, 0], &count.to_le_bytes()].concat()
-    }
-
-    /// The length field for when the contribution has `size` bytes in all.
-    pub fn length_field(&self, size: usize) -> Vec<u8> {
-        match self.offset_size {
-            4 => (size.saturating_sub(4) as u32).to_le_bytes().to_vec(),
-            _ => [&[0xff; 4][..], &(size.saturating_sub(12) as u64).to_le_bytes()].concat(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Header {
-    pub section: Id,
+pub struct DebugUnit<'u> {
+    pub sections: &'u DebugSections<'u>,
+    pub section: Sect,
     pub extent: Contribution,
     pub encoding: Encoding,
-    pub abbreviations: u64,
-    /// Where `abbreviations` is stored.
-    pub abbreviations_at: usize,
-    pub dwo_id: Option<u64>,
-    pub root_at: usize,
-}
-
-impl Header {
-    pub fn read(section: Id, extent: Contribution, mut body: Bytes) -> Result<Self> {
-        let (version, offset_size) = (body.read_u16()?, usize::from(extent.offset_size));
-        ensure!((2..=5).contains(&version), "DWARF version {version} is not supported");
-        let mut kind = if section == Id::Types { dw::DW_UT_type } else { dw::DW_UT_compile };
-        let mut address_size = 0;
-        if version == 5 {
-            (kind, address_size) = (dw::DwUt(body.read_u8()?), body.read_u8()?);
-        }
-        let (abbreviations_at, abbreviations) = (extent.end - body.len(), body.read_uint(offset_size)?);
-        if version < 5 {
-            address_size = body.read_u8()?;
-        }
-        ensure!(address_size == 8, "its addresses have {address_size} bytes");
-        let mut dwo_id = None;
-        match kind {
-            dw::DW_UT_skeleton | dw::DW_UT_split_compile => dwo_id = Some(body.read_u64()?),
-            dw::DW_UT_type | dw::DW_UT_split_type => body.skip(8 + offset_size)?,
-            _ => {}
-        }
-        let format = if offset_size == 4 { Format::Dwarf32 } else { Format::Dwarf64 };
-        let (encoding, root_at) = (Encoding { address_size, format, version }, extent.end - body.len());
-        Ok(Self { section, extent, encoding, abbreviations, abbreviations_at, dwo_id, root_at })
-    }
-
-    /// The size of a reference to an entry of any unit.
-    pub fn reference_size(&self) -> u8 {
-        if self.encoding.version == 2 { 8 } else { self.extent.offset_size }
-    }
-
-    fn fixed_size(&self, form: DwForm) -> Option<u8> {
-        Some(match form {
-            dw::DW_FORM_flag_present | dw::DW_FORM_implicit_const => 0,
-            dw::DW_FORM_data1 | dw::DW_FORM_ref1 | dw::DW_FORM_flag | dw::DW_FORM_strx1 | dw::DW_FORM_addrx1 => 1,
-            dw::DW_FORM_data2 | dw::DW_FORM_ref2 | dw::DW_FORM_strx2 | dw::DW_FORM_addrx2 => 2,
-            dw::DW_FORM_strx3 | dw::DW_FORM_addrx3 => 3,
-            dw::DW_FORM_data4 | dw::DW_FORM_ref4 | dw::DW_FORM_strx4 | dw::DW_FORM_addrx4 | dw::DW_FORM_ref_sup4 => 4,
-            dw::DW_FORM_addr | dw::DW_FORM_data8 | dw::DW_FORM_ref8 | dw::DW_FORM_ref_sig8 | dw::DW_FORM_ref_sup8 => 8,
-            dw::DW_FORM_ref_addr => self.reference_size(),
-            dw::DW_FORM_sec_offset
-            | dw::DW_FORM_strp
-            | dw::DW_FORM_line_strp
-            | dw::DW_FORM_strp_sup
-            | dw::DW_FORM_GNU_ref_alt
-            | dw::DW_FORM_GNU_strp_alt => self.extent.offset_size,
-            _ => return None,
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Spec {
-    pub name: DwAt,
-    pub form: DwForm,
-    /// The value of an implicit constant.
-    pub constant: i64,
-    size: Option<u8>,
-}
-
-pub struct Abbreviation<'a> {
-    pub code: u64,
-    pub tag: DwTag,
-    pub has_children: bool,
-    /// The encoding, from the tag on.
-    pub bytes: &'a [u8],
-    specs: Range<usize>,
-    /// The size of an entry's values, if that is fixed and they hold no address and no offset into a section
-    /// that shifts.
-    pub plain_size: Option<usize>,
-}
-
-pub struct Abbreviations<'a> {
-    /// By code.
-    pub all: Vec<Abbreviation<'a>>,
-    specs: Vec<Spec>,
-}
-
-impl<'a> Abbreviations<'a> {
-    pub fn read(section: &'a [u8], header: &Header) -> Result<Self> {
-        let mut rest = bytes_at(section, header.abbreviations)?;
-        let (mut all, mut specs) = (Vec::new(), Vec::new());
-        while let code @ 1.. = if rest.is_empty() { 0 } else { rest.read_uleb128_u32()?.into() } {
-            let (start, first) = (rest.slice(), specs.len());
-            let (tag, has_children) = (DwTag(rest.read_uleb128_u16()?), rest.read_u8()? != 0);
-            let mut plain_size = Some(0);
-            while let (name, form @ DwForm(1..)) = (DwAt(rest.read_uleb128_u16()?), DwForm(rest.read_uleb128_u16()?)) {
-                let constant = if form == dw::DW_FORM_implicit_const { rest.read_sleb128()? } else { 0 };
-                let size = header.fixed_size(form);
-                let is_plain = !matches!(form, dw::DW_FORM_ref_addr | dw::DW_FORM_sec_offset | dw::DW_FORM_addr)
-                    && !matches!(name, dw::DW_AT_low_pc | dw::DW_AT_ranges | dw::DW_AT_call_origin)
-                    && !takes_locations(name);
-                plain_size = plain_size.zip(size.filter(|_| is_plain)).map(|(sum, size)| sum + usize::from(size));
-                specs.push(Spec { name, form, constant, size });
-            }
-            let bytes = &start[..start.len() - rest.len()];
-            all.push(Abbreviation { code, tag, has_children, bytes, specs: first..specs.len(), plain_size });
-        }
-        all.sort_by_key(|abbreviation| abbreviation.code);
-        Ok(Self { all, specs })
-    }
-
-    fn get(&self, code: u64) -> Option<&Abbreviation<'a>> {
-        let usual = self.all.get(code as usize - 1).filter(|found| found.code == code);
-        usual.or_else(|| Some(&self.all[self.all.binary_search_by_key(&code, |found| found.code).ok()?]))
-    }
-}
-
-/// Whether an attribute may name a location list.
-pub fn takes_locations(name: DwAt) -> bool {
-    matches!(
-        name,
-        dw::DW_AT_location
-            | dw::DW_AT_frame_base
-            | dw::DW_AT_string_length
-            | dw::DW_AT_return_addr
-            | dw::DW_AT_static_link
-            | dw::DW_AT_use_location
-    )
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Attribute {
-    pub spec: Spec,
-    /// The number, or the length of a block.
-    pub value: u64,
-    /// Where the value is stored.
-    pub start: usize,
-    pub end: usize,
-}
-
-impl Attribute {
-    pub fn width(&self) -> u8 {
-        (self.end - self.start) as u8
-    }
-
-    pub fn is_location_list(&self, version: u16) -> bool {
-        takes_locations(self.spec.name)
-            && match self.spec.form {
-                dw::DW_FORM_sec_offset | dw::DW_FORM_loclistx => true,
-                dw::DW_FORM_data4 | dw::DW_FORM_data8 => version < 4,
-                _ => false,
-            }
-    }
-
-    /// Where the expression is, if the value is one.
-    pub fn expression(&self, version: u16) -> Option<Range<usize>> {
-        let is_expression = match self.spec.form {
-            dw::DW_FORM_exprloc => true,
-            dw::DW_FORM_block | dw::DW_FORM_block1 | dw::DW_FORM_block2 | dw::DW_FORM_block4 => {
-                version < 4 && !matches!(self.spec.name, dw::DW_AT_const_value | dw::DW_AT_discr_list)
-            }
-            _ => false,
-        };
-        is_expression.then(|| self.end - self.value as usize..self.end)
-    }
-}
-
-/// The attributes of one entry.
-#[derive(Clone, Default)]
-pub struct Attributes(pub Vec<Attribute>);
-
-impl Attributes {
-    pub fn get(&self, name: DwAt) -> Option<&Attribute> {
-        self.0.iter().find(|attribute| attribute.spec.name == name)
-    }
-
-    /// For a root: whether an assembler made the unit.
-    pub fn is_assembly(&self) -> bool {
-        self.value(dw::DW_AT_language) == Some(dw::DW_LANG_Mips_Assembler.0.into())
-    }
-
-    pub fn value(&self, name: DwAt) -> Option<u64> {
-        self.get(name).map(|attribute| attribute.value)
-    }
-}
-
-/// What the root entry says about how to read the others.
-#[derive(Clone, Copy, Default)]
-pub struct Bases {
-    pub address: u64,
-    /// Of the unit's tables in `.debug_addr`, `.debug_str_offsets` and the sections of lists.
-    pub tables: PerSection<u64>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Unit<'u> {
-    pub header: Header,
-    pub sections: &'u Sections<'u>,
     pub abbreviations: &'u Abbreviations<'u>,
-    pub bases: Bases,
+    pub root: Die,
+    /// The id that joins the two halves of a split unit, and where it is stored.
+    pub dwo_id: Option<(u64, usize)>,
     /// Whether the unit lies in a `.dwo` or `.dwp` file.
     pub is_split: bool,
-    /// Where an offset is stored that is to name the string which the unit adds.
-    pub renamed_at: Option<usize>,
-    pub gets_new_id: bool,
+    /// The address that lists count from.
+    pub base: OldAddr,
+    /// Where the unit's tables start in `.debug_addr`, `.debug_str_offsets` and the sections of lists.
+    pub tables: PerSection<usize>,
 }
 
-impl<'u> Unit<'u> {
-    /// Returns also the attributes of the root.
-    pub fn new(header: Header, sections: &'u Sections, abbreviations: &'u Abbreviations) -> Result<(Self, Attributes)> {
-        let mut unit = Self {
-            header,
-            sections,
-            abbreviations,
-            bases: Bases::default(),
-            is_split: false,
-            renamed_at: None,
-            gets_new_id: false,
+impl<'u> DebugUnit<'u> {
+    /// Reads the unit at `start` of a section. `abbreviations` may be those of the unit before.
+    pub fn read<'a: 'u>(
+        sections: &'u DebugSections<'a>,
+        section: Sect,
+        start: usize,
+        abbreviations: &'u mut Abbreviations<'a>,
+    ) -> Result<Self> {
+        let (extent, data) = (Contribution::read(sections[section], start)?.0, bytes_at(sections[section], start)?);
+        let header = match section {
+            Sect::Types => gimli::DebugTypes::from(data).units().next()?,
+            _ => gimli::DebugInfo::from(data).units().next()?,
         };
-        let (mut cursor, mut root) = (unit.cursor(header.root_at), Attributes::default());
-        let abbreviation = cursor.next()?.context("it has no entries")?;
-        cursor.read(abbreviation, &mut root)?;
-        for attribute in &root.0 {
-            let id = match attribute.spec.name {
-                dw::DW_AT_addr_base | dw::DW_AT_GNU_addr_base => Id::Addr,
-                dw::DW_AT_str_offsets_base => Id::StrOffsets,
-                dw::DW_AT_rnglists_base => Id::RngLists,
-                dw::DW_AT_loclists_base => Id::LocLists,
-                _ => continue,
-            };
-            unit.bases.tables[id] = attribute.value;
-        }
-        unit.bases.address = root.get(dw::DW_AT_low_pc).map_or(Ok(0), |low| unit.address(low))?;
-        Ok((unit, root))
+        let header = header.context("it is empty")?;
+        ensure!(header.address_size() == 8, "its addresses have {} bytes", header.address_size());
+        abbreviations.load(sections[Sect::Abbrev], &header).context("bad abbreviations")?;
+        let rest = data.range(header.header_size()..extent.size());
+        let root = DieReader { rest, end: extent.end, abbreviations }.read()?.context("it has no entries")?;
+        let dwo_id = match header.type_() {
+            UnitType::Skeleton(id) | UnitType::SplitCompilation(id) => Some((id.0, root.extent.start - 8)),
+            _ => root.get(dw::DW_AT_GNU_dwo_id).map(|id| (id.value, id.field.start)),
+        };
+        let tables = Sect::all().map(|id| match id {
+            Sect::Addr => root.any_of(&[dw::DW_AT_addr_base, dw::DW_AT_GNU_addr_base]),
+            Sect::StrOffsets => root.get(dw::DW_AT_str_offsets_base),
+            Sect::Rnglists => root.get(dw::DW_AT_rnglists_base),
+            Sect::Loclists => root.get(dw::DW_AT_loclists_base),
+            _ => None,
+        });
+        let (tables, encoding, base) =
+            (tables.map(|base| base.map_or(0, Attribute::offset)), header.encoding(), OldAddr::ZERO);
+        let unit =
+            Self { sections, section, extent, encoding, abbreviations, root, dwo_id, is_split: false, base, tables };
+        Ok(Self { base: unit.root.get(dw::DW_AT_low_pc).map_or(Ok(base), |low| unit.address(low))?, ..unit })
     }
 
     pub fn version(&self) -> u16 {
-        self.header.encoding.version
+        self.encoding.version
     }
 
-    pub fn offset_size(&self) -> u8 {
-        self.header.extent.offset_size
+    pub fn bytes(&self, range: &Range<usize>) -> &'u [u8] {
+        &self.sections[self.section][range.clone()]
     }
 
-    pub fn bytes(&self, range: Range<usize>) -> &'u [u8] {
-        &self.sections[self.header.section][range]
+    pub fn entries_from(&self, offset: usize) -> DieReader<'u> {
+        let end = self.extent.end;
+        DieReader { rest: bytes(self.bytes(&(offset..end))), end, abbreviations: self.abbreviations }
     }
 
-    pub fn cursor(&self, at: usize) -> Cursor<'u> {
-        let end = self.header.extent.end;
-        Cursor { rest: bytes(self.bytes(at..end)), end, abbreviations: self.abbreviations }
+    pub fn entry_at(&self, offset: usize) -> Result<Die> {
+        self.entries_from(offset).read()?.context("an entry is missing")
     }
 
-    /// Where entry `index` of the unit's table in a section is.
-    pub fn table_slot(&self, id: Id, index: u64) -> u64 {
-        let size = if id == Id::Addr { 8 } else { self.offset_size().into() };
-        self.bases.tables[id].saturating_add(index.saturating_mul(size))
+    /// Where the unit's table of offsets in a section has the one with this index.
+    pub fn table_slot(&self, id: Sect, index: usize) -> usize {
+        self.tables[id].saturating_add(index.saturating_mul(self.extent.offset_size))
     }
 
-    pub fn table_entry(&self, id: Id, index: u64) -> Result<u64> {
-        let size = if id == Id::Addr { 8 } else { self.offset_size().into() };
-        Ok(bytes_at(self.sections[id], self.table_slot(id, index))?.read_uint(size)?)
+    fn table_entry(&self, id: Sect, index: usize) -> Result<usize> {
+        Ok(bytes_at(self.sections[id], self.table_slot(id, index))?.read_offset(self.encoding.format)?)
     }
 
-    pub fn address(&self, attribute: &Attribute) -> Result<u64> {
-        match attribute.spec.form {
-            dw::DW_FORM_addr => Ok(attribute.value),
-            form if is_address(form) => self.table_entry(Id::Addr, attribute.value),
+    fn section<S: From<Bytes<'u>>>(&self, id: Sect) -> S {
+        bytes(self.sections[id]).into()
+    }
+
+    fn indexed_address(&self, index: gimli::DebugAddrIndex) -> Result<OldAddr> {
+        let table: gimli::DebugAddr<_> = self.section(Sect::Addr);
+        Ok(OldAddr::new(table.get_address(8, gimli::DebugAddrBase(self.tables[Sect::Addr]), index)?))
+    }
+
+    pub fn address(&self, attribute: &Attribute) -> Result<OldAddr> {
+        match attribute.form {
+            dw::DW_FORM_addr => Ok(OldAddr::new(attribute.value)),
+            _ if attribute.is_address() => self.indexed_address(gimli::DebugAddrIndex(attribute.offset())),
             form => bail!("an address has the form {form}"),
         }
     }
 
-    pub fn string(&self, attribute: &Attribute) -> Option<&'u [u8]> {
-        let (id, offset) = match attribute.spec.form {
-            dw::DW_FORM_string => return Some(self.bytes(attribute.start..attribute.end - 1)),
-            dw::DW_FORM_strp => (Id::Str, attribute.value),
-            dw::DW_FORM_line_strp => (Id::LineStr, attribute.value),
-            form if is_string_index(form) => (Id::Str, self.table_entry(Id::StrOffsets, attribute.value).ok()?),
+    /// The first of these attributes that the root has, as a string.
+    pub fn root_string(&self, names: &[dw::DwAt]) -> Option<&'u [u8]> {
+        let attribute = self.root.any_of(names)?;
+        let (id, offset) = match attribute.form {
+            dw::DW_FORM_string => (self.section, attribute.field.start),
+            dw::DW_FORM_strp => (Sect::Str, attribute.offset()),
+            dw::DW_FORM_line_strp => (Sect::LineStr, attribute.offset()),
+            _ if attribute.is_string_index() => {
+                (Sect::Str, self.table_entry(Sect::StrOffsets, attribute.offset()).ok()?)
+            }
             _ => return None,
         };
         Some(bytes_at(self.sections[id], offset).ok()?.read_null_terminated_slice().ok()?.slice())
     }
-}
 
-pub fn is_address(form: DwForm) -> bool {
-    matches!(form, dw::DW_FORM_addr | dw::DW_FORM_addrx | dw::DW_FORM_GNU_addr_index)
-        || (dw::DW_FORM_addrx1..=dw::DW_FORM_addrx4).contains(&form)
-}
-
-pub fn is_string_index(form: DwForm) -> bool {
-    matches!(form, dw::DW_FORM_strx | dw::DW_FORM_GNU_str_index)
-        || (dw::DW_FORM_strx1..=dw::DW_FORM_strx4).contains(&form)
-}
-
-#[derive(Clone, Copy)]
-pub struct Cursor<'u> {
-    rest: Bytes<'u>,
-    end: usize,
-    abbreviations: &'u Abbreviations<'u>,
-}
-
-impl<'u> Cursor<'u> {
-    pub fn position(&self) -> usize {
-        self.end - self.rest.len()
+    pub fn range_section(&self) -> Sect {
+        if self.version() < 5 { Sect::Ranges } else { Sect::Rnglists }
     }
 
-    /// Starts the next entry. `None` ends a list of children.
-    #[inline]
-    pub fn next(&mut self) -> Result<Option<&'u Abbreviation<'u>>> {
-        match self.rest.read_uleb128()? {
-            0 => Ok(None),
-            code => self.abbreviations.get(code).context("an entry has no abbreviation").map(Some),
+    pub fn location_section(&self) -> Sect {
+        if self.version() < 5 { Sect::Loc } else { Sect::Loclists }
+    }
+
+    fn list_offset(&self, id: Sect, list: &Attribute) -> Result<usize> {
+        let offset = match list.form {
+            dw::DW_FORM_rnglistx | dw::DW_FORM_loclistx => self.table_entry(id, list.offset())?,
+            _ if id == Sect::Ranges => list.offset(),
+            _ => return Ok(list.offset()),
+        };
+        Ok(offset.wrapping_add(self.tables[id]))
+    }
+
+    /// The code of an entry, in the order given; `None` if it is not the kind that has any.
+    pub fn ranges(&self, entry: &Die) -> Result<Option<CodeRanges<Old>>> {
+        let mut ranges = CodeRanges::new();
+        if let Some(list) = entry.get(dw::DW_AT_ranges) {
+            let (id, addresses) = (self.range_section(), gimli::DebugAddrBase(self.tables[Sect::Addr]));
+            let offset = gimli::RangeListsOffset(self.list_offset(id, list)?);
+            let lists = gimli::RangeLists::new(self.section(id), self.section(id));
+            for range in lists.ranges(offset, self.encoding, self.base.get(), &self.section(Sect::Addr), addresses)? {
+                ranges.push(range.map(|range| OldAddr::new(range.begin)..OldAddr::new(range.end))?);
+            }
+        } else if let Some((low, high)) = entry.get(dw::DW_AT_low_pc).zip(entry.get(dw::DW_AT_high_pc)) {
+            let start = self.address(low)?;
+            ranges.push(start..if high.is_address() { self.address(high)? } else { start.offset(high.value as i64) });
+        } else {
+            return Ok(None);
         }
+        ranges.retain(|range| !Range::is_empty(range) && !is_tombstone(range.start));
+        Ok(Some(ranges))
     }
 
-    pub fn skip(&mut self, size: usize) -> Result<()> {
-        Ok(self.rest.skip(size)?)
+    pub fn is_location_list(&self, attribute: &Attribute) -> bool {
+        takes_locations(attribute.name)
+            && match attribute.form {
+                dw::DW_FORM_sec_offset | dw::DW_FORM_loclistx => true,
+                dw::DW_FORM_data4 | dw::DW_FORM_data8 => self.version() < 4,
+                _ => false,
+            }
     }
 
-    pub fn read(&mut self, abbreviation: &Abbreviation, attributes: &mut Attributes) -> Result<()> {
-        attributes.0.clear();
-        for &spec in &self.abbreviations.specs[abbreviation.specs.clone()] {
-            let (start, value) = (self.position(), self.value(&spec)?);
-            attributes.0.push(Attribute { spec, value, start, end: self.position() });
-        }
-        Ok(())
-    }
-
-    /// Passes the children of the entry that was just read.
-    pub fn skip_children(&mut self) -> Result<()> {
-        let mut depth = 1;
-        while depth > 0 {
-            let Some(abbreviation) = self.next()? else {
-                depth -= 1;
-                continue;
-            };
-            depth += usize::from(abbreviation.has_children);
-            for spec in &self.abbreviations.specs[abbreviation.specs.clone()] {
-                self.value(spec)?;
+    /// Visits also the entries with an empty range, which gimli's own iterator leaves out.
+    pub fn for_each_location(&self, list: &Attribute, mut visit: impl FnMut(VariableLocation<'u, Old>)) -> Result<()> {
+        let (id, mut base) = (self.location_section(), self.base);
+        let lists = gimli::LocationLists::new(self.section(id), self.section(id));
+        let read =
+            if self.is_split { gimli::LocationLists::raw_locations_dwo } else { gimli::LocationLists::raw_locations };
+        let address = |index| self.indexed_address(index);
+        let relative = |base: OldAddr, start: u64, end: u64| match base < OldAddr::MAX - 1 {
+            true => base.offset(start as i64)..base.offset(end as i64),
+            false => Range::default(),
+        };
+        for entry in read(&lists, gimli::LocationListsOffset(self.list_offset(id, list)?), self.encoding)? {
+            let mut found =
+                |code, data: gimli::Expression<Bytes<'u>>| visit(VariableLocation { code, expression: data.0.slice() });
+            match entry? {
+                RawLocListEntry::BaseAddress { addr } => base = OldAddr::new(addr),
+                RawLocListEntry::BaseAddressx { addr } => base = address(addr)?,
+                RawLocListEntry::AddressOrOffsetPair { begin, end, data }
+                | RawLocListEntry::OffsetPair { begin, end, data } => found(relative(base, begin, end), data),
+                RawLocListEntry::StartxEndx { begin, end, data } => found(address(begin)?..address(end)?, data),
+                RawLocListEntry::StartxLength { begin, length, data } => {
+                    found(relative(address(begin)?, 0, length), data)
+                }
+                RawLocListEntry::StartEnd { begin, end, data } => found(OldAddr::new(begin)..OldAddr::new(end), data),
+                RawLocListEntry::StartLength { begin, length, data } => {
+                    found(relative(OldAddr::new(begin), 0, length), data)
+                }
+                RawLocListEntry::DefaultLocation { data } => found(everywhere(), data),
             }
         }
         Ok(())
     }
 
-    #[inline(always)]
-    fn value(&mut self, spec: &Spec) -> Result<u64> {
-        let rest = &mut self.rest;
-        let len = match (spec.size, spec.form) {
-            (Some(0), _) => return Ok(spec.constant as u64),
-            (Some(1), _) => return Ok(rest.read_u8()?.into()),
-            (Some(2), _) => return Ok(rest.read_u16()?.into()),
-            (Some(4), _) => return Ok(rest.read_u32()?.into()),
-            (Some(8), _) => return Ok(rest.read_u64()?),
-            (Some(size), _) => return Ok(rest.read_uint(size.into())?),
-            (_, dw::DW_FORM_sdata) => return Ok(rest.read_sleb128()? as u64),
-            (
-                _,
-                dw::DW_FORM_udata
-                | dw::DW_FORM_ref_udata
-                | dw::DW_FORM_strx
-                | dw::DW_FORM_addrx
-                | dw::DW_FORM_loclistx
-                | dw::DW_FORM_rnglistx
-                | dw::DW_FORM_GNU_addr_index
-                | dw::DW_FORM_GNU_str_index,
-            ) => return Ok(rest.read_uleb128()?),
-            (_, dw::DW_FORM_string) => rest.find(0).context("a string has no end")? as u64 + 1,
-            (_, dw::DW_FORM_exprloc | dw::DW_FORM_block) => rest.read_uleb128()?,
-            (_, dw::DW_FORM_block1) => rest.read_u8()?.into(),
-            (_, dw::DW_FORM_block2) => rest.read_u16()?.into(),
-            (_, dw::DW_FORM_block4) => rest.read_u32()?.into(),
-            (_, dw::DW_FORM_data16) => 16,
-            (_, form) => bail!("the form {form} is not supported"),
+    /// The value of an attribute, if that is an expression. It ends where the attribute does.
+    pub fn expression(&self, attribute: &Attribute) -> Option<&'u [u8]> {
+        let is_expression = match attribute.form {
+            dw::DW_FORM_exprloc => true,
+            dw::DW_FORM_block | dw::DW_FORM_block1 | dw::DW_FORM_block2 | dw::DW_FORM_block4 => {
+                self.version() < 4 && !matches!(attribute.name, dw::DW_AT_const_value | dw::DW_AT_discr_list)
+            }
+            _ => false,
         };
-        rest.skip(len as usize)?;
-        Ok(len)
+        is_expression.then(|| self.bytes(&(attribute.field.end - attribute.offset()..attribute.field.end)))
+    }
+
+    /// Finds the operands that are offsets into `.debug_info`: their position, width and value.
+    pub fn for_each_reference(&self, expression: &[u8], mut visit: impl FnMut(usize, usize, usize)) {
+        const OPCODES: [dw::DwOp; 4] = [
+            dw::DW_OP_implicit_pointer,
+            dw::DW_OP_GNU_implicit_pointer,
+            dw::DW_OP_call_ref,
+            dw::DW_OP_GNU_variable_value,
+        ];
+        if expression.len() < 5 || !expression.iter().any(|&byte| OPCODES.contains(&dw::DwOp(byte))) {
+            return;
+        }
+        let (mut rest, width) = (bytes(expression), self.extent.offset_size);
+        while let (left, Ok(operation)) = (rest.len(), Operation::parse(&mut rest, self.encoding)) {
+            let operand = expression.len() - left + 1;
+            match operation {
+                Operation::ImplicitPointer { value, .. } if self.version() == 2 => visit(operand, 8, value.0),
+                Operation::ImplicitPointer { value: offset, .. }
+                | Operation::VariableValue { offset }
+                | Operation::Call { offset: DieReference::DebugInfoRef(offset) } => visit(operand, width, offset.0),
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether an expression may depend on the function having a frame and a call of its own.
+    pub fn needs_frame(&self, expression: &[u8]) -> bool {
+        const STACK_POINTERS: [gimli::Register; 2] = [gimli::X86_64::RSP, gimli::AArch64::SP];
+        gimli::Expression(bytes(expression)).operations(self.encoding).any(|operation| match operation {
+            Ok(Operation::Register { register } | Operation::RegisterOffset { register, .. }) => {
+                STACK_POINTERS.contains(&register)
+            }
+            Ok(Operation::FrameOffset { .. } | Operation::CallFrameCFA) => true,
+            Ok(Operation::EntryValue { .. } | Operation::ParameterRef { .. }) => true,
+            // What another entry says is not looked into.
+            Ok(Operation::Call { .. } | Operation::ImplicitPointer { .. } | Operation::VariableValue { .. }) => true,
+            other => other.is_err(),
+        })
     }
 }

@@ -1,123 +1,103 @@
 //! Rewrites one unit.
 
-use std::rc::Rc;
+use anyhow::Result;
+use gimli::{Reader, constants as dw};
 
-use anyhow::{Context, Result};
-use gimli::constants as dw;
-
-use super::changes::{Changes, Site, Target};
-use super::copies::{Copies, Ranges};
+use super::changes::{FieldSite, Referent, UnitChanges};
+use super::copies::Copies;
+use super::entries::Abbreviations;
 use super::functions;
-use super::split::{Split, SplitChanges};
+use super::sections::{DebugSections, Sect, bytes_at};
+use super::split::{SplitFiles, SplitUnit};
 use super::survey::Survey;
-use super::unit::{Abbreviations, Attributes, Contribution, Header, Id, Sections, Unit, bytes_at};
-use super::writer::Writer;
+use super::unit::{CodeRanges, DebugUnit};
+use super::writer::DieWriter;
+use crate::address::New;
 
 #[derive(Default)]
-pub struct Rewritten {
+pub struct RewrittenUnit {
     pub start: usize,
-    pub changes: Changes,
-    pub new_code: Ranges,
+    pub name: String,
+    pub changes: UnitChanges,
+    pub new_code: CodeRanges<New>,
     /// The offset of the line table, if the unit has new code.
     pub lines: Option<usize>,
     /// Whether gdb puts a function's breakpoint on its very entry if that has a line.
     pub breaks_on_entries: bool,
-    pub split: Option<SplitChanges>,
+    pub split: Option<SplitUnit>,
     /// The first thing that went wrong.
-    pub trouble: Option<anyhow::Error>,
-    pub name: String,
+    pub error: Option<anyhow::Error>,
 }
 
-/// Rewrites units one after another, which often share their abbreviations.
-pub struct Rewriter<'a> {
-    sections: &'a Sections<'a>,
-    copies: &'a Copies<'a>,
-    split: &'a Split<'a>,
-    last: Option<((u64, gimli::Encoding), Rc<Abbreviations<'a>>)>,
-}
-
-impl<'a> Rewriter<'a> {
-    pub fn new(sections: &'a Sections, copies: &'a Copies, split: &'a Split) -> Self {
-        Self { sections, copies, split, last: None }
-    }
-
-    pub fn rewrite(&mut self, section: Id, start: usize) -> Rewritten {
-        let mut out = Rewritten { start, ..Rewritten::default() };
-        if let Err(error) = self.try_rewrite(section, &mut out) {
-            out.trouble = Some(error);
+impl RewrittenUnit {
+    /// Rewrites the unit at `start` of a section. `abbreviations` may be those of the unit before.
+    pub fn new<'a>(
+        (section, start): (Sect, usize),
+        sections: &DebugSections<'a>,
+        abbreviations: &mut Abbreviations<'a>,
+        copies: &Copies,
+        split: &SplitFiles,
+    ) -> Self {
+        let mut this = Self { start, ..Self::default() };
+        match DebugUnit::read(sections, section, start, abbreviations) {
+            Ok(unit) => this.rewrite(&unit, copies, split),
+            Err(error) => this.error = Some(error),
         }
-        out
+        this
     }
 
-    fn abbreviations(&mut self, header: &Header) -> Result<Rc<Abbreviations<'a>>> {
-        let key = (header.abbreviations, header.encoding);
-        let table = match self.last.take().filter(|last| last.0 == key) {
-            Some(last) => last.1,
-            None => Abbreviations::read(self.sections[Id::Abbrev], header).context("bad abbreviations")?.into(),
-        };
-        self.last = Some((key, table.clone()));
-        Ok(table)
-    }
-
-    fn try_rewrite(&mut self, section: Id, out: &mut Rewritten) -> Result<()> {
-        let (extent, body) = Contribution::read(self.sections[section], out.start)?;
-        let header = Header::read(section, extent, body)?;
-        let abbreviations = self.abbreviations(&header)?;
-        let (unit, root) = Unit::new(header, self.sections, &abbreviations)?;
-        out.name = name_of(&unit, &root);
-        match unit.ranges(&root) {
-            Ok(old) if section == Id::Info => out.new_code = self.copies.table.scope(&old.unwrap_or_default()),
-            other => out.trouble = other.err(),
+    fn rewrite(&mut self, unit: &DebugUnit, copies: &Copies, split: &SplitFiles) {
+        let name = unit.root_string(&[dw::DW_AT_name, dw::DW_AT_dwo_name, dw::DW_AT_GNU_dwo_name]);
+        self.name = String::from_utf8_lossy(name.unwrap_or_default()).into_owned();
+        match unit.ranges(&unit.root) {
+            Ok(Some(old)) if unit.section == Sect::Info => self.new_code = copies.table.scope(&old),
+            other => self.error = other.err(),
         }
-        let mut writer = Writer::new(unit);
-        follow_macros(&mut writer, &root);
-        if !out.new_code.is_empty() {
-            out.lines = root.value(dw::DW_AT_stmt_list).map(|offset| offset as usize);
-            if let Some(id) = header.dwo_id.or(root.value(dw::DW_AT_GNU_dwo_id)) {
-                match self.split.rewrite(id, &mut writer, &root, self.copies, out) {
-                    Ok(changes) => out.split = Some(changes),
-                    Err(error) => out.trouble = Some(error),
-                }
+        let mut writer = DieWriter::new(unit);
+        // Macros that cannot be read have nothing that could follow.
+        _ = follow_macros(&mut writer);
+        if !self.new_code.is_empty() {
+            self.lines = unit.root.get(dw::DW_AT_stmt_list).map(|lines| lines.offset());
+            match unit
+                .dwo_id
+                .map(|(id, _)| split.rewrite(id, &mut writer, |half| self.rewrite_entries(half, copies)))
+                .transpose()
+            {
+                Ok(half) => self.split = half,
+                Err(error) => self.error = Some(error),
             }
         }
-        out.changes = rewrite_entries(writer, &root, self.copies, out);
-        Ok(())
+        self.changes = self.rewrite_entries(writer, copies);
+    }
+
+    /// Adjusts the old entries of the unit or of its split half, and adds those of the copies.
+    fn rewrite_entries(&mut self, mut writer: DieWriter, copies: &Copies) -> UnitChanges {
+        let mut survey = Survey::new(&mut writer, copies, &self.new_code);
+        let surveyed = survey.run();
+        let Survey { moved, has_location_lists, error, .. } = survey;
+        let producer = writer.unit.root_string(&[dw::DW_AT_producer]).unwrap_or_default();
+        let is_from_clang = memchr::memmem::find(producer, b"clang").is_some();
+        self.breaks_on_entries |= writer.unit.root.is_assembly() || has_location_lists && !is_from_clang;
+        let described = surveyed.and_then(|()| functions::describe(&mut writer, copies, &moved));
+        if described.is_err() {
+            writer.discard_new_entries();
+        }
+        self.error = self.error.take().or(described.err()).or(error);
+        writer.finish()
     }
 }
 
-fn name_of(unit: &Unit, root: &Attributes) -> String {
-    let names = [dw::DW_AT_name, dw::DW_AT_dwo_name, dw::DW_AT_GNU_dwo_name];
-    let name = names.iter().find_map(|&name| unit.string(root.get(name)?));
-    String::from_utf8_lossy(name.unwrap_or_default()).into_owned()
-}
-
-/// Adjusts the old entries of a unit or of its split half, and adds those of the copies.
-pub fn rewrite_entries(mut writer: Writer, root: &Attributes, copies: &Copies, out: &mut Rewritten) -> Changes {
-    let unit = writer.unit;
-    let mut survey = Survey::new(&mut writer, copies, &out.new_code);
-    let surveyed = survey.run();
-    let Survey { moved, has_location_lists, trouble, .. } = survey;
-    let producer = root.get(dw::DW_AT_producer).and_then(|producer| unit.string(producer)).unwrap_or_default();
-    out.breaks_on_entries |=
-        root.is_assembly() || has_location_lists && memchr::memmem::find(producer, b"clang").is_none();
-    let described = surveyed.and_then(|()| functions::describe(&mut writer, copies, &moved));
-    if described.is_err() {
-        writer.discard_new_entries();
-    }
-    out.trouble = out.trouble.take().or(described.err()).or(trouble);
-    writer.finish()
-}
-
-/// A unit's macros name its line table too.
-fn follow_macros(writer: &mut Writer, root: &Attributes) {
+/// A unit's macros name its line table too, after a version and flags.
+fn follow_macros(writer: &mut DieWriter) -> Result<()> {
     const HAS_LONG_OFFSETS: u8 = 1;
     const HAS_LINE_OFFSET: u8 = 2;
-    let Some(start) = root.value(dw::DW_AT_macros).or(root.value(dw::DW_AT_GNU_macros)) else { return };
-    let Ok(header) = bytes_at(writer.unit.sections[Id::Macro], start) else { return };
-    let [_, _, flags, rest @ ..] = header.slice() else { return };
-    let width = if flags & HAS_LONG_OFFSETS == 0 { 4 } else { 8 };
-    if let Some(field) = rest.get(..width).filter(|_| flags & HAS_LINE_OFFSET != 0) {
-        let offset = field.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte));
-        writer.changes.link(Site::Old(Id::Macro, start as usize + 3), width as u8, Target::Old(Id::Line, offset));
+    let Some(macros) = writer.unit.root.any_of(&[dw::DW_AT_macros, dw::DW_AT_GNU_macros]) else { return Ok(()) };
+    let mut header = bytes_at(writer.unit.sections[Sect::Macro], macros.offset())?;
+    let [_, _, flags] = header.read_u8_array()?;
+    if flags & HAS_LINE_OFFSET != 0 {
+        let width = if flags & HAS_LONG_OFFSETS == 0 { 4 } else { 8 };
+        let lines = Referent::Lines(header.read_uint(width)? as usize);
+        writer.changes.defer(FieldSite::Old(Sect::Macro, macros.offset() + 3), width, lines);
     }
+    Ok(())
 }

@@ -1,0 +1,34 @@
+//! Files of debug information beside the input and the output.
+
+use std::path::{Path, PathBuf};
+
+use crate::elf::MappedFile;
+
+/// Where the input is, and where the output is going to be.
+#[derive(Clone, Copy)]
+pub struct Paths<'a> {
+    pub input: &'a Path,
+    pub output: &'a Path,
+    /// Whether the input has only just been linked, so that a package beside it is of an earlier build.
+    pub is_just_linked: bool,
+}
+
+/// A file that belongs with the output.
+pub struct Companion {
+    pub path: PathBuf,
+    /// The input's file that it is made from.
+    pub source: PathBuf,
+    pub bytes: Vec<u8>,
+}
+
+/// A file that belongs with the input.
+pub struct FoundFile {
+    pub path: PathBuf,
+    pub data: MappedFile,
+}
+
+impl FoundFile {
+    pub fn open(path: PathBuf) -> Option<Self> {
+        Some(Self { data: MappedFile::open(&path).ok()?, path })
+    }
+}

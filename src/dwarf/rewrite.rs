@@ -1,0 +1,184 @@
+//! Rewrites all units side by side, and puts the sections together from what each of them changes.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anyhow::{Result, anyhow};
+use rayon::prelude::*;
+
+use super::changes::NewOffsets;
+use super::copies::Copies;
+use super::entries::Abbreviations;
+use super::files::{Companion, Paths};
+use super::lines::LineChanges;
+use super::sections::{Contribution, DebugSections, PerSection, Sect, SectionEdit, new_section};
+use super::splice::{Shifts, Splice};
+use super::split::{SplitFiles, find_package};
+use super::unit::DebugUnit;
+use super::units::RewrittenUnit;
+use super::{indexes, lines};
+use crate::address::{OldAddr, RangeMap};
+use crate::elf::{Elf, Section};
+
+/// More units than this with faults are only counted.
+const MAX_WARNINGS: usize = 3;
+
+pub struct RewrittenDwarf<'a> {
+    pub edits: Vec<SectionEdit<'a>>,
+    pub companions: Vec<Companion>,
+    pub warnings: Vec<String>,
+}
+
+/// The code of each compilation unit, with the unit's offset. An inlined copy is described with the callee's entries
+/// and lines, so a debugger sees it only if the call lies in the same unit.
+pub fn unit_ranges(elf: &Elf) -> RangeMap<(Range<OldAddr>, usize)> {
+    let contents = Sect::all().map(|id| match id {
+        Sect::Info | Sect::Abbrev | Sect::Addr | Sect::Ranges | Sect::Rnglists => {
+            elf.debug_section(id.name()).unwrap_or_default()
+        }
+        _ => Cow::default(),
+    });
+    read_unit_ranges(&Sect::all().map(|id| &*contents[id]))
+}
+
+fn read_unit_ranges<'a>(sections: &DebugSections<'a>) -> RangeMap<(Range<OldAddr>, usize)> {
+    let read = |abbreviations: &mut Abbreviations<'a>, start| {
+        let unit = DebugUnit::read(sections, Sect::Info, start, abbreviations).ok()?;
+        Some(unit.ranges(&unit.root).ok()??.into_iter().map(move |range| (range, start)))
+    };
+    let starts: Vec<_> = Contribution::all(sections[Sect::Info]).map(|(unit, _)| unit.start).collect();
+    RangeMap::new(starts.into_par_iter().map_init(Abbreviations::default, read).flatten().flatten_iter().collect())
+}
+
+/// `headers` are those of the file that holds the debug information.
+pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Result<RewrittenDwarf<'a>> {
+    let found = Sect::all().map(|id| id.find(headers));
+    let decompress = |index: &Option<usize>| index.map_or(Ok(Cow::default()), |index| headers[index].content());
+    let contents: Vec<_> = found.par_iter().with_max_len(1).map(decompress).collect();
+    let contents = contents.into_iter().collect::<Result<Box<[_]>>>()?;
+    let sections = Sect::all().map(|id| &*contents[id]);
+    let mut warnings = Vec::from_iter(warn_of_foreign_callees(&sections, copies));
+
+    let package = find_package(paths);
+    let split = SplitFiles::new(package.as_ref(), paths)?;
+    let mut units: Vec<_> = find_units(&sections, &mut warnings)
+        .into_par_iter()
+        .map_init(Abbreviations::default, |shared, unit| RewrittenUnit::new(unit, &sections, shared, copies, &split))
+        .collect();
+    let mut splices = sections.map(Splice::new);
+    let lines = rewrite_lines(sections[Sect::Line], &mut units, copies, &mut splices[Sect::Line]);
+    report(&units, &mut warnings);
+    let (shifts, starts) = join(&mut units, &sections, lines, &mut splices)?;
+    let halves = units.iter_mut().zip(starts).filter_map(|(unit, starts)| Some((unit.split.take()?, starts)));
+    let companions = split.finish(halves.collect())?;
+    let new_code = units.iter().flat_map(|unit| unit.new_code.iter().map(|code| (unit.start, code.clone())));
+    let mut edits = indexes::update(headers, &sections, &new_code.collect(), &shifts, &mut splices[Sect::Aranges]);
+
+    let store = |(id, splice): (Sect, Splice)| {
+        let Some(index) = found[id] else {
+            return Ok(SectionEdit::Add(new_section(id.name()), splice.over(&[]).finish()));
+        };
+        Ok(SectionEdit::Replace(
+            index,
+            match contents[id] {
+                Cow::Borrowed(old) => splice.over(old).finish(),
+                Cow::Owned(_) => {
+                    headers[index].in_kind(splice.finish())?.into_iter().map(|new| new.into_owned().into()).collect()
+                }
+            },
+        ))
+    };
+    let changed = Sect::all().into_par_iter().zip(splices).with_max_len(1).filter(|(_, splice)| splice.is_changed());
+    edits.extend(changed.map(store).collect::<Result<Vec<_>>>()?);
+    Ok(RewrittenDwarf { edits, companions, warnings })
+}
+
+fn warn_of_foreign_callees(sections: &DebugSections, copies: &Copies) -> Option<String> {
+    let units = (!copies.inlined.is_empty()).then(|| read_unit_ranges(sections))?;
+    let unit_at = |address| units.at(address).map(|unit| unit.1);
+    let is_foreign = |callee, call| unit_at(callee).is_some_and(|unit| unit_at(call) != Some(unit));
+    let count = copies.inlined.iter().filter(|inlined| is_foreign(inlined.callee, inlined.call)).count();
+    (count > 0).then(|| format!("a debugger cannot stop inside {count} calls that were inlined from other units"))
+}
+
+/// The section and offset of each unit. Linkers may pad between them with zeros.
+fn find_units(sections: &DebugSections, warnings: &mut Vec<String>) -> Vec<(Sect, usize)> {
+    let mut units = Vec::new();
+    for id in [Sect::Info, Sect::Types] {
+        let mut end = 0;
+        for (extent, body) in Contribution::all(sections[id]) {
+            units.extend((!body.is_empty()).then_some((id, extent.start)));
+            end = extent.end;
+        }
+        if sections[id][end..].iter().any(|&byte| byte != 0) {
+            warnings.push(format!("{} is damaged from offset {end:#x} on", id.name()));
+        }
+    }
+    units
+}
+
+fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splice) -> Shifts {
+    let mut tables: Vec<_> = units.iter_mut().filter_map(|unit| Some((unit.lines?, unit))).collect();
+    tables.sort_by_key(|table| table.0);
+    tables.dedup_by_key(|table| table.0);
+    let rewritten =
+        tables.into_par_iter().map(|(at, unit)| (lines::rewrite(section, at, unit.breaks_on_entries, copies), unit));
+    let (mut shifts, mut free_from) = (Shifts::default(), 0);
+    for (result, unit) in rewritten.collect::<Vec<_>>() {
+        match result {
+            Ok(LineChanges { table, replacements, calls }) if table.start >= free_from => {
+                unit.changes.place_calls(&calls);
+                unit.split.iter_mut().for_each(|split| split.changes.place_calls(&calls));
+                for (old, new) in replacements {
+                    shifts.replace(old.clone(), new.len());
+                    splice.replace(old, new);
+                }
+                splice.patch(table.start, &table.length_field(shifts.apply(table.end) - shifts.apply(table.start)));
+                free_from = table.end;
+            }
+            Ok(_) => unit.error = Some(anyhow!("its line table overlaps another")),
+            Err(error) => unit.error = Some(error.context("bad line table")),
+        }
+    }
+    shifts
+}
+
+fn report(units: &[RewrittenUnit], warnings: &mut Vec<String>) {
+    let mut faulty = units.iter().filter_map(|unit| Some((unit, unit.error.as_ref()?)));
+    for (unit, error) in faulty.by_ref().take(MAX_WARNINGS) {
+        let name = if unit.name.is_empty() { format!("the unit at {:#x}", unit.start) } else { unit.name.clone() };
+        warnings.push(format!("the debug information of {name} is not fully updated: {error:#}"));
+    }
+    if let more @ 1.. = faulty.count() {
+        warnings.push(format!("the debug information of {more} more units is not fully updated"));
+    }
+}
+
+/// Places what each unit adds and fills in all deferred fields. Returns the shifts of `.debug_info`, and where each
+/// unit's additions start.
+fn join(
+    units: &mut [RewrittenUnit],
+    sections: &DebugSections,
+    lines: Shifts,
+    splices: &mut PerSection<Splice>,
+) -> Result<(Shifts, Vec<PerSection<usize>>)> {
+    let (mut new, mut ends) = (NewOffsets { lines, ..NewOffsets::default() }, sections.map(<[u8]>::len));
+    let mut starts = Vec::with_capacity(units.len());
+    for RewrittenUnit { changes, .. } in &*units {
+        let mut own = ends;
+        ends = Sect::all().map(|id| own[id] + changes.added[id].len());
+        if let len @ 1.. = changes.added[Sect::Info].len() {
+            own[Sect::Info] = new.entries.replace(changes.insertion..changes.insertion, len);
+            changes.copied.iter().for_each(|&(entry, copy)| new.copies.push((entry, own[Sect::Info] + copy)));
+        }
+        starts.push(own);
+    }
+    for (RewrittenUnit { changes, .. }, starts) in units.iter_mut().zip(&starts) {
+        changes.apply(splices, starts, &new)?;
+        for (id, added) in Sect::all().into_iter().zip(std::mem::take(&mut changes.added)) {
+            let at = if id == Sect::Info { changes.insertion } else { sections[id].len() };
+            splices[id].replace(at..at, added);
+        }
+    }
+    Ok((new.entries, starts))
+}
