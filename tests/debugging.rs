@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 
 use common::*;
 use regex::Regex;
-use relayout::elf::Elf;
-use relayout::map::{AddressMap, SpanKind};
 
 const GCC: Toolchain = Toolchain::DEFAULT;
 const CLANG: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, ..GCC };
@@ -24,6 +22,7 @@ struct Pair {
     optimized: PathBuf,
     /// What the tool said while it optimized.
     messages: String,
+    is_split: bool,
     dir: Scratch,
 }
 
@@ -41,11 +40,7 @@ impl Pair {
         let outcome = relayout!["optimize", original, "-o", optimized, "-p", train(&original, &[])].outcome();
         assert!(outcome.status.success(), "{outcome}");
         assert_new_code_runs(&optimized, |copy| command![copy]);
-        Pair { original, optimized, messages: outcome.stderr, dir }
-    }
-
-    fn map(&self) -> AddressMap {
-        AddressMap::read(&Elf::parse(&fs::read(&self.optimized).unwrap()).unwrap()).unwrap().unwrap()
+        Pair { original, optimized, messages: outcome.stderr, is_split: flags.contains("-gsplit-dwarf"), dir }
     }
 
     /// Requires that a session prints the same for both programs, and returns that.
@@ -53,7 +48,7 @@ impl Pair {
     fn same_session(&self, script: &str) -> String {
         let [before, after] = [&self.original, &self.optimized].map(|program| session(program, script));
         // gdb 13 misreads some lists of split units, and then knows less about the original than about the copy.
-        let agree = |(old, new): (&str, &str)| old == new || old.ends_with("<optimized out>");
+        let agree = |(old, new): (&str, &str)| old == new || self.is_split && old.ends_with("<optimized out>");
         let is_same = before.lines().count() == after.lines().count() && before.lines().zip(after.lines()).all(agree);
         assert!(is_same, "{script}\nprinted\n{before}\nand now prints\n{after}");
         after
@@ -113,9 +108,8 @@ fn check_breakpoints(pair: &Pair) {
 
 /// Each copied byte has the frames and lines of its original, and so has each old byte that can still run.
 fn check_symbolizer(pair: &Pair, tool: &Path) {
-    let map = pair.map();
-    let copies = map.spans.iter().filter(|span| span.kind == SpanKind::Copy && span.call == 0);
-    let mut addresses: Vec<_> = copies.flat_map(|span| (span.old..span.old_end()).zip(span.new..)).collect();
+    let map = StoredMap::read(&pair.optimized);
+    let mut addresses: Vec<_> = map.copies.iter().flat_map(|(old, new)| old.clone().zip(*new..)).collect();
     let can_run = |old: &u64| !map.overwritten.iter().any(|jump| (jump.start - 4..jump.end).contains(old));
     addresses.extend(addresses.clone().into_iter().map(|(old, _)| old).filter(can_run).map(|old| (old, old)));
     let ask = |program: &Path, addresses: Vec<u64>| {
@@ -221,7 +215,7 @@ fn no_line_leads_a_breakpoint_into_a_jump() {
         let addresses = Regex::new(r" y +0x([0-9a-f]+)").unwrap();
         let addresses: Vec<_> =
             addresses.captures_iter(&listing).map(|found| u64::from_str_radix(&found[1], 16).unwrap()).collect();
-        let map = pair.map();
+        let map = StoredMap::read(&pair.optimized);
         assert!(addresses.len() > 60 && !map.overwritten.is_empty());
         for address in addresses {
             assert!(!map.overwritten.iter().any(|jump| jump.contains(&address)), "{address:#x} in\n{listing}");

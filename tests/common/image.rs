@@ -9,6 +9,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use capstone::arch::arm64::ArchMode;
+use capstone::prelude::{BuildsCapstone, Capstone};
 use goblin::elf::{Elf, SectionHeader, header, program_header};
 
 use super::{Outcome, Run, write_executable};
@@ -76,6 +78,14 @@ impl Image {
         write_executable(&self.path, &self.bytes);
         outcome
     }
+}
+
+/// The mnemonic and operands of each word of the new code for AArch64, by address.
+pub fn new_arm_instructions(binary: &Path) -> Vec<(u64, String, String)> {
+    let (image, mut capstone) = (Image::read(binary), Capstone::new().arm64().mode(ArchMode::Arm).build().unwrap());
+    capstone.set_skipdata(true).unwrap();
+    let found = capstone.disasm_all(&image.bytes[image.offsets(&image.new_code())], image.new_code().start).unwrap();
+    found.iter().map(|inst| (inst.address(), inst.mnemonic().unwrap().into(), inst.op_str().unwrap().into())).collect()
 }
 
 /// Requires that the command which `run` makes from the path of `binary` reaches the new code in that file.

@@ -22,6 +22,7 @@
 mod process;
 mod case;
 mod image;
+mod map;
 mod matrix;
 mod scratch;
 mod toolchain;
@@ -30,8 +31,9 @@ mod trial;
 use std::path::{Path, PathBuf};
 
 pub use case::Case;
-pub use image::{Image, NEW_CODE, assert_new_code_runs, assert_old_code_is_idle};
-pub use matrix::{arm_builds, rewrite_all, x86_builds};
+pub use image::{Image, NEW_CODE, assert_new_code_runs, assert_old_code_is_idle, new_arm_instructions};
+pub use map::StoredMap;
+pub use matrix::{arm_builds, x86_builds};
 pub use process::{Outcome, Run, as_root, for_each_in_parallel, relayout_path};
 pub use scratch::{Scratch, with_suffix, write_executable};
 pub use toolchain::{Compiler, LLVM_BIN, Linker, Linking, Machine, Runtime, Toolchain};
