@@ -4,12 +4,13 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use gimli::UnitType;
+use gimli::DwoId;
+use gimli::UnitType::SplitCompilation;
 use object::elf as abi;
 
 use super::package::PackageIndex;
 use super::sections::{Contribution, PerSection, Sect, new_section};
-use super::splice::{Shifts, Splice};
+use super::splice::Splice;
 use crate::address::bytes;
 use crate::elf::Section;
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
@@ -24,11 +25,14 @@ pub const OWN: [Sect; 7] =
 /// For each of a unit's sections: its index in the file, and the unit's stretch of it.
 pub type UnitPlace = PerSection<Option<(usize, Range<usize>)>>;
 
-/// A unit with the new content of each of its stretches that changes.
-pub struct ChangedUnit {
-    pub id: u64,
-    pub place: UnitPlace,
-    pub stretches: PerSection<Option<Vec<u8>>>,
+/// New content for one of a unit's stretches.
+pub struct NewStretch {
+    pub dwo_id: u64,
+    pub id: Sect,
+    /// The section's index in the file.
+    pub section: usize,
+    pub old: Range<usize>,
+    pub new: Vec<u8>,
 }
 
 pub struct DwoArchive<'a> {
@@ -73,18 +77,13 @@ impl<'a> DwoArchive<'a> {
     /// Finds a unit in a `.dwo` file, where GCC gives each type unit a section of the same name.
     pub fn locate(&self, id: u64) -> Result<UnitPlace> {
         let name = dwo_name(Sect::Info);
-        let find_in = |(index, (_, data)): (usize, &(Section, Cow<[u8]>))| {
-            let is_wanted = |start| match gimli::DebugInfo::from(bytes(data))
-                .header_from_offset(gimli::DebugInfoOffset(start))
-            {
-                Ok(header) => header.version() < 5 || header.type_() == UnitType::SplitCompilation(gimli::DwoId(id)),
-                Err(_) => false,
-            };
-            Contribution::all(data)
-                .find(|(unit, _)| is_wanted(unit.start))
-                .map(|(unit, _)| (index, unit.start..unit.end))
-        };
-        let unit = self.sections.iter().enumerate().filter(|(_, section)| section.0.is_called(&name)).find_map(find_in);
+        let sections = self.sections.iter().enumerate().filter(|(_, section)| section.0.is_called(&name));
+        let mut units = sections
+            .flat_map(|(at, (_, data))| Contribution::all(data).map(move |unit| (at, unit.0.start..unit.0.end)));
+        let unit = units.find(|(at, extent)| {
+            let header = gimli::DebugInfo::from(bytes(&self.sections[*at].1[extent.clone()])).units().next();
+            matches!(header, Ok(Some(unit)) if unit.version() < 5 || unit.type_() == SplitCompilation(DwoId(id)))
+        });
         ensure!(unit.is_some(), "its .dwo file is of another build");
         Ok(Sect::all().map(|id| if id == Sect::Info { unit.clone() } else { self.whole(id) }))
     }
@@ -99,41 +98,35 @@ impl<'a> DwoArchive<'a> {
     }
 
     /// The `.dwo` file with its unit changed.
-    pub fn replace(&self, unit: ChangedUnit) -> Result<Vec<u8>> {
+    pub fn replace(&self, stretches: Vec<NewStretch>) -> Result<Vec<u8>> {
         let mut splices = self.splices();
-        for ((index, old), new) in unit.place.into_iter().zip(unit.stretches).filter_map(|(old, new)| old.zip(new)) {
-            splices[index].replace(old, new);
+        for NewStretch { section, old, new, .. } in stretches {
+            splices[section].replace(old, new);
         }
         self.write(splices)
     }
 
     /// The package with these units changed. They grow where they are. Their other stretches, which type units may
     /// share, are appended anew.
-    pub fn repack(&self, mut units: Vec<ChangedUnit>) -> Result<Vec<u8>> {
-        let (mut index, mut splices, mut shifts, mut free_from) = (self.index()?, self.splices(), Shifts::default(), 0);
-        let mut ends: Vec<_> = self.sections.iter().map(|section| section.1.len()).collect();
-        units.sort_by_key(|unit| unit.place[Sect::Info].as_ref().map(|place| place.1.start));
-        units.dedup_by_key(|unit| unit.id);
-        for mut unit in units {
-            for id in OWN {
-                let Some((new, (section, old))) = unit.stretches[id].take().zip(unit.place[id].take()) else {
-                    continue;
-                };
-                if id == Sect::Info {
-                    ensure!(std::mem::replace(&mut free_from, old.end) <= old.start, "units of the .dwp file overlap");
-                    shifts.replace(old.clone(), new.len());
-                    splices[section].replace(old, new);
-                } else if let Some(row) = index.row(unit.id) {
-                    index.set(row, id, ends[section]..ends[section] + new.len());
-                    ends[section] += new.len();
-                    splices[section].append(new);
-                }
+    pub fn repack(&self, mut units: Vec<Vec<NewStretch>>) -> Result<Vec<u8>> {
+        let (mut index, mut splices, mut free_from) = (self.index()?, self.splices(), 0);
+        units.sort_by_key(|unit| index.row(unit.first()?.dwo_id).map(|row| index.stretch(row, Sect::Info).start));
+        units.dedup_by_key(|unit| unit.first().map(|stretch| stretch.dwo_id));
+        for NewStretch { dwo_id, id, section, old, new } in units.into_iter().flatten() {
+            if id == Sect::Info {
+                ensure!(std::mem::replace(&mut free_from, old.end) <= old.start, "units of the .dwp file overlap");
+                splices[section].replace(old, new);
+            } else if let Some(row) = index.row(dwo_id) {
+                let end = splices[section].old.len();
+                index.set(row, id, splices[section].replace(end..end, new));
             }
         }
         let of_types =
-            self.find(".debug_tu_index").and_then(|at| Some((at, PackageIndex::read(&self.sections[at].1).ok()?)));
+            self.find(".debug_tu_index").and_then(|at| Some((at, PackageIndex::read(splices[at].old).ok()?)));
         for (section, mut index) in self.find(UNIT_INDEX).zip(Some(index)).into_iter().chain(of_types) {
-            index.shift_units(&shifts);
+            if let Some((units, _)) = self.whole(Sect::Info) {
+                index.shift_units(&splices[units].shifts);
+            }
             splices[section].replace(0..self.sections[section].1.len(), index.to_bytes()?);
         }
         self.write(splices)
@@ -146,7 +139,7 @@ impl<'a> DwoArchive<'a> {
                 if splice.is_changed() { section.in_kind(splice.finish())? } else { vec![section.data.into()] };
             let flags = abi::SectionFlags(section.flags.0 & !abi::SHF_GROUP.0);
             if pieces.iter().any(|piece| !piece.is_empty()) {
-                sections.push((Section { flags, ..section }, pieces));
+                sections.push((Section { flags, ..section.in_output() }, pieces));
             }
         }
         Ok(write_unloaded(*self.header, &[], sections))

@@ -41,10 +41,9 @@ pub struct DeferredField {
     pub referent: Referent,
 }
 
-/// Where the old entries and line tables of all units end up.
+/// Where the old entries of all units end up.
 #[derive(Default)]
 pub struct NewOffsets {
-    pub lines: Shifts,
     pub entries: Shifts,
     /// The old offsets of entries, each with the new one of its copy.
     pub copies: RangeMap<(usize, usize)>,
@@ -112,7 +111,7 @@ impl UnitChanges {
         }
         for DeferredField { site, width, referent } in std::mem::take(&mut self.deferred) {
             let value = match referent {
-                Referent::Lines(offset) => new.lines.apply(offset),
+                Referent::Lines(offset) => splices[Sect::Line].shifts.apply(offset),
                 Referent::Copy(offset) if let [.., (_, copy)] = new.copies.starting_at(offset) => *copy,
                 Referent::Entry(offset) | Referent::Copy(offset) => new.entries.apply(offset),
                 Referent::CopyInUnit(offset) => offset,

@@ -43,7 +43,7 @@ impl CopySpan {
             SpanKind::Recoded => (CopyKind::Whole, 1),
             SpanKind::Added => (CopyKind::Added, 1),
         };
-        Self { old: OldAddr::new(span.old), new: NewAddr::new(span.new), len: span.len, tail: 0, old_len, kind }
+        Self { old: span.old.at, new: span.new, len: span.len, tail: 0, old_len, kind }
     }
 
     fn old_end(&self) -> OldAddr {
@@ -166,7 +166,7 @@ impl<'a> Copies<'a> {
         let entries = inlined.iter().map(|inlined| inlined.entry).collect();
         let mut spans = Vec::with_capacity(map.spans.len());
         for part in map.parts.iter() {
-            add_spans(program, &map.spans[part.spans.clone()], part, &entries, &mut spans);
+            add_spans(program, map.spans_of(part), part, &entries, &mut spans);
         }
         Self { program, table: CopyTable::new(spans), inlined, detours: find_detours(program, map) }
     }
@@ -184,17 +184,17 @@ impl<'a> Copies<'a> {
 
 /// The end of the call or jump at `address`.
 fn branch_end(program: &Program, address: OldAddr) -> Option<OldAddr> {
-    program.inst_at(address.get()).map(|inst| OldAddr::new(inst.end()))
+    program.inst_at(address).map(|inst| inst.end())
 }
 
 /// Inlined calls start at the `entries`.
 fn add_spans(program: &Program, spans: &[Span], part: &Part, entries: &RangeMap<NewAddr>, out: &mut Vec<CopySpan>) {
     let function = program.function_containing(part.function);
-    let body = program.region_at(part.function).map_or(0..0, |region| program.region(region).code.clone());
+    let body = program.region_at(part.function).map(|region| program.region(region).code.clone()).unwrap_or_default();
     // The span that added code counts for, and the inlined call that is under way.
     let (mut last, mut call): (Option<usize>, Option<Range<OldAddr>>) = (None, None);
     for span in spans {
-        let (mut own, inlined_at) = (CopySpan::of(span), (span.call != 0).then_some(OldAddr::new(span.call)));
+        let (mut own, inlined_at) = (CopySpan::of(span), span.old.call);
         match inlined_at {
             Some(at) if call.as_ref().is_none_or(|call| call.start != at) => {
                 call = Some(at..branch_end(program, at).unwrap_or(at + 1));
@@ -205,19 +205,14 @@ fn add_spans(program: &Program, spans: &[Span], part: &Part, entries: &RangeMap<
         if let Some(call) = &call {
             let kind = if entries.has_start(own.new) { CopyKind::Whole } else { CopyKind::Continued };
             last = Some(out.len());
-            out.push(CopySpan {
-                old: call.start,
-                old_len: call.size() as u32,
-                len: inlined_at.map_or(0, |_| span.len),
-                kind,
-                ..own
-            });
+            let len = if inlined_at.is_some() { span.len } else { 0 };
+            out.push(CopySpan { old: call.start, old_len: call.size() as u32, len, kind, ..own });
         }
         if inlined_at.is_some() {
             continue;
         }
         // An added jump may be about to enter another function, whose state means nothing here.
-        let is_own = body.contains(&span.old) || program.function_containing(span.old) == function;
+        let is_own = body.contains(&own.old) || program.function_containing(own.old) == function;
         let is_original = is_own && own.kind != CopyKind::Added;
         if let Some(last) = last.filter(|_| !is_original) {
             out[last].tail += span.len;
@@ -225,8 +220,7 @@ fn add_spans(program: &Program, spans: &[Span], part: &Part, entries: &RangeMap<
             continue;
         }
         if !is_original {
-            (own.kind, own.old_len, own.old) =
-                (CopyKind::Whole, 1, if is_own { own.old } else { OldAddr::new(part.function) });
+            (own.kind, own.old_len, own.old) = (CopyKind::Whole, 1, if is_own { own.old } else { part.function });
         }
         last = Some(out.len());
         out.push(own);
@@ -235,9 +229,8 @@ fn add_spans(program: &Program, spans: &[Span], part: &Part, entries: &RangeMap<
 
 /// A debugger knows one entry for each inlined call, so each copy of the callee's entry starts another.
 fn find_inlined(program: &Program, map: &AddressMap) -> RangeMap<InlinedCopy> {
-    let callee = |span: &Span| Some(OldAddr::new(program.function(program.function_containing(span.old)?).address));
-    let inlined =
-        |span: &Span| Some((((span.call != 0).then_some(OldAddr::new(span.call))?, callee(span)?), CopySpan::of(span)));
+    let callee = |span: &Span| Some(program.function(program.function_containing(span.old.at)?).address);
+    let inlined = |span: &Span| Some(((span.old.call?, callee(span)?), CopySpan::of(span)));
     let mut spans: Vec<_> = map.spans.iter().filter(|span| span.kind != SpanKind::Added).filter_map(inlined).collect();
     spans.sort_by_key(|span| span.0);
     let mut found = RangeMap::default();
@@ -258,12 +251,11 @@ fn find_detours(program: &Program, map: &AddressMap) -> RangeMap<Detour> {
     let mut detours = RangeMap::<Detour>::default();
     for jump in map.overwritten.iter() {
         let region = program.region_at(jump.start).map_or(jump.clone(), |region| program.region(region).code.clone());
-        let marker = program.isa.landing_marker(program.bytes(region.clone())) as u64;
+        let marker = program.isa.landing_marker(program.bytes(region.clone()));
         let is_entry = jump.start == region.start + marker && program.function_at(region.start).is_some();
         let (code, resumes) = (if is_entry { region.start } else { jump.start }..jump.end, jump.end < region.end);
-        let code = OldAddr::new(code.start)..OldAddr::new(code.end);
         match detours.last_mut() {
-            Some(last) if last.resumes && last.code.end.get() == jump.start => {
+            Some(last) if last.resumes && last.code.end == jump.start => {
                 (last.code.end, last.resumes) = (code.end, resumes)
             }
             _ => detours.push(Detour { code, is_entry, resumes }),

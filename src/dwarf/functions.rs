@@ -16,7 +16,7 @@ use super::copies::{Copies, CopyTable, InlinedCopy};
 use super::entries::{Attribute, Die, DieReader, takes_locations};
 use super::sections::Sect;
 use super::survey::MovedSubprogram;
-use super::unit::{CodeRanges, VariableLocation, everywhere};
+use super::unit::{CodeRanges, everywhere};
 use super::writer::{DieWriter, Refer};
 use crate::address::{New, NewAddr, Old, OldAddr};
 
@@ -191,19 +191,17 @@ impl<'d, 'u> DieCopier<'d, 'u> {
             if let (dw::DW_TAG_subprogram, [first, ..]) = (entry.tag, old) {
                 scope.function = first.start;
             }
-            let is_inside =
-                |call: &&InlinedCopy| !scope.is_inlined && old.iter().any(|range| range.contains(&call.call));
-            let has_children = entry.has_children || !old.is_empty() && self.waiting.iter().any(is_inside);
+            let may_hold_calls = !scope.is_inlined && !old.is_empty();
+            let is_inside = |inlined: &InlinedCopy| old.iter().any(|range| range.contains(&inlined.call));
+            let has_children = entry.has_children || may_hold_calls && self.waiting.iter().copied().any(is_inside);
             self.writer.begin(entry.tag, has_children);
             self.write(&entry, coverage, scope)?;
             *reader = children;
             while entry.has_children && self.copy_next(reader, scope)? {}
-            // These are the calls that no inner scope has taken.
-            while !old.is_empty()
-                && let Some(index) = self.waiting.iter().position(is_inside)
-            {
-                let inlined = self.waiting.remove(index);
-                self.write_inlined(inlined, scope.depth)?;
+            if may_hold_calls {
+                // These are the calls that no inner scope has taken.
+                let calls: Vec<_> = self.waiting.extract_if(.., |inlined| is_inside(inlined)).collect();
+                calls.into_iter().try_for_each(|inlined| self.write_inlined(inlined, scope.depth))?;
             }
             if has_children {
                 self.writer.end_children();
@@ -230,11 +228,8 @@ impl<'d, 'u> DieCopier<'d, 'u> {
             return Ok(if new.is_empty() { smallvec![] } else { smallvec![Coverage::Ranges { old, new, entry }] });
         }
         let Some(point) = entry.any_of(&[dw::DW_AT_call_return_pc, dw::DW_AT_call_pc, dw::DW_AT_low_pc]) else {
-            return Ok(if tag == dw::DW_TAG_subprogram || is_shared_type(tag) {
-                smallvec![]
-            } else {
-                smallvec![Coverage::None]
-            });
+            let is_copied = tag != dw::DW_TAG_subprogram && !is_shared_type(tag);
+            return Ok(is_copied.then_some(Coverage::None).into_iter().collect());
         };
         let (old, at) = (unit.address(point)?, |new| Coverage::Point(point.name, new));
         let is_return = point.name == dw::DW_AT_call_return_pc || tag == dw::DW_TAG_GNU_call_site;
@@ -275,11 +270,11 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         // serves the old entry and its copy.
         let is_shared = entry.tag == dw::DW_TAG_variable && entry.get(dw::DW_AT_artificial).is_some() && !is_inlined;
         let mut locations = SmallVec::<[_; 16]>::new();
-        unit.for_each_location(old, |VariableLocation { code, expression }| {
+        unit.for_each_location(old, |code, expression| {
             if is_inlined && unit.needs_frame(expression) {
                 return;
             }
-            let mut add = |code| locations.push(VariableLocation { code, expression });
+            let mut add = |code| locations.push((code, expression));
             if code == everywhere() || is_shared && !code.is_empty() {
                 add(code.start.in_output()..code.end.in_output());
             }
@@ -290,11 +285,11 @@ impl<'d, 'u> DieCopier<'d, 'u> {
                 table.states(code).for_each(add);
             }
         })?;
-        locations.sort_by_key(|location| (location.code == everywhere(), location.code.start));
-        locations.dedup_by(|later, earlier| {
-            let continues = later.code.start == earlier.code.end && later.expression == earlier.expression;
+        locations.sort_by_key(|(code, _)| (*code == everywhere(), code.start));
+        locations.dedup_by(|(later, value), (earlier, earlier_value)| {
+            let continues = later.start == earlier.end && value == earlier_value;
             if continues {
-                earlier.code.end = later.code.end;
+                earlier.end = later.end;
             }
             continues
         });

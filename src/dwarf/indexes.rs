@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 
-use super::sections::{Contribution, DebugSections, Sect, SectionEdit};
+use super::sections::{Contribution, PerSection, Sect, SectionEdit};
 use super::splice::{Shifts, Splice};
 use crate::address::{AddrRange, NewAddr, RangeMap, bytes};
 use crate::elf::Section;
@@ -28,21 +28,19 @@ const OF_ENTRIES: [&str; 9] = [
 /// The ranges of new code, by the old offset of their unit.
 type CodeByUnit = RangeMap<(usize, Range<NewAddr>)>;
 
-/// `shifts` are those of `.debug_info`.
+/// The `splices` hold all changes to the units.
 pub fn update<'a>(
     headers: &[Section],
-    sections: &DebugSections,
     new_code: &CodeByUnit,
-    shifts: &Shifts,
-    aranges: &mut Splice,
+    splices: &mut PerSection<Splice>,
 ) -> Vec<SectionEdit<'a>> {
     if new_code.is_empty() {
         return Vec::new();
     }
-    update_aranges(sections[Sect::Aranges], new_code, shifts, aranges);
+    splices[Sect::Aranges] = update_aranges(splices[Sect::Aranges].old, new_code, &splices[Sect::Info].shifts);
     let edit = |(index, header): (usize, &Section)| {
         if header.name == ".gdb_index" {
-            let updated = header.content().and_then(|old| update_gdb_index(&old, sections, new_code, shifts));
+            let updated = header.content().and_then(|old| update_gdb_index(&old, new_code, splices));
             let stored = updated.and_then(|new| header.in_kind(vec![new.into()]));
             return Some(stored.map_or(SectionEdit::Remove(index), |pieces| SectionEdit::Replace(index, pieces)));
         }
@@ -52,8 +50,9 @@ pub fn update<'a>(
 }
 
 /// `.debug_aranges` has a set of ranges for each unit.
-fn update_aranges(section: &[u8], new_code: &CodeByUnit, shifts: &Shifts, splice: &mut Splice) {
+fn update_aranges<'a>(section: &'a [u8], new_code: &CodeByUnit, shifts: &Shifts) -> Splice<'a> {
     const PAIR_SIZE: usize = 16;
+    let mut splice = Splice::new(section);
     for (set, mut body) in Contribution::all(section) {
         let (at, width) = (set.end - body.len() + 2, set.offset_size);
         let Ok(unit) = body.skip(2).and_then(|()| body.read_sized_offset(width as u8)) else { continue };
@@ -68,11 +67,12 @@ fn update_aranges(section: &[u8], new_code: &CodeByUnit, shifts: &Shifts, splice
             splice.replace(end..end, added);
         }
     }
+    splice
 }
 
 /// After the version come the offsets of the units, the type units, the addresses, and the tables of names.
-fn update_gdb_index(old: &[u8], sections: &DebugSections, new_code: &CodeByUnit, shifts: &Shifts) -> Result<Vec<u8>> {
-    let mut header = bytes(old);
+fn update_gdb_index(old: &[u8], new_code: &CodeByUnit, splices: &PerSection<Splice>) -> Result<Vec<u8>> {
+    let (mut header, shifts) = (bytes(old), &splices[Sect::Info].shifts);
     let version = header.read_u32()?;
     ensure!((7..=9).contains(&version), "unknown version");
     let offsets = (0..if version == 9 { 6 } else { 5 }).map(|_| header.read_sized_offset(4));
@@ -88,12 +88,12 @@ fn update_gdb_index(old: &[u8], sections: &DebugSections, new_code: &CodeByUnit,
         let fields = [new_start, new_end.wrapping_sub(new_start)].map(usize::to_le_bytes);
         new[at..at + 16].copy_from_slice(fields.as_flattened());
         for (_, code) in new_code.starting_at(start) {
-            new.extend([code.start, code.end].map(|address| address.get().to_le_bytes()).as_flattened());
+            new.extend([code.start, code.end].map(NewAddr::to_le_bytes).as_flattened());
             new.extend(number.to_le_bytes());
         }
     }
     // Without a section of their own, type units lie in `.debug_info`, which shifts.
-    for at in (offsets[1]..offsets[2]).step_by(24).filter(|_| sections[Sect::Types].is_empty()) {
+    for at in (offsets[1]..offsets[2]).step_by(24).filter(|_| splices[Sect::Types].old.is_empty()) {
         let start = shifts.apply(word(at)?);
         new[at..at + 8].copy_from_slice(&start.to_le_bytes());
     }

@@ -140,7 +140,7 @@ impl<'a> SequenceWriter<'a> {
 
     pub fn push(&mut self, address: NewAddr, place: SourcePlace, flags: LineFlags) {
         let last = self.last.replace(LineRow { address, place, flags }).unwrap_or_else(|| {
-            self.extended(dw::DW_LNE_set_address, &address.get().to_le_bytes());
+            self.extended(dw::DW_LNE_set_address, &address.to_le_bytes());
             self.header.initial_row(address)
         });
         if place.file != last.place.file {

@@ -9,9 +9,9 @@ use gimli::{Reader, constants as dw};
 use super::changes::{FieldSite, Referent};
 use super::entries::Attribute;
 use super::sections::{Sect, bytes_at};
-use super::unit::{VariableLocation, everywhere};
+use super::unit::everywhere;
 use super::writer::DieWriter;
-use crate::address::{AddrRange, New, NewAddr, push_uleb};
+use crate::address::{AddrRange, NewAddr, push_uleb};
 
 /// In DWARF 5, a range further than this from the base gets a new base.
 const NEAR: u64 = 1 << 21;
@@ -38,9 +38,9 @@ impl DieWriter<'_> {
         self.add_list(self.unit.range_section(), ranges.iter().map(|code| (code, None)))
     }
 
-    pub fn add_locations(&mut self, locations: &[VariableLocation<New>]) -> AddedList {
-        let entries = locations.iter().map(|location| (&location.code, Some(location.expression)));
-        self.add_list(self.unit.location_section(), entries)
+    /// Each location is a range of code and an expression.
+    pub fn add_locations(&mut self, locations: &[(Range<NewAddr>, &[u8])]) -> AddedList {
+        self.add_list(self.unit.location_section(), locations.iter().map(|(code, value)| (code, Some(*value))))
     }
 
     fn add_list<'l>(
@@ -71,7 +71,7 @@ impl DieWriter<'_> {
             base = Some(NewAddr::ZERO);
         }
         for (code, expression) in entries {
-            let (start, size) = (code.start.get().to_le_bytes(), code.end.distance_from(code.start) as u64);
+            let (start, size) = (code.start.to_le_bytes(), code.end.distance_from(code.start) as u64);
             let offsets = |base: Option<NewAddr>| {
                 [code.start, code.end].map(|at| at.distance_from(base.unwrap_or_default()) as u64)
             };
@@ -115,9 +115,9 @@ impl DieWriter<'_> {
     /// Keeps the expressions of an old location list pointing at the right entries.
     pub fn follow_list(&mut self, list: &Attribute) -> Result<()> {
         let (unit, id) = (self.unit, self.unit.location_section());
-        unit.for_each_location(list, |location| {
-            let start = location.expression.as_ptr().addr() - unit.sections[id].as_ptr().addr();
-            unit.for_each_reference(location.expression, |at, width, entry| {
+        unit.for_each_location(list, |_, expression| {
+            let start = expression.as_ptr().addr() - unit.sections[id].as_ptr().addr();
+            unit.for_each_reference(expression, |at, width, entry| {
                 self.changes.defer(FieldSite::Old(id, start + at), width, Referent::Entry(entry));
             });
         })

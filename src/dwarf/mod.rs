@@ -37,5 +37,4 @@ mod update;
 mod writer;
 
 pub use files::{Companion, Paths};
-pub use rewrite::unit_ranges;
-pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, update};
+pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, unit_ranges, update};

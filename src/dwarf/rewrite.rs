@@ -1,7 +1,6 @@
 //! Rewrites all units side by side, and puts the sections together from what each of them changes.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use anyhow::{Result, anyhow};
 use rayon::prelude::*;
@@ -12,42 +11,21 @@ use super::entries::Abbreviations;
 use super::files::{Companion, Paths};
 use super::lines::LineChanges;
 use super::sections::{Contribution, DebugSections, PerSection, Sect, SectionEdit, new_section};
-use super::splice::{Shifts, Splice};
+use super::splice::Splice;
 use super::split::{SplitFiles, find_package};
-use super::unit::DebugUnit;
+use super::unit::{DebugUnit, code_by_unit};
 use super::units::RewrittenUnit;
 use super::{indexes, lines};
-use crate::address::{OldAddr, RangeMap};
-use crate::elf::{Elf, Section};
+use crate::elf::Section;
 
 /// More units than this with faults are only counted.
 const MAX_WARNINGS: usize = 3;
 
+#[derive(Default)]
 pub struct RewrittenDwarf<'a> {
     pub edits: Vec<SectionEdit<'a>>,
     pub companions: Vec<Companion>,
     pub warnings: Vec<String>,
-}
-
-/// The code of each compilation unit, with the unit's offset. An inlined copy is described with the callee's entries
-/// and lines, so a debugger sees it only if the call lies in the same unit.
-pub fn unit_ranges(elf: &Elf) -> RangeMap<(Range<OldAddr>, usize)> {
-    let contents = Sect::all().map(|id| match id {
-        Sect::Info | Sect::Abbrev | Sect::Addr | Sect::Ranges | Sect::Rnglists => {
-            elf.debug_section(id.name()).unwrap_or_default()
-        }
-        _ => Cow::default(),
-    });
-    read_unit_ranges(&Sect::all().map(|id| &*contents[id]))
-}
-
-fn read_unit_ranges<'a>(sections: &DebugSections<'a>) -> RangeMap<(Range<OldAddr>, usize)> {
-    let read = |abbreviations: &mut Abbreviations<'a>, start| {
-        let unit = DebugUnit::read(sections, Sect::Info, start, abbreviations).ok()?;
-        Some(unit.ranges(&unit.root).ok()??.into_iter().map(move |range| (range, start)))
-    };
-    let starts: Vec<_> = Contribution::all(sections[Sect::Info]).map(|(unit, _)| unit.start).collect();
-    RangeMap::new(starts.into_par_iter().map_init(Abbreviations::default, read).flatten().flatten_iter().collect())
 }
 
 /// `headers` are those of the file that holds the debug information.
@@ -61,32 +39,27 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
 
     let package = find_package(paths);
     let split = SplitFiles::new(package.as_ref(), paths)?;
-    let mut units: Vec<_> = find_units(&sections, &mut warnings)
-        .into_par_iter()
-        .map_init(Abbreviations::default, |shared, unit| RewrittenUnit::new(unit, &sections, shared, copies, &split))
-        .collect();
+    let units = find_units(&sections, &mut warnings).into_par_iter();
+    let units = units.map_init(Abbreviations::default, |abbreviations, (id, start)| {
+        RewrittenUnit::new(start, DebugUnit::read(&sections, id, start, abbreviations), copies, &split)
+    });
+    let mut units: Vec<_> = units.collect();
     let mut splices = sections.map(Splice::new);
-    let lines = rewrite_lines(sections[Sect::Line], &mut units, copies, &mut splices[Sect::Line]);
+    rewrite_lines(sections[Sect::Line], &mut units, copies, &mut splices[Sect::Line]);
     report(&units, &mut warnings);
-    let (shifts, starts) = join(&mut units, &sections, lines, &mut splices)?;
+    let starts = join(&mut units, &mut splices)?;
     let halves = units.iter_mut().zip(starts).filter_map(|(unit, starts)| Some((unit.split.take()?, starts)));
     let companions = split.finish(halves.collect())?;
     let new_code = units.iter().flat_map(|unit| unit.new_code.iter().map(|code| (unit.start, code.clone())));
-    let mut edits = indexes::update(headers, &sections, &new_code.collect(), &shifts, &mut splices[Sect::Aranges]);
+    let mut edits = indexes::update(headers, &new_code.collect(), &mut splices);
 
-    let store = |(id, splice): (Sect, Splice)| {
-        let Some(index) = found[id] else {
-            return Ok(SectionEdit::Add(new_section(id.name()), splice.over(&[]).finish()));
-        };
-        Ok(SectionEdit::Replace(
-            index,
-            match contents[id] {
-                Cow::Borrowed(old) => splice.over(old).finish(),
-                Cow::Owned(_) => {
-                    headers[index].in_kind(splice.finish())?.into_iter().map(|new| new.into_owned().into()).collect()
-                }
-            },
-        ))
+    let store = |(id, splice): (Sect, Splice)| match (found[id], &contents[id]) {
+        (None, _) => Ok(SectionEdit::Add(new_section(id.name()), splice.over(&[]).finish())),
+        (Some(index), Cow::Borrowed(old)) => Ok(SectionEdit::Replace(index, splice.over(old).finish())),
+        (Some(index), Cow::Owned(_)) => {
+            let packed = headers[index].in_kind(splice.finish())?;
+            Ok(SectionEdit::Replace(index, packed.into_iter().map(|piece| piece.into_owned().into()).collect()))
+        }
     };
     let changed = Sect::all().into_par_iter().zip(splices).with_max_len(1).filter(|(_, splice)| splice.is_changed());
     edits.extend(changed.map(store).collect::<Result<Vec<_>>>()?);
@@ -94,7 +67,7 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
 }
 
 fn warn_of_foreign_callees(sections: &DebugSections, copies: &Copies) -> Option<String> {
-    let units = (!copies.inlined.is_empty()).then(|| read_unit_ranges(sections))?;
+    let units = (!copies.inlined.is_empty()).then(|| code_by_unit(sections))?;
     let unit_at = |address| units.at(address).map(|unit| unit.1);
     let is_foreign = |callee, call| unit_at(callee).is_some_and(|unit| unit_at(call) != Some(unit));
     let count = copies.inlined.iter().filter(|inlined| is_foreign(inlined.callee, inlined.call)).count();
@@ -117,30 +90,27 @@ fn find_units(sections: &DebugSections, warnings: &mut Vec<String>) -> Vec<(Sect
     units
 }
 
-fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splice) -> Shifts {
+fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splice) {
     let mut tables: Vec<_> = units.iter_mut().filter_map(|unit| Some((unit.lines?, unit))).collect();
     tables.sort_by_key(|table| table.0);
     tables.dedup_by_key(|table| table.0);
     let rewritten =
         tables.into_par_iter().map(|(at, unit)| (lines::rewrite(section, at, unit.breaks_on_entries, copies), unit));
-    let (mut shifts, mut free_from) = (Shifts::default(), 0);
+    let mut free_from = 0;
     for (result, unit) in rewritten.collect::<Vec<_>>() {
         match result {
             Ok(LineChanges { table, replacements, calls }) if table.start >= free_from => {
                 unit.changes.place_calls(&calls);
                 unit.split.iter_mut().for_each(|split| split.changes.place_calls(&calls));
-                for (old, new) in replacements {
-                    shifts.replace(old.clone(), new.len());
-                    splice.replace(old, new);
-                }
-                splice.patch(table.start, &table.length_field(shifts.apply(table.end) - shifts.apply(table.start)));
+                replacements.into_iter().for_each(|(old, new)| _ = splice.replace(old, new));
+                let size = splice.shifts.apply(table.end) - splice.shifts.apply(table.start);
+                splice.patch(table.start, &table.length_field(size));
                 free_from = table.end;
             }
             Ok(_) => unit.error = Some(anyhow!("its line table overlaps another")),
             Err(error) => unit.error = Some(error.context("bad line table")),
         }
     }
-    shifts
 }
 
 fn report(units: &[RewrittenUnit], warnings: &mut Vec<String>) {
@@ -154,16 +124,10 @@ fn report(units: &[RewrittenUnit], warnings: &mut Vec<String>) {
     }
 }
 
-/// Places what each unit adds and fills in all deferred fields. Returns the shifts of `.debug_info`, and where each
-/// unit's additions start.
-fn join(
-    units: &mut [RewrittenUnit],
-    sections: &DebugSections,
-    lines: Shifts,
-    splices: &mut PerSection<Splice>,
-) -> Result<(Shifts, Vec<PerSection<usize>>)> {
-    let (mut new, mut ends) = (NewOffsets { lines, ..NewOffsets::default() }, sections.map(<[u8]>::len));
-    let mut starts = Vec::with_capacity(units.len());
+/// Places what each unit adds and fills in all deferred fields. Returns where each unit's additions start.
+fn join(units: &mut [RewrittenUnit], splices: &mut PerSection<Splice>) -> Result<Vec<PerSection<usize>>> {
+    let sizes = splices.each_ref().map(|splice| splice.old.len());
+    let (mut new, mut ends, mut starts) = (NewOffsets::default(), sizes, Vec::new());
     for RewrittenUnit { changes, .. } in &*units {
         let mut own = ends;
         ends = Sect::all().map(|id| own[id] + changes.added[id].len());
@@ -176,9 +140,9 @@ fn join(
     for (RewrittenUnit { changes, .. }, starts) in units.iter_mut().zip(&starts) {
         changes.apply(splices, starts, &new)?;
         for (id, added) in Sect::all().into_iter().zip(std::mem::take(&mut changes.added)) {
-            let at = if id == Sect::Info { changes.insertion } else { sections[id].len() };
+            let at = if id == Sect::Info { changes.insertion } else { sizes[id] };
             splices[id].replace(at..at, added);
         }
     }
-    Ok((new.entries, starts))
+    Ok(starts)
 }

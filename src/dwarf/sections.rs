@@ -7,7 +7,7 @@ use gimli::Reader;
 use object::elf as abi;
 
 use super::splice::Pieces;
-use crate::address::{Bytes, bytes};
+use crate::address::{Bytes, New, Space, bytes};
 use crate::elf::Section;
 
 /// The sections that are read or changed.
@@ -87,10 +87,10 @@ pub fn has_dwarf(headers: &[Section]) -> bool {
 pub enum SectionEdit<'a> {
     Replace(usize, Pieces<'a>),
     Remove(usize),
-    Add(Section<'static>, Pieces<'a>),
+    Add(Section<'static, New>, Pieces<'a>),
 }
 
-pub fn new_section(name: &'static str) -> Section<'static> {
+pub fn new_section<S: Space>(name: &'static str) -> Section<'static, S> {
     Section { name, kind: abi::SHT_PROGBITS, align: 1, ..Section::default() }
 }
 
@@ -123,6 +123,10 @@ impl Contribution {
 
     pub fn size(&self) -> usize {
         self.end - self.start
+    }
+
+    pub fn length_size(&self) -> usize {
+        if self.offset_size == 4 { 4 } else { 12 }
     }
 
     /// The header of a contribution of lists with a table of `count` offsets. Its length is still to be set.

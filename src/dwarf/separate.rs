@@ -13,10 +13,10 @@ use object::read::elf::FileHeader;
 use super::files::{FoundFile, Paths};
 use super::sections::{SectionEdit, has_dwarf, new_section};
 use super::splice::Pieces;
-use crate::address::FileOffset;
+use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
-use crate::elf::{Elf, Output, Section, Symbol};
-use crate::link::symbols;
+use crate::elf::{Elf, Output, Section, Symbol, SymbolTable};
+use crate::link::symbols::{self, NewSymbols};
 use crate::map::AddressMap;
 use crate::program::Program;
 
@@ -77,31 +77,31 @@ pub fn add_link(old: &FoundFile, paths: Paths, output: &mut Output) -> PathBuf {
     path
 }
 
-pub fn checksum_offset(new: &Elf) -> Result<FileOffset> {
-    new.section(LINK).map(|link| FileOffset::new(link.offset + link.size - 4)).context("the debug link is missing")
+pub fn checksum_offset(new: &Elf<New>) -> Result<FileOffset> {
+    new.section(LINK).map(|link| link.offsets().end - 4).context("the debug link is missing")
 }
 
 /// The debug file for the output `new`, made from the `old` one with its `headers`.
 pub fn successor<'a>(
     program: &Program,
     map: &AddressMap,
-    new: &Elf<'a>,
+    new: &Elf<'a, New>,
     old: &FoundFile,
     headers: &[Section<'a>],
     edits: impl Iterator<Item = SectionEdit<'a>>,
 ) -> Result<Vec<u8>> {
     let is_kept = |header: &Section| !header.is_loaded() && header.kind == abi::SHT_PROGBITS;
     let mut unloaded: Vec<_> =
-        headers.iter().map(|&header| is_kept(&header).then(|| (header, content(&header, old)))).collect();
+        headers.iter().map(|&header| is_kept(&header).then(|| (header.in_output(), content(&header, old)))).collect();
     for edit in edits {
         match edit {
-            SectionEdit::Replace(index, pieces) => unloaded[index] = Some((headers[index], pieces)),
+            SectionEdit::Replace(index, pieces) => unloaded[index] = Some((headers[index].in_output(), pieces)),
             SectionEdit::Remove(index) => unloaded[index] = None,
             SectionEdit::Add(header, pieces) => unloaded.push(Some((header, pieces))),
         }
     }
     let loaded: Vec<_> = new.sections.iter().copied().filter(Section::is_loaded).collect();
-    let outline = |&header: &Section<'a>| match header.kind {
+    let outline = |&header: &Section<'a, New>| match header.kind {
         abi::SHT_NOTE => (header, vec![header.data.into()]),
         _ => (Section { kind: abi::SHT_NOBITS, ..header }, Vec::new()),
     };
@@ -111,12 +111,15 @@ pub fn successor<'a>(
             (0, 0, header.flags.0 & !(abi::SHF_INFO_LINK.0 | abi::SHF_LINK_ORDER.0));
     }
     if let Some(table) = headers.iter().find(|header| header.kind == abi::SHT_SYMTAB) {
-        let symbols::Table { mut symbols, added_names } = symbol_table(program, map, table, headers, &loaded);
+        let old = SymbolTable::new(headers, table);
+        let code = loaded.iter().rposition(Section::is_code).map_or(0, |index| index + 1);
+        let NewSymbols { mut symbols, added_names } =
+            symbols::follow(program, map, code, renumber(old, headers, &loaded), old.strings);
         symbols.sort_by_key(|symbol| !symbol.is_local());
         let (info, strings) = (symbols.partition_point(Symbol::is_local) as u32, headers[table.link as usize]);
         let entries: Vec<_> = symbols.iter().flat_map(|symbol| symbol.to_bytes()).collect();
-        sections.push((Section { info, link: sections.len() as u32 + 2, ..*table }, vec![entries.into()]));
-        sections.push((strings, vec![strings.data.into(), added_names.into()]));
+        sections.push((Section { info, link: sections.len() as u32 + 2, ..table.in_output() }, vec![entries.into()]));
+        sections.push((strings.in_output(), vec![strings.data.into(), added_names.into()]));
     }
     let mut segments = new.header.program_headers(LE, new.data)?.to_vec();
     segments.retain(|segment| matches!(segment.p_type.get(LE), abi::PT_LOAD | abi::PT_TLS));
@@ -137,26 +140,17 @@ fn content<'a>(header: &Section<'a>, file: &FoundFile) -> Pieces<'a> {
     vec![anchored().unwrap_or(header.data.into())]
 }
 
-/// The symbols for a file that starts with the `loaded` sections.
-fn symbol_table(
-    program: &Program,
-    map: &AddressMap,
-    table: &Section,
-    old: &[Section],
-    loaded: &[Section],
-) -> symbols::Table {
-    let named = |name: &str| loaded.iter().position(|new| new.name == name);
-    let successor = |old: &Section| {
+/// The symbols of the `old` sections, for a file that starts with the `loaded` ones.
+fn renumber(symbols: SymbolTable, old: &[Section], loaded: &[Section<New>]) -> impl Iterator<Item = Symbol> {
+    let successor = |old: Section<New>| {
         let stayed = loaded.iter().position(|new| new.addresses() == old.addresses() && new.flags == old.flags);
-        stayed.or_else(|| named(old.name)).map(|index| (index + 1, loaded[index].address.wrapping_sub(old.address)))
+        let index = stayed.or_else(|| loaded.iter().position(|new| new.name == old.name))?;
+        Some((index as u16 + 1, loaded[index].address.distance_from(old.address)))
     };
-    let successors: Vec<_> = old.iter().map(successor).collect();
-    let renumber = |symbol: Symbol| {
+    let successors: Vec<_> = old.iter().map(Section::in_output).map(successor).collect();
+    symbols.iter().filter_map(move |symbol| {
         let Some(index) = symbol.section_index() else { return Some(symbol) };
         let (section, shift) = (*successors.get(index)?)?;
-        Some(Symbol { section: section as u16, address: symbol.address.wrapping_add(shift), ..symbol })
-    };
-    let renumbered = program.elf.symbols(table).filter_map(renumber).collect();
-    let section = loaded.iter().rposition(Section::is_code).map_or(0, |index| index + 1);
-    symbols::follow(program, map, section, renumbered, old[table.link as usize].data)
+        Some(Symbol { section, address: symbol.address.offset(shift), ..symbol })
+    })
 }

@@ -11,8 +11,10 @@ const PAGE: usize = 1 << 14;
 pub type Pieces<'a> = Vec<Cow<'a, [u8]>>;
 
 /// All positions are those of the old content.
+#[derive(Default)]
 pub struct Splice<'a> {
-    old: &'a [u8],
+    pub old: &'a [u8],
+    pub shifts: Shifts,
     pages: Vec<Option<Vec<u8>>>,
     replacements: Vec<(Range<usize>, Vec<u8>)>,
 }
@@ -38,12 +40,12 @@ impl Shifts {
 
 impl<'a> Splice<'a> {
     pub fn new(old: &'a [u8]) -> Self {
-        Self { old, pages: Vec::new(), replacements: Vec::new() }
+        Self { old, ..Self::default() }
     }
 
     /// The same changes, to the same bytes under another borrow.
     pub fn over(self, old: &[u8]) -> Splice<'_> {
-        Splice { old, pages: self.pages, replacements: self.replacements }
+        Splice { old, shifts: self.shifts, pages: self.pages, replacements: self.replacements }
     }
 
     pub fn is_changed(&self) -> bool {
@@ -67,15 +69,14 @@ impl<'a> Splice<'a> {
         }
     }
 
-    /// Replacements come in order and do not overlap.
-    pub fn replace(&mut self, old: Range<usize>, new: Vec<u8>) {
-        if !old.is_empty() || !new.is_empty() {
-            self.replacements.push((old, new));
+    /// Replacements come in order and do not overlap. Returns where the new bytes lie in the result.
+    pub fn replace(&mut self, old: Range<usize>, new: Vec<u8>) -> Range<usize> {
+        if old.is_empty() && new.is_empty() {
+            return self.shifts.apply(old.start)..self.shifts.apply(old.end);
         }
-    }
-
-    pub fn append(&mut self, new: Vec<u8>) {
-        self.replace(self.old.len()..self.old.len(), new);
+        let start = self.shifts.replace(old.clone(), new.len());
+        self.replacements.push((old.clone(), new));
+        start..self.shifts.apply(old.end)
     }
 
     pub fn finish(mut self) -> Pieces<'a> {
@@ -117,7 +118,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let old: Vec<u8> = (0..PAGE * 5 + 100).map(|_| random.u8(..)).collect();
         for _ in 0..100 {
-            let (mut splice, mut shifts, mut patched) = (Splice::new(&old), Shifts::default(), old.clone());
+            let (mut splice, mut patched) = (Splice::new(&old), old.clone());
             for _ in 0..random.usize(..4) {
                 let (at, bytes) = (random.usize(..PAGE * 4), vec![random.u8(..); random.usize(..PAGE)]);
                 splice.patch(at, &bytes);
@@ -128,13 +129,12 @@ mod tests {
                 let start = next + random.usize(..PAGE);
                 let (stretch, new) = (start..start + random.usize(..50), vec![1; random.usize(..50)]);
                 expected.extend(&patched[next..start]);
-                assert_eq!(shifts.replace(stretch.clone(), new.len()), expected.len());
-                expected.extend(&new);
                 next = stretch.end;
-                splice.replace(stretch, new);
+                assert_eq!(splice.replace(stretch, new.clone()), expected.len()..expected.len() + new.len());
+                expected.extend(new);
             }
             expected.extend(&patched[next..]);
-            assert_eq!(shifts.apply(old.len()), expected.len());
+            assert_eq!(splice.shifts.apply(old.len()), expected.len());
             assert!(splice.finish().concat() == expected);
         }
     }

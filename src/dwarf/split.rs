@@ -14,7 +14,7 @@ use gimli::{Reader, constants as dw};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::archive::{ChangedUnit, DwoArchive, OWN, UnitPlace};
+use super::archive::{DwoArchive, NewStretch, OWN, UnitPlace};
 use super::changes::{FieldSite, NewOffsets, Referent, UnitChanges};
 use super::entries::Abbreviations;
 use super::files::{Companion, FoundFile, Paths};
@@ -103,15 +103,15 @@ impl<'a> SplitFiles<'a> {
     pub fn finish(&self, units: Vec<(SplitUnit, PerSection<usize>)>) -> Result<Vec<Companion>> {
         if let Some((archive, _, source)) = &self.package {
             let changed = units.into_par_iter().map(|(unit, starts)| unit.finish(archive, &starts));
-            let (path, bytes) =
-                (self.paths.output.with_added_extension("dwp"), archive.repack(changed.collect::<Result<_>>()?)?);
+            let bytes = archive.repack(changed.collect::<Result<_>>()?)?;
+            let path = self.paths.output.with_added_extension("dwp");
             return Ok(vec![Companion { path, source: source.into(), bytes }]);
         }
         let write = |(unit, starts): (SplitUnit, _)| {
-            let (source, file) = (unit.path.clone(), MappedFile::open(&unit.path)?);
+            let (source, path) = (unit.path.clone(), self.new_path(unit.changes.dwo_id)?);
+            let file = MappedFile::open(&source)?;
             let archive = DwoArchive::read(&file)?;
-            let changed = unit.finish(&archive, &starts)?;
-            Ok(Companion { path: self.new_path(changed.id)?, source, bytes: archive.replace(changed)? })
+            Ok(Companion { path, source, bytes: archive.replace(unit.finish(&archive, &starts)?)? })
         };
         units.into_par_iter().map(write).collect()
     }
@@ -130,19 +130,19 @@ impl SplitUnit {
             Sect::all().map(|id| if OWN.contains(&id) { archive.stretch(&place, id) } else { main.sections[id] });
         let mut unit = DebugUnit::read(&sections, Sect::Info, 0, &mut abbreviations)?;
         ensure!(unit.abbreviations.is_first(), "its abbreviations are not the first of their file");
-        let id = unit.dwo_id.zip(main.dwo_id).filter(|(own, wanted)| own.0 == wanted.0);
-        let ((id, _), _) = id.context("its .dwo file is of another build")?;
+        let id = main.dwo_id.map(|(id, _)| id).filter(|&id| unit.dwo_id.is_some_and(|(own, _)| own == id));
+        let dwo_id = id.context("its .dwo file is of another build")?;
         (unit.is_split, unit.base, unit.tables[Sect::Addr]) = (true, main.base, main.tables[Sect::Addr]);
         unit.tables[Sect::Ranges] = main.root.get(dw::DW_AT_GNU_ranges_base).map_or(0, |base| base.offset());
         if unit.version() == 5 {
             // Each table follows the header of its section.
             for (id, rest) in [(Sect::StrOffsets, 4), (Sect::Rnglists, 8), (Sect::Loclists, 8)] {
-                unit.tables[id] = usize::from(unit.encoding.format.initial_length_size()) + rest;
+                unit.tables[id] = unit.extent.length_size() + rest;
             }
         }
         let mut writer = DieWriter::new(&unit);
         writer.renew_id();
-        let mut changes = UnitChanges { dwo_id: id, ..rewrite(writer) };
+        let mut changes = UnitChanges { dwo_id, ..rewrite(writer) };
         // Coming first, they keep their offsets among the skeleton's additions.
         for shared in [Sect::Ranges, Sect::Addr] {
             skeleton.changes.added[shared] = std::mem::take(&mut changes.added[shared]);
@@ -150,7 +150,7 @@ impl SplitUnit {
         Ok(Self { path: path.into(), extent: unit.extent, place, changes })
     }
 
-    fn finish(self, archive: &DwoArchive, skeleton: &PerSection<usize>) -> Result<ChangedUnit> {
+    fn finish(self, archive: &DwoArchive, skeleton: &PerSection<usize>) -> Result<Vec<NewStretch>> {
         let Self { place, extent, mut changes, .. } = self;
         let old = Sect::all().map(|id| archive.stretch(&place, id));
         let starts = Sect::all().map(|id| match id {
@@ -159,23 +159,23 @@ impl SplitUnit {
             Sect::Abbrev => 0,
             _ => old[id].len(),
         });
-        let mut splices = old.map(Splice::new);
+        let (mut splices, mut stretches) = (old.map(Splice::new), Vec::new());
         changes.apply(&mut splices, &starts, &NewOffsets::default())?;
         for id in OWN {
-            let (added, at) = (std::mem::take(&mut changes.added[id]), starts[id]);
-            if !added.is_empty() {
-                splices[id].replace(if id == Sect::Abbrev { 0..old[id].len() } else { at..at }, added);
+            let (mut splice, added) = (std::mem::take(&mut splices[id]), std::mem::take(&mut changes.added[id]));
+            let is_replaced = id == Sect::Abbrev && !added.is_empty();
+            splice.replace(starts[id]..if is_replaced { old[id].len() } else { starts[id] }, added);
+            let Some((section, stretch)) = place[id].clone().filter(|_| splice.is_changed()) else { continue };
+            let mut new = splice.finish().concat();
+            if id == Sect::Rnglists {
+                index_ranges(&mut new, old[id].len(), &changes.indexed_ranges, &extent).context("bad range lists")?;
             }
+            if matches!(id, Sect::Rnglists | Sect::Loclists) {
+                extent.set_length(&mut new);
+            }
+            stretches.push(NewStretch { dwo_id: changes.dwo_id, id, section, old: stretch, new });
         }
-        let mut stretches = splices.map(|splice| splice.is_changed().then(|| splice.finish().concat()));
-        if let Some(lists) = &mut stretches[Sect::Rnglists] {
-            index_ranges(lists, old[Sect::Rnglists].len(), &changes.indexed_ranges, &extent)
-                .context("bad range lists")?;
-        }
-        for id in [Sect::Rnglists, Sect::Loclists] {
-            stretches[id].iter_mut().for_each(|lists| extent.set_length(lists));
-        }
-        Ok(ChangedUnit { id: changes.dwo_id, place, stretches })
+        Ok(stretches)
     }
 }
 

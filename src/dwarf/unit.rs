@@ -3,20 +3,16 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use gimli::{DieReference, Encoding, Operation, RawLocListEntry, Reader, UnitType, constants as dw};
+use gimli::{DieReference, Encoding, Expression, LocationLists, Operation, Reader, UnitType};
+use gimli::{RawLocListEntry as Raw, constants as dw};
+use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::entries::{Abbreviations, Attribute, Die, DieReader, takes_locations};
 use super::sections::{Contribution, DebugSections, PerSection, Sect, bytes_at};
-use crate::address::{Addr, Bytes, Old, OldAddr, Space, bytes};
+use crate::address::{Addr, Bytes, Old, OldAddr, RangeMap, Space, bytes};
 
 pub type CodeRanges<S> = SmallVec<[Range<Addr<S>>; 2]>;
-
-/// An entry of a location list.
-pub struct VariableLocation<'a, S: Space> {
-    pub code: Range<Addr<S>>,
-    pub expression: &'a [u8],
-}
 
 /// Stands for the code of a location that holds wherever no other does.
 pub fn everywhere<S: Space>() -> Range<Addr<S>> {
@@ -26,6 +22,16 @@ pub fn everywhere<S: Space>() -> Range<Addr<S>> {
 /// Linkers leave such addresses where they have dropped the code.
 pub fn is_tombstone(address: OldAddr) -> bool {
     matches!(address.get(), 0 | 1) || address >= OldAddr::MAX - 1
+}
+
+/// The code of each unit, with the unit's offset.
+pub fn code_by_unit<'a>(sections: &DebugSections<'a>) -> RangeMap<(Range<OldAddr>, usize)> {
+    let read = |abbreviations: &mut Abbreviations<'a>, start| {
+        let unit = DebugUnit::read(sections, Sect::Info, start, abbreviations).ok()?;
+        Some(unit.ranges(&unit.root).ok()??.into_iter().map(move |range| (range, start)))
+    };
+    let starts: Vec<_> = Contribution::all(sections[Sect::Info]).map(|(unit, _)| unit.start).collect();
+    RangeMap::new(starts.into_par_iter().map_init(Abbreviations::default, read).flatten().flatten_iter().collect())
 }
 
 pub struct DebugUnit<'u> {
@@ -67,15 +73,12 @@ impl<'u> DebugUnit<'u> {
             UnitType::Skeleton(id) | UnitType::SplitCompilation(id) => Some((id.0, root.extent.start - 8)),
             _ => root.get(dw::DW_AT_GNU_dwo_id).map(|id| (id.value, id.field.start)),
         };
-        let tables = Sect::all().map(|id| match id {
-            Sect::Addr => root.any_of(&[dw::DW_AT_addr_base, dw::DW_AT_GNU_addr_base]),
-            Sect::StrOffsets => root.get(dw::DW_AT_str_offsets_base),
-            Sect::Rnglists => root.get(dw::DW_AT_rnglists_base),
-            Sect::Loclists => root.get(dw::DW_AT_loclists_base),
-            _ => None,
-        });
-        let (tables, encoding, base) =
-            (tables.map(|base| base.map_or(0, Attribute::offset)), header.encoding(), OldAddr::ZERO);
+        let table = |names: &[_]| root.any_of(names).map_or(0, Attribute::offset);
+        let (mut tables, encoding, base) = (PerSection::default(), header.encoding(), OldAddr::ZERO);
+        tables[Sect::Addr] = table(&[dw::DW_AT_addr_base, dw::DW_AT_GNU_addr_base]);
+        tables[Sect::StrOffsets] = table(&[dw::DW_AT_str_offsets_base]);
+        tables[Sect::Rnglists] = table(&[dw::DW_AT_rnglists_base]);
+        tables[Sect::Loclists] = table(&[dw::DW_AT_loclists_base]);
         let unit =
             Self { sections, section, extent, encoding, abbreviations, root, dwo_id, is_split: false, base, tables };
         Ok(Self { base: unit.root.get(dw::DW_AT_low_pc).map_or(Ok(base), |low| unit.address(low))?, ..unit })
@@ -185,34 +188,27 @@ impl<'u> DebugUnit<'u> {
             }
     }
 
-    /// Visits also the entries with an empty range, which gimli's own iterator leaves out.
-    pub fn for_each_location(&self, list: &Attribute, mut visit: impl FnMut(VariableLocation<'u, Old>)) -> Result<()> {
+    /// Visits the code and the expression of each entry, also of one with an empty range, which gimli would leave out.
+    pub fn for_each_location(&self, list: &Attribute, mut visit: impl FnMut(Range<OldAddr>, &'u [u8])) -> Result<()> {
         let (id, mut base) = (self.location_section(), self.base);
-        let lists = gimli::LocationLists::new(self.section(id), self.section(id));
-        let read =
-            if self.is_split { gimli::LocationLists::raw_locations_dwo } else { gimli::LocationLists::raw_locations };
-        let address = |index| self.indexed_address(index);
-        let relative = |base: OldAddr, start: u64, end: u64| match base < OldAddr::MAX - 1 {
-            true => base.offset(start as i64)..base.offset(end as i64),
-            false => Range::default(),
+        let (lists, offset) = (LocationLists::new(self.section(id), self.section(id)), self.list_offset(id, list)?);
+        let read = if self.is_split { LocationLists::raw_locations_dwo } else { LocationLists::raw_locations };
+        let (at, indexed) = (OldAddr::new, |index| self.indexed_address(index));
+        let relative = |base: OldAddr, start: u64, end: u64| {
+            if base < OldAddr::MAX - 1 { base.offset(start as i64)..base.offset(end as i64) } else { at(0)..at(0) }
         };
-        for entry in read(&lists, gimli::LocationListsOffset(self.list_offset(id, list)?), self.encoding)? {
-            let mut found =
-                |code, data: gimli::Expression<Bytes<'u>>| visit(VariableLocation { code, expression: data.0.slice() });
+        let mut found = |code, Expression(data): Expression<Bytes<'u>>| visit(code, data.slice());
+        for entry in read(&lists, gimli::LocationListsOffset(offset), self.encoding)? {
             match entry? {
-                RawLocListEntry::BaseAddress { addr } => base = OldAddr::new(addr),
-                RawLocListEntry::BaseAddressx { addr } => base = address(addr)?,
-                RawLocListEntry::AddressOrOffsetPair { begin, end, data }
-                | RawLocListEntry::OffsetPair { begin, end, data } => found(relative(base, begin, end), data),
-                RawLocListEntry::StartxEndx { begin, end, data } => found(address(begin)?..address(end)?, data),
-                RawLocListEntry::StartxLength { begin, length, data } => {
-                    found(relative(address(begin)?, 0, length), data)
-                }
-                RawLocListEntry::StartEnd { begin, end, data } => found(OldAddr::new(begin)..OldAddr::new(end), data),
-                RawLocListEntry::StartLength { begin, length, data } => {
-                    found(relative(OldAddr::new(begin), 0, length), data)
-                }
-                RawLocListEntry::DefaultLocation { data } => found(everywhere(), data),
+                Raw::BaseAddress { addr } => base = at(addr),
+                Raw::BaseAddressx { addr } => base = indexed(addr)?,
+                Raw::AddressOrOffsetPair { begin, end, data } => found(relative(base, begin, end), data),
+                Raw::OffsetPair { begin, end, data } => found(relative(base, begin, end), data),
+                Raw::StartxEndx { begin, end, data } => found(indexed(begin)?..indexed(end)?, data),
+                Raw::StartxLength { begin, length, data } => found(relative(indexed(begin)?, 0, length), data),
+                Raw::StartEnd { begin, end, data } => found(at(begin)..at(end), data),
+                Raw::StartLength { begin, length, data } => found(relative(at(begin), 0, length), data),
+                Raw::DefaultLocation { data } => found(everywhere(), data),
             }
         }
         Ok(())
@@ -257,7 +253,7 @@ impl<'u> DebugUnit<'u> {
     /// Whether an expression may depend on the function having a frame and a call of its own.
     pub fn needs_frame(&self, expression: &[u8]) -> bool {
         const STACK_POINTERS: [gimli::Register; 2] = [gimli::X86_64::RSP, gimli::AArch64::SP];
-        gimli::Expression(bytes(expression)).operations(self.encoding).any(|operation| match operation {
+        Expression(bytes(expression)).operations(self.encoding).any(|operation| match operation {
             Ok(Operation::Register { register } | Operation::RegisterOffset { register, .. }) => {
                 STACK_POINTERS.contains(&register)
             }

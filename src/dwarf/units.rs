@@ -5,9 +5,8 @@ use gimli::{Reader, constants as dw};
 
 use super::changes::{FieldSite, Referent, UnitChanges};
 use super::copies::Copies;
-use super::entries::Abbreviations;
 use super::functions;
-use super::sections::{DebugSections, Sect, bytes_at};
+use super::sections::{Sect, bytes_at};
 use super::split::{SplitFiles, SplitUnit};
 use super::survey::Survey;
 use super::unit::{CodeRanges, DebugUnit};
@@ -30,16 +29,10 @@ pub struct RewrittenUnit {
 }
 
 impl RewrittenUnit {
-    /// Rewrites the unit at `start` of a section. `abbreviations` may be those of the unit before.
-    pub fn new<'a>(
-        (section, start): (Sect, usize),
-        sections: &DebugSections<'a>,
-        abbreviations: &mut Abbreviations<'a>,
-        copies: &Copies,
-        split: &SplitFiles,
-    ) -> Self {
+    /// Rewrites the unit at `start` of its section, if that could be read.
+    pub fn new(start: usize, unit: Result<DebugUnit>, copies: &Copies, split: &SplitFiles) -> Self {
         let mut this = Self { start, ..Self::default() };
-        match DebugUnit::read(sections, section, start, abbreviations) {
+        match unit {
             Ok(unit) => this.rewrite(&unit, copies, split),
             Err(error) => this.error = Some(error),
         }
@@ -58,13 +51,9 @@ impl RewrittenUnit {
         _ = follow_macros(&mut writer);
         if !self.new_code.is_empty() {
             self.lines = unit.root.get(dw::DW_AT_stmt_list).map(|lines| lines.offset());
-            match unit
-                .dwo_id
-                .map(|(id, _)| split.rewrite(id, &mut writer, |half| self.rewrite_entries(half, copies)))
-                .transpose()
-            {
-                Ok(half) => self.split = half,
-                Err(error) => self.error = Some(error),
+            if let Some((id, _)) = unit.dwo_id {
+                let half = split.rewrite(id, &mut writer, |half| self.rewrite_entries(half, copies));
+                self.split = half.map_err(|error| self.error = Some(error)).ok();
             }
         }
         self.changes = self.rewrite_entries(writer, copies);

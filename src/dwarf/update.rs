@@ -1,6 +1,7 @@
 //! The phase as a job sees it: it edits an output, and then makes the debug file that belongs to the written bytes.
 //! Faults in the debug information are warnings, not errors.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,9 +9,10 @@ use anyhow::Result;
 use super::copies::Copies;
 use super::files::{Companion, FoundFile, Paths};
 use super::rewrite::rewrite;
-use super::sections::{SectionEdit, has_dwarf};
+use super::sections::{Sect, SectionEdit, has_dwarf};
 use super::separate;
-use crate::address::FileOffset;
+use super::unit::code_by_unit;
+use crate::address::{FileOffset, New, OldAddr, RangeMap};
 use crate::elf::debug_sections::read_unloaded;
 use crate::elf::{Elf, Output, Section};
 use crate::map::AddressMap;
@@ -32,6 +34,14 @@ pub struct DebugOutput {
 pub struct LinkChecksum {
     pub offset: FileOffset,
     pub bytes: [u8; 4],
+}
+
+/// The code of each compilation unit, with the unit's offset. An inlined copy is described with the callee's entries
+/// and lines, so a debugger sees it only if the call lies in the same unit.
+pub fn unit_ranges(elf: &Elf) -> RangeMap<(Range<OldAddr>, usize)> {
+    const NEEDED: [Sect; 5] = [Sect::Info, Sect::Abbrev, Sect::Addr, Sect::Ranges, Sect::Rnglists];
+    let contents = Sect::all().map(|id| NEEDED.contains(&id).then(|| elf.debug_section(id.name()).ok())?);
+    code_by_unit(&contents.each_ref().map(|content| content.as_deref().unwrap_or_default()))
 }
 
 /// Drops what would mislead a debugger about an optimized output.
@@ -61,7 +71,9 @@ pub fn update<'a>(
     if has_lines {
         for edit in debug.rewrite(&elf.sections, &Copies::new(program, map), paths) {
             match edit {
-                SectionEdit::Replace(index, pieces) => output.replace_section(index, elf.sections[index], pieces),
+                SectionEdit::Replace(index, pieces) => {
+                    output.replace_section(index, elf.sections[index].in_output(), pieces)
+                }
                 SectionEdit::Remove(index) => output.remove_section(index),
                 SectionEdit::Add(header, pieces) => _ = output.add_section(header, pieces),
             }
@@ -90,7 +102,7 @@ impl DebugOutput {
         written: &[u8],
     ) -> Result<Option<LinkChecksum>> {
         let Some((old, path)) = self.separate.take() else { return Ok(None) };
-        let (new, headers) = (Elf::parse(written)?, read_unloaded(&old.data)?.1);
+        let (new, headers) = (Elf::<New>::parse(written)?, read_unloaded(&old.data)?.1);
         let stale = (0..headers.len()).filter(|&index| STALE.contains(&headers[index].name)).map(SectionEdit::Remove);
         let edits = stale.chain(self.rewrite(&headers, &Copies::new(program, map), paths));
         let bytes = separate::successor(program, map, &new, &old, &headers, edits)?;
@@ -100,16 +112,11 @@ impl DebugOutput {
     }
 
     fn rewrite<'a>(&mut self, headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Vec<SectionEdit<'a>> {
-        match rewrite(headers, copies, paths) {
-            Ok(new) => {
-                self.warnings.extend(new.warnings);
-                self.companions.extend(new.companions);
-                new.edits
-            }
-            Err(error) => {
-                self.warnings.push(format!("the debug information describes only the old code: {error:#}"));
-                Vec::new()
-            }
-        }
+        let describe = |error| format!("the debug information describes only the old code: {error:#}");
+        let new =
+            rewrite(headers, copies, paths).map_err(|error| self.warnings.push(describe(error))).unwrap_or_default();
+        self.warnings.extend(new.warnings);
+        self.companions.extend(new.companions);
+        new.edits
     }
 }

@@ -136,7 +136,7 @@ impl<'u> DieWriter<'u> {
     }
 
     pub fn put_address(&mut self, name: DwAt, address: NewAddr) {
-        self.put(name, dw::DW_FORM_addr, &address.get().to_le_bytes());
+        self.put(name, dw::DW_FORM_addr, &address.to_le_bytes());
     }
 
     /// Repeats an attribute of an old entry.
@@ -199,8 +199,8 @@ impl<'u> DieWriter<'u> {
     /// Puts the entry in the place of an old one, if it fits. A description of blanks takes up spare bytes; a code
     /// padded to that end would do for most readers, but not for LLVM.
     pub fn overwrite(&mut self, old: &Die) -> Result<()> {
-        let (spare, is_root) =
-            (old.extent.len().saturating_sub(self.draft.values.len()), old.extent == self.unit.root.extent);
+        let spare = old.extent.len().saturating_sub(self.draft.values.len());
+        let is_root = old.extent == self.unit.root.extent;
         // Only the root uses its abbreviation, which can therefore change and keep its short code.
         let code = |writer: &mut Self| Leb128::unsigned(if is_root { old.code } else { writer.code() });
         let (plain, mut chosen) = (self.draft.abbreviation.len(), code(self));
@@ -254,9 +254,7 @@ impl<'u> DieWriter<'u> {
             }
             out.extend(self.new_abbreviations.into_iter().chain([0]));
             // The offset of the abbreviations follows the version, and in DWARF 5 the unit's type and address size.
-            let at = extent.start
-                + usize::from(unit.encoding.format.initial_length_size())
-                + if unit.version() == 5 { 4 } else { 2 };
+            let at = extent.start + extent.length_size() + if unit.version() == 5 { 4 } else { 2 };
             changes.defer(FieldSite::Old(unit.section, at), extent.offset_size, Referent::Added(Sect::Abbrev, 0));
         }
         changes
