@@ -9,7 +9,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
 use common::*;
-use regex::Regex;
 
 const GNU: Toolchain = Toolchain { machine: Machine::AArch64, ..Toolchain::DEFAULT };
 const LLVM: Toolchain = Toolchain { compiler: Compiler::Clang, linker: Linker::Lld, is_protected: true, ..GNU };
@@ -58,13 +57,9 @@ fn counts_are_exact_through_every_kind_of_switch() {
         relayout!["instrument", original, "-o", counting, "--profile", profile].args(options).ok();
         GNU.run(&counting).ok();
         assert_eq!(entries(&original, &profile, "step"), 2000);
-        let branches = dir.join("fdata");
-        relayout!["merge", profile, "--binary", original, "--format", "fdata", "-o", branches].ok();
-        let branches = fs::read_to_string(branches).unwrap();
         for name in ["gcc_byte", "gcc_half", "gcc_word", "clang_byte", "clang_half", "clang_word", "from_table"] {
-            let inner = Regex::new(&format!(r"(?m)^1 {name}(?:/\S+)? \w+ 1 {name}(?:/\S+)? \w+ \d+ (\d+)$")).unwrap();
-            let counts = inner.captures_iter(&branches).map(|branch| branch[1].parse::<u64>().unwrap());
-            let mut cases: Vec<_> = counts.filter(|count| count % 2000 != 0).collect();
+            let mut cases = edge_counts(&profile, name);
+            cases.retain(|count| count % 2000 != 0);
             cases.sort_unstable();
             assert_eq!(cases, [666, 667, 667], "the cases of {name}");
         }

@@ -10,7 +10,7 @@ use object::elf as abi;
 
 use super::package::PackageIndex;
 use super::sections::{Contribution, PerSection, Sect, new_section};
-use super::splice::Splice;
+use super::splice::Splicer;
 use crate::address::bytes;
 use crate::elf::Section;
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
@@ -93,8 +93,8 @@ impl<'a> DwoArchive<'a> {
         found.unwrap_or_default()
     }
 
-    fn splices(&self) -> Vec<Splice<'_>> {
-        self.sections.iter().map(|section| Splice::new(&section.1)).collect()
+    fn splices(&self) -> Vec<Splicer<'_>> {
+        self.sections.iter().map(|section| Splicer::new(&section.1)).collect()
     }
 
     /// The `.dwo` file with its unit changed.
@@ -132,7 +132,7 @@ impl<'a> DwoArchive<'a> {
         self.write(splices)
     }
 
-    fn write(&self, splices: Vec<Splice>) -> Result<Vec<u8>> {
+    fn write(&self, splices: Vec<Splicer>) -> Result<Vec<u8>> {
         let mut sections = Vec::new();
         for (splice, &(section, _)) in splices.into_iter().zip(&self.sections) {
             let pieces =

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::line_program::SourcePlace;
 use super::sections::{PerSection, Sect};
-use super::splice::{Shifts, Splice};
+use super::splice::{OffsetShifts, Splicer};
 use crate::address::{OldAddr, RangeMap};
 
 /// What a deferred field is to hold.
@@ -44,7 +44,7 @@ pub struct DeferredField {
 /// Where the old entries of all units end up.
 #[derive(Default)]
 pub struct NewOffsets {
-    pub entries: Shifts,
+    pub entries: OffsetShifts,
     /// The old offsets of entries, each with the new one of its copy.
     pub copies: RangeMap<(usize, usize)>,
 }
@@ -102,7 +102,7 @@ impl UnitChanges {
     /// Patches `splices` and fills in the deferred fields. `starts` says where this unit's additions land.
     pub fn apply(
         &mut self,
-        splices: &mut PerSection<Splice>,
+        splices: &mut PerSection<Splicer>,
         starts: &PerSection<usize>,
         new: &NewOffsets,
     ) -> Result<()> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 
 use super::sections::{Contribution, PerSection, Sect, SectionEdit};
-use super::splice::{Shifts, Splice};
+use super::splice::{OffsetShifts, Splicer};
 use crate::address::{AddrRange, NewAddr, RangeMap, bytes};
 use crate::elf::Section;
 
@@ -32,7 +32,7 @@ type CodeByUnit = RangeMap<(usize, Range<NewAddr>)>;
 pub fn update<'a>(
     headers: &[Section],
     new_code: &CodeByUnit,
-    splices: &mut PerSection<Splice>,
+    splices: &mut PerSection<Splicer>,
 ) -> Vec<SectionEdit<'a>> {
     if new_code.is_empty() {
         return Vec::new();
@@ -50,9 +50,9 @@ pub fn update<'a>(
 }
 
 /// `.debug_aranges` has a set of ranges for each unit.
-fn update_aranges<'a>(section: &'a [u8], new_code: &CodeByUnit, shifts: &Shifts) -> Splice<'a> {
+fn update_aranges<'a>(section: &'a [u8], new_code: &CodeByUnit, shifts: &OffsetShifts) -> Splicer<'a> {
     const PAIR_SIZE: usize = 16;
-    let mut splice = Splice::new(section);
+    let mut splice = Splicer::new(section);
     for (set, mut body) in Contribution::all(section) {
         let (at, width) = (set.end - body.len() + 2, set.offset_size);
         let Ok(unit) = body.skip(2).and_then(|()| body.read_sized_offset(width as u8)) else { continue };
@@ -71,7 +71,7 @@ fn update_aranges<'a>(section: &'a [u8], new_code: &CodeByUnit, shifts: &Shifts)
 }
 
 /// After the version come the offsets of the units, the type units, the addresses, and the tables of names.
-fn update_gdb_index(old: &[u8], new_code: &CodeByUnit, splices: &PerSection<Splice>) -> Result<Vec<u8>> {
+fn update_gdb_index(old: &[u8], new_code: &CodeByUnit, splices: &PerSection<Splicer>) -> Result<Vec<u8>> {
     let (mut header, shifts) = (bytes(old), &splices[Sect::Info].shifts);
     let version = header.read_u32()?;
     ensure!((7..=9).contains(&version), "unknown version");

@@ -7,7 +7,7 @@ use gimli::Reader;
 use rustc_hash::FxHashMap;
 
 use super::sections::Sect;
-use super::splice::Shifts;
+use super::splice::OffsetShifts;
 use crate::address::bytes;
 
 pub struct PackageIndex<'a> {
@@ -68,7 +68,7 @@ impl<'a> PackageIndex<'a> {
         self.columns[column].1[row] = stretch;
     }
 
-    pub fn shift_units(&mut self, shifts: &Shifts) {
+    pub fn shift_units(&mut self, shifts: &OffsetShifts) {
         let units = self.columns.iter_mut().find(|column| column.0 == gimli::DW_SECT_INFO.0);
         for unit in units.into_iter().flat_map(|column| &mut column.1) {
             *unit = shifts.apply(unit.start)..shifts.apply(unit.end);

@@ -11,7 +11,7 @@ use super::entries::Abbreviations;
 use super::files::{Companion, Paths};
 use super::lines::LineChanges;
 use super::sections::{Contribution, DebugSections, PerSection, Sect, SectionEdit, new_section};
-use super::splice::Splice;
+use super::splice::Splicer;
 use super::split::{SplitFiles, find_package};
 use super::unit::{DebugUnit, code_by_unit};
 use super::units::RewrittenUnit;
@@ -44,7 +44,7 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
         RewrittenUnit::new(start, DebugUnit::read(&sections, id, start, abbreviations), copies, &split)
     });
     let mut units: Vec<_> = units.collect();
-    let mut splices = sections.map(Splice::new);
+    let mut splices = sections.map(Splicer::new);
     rewrite_lines(sections[Sect::Line], &mut units, copies, &mut splices[Sect::Line]);
     report(&units, &mut warnings);
     let starts = join(&mut units, &mut splices)?;
@@ -53,7 +53,7 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
     let new_code = units.iter().flat_map(|unit| unit.new_code.iter().map(|code| (unit.start, code.clone())));
     let mut edits = indexes::update(headers, &new_code.collect(), &mut splices);
 
-    let store = |(id, splice): (Sect, Splice)| match (found[id], &contents[id]) {
+    let store = |(id, splice): (Sect, Splicer)| match (found[id], &contents[id]) {
         (None, _) => Ok(SectionEdit::Add(new_section(id.name()), splice.over(&[]).finish())),
         (Some(index), Cow::Borrowed(old)) => Ok(SectionEdit::Replace(index, splice.over(old).finish())),
         (Some(index), Cow::Owned(_)) => {
@@ -90,7 +90,7 @@ fn find_units(sections: &DebugSections, warnings: &mut Vec<String>) -> Vec<(Sect
     units
 }
 
-fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splice) {
+fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splicer) {
     let mut tables: Vec<_> = units.iter_mut().filter_map(|unit| Some((unit.lines?, unit))).collect();
     tables.sort_by_key(|table| table.0);
     tables.dedup_by_key(|table| table.0);
@@ -125,7 +125,7 @@ fn report(units: &[RewrittenUnit], warnings: &mut Vec<String>) {
 }
 
 /// Places what each unit adds and fills in all deferred fields. Returns where each unit's additions start.
-fn join(units: &mut [RewrittenUnit], splices: &mut PerSection<Splice>) -> Result<Vec<PerSection<usize>>> {
+fn join(units: &mut [RewrittenUnit], splices: &mut PerSection<Splicer>) -> Result<Vec<PerSection<usize>>> {
     let sizes = splices.each_ref().map(|splice| splice.old.len());
     let (mut new, mut ends, mut starts) = (NewOffsets::default(), sizes, Vec::new());
     for RewrittenUnit { changes, .. } in &*units {

@@ -12,20 +12,18 @@ pub type Pieces<'a> = Vec<Cow<'a, [u8]>>;
 
 /// All positions are those of the old content.
 #[derive(Default)]
-pub struct Splice<'a> {
+pub struct Splicer<'a> {
     pub old: &'a [u8],
-    pub shifts: Shifts,
+    pub shifts: OffsetShifts,
     pages: Vec<Option<Vec<u8>>>,
     replacements: Vec<(Range<usize>, Vec<u8>)>,
 }
 
-crate::address::located!(usize, usize, |&number| at number);
-
 /// Where the bytes of a section go once stretches of it have other sizes: the old and the new end of each.
 #[derive(Default)]
-pub struct Shifts(RangeMap<(usize, usize)>);
+pub struct OffsetShifts(RangeMap<(usize, usize)>);
 
-impl Shifts {
+impl OffsetShifts {
     /// Notes that `old`, which follows all stretches so far, gives way to `len` bytes. Returns where those start.
     pub fn replace(&mut self, old: Range<usize>, len: usize) -> usize {
         let start = self.apply(old.start);
@@ -38,14 +36,14 @@ impl Shifts {
     }
 }
 
-impl<'a> Splice<'a> {
+impl<'a> Splicer<'a> {
     pub fn new(old: &'a [u8]) -> Self {
         Self { old, ..Self::default() }
     }
 
     /// The same changes, to the same bytes under another borrow.
-    pub fn over(self, old: &[u8]) -> Splice<'_> {
-        Splice { old, shifts: self.shifts, pages: self.pages, replacements: self.replacements }
+    pub fn over(self, old: &[u8]) -> Splicer<'_> {
+        Splicer { old, shifts: self.shifts, pages: self.pages, replacements: self.replacements }
     }
 
     pub fn is_changed(&self) -> bool {
@@ -118,7 +116,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let old: Vec<u8> = (0..PAGE * 5 + 100).map(|_| random.u8(..)).collect();
         for _ in 0..100 {
-            let (mut splice, mut patched) = (Splice::new(&old), old.clone());
+            let (mut splice, mut patched) = (Splicer::new(&old), old.clone());
             for _ in 0..random.usize(..4) {
                 let (at, bytes) = (random.usize(..PAGE * 4), vec![random.u8(..); random.usize(..PAGE)]);
                 splice.patch(at, &bytes);

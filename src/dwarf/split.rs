@@ -20,7 +20,7 @@ use super::entries::Abbreviations;
 use super::files::{Companion, FoundFile, Paths};
 use super::package::PackageIndex;
 use super::sections::{Contribution, PerSection, Sect, bytes_at};
-use super::splice::Splice;
+use super::splice::Splicer;
 use super::unit::DebugUnit;
 use super::writer::DieWriter;
 use crate::elf::MappedFile;
@@ -159,7 +159,7 @@ impl SplitUnit {
             Sect::Abbrev => 0,
             _ => old[id].len(),
         });
-        let (mut splices, mut stretches) = (old.map(Splice::new), Vec::new());
+        let (mut splices, mut stretches) = (old.map(Splicer::new), Vec::new());
         changes.apply(&mut splices, &starts, &NewOffsets::default())?;
         for id in OWN {
             let (mut splice, added) = (std::mem::take(&mut splices[id]), std::mem::take(&mut changes.added[id]));

@@ -24,6 +24,7 @@ mod case;
 mod image;
 mod map;
 mod matrix;
+mod profile;
 mod scratch;
 mod toolchain;
 mod trial;
@@ -35,6 +36,7 @@ pub use image::{Image, NEW_CODE, assert_new_code_runs, assert_old_code_is_idle, 
 pub use map::StoredMap;
 pub use matrix::{arm_builds, x86_builds};
 pub use process::{Outcome, Run, as_root, for_each_in_parallel, relayout_path};
+pub use profile::edge_counts;
 pub use scratch::{Scratch, with_suffix, write_executable};
 pub use toolchain::{Compiler, LLVM_BIN, Linker, Linking, Machine, Runtime, Toolchain};
 pub use trial::Trial;
