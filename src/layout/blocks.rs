@@ -10,13 +10,16 @@
 
 use std::cell::Cell;
 
+use oxc_index::IndexVec;
 use smallvec::SmallVec;
 
-use super::greedy::{self, Arcs, Chains, MIN_GAIN};
-use super::lists::{List, Lists, NONE};
-use super::score::{Jump, Sole};
-use super::{Edge, Node, Weights};
+use super::greedy::{self, Arcs, ChainPair, Chains, MIN_GAIN};
+use super::lists::{List, Lists};
+use super::model::{Edge, HotEdge, JUMP_WORTH, Neighbours, Node, NodeIndex, Nodes, Weights, hot_edges, neighbours};
 
+const ENTRY: NodeIndex = NodeIndex::new(0);
+/// Chains whose counts per byte differ by a larger factor are not interleaved, so hot code stays dense.
+const MAX_DENSITY_RATIO: f64 = 100.0;
 /// Longer chains are only joined end to end, once the search is over. This bounds the cost of a merge.
 const MAX_CHAIN_BLOCKS: u32 = 512;
 /// Cuts are sought near this many of the heaviest edges between two chains.
@@ -31,23 +34,23 @@ const MAX_REFRESHED_LINKS: u32 = 64;
 ///
 /// # Panics
 /// If an edge names a block that is not in `nodes`.
-pub fn order_blocks(nodes: &[Node], edges: &[Edge], weights: &Weights) -> Vec<u32> {
+pub fn order_blocks(nodes: &Nodes, edges: &[Edge], weights: &Weights) -> Vec<NodeIndex> {
     if nodes.len() <= 2 {
-        return (0..nodes.len() as u32).collect();
+        return nodes.indices().collect();
     }
-    let jumps = weights.jumps(nodes.len(), edges);
-    let mut layout = Layout::new(nodes, &jumps, weights);
+    let jumps = hot_edges(nodes.len(), edges);
+    let mut layout = BlockLayout::new(nodes, &jumps, weights);
     layout.join_straight_runs();
-    let arcs = jumps.iter().map(|jump| [layout.block(jump.from).chain, layout.block(jump.to).chain]).collect();
+    let arcs = jumps.iter().map(|jump| [layout.blocks[jump.from].chain, layout.blocks[jump.to].chain]).collect();
     greedy::merge_all(&mut layout, nodes.len(), arcs);
     layout.join_leftovers(edges);
     layout.into_order()
 }
 
-struct Block {
-    chain: u32,
-    previous: u32,
-    next: u32,
+struct ChainedBlock {
+    chain: NodeIndex,
+    previous: Option<NodeIndex>,
+    next: Option<NodeIndex>,
     /// Offsets within the chain.
     start: i64,
     end: i64,
@@ -55,16 +58,19 @@ struct Block {
     fall_in: f64,
 }
 
+/// Gives the block before, or the block after.
+type Direction = fn(&ChainedBlock) -> Option<NodeIndex>;
+
 /// Blocks from `first` to `last`, along their `next` fields.
 #[derive(Clone, Copy)]
-struct Run {
-    first: u32,
-    last: u32,
+struct Stretch {
+    first: NodeIndex,
+    last: NodeIndex,
 }
 
 #[derive(Clone, Copy)]
 struct Chain {
-    run: Run,
+    run: Stretch,
     /// Zero once the chain is part of another.
     blocks: u32,
     size: i64,
@@ -81,113 +87,97 @@ impl Chain {
     }
 
     fn is_entry(&self) -> bool {
-        self.run.first == 0
+        self.run.first == ENTRY
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Shape {
+enum Arrangement {
     FrontGuestBack,
     BackFrontGuest,
     GuestBackFront,
 }
 
 #[derive(Clone, Copy)]
-struct Plan {
-    host: u32,
-    guest: u32,
-    /// The first block of the host's back, or `NONE` to leave the host whole.
-    cut: u32,
-    shape: Shape,
+struct Splice {
+    host: NodeIndex,
+    guest: NodeIndex,
+    /// The first block of the host's back, or `None` to leave the host whole.
+    cut: Option<NodeIndex>,
+    arrangement: Arrangement,
 }
 
 /// Where a plan puts the blocks of both chains.
-struct Placement {
-    guest: u32,
+struct Shifts {
+    guest: NodeIndex,
     cut_offset: i64,
     front_shift: i64,
     back_shift: i64,
     guest_shift: i64,
 }
 
-impl Placement {
-    fn shift(&self, block: &Block) -> i64 {
+impl Shifts {
+    fn shift(&self, block: &ChainedBlock) -> i64 {
         let in_host = if block.start < self.cut_offset { self.front_shift } else { self.back_shift };
         if block.chain == self.guest { self.guest_shift } else { in_host }
     }
 }
 
-struct Layout<'a> {
+struct BlockLayout<'a> {
     weights: &'a Weights,
-    jumps: &'a [Jump],
-    blocks: Vec<Block>,
-    chains: Vec<Chain>,
+    jumps: &'a [HotEdge],
+    blocks: IndexVec<NodeIndex, ChainedBlock>,
+    chains: IndexVec<NodeIndex, Chain>,
     inner_jumps: Lists,
     visits_left: Cell<usize>,
 }
 
-impl<'a> Layout<'a> {
-    fn new(nodes: &[Node], jumps: &'a [Jump], weights: &'a Weights) -> Layout<'a> {
-        let block = |(id, node): (u32, &Node)| Block {
-            chain: id,
-            previous: NONE,
-            next: NONE,
-            start: 0,
-            end: node.bytes(),
-            fall_in: 0.0,
+impl<'a> BlockLayout<'a> {
+    fn new(nodes: &Nodes, jumps: &'a [HotEdge], weights: &'a Weights) -> BlockLayout<'a> {
+        let block = |(chain, node): (NodeIndex, &Node)| {
+            ChainedBlock { chain, previous: None, next: None, start: 0, end: node.bytes(), fall_in: 0.0 }
         };
-        let chain = |(id, node): (u32, &Node)| Chain {
-            run: Run { first: id, last: id },
+        let chain = |(id, node): (NodeIndex, &Node)| Chain {
+            run: Stretch { first: id, last: id },
             blocks: 1,
             size: node.bytes(),
-            count: node.count.max(u64::from(id == 0)) as f64,
+            count: node.count.max(u64::from(id == ENTRY)) as f64,
             inner: List::EMPTY,
             wrap: 0.0,
         };
-        let mut chains: Vec<Chain> = (0..).zip(nodes).map(chain).collect();
+        let mut chains: IndexVec<NodeIndex, Chain> = nodes.iter_enumerated().map(chain).collect();
         // A sampled profile may count an edge more often than its ends.
         for jump in jumps {
             for end in [jump.from, jump.to] {
-                chains[end as usize].count = chains[end as usize].count.max(jump.count);
+                chains[end].count = chains[end].count.max(jump.count);
             }
         }
-        let blocks = (0..).zip(nodes).map(block).collect();
+        let blocks = nodes.iter_enumerated().map(block).collect();
         let visits_left = Cell::new(weights.effort * jumps.len());
-        Layout { weights, jumps, blocks, chains, inner_jumps: Lists::new(jumps.len()), visits_left }
-    }
-
-    fn block(&self, id: u32) -> &Block {
-        &self.blocks[id as usize]
-    }
-
-    fn chain(&self, id: u32) -> &Chain {
-        &self.chains[id as usize]
+        BlockLayout { weights, jumps, blocks, chains, inner_jumps: Lists::new(jumps.len()), visits_left }
     }
 
     /// Joins each block to its only successor if it is that block's only predecessor. Nothing competes for these
     /// fall-throughs, and they are about half of all merges.
     fn join_straight_runs(&mut self) {
-        let mut neighbours = vec![(Sole::NOBODY, Sole::NOBODY); self.blocks.len()];
+        let successors = neighbours(self.blocks.len(), self.jumps.iter().map(|jump| (jump.from, jump.to)));
+        let predecessors = neighbours(self.blocks.len(), self.jumps.iter().map(|jump| (jump.to, jump.from)));
         for jump in self.jumps {
-            neighbours[jump.from as usize].1.add(jump.to);
-            neighbours[jump.to as usize].0.add(jump.from);
-        }
-        for jump in self.jumps {
-            if neighbours[jump.from as usize].1.is(jump.to) && neighbours[jump.to as usize].0.is(jump.from) {
+            if successors[jump.from] == Neighbours::One(jump.to) && predecessors[jump.to] == Neighbours::One(jump.from) {
                 self.join_ends(jump.from, jump.to);
             }
         }
-        for id in 0..self.chains.len() as u32 {
-            if self.chain(id).blocks > 1 {
+        for id in self.chains.indices() {
+            if self.chains[id].blocks > 1 {
                 self.renumber(id);
             }
         }
         for (id, jump) in (0..).zip(self.jumps) {
-            let (from, to) = (self.block(jump.from), self.block(jump.to));
-            if from.next == jump.to {
-                self.blocks[jump.to as usize].fall_in += jump.fall_through;
+            let (from, to) = (&self.blocks[jump.from], &self.blocks[jump.to]);
+            if from.next == Some(jump.to) {
+                self.blocks[jump.to].fall_in += jump.fall_through;
             } else if from.chain == to.chain {
-                let chain = &mut self.chains[self.blocks[jump.to as usize].chain as usize];
+                let chain = &mut self.chains[to.chain];
                 chain.inner = self.inner_jumps.join(chain.inner, List::of(id));
                 chain.wrap += jump.fall_through;
             }
@@ -196,26 +186,26 @@ impl<'a> Layout<'a> {
 
     /// Puts the chain that starts with `to` after the one that ends with `from`, if there are two such chains. Takes
     /// constant time, as only the blocks at the ends learn of their new chain.
-    fn join_ends(&mut self, from: u32, to: u32) {
-        let (front, back) = (self.block(from).chain, self.block(to).chain);
-        if to == 0 || self.block(from).next != NONE || self.block(to).previous != NONE || front == back {
+    fn join_ends(&mut self, from: NodeIndex, to: NodeIndex) {
+        let (front, back) = (self.blocks[from].chain, self.blocks[to].chain);
+        if to == ENTRY || self.blocks[from].next.is_some() || self.blocks[to].previous.is_some() || front == back {
             return;
         }
-        let run = self.connect(self.chain(front).run, self.chain(back).run);
+        let run = self.connect(self.chains[front].run, self.chains[back].run);
         self.absorb(front, back, run);
-        self.blocks[run.last as usize].chain = front;
+        self.blocks[run.last].chain = front;
     }
 
-    fn connect(&mut self, front: Run, back: Run) -> Run {
-        self.blocks[front.last as usize].next = back.first;
-        self.blocks[back.first as usize].previous = front.last;
-        Run { first: front.first, last: back.last }
+    fn connect(&mut self, front: Stretch, back: Stretch) -> Stretch {
+        self.blocks[front.last].next = Some(back.first);
+        self.blocks[back.first].previous = Some(front.last);
+        Stretch { first: front.first, last: back.last }
     }
 
-    fn absorb(&mut self, kept: u32, gone: u32, run: Run) {
-        let other = *self.chain(gone);
-        self.chains[gone as usize].blocks = 0;
-        let chain = &mut self.chains[kept as usize];
+    fn absorb(&mut self, kept: NodeIndex, gone: NodeIndex, run: Stretch) {
+        let other = self.chains[gone];
+        self.chains[gone].blocks = 0;
+        let chain = &mut self.chains[kept];
         chain.run = run;
         chain.blocks += other.blocks;
         chain.size += other.size;
@@ -223,9 +213,9 @@ impl<'a> Layout<'a> {
         chain.inner = self.inner_jumps.join(chain.inner, other.inner);
     }
 
-    fn renumber(&mut self, chain: u32) {
-        let (mut id, mut offset) = (self.chain(chain).run.first, 0);
-        while let Some(block) = self.blocks.get_mut(id as usize) {
+    fn renumber(&mut self, chain: NodeIndex) {
+        let (mut id, mut offset) = (Some(self.chains[chain].run.first), 0);
+        while let Some(block) = id.map(|id| &mut self.blocks[id]) {
             (block.chain, block.start, block.end) = (chain, offset, offset + block.end - block.start);
             (id, offset) = (block.next, block.end);
         }
@@ -233,61 +223,58 @@ impl<'a> Layout<'a> {
 
     /// Makes the fall-throughs that the search passed over, heaviest first, and strings cold blocks together.
     fn join_leftovers(&mut self, edges: &[Edge]) {
-        let is_open = |edge: &&Edge| self.block(edge.from).next == NONE && self.block(edge.to).previous == NONE;
+        let is_open = |edge: &&Edge| self.blocks[edge.from].next.is_none() && self.blocks[edge.to].previous.is_none();
         let mut open: Vec<&Edge> = edges.iter().filter(is_open).collect();
         open.sort_unstable_by_key(|edge| (!edge.count, edge.to != edge.from + 1, edge.from, edge.to));
         for edge in open {
-            let ran = |block: u32| self.chain(self.block(block).chain).count > 0.0;
+            let ran = |block: NodeIndex| self.chains[self.blocks[block].chain].count > 0.0;
             if ran(edge.from) == ran(edge.to) {
                 self.join_ends(edge.from, edge.to);
             }
         }
     }
 
-    fn into_order(self) -> Vec<u32> {
+    fn into_order(self) -> Vec<NodeIndex> {
         let mut chains: Vec<&Chain> = self.chains.iter().filter(|chain| chain.blocks > 0).collect();
         chains.sort_unstable_by_key(|chain| (!chain.is_entry(), !chain.density().to_bits(), chain.run.first));
         let mut order = Vec::with_capacity(self.blocks.len());
-        for chain in chains {
-            order.extend(self.walk(chain.run.first, |block| block.next));
-        }
+        order.extend(chains.into_iter().flat_map(|chain| self.walk(Some(chain.run.first), |block| block.next)));
         order
     }
 
-    fn walk(&self, from: u32, step: impl Fn(&Block) -> u32) -> impl Iterator<Item = u32> {
-        let present = |id: u32| (id != NONE).then_some(id);
-        std::iter::successors(present(from), move |&id| present(step(self.block(id))))
+    fn walk(&self, from: Option<NodeIndex>, step: Direction) -> impl Iterator<Item = NodeIndex> {
+        std::iter::successors(from, move |&id| step(&self.blocks[id]))
     }
 
-    fn placement(&self, plan: Plan) -> Placement {
-        let (host, guest) = (self.chain(plan.host).size, self.chain(plan.guest).size);
-        let front = if plan.cut == NONE { host } else { self.block(plan.cut).start };
-        let (front_shift, back_shift, guest_shift) = match plan.shape {
-            Shape::FrontGuestBack => (0, guest, front),
-            Shape::BackFrontGuest => (host - front, -front, host),
-            Shape::GuestBackFront => (guest + host - front, guest - front, 0),
+    fn shifts(&self, plan: Splice) -> Shifts {
+        let (host, guest) = (self.chains[plan.host].size, self.chains[plan.guest].size);
+        let front = plan.cut.map_or(host, |cut| self.blocks[cut].start);
+        let (front_shift, back_shift, guest_shift) = match plan.arrangement {
+            Arrangement::FrontGuestBack => (0, guest, front),
+            Arrangement::BackFrontGuest => (host - front, -front, host),
+            Arrangement::GuestBackFront => (guest + host - front, guest - front, 0),
         };
-        Placement { guest: plan.guest, cut_offset: front, front_shift, back_shift, guest_shift }
+        Shifts { guest: plan.guest, cut_offset: front, front_shift, back_shift, guest_shift }
     }
 
     /// What the jumps between host and guest earn.
-    fn earned_between(&self, placement: &Placement, between: &[&Jump]) -> f64 {
-        let earned = |jump: &&Jump| {
-            let (from, to) = (self.block(jump.from), self.block(jump.to));
-            self.weights.worth(jump, to.start + placement.shift(to) - from.end - placement.shift(from))
+    fn earned_between(&self, shifts: &Shifts, between: &[&HotEdge]) -> f64 {
+        let earned = |jump: &&HotEdge| {
+            let (from, to) = (&self.blocks[jump.from], &self.blocks[jump.to]);
+            self.weights.worth(jump, to.start + shifts.shift(to) - from.end - shifts.shift(from))
         };
         between.iter().map(earned).sum()
     }
 
     /// How much more the host's own jumps earn; usually less than nothing.
-    fn change_within(&self, placement: &Placement, host: &Chain) -> f64 {
+    fn change_within(&self, shifts: &Shifts, host: &Chain) -> f64 {
         self.visits_left.set(self.visits_left.get().saturating_sub(host.inner.len as usize));
         let mut change = 0.0;
         for jump in self.inner_jumps.iter(host.inner).map(|id| &self.jumps[id as usize]) {
-            let (from, to) = (self.block(jump.from), self.block(jump.to));
-            if (from.start < placement.cut_offset) != (to.start < placement.cut_offset) {
+            let (from, to) = (&self.blocks[jump.from], &self.blocks[jump.to]);
+            if (from.start < shifts.cut_offset) != (to.start < shifts.cut_offset) {
                 let distance = to.start - from.end;
-                let stretch = placement.shift(to) - placement.shift(from);
+                let stretch = shifts.shift(to) - shifts.shift(from);
                 change += self.weights.worth(jump, distance + stretch) - self.weights.worth(jump, distance);
             }
         }
@@ -295,50 +282,49 @@ impl<'a> Layout<'a> {
     }
 
     /// The blocks of `host` before which a cut is worth trying.
-    fn cuts(&self, host: u32, guest: &Chain, anchors: &[&Jump]) -> SmallVec<[u32; 32]> {
+    fn cuts(&self, host: NodeIndex, guest: &Chain, anchors: &[&HotEdge]) -> SmallVec<[NodeIndex; 32]> {
         let mut cuts = SmallVec::new();
-        let mut add = |cut: u32| {
-            if cut != NONE && cut != self.chain(host).run.first && !cuts.contains(&cut) {
+        let mut add = |cut: NodeIndex| {
+            if cut != self.chains[host].run.first && !cuts.contains(&cut) {
                 cuts.push(cut);
             }
         };
-        let seams = |from: u32, step: fn(&Block) -> u32| {
-            self.walk(from, step).take(MAX_SEAM_DISTANCE).filter(|&id| self.block(id).fall_in == 0.0).take(MAX_SEAMS)
+        let seams = |from, step| {
+            self.walk(from, step).take(MAX_SEAM_DISTANCE).filter(|&id| self.blocks[id].fall_in == 0.0).take(MAX_SEAMS)
         };
         for jump in anchors {
-            let anchor = if self.block(jump.from).chain == host { jump.from } else { jump.to };
+            let anchor = if self.blocks[jump.from].chain == host { jump.from } else { jump.to };
             if jump.to == guest.run.first {
-                add(self.block(anchor).next);
+                self.blocks[anchor].next.into_iter().for_each(&mut add);
             } else if jump.from == guest.run.last {
                 add(anchor);
             }
-            seams(anchor, |block| block.previous).for_each(&mut add);
-            seams(self.block(anchor).next, |block| block.next).for_each(&mut add);
+            seams(Some(anchor), |block| block.previous).for_each(&mut add);
+            seams(self.blocks[anchor].next, |block| block.next).for_each(&mut add);
         }
         cuts
     }
 
     /// Replaces `best` with any better plan that cuts `host_id`.
-    fn try_cuts(&self, host_id: u32, guest_id: u32, between: &[&Jump], best: &mut (f64, Option<Plan>)) {
-        let (host, guest) = (self.chain(host_id), self.chain(guest_id));
+    fn try_cuts(&self, host_id: NodeIndex, guest_id: NodeIndex, between: &[&HotEdge], best: &mut (f64, Option<Splice>)) {
+        let (host, guest) = (&self.chains[host_id], &self.chains[guest_id]);
         if host.inner.len == 0 || self.visits_left.get() == 0 {
             return;
         }
-        let shapes: &[Shape] = match (host.is_entry(), guest.is_entry()) {
-            (true, _) => &[Shape::FrontGuestBack],
-            (_, true) => &[Shape::GuestBackFront],
-            _ => &[Shape::FrontGuestBack, Shape::BackFrontGuest, Shape::GuestBackFront],
+        let arrangements: &[Arrangement] = match (host.is_entry(), guest.is_entry()) {
+            (true, _) => &[Arrangement::FrontGuestBack],
+            (_, true) => &[Arrangement::GuestBackFront],
+            _ => &[Arrangement::FrontGuestBack, Arrangement::BackFrontGuest, Arrangement::GuestBackFront],
         };
-        let lost_share = 1.0 - self.weights.forward.max(self.weights.backward) / self.weights.conditional_fall_through;
         for cut in self.cuts(host_id, guest, &between[..between.len().min(MAX_ANCHORS)]) {
-            let least_loss = self.block(cut).fall_in * lost_share;
-            for &shape in shapes {
-                let plan = Plan { host: host_id, guest: guest_id, cut, shape };
-                let placement = self.placement(plan);
-                let earned = self.earned_between(&placement, between);
-                let regained = if shape == Shape::FrontGuestBack { 0.0 } else { host.wrap };
+            let least_loss = self.blocks[cut].fall_in * (1.0 - JUMP_WORTH);
+            for &arrangement in arrangements {
+                let plan = Splice { host: host_id, guest: guest_id, cut: Some(cut), arrangement };
+                let shifts = self.shifts(plan);
+                let earned = self.earned_between(&shifts, between);
+                let regained = if arrangement == Arrangement::FrontGuestBack { 0.0 } else { host.wrap };
                 if earned + regained - least_loss > best.0 {
-                    let gain = earned + self.change_within(&placement, host);
+                    let gain = earned + self.change_within(&shifts, host);
                     if gain > best.0 {
                         *best = (gain, Some(plan));
                     }
@@ -348,63 +334,60 @@ impl<'a> Layout<'a> {
     }
 
     /// Links the blocks of both chains in the planned order.
-    fn rearrange(&mut self, plan: Plan) -> Run {
-        let (host, guest) = (self.chain(plan.host).run, self.chain(plan.guest).run);
-        if plan.cut == NONE {
-            return self.connect(host, guest);
-        }
-        let front = Run { first: host.first, last: self.block(plan.cut).previous };
-        let back = Run { first: plan.cut, last: host.last };
-        self.blocks[front.last as usize].next = NONE;
-        self.blocks[back.first as usize].previous = NONE;
-        let [first, second, third] = match plan.shape {
-            Shape::FrontGuestBack => [front, guest, back],
-            Shape::BackFrontGuest => [back, front, guest],
-            Shape::GuestBackFront => [guest, back, front],
+    fn rearrange(&mut self, plan: Splice) -> Stretch {
+        let (host, guest) = (self.chains[plan.host].run, self.chains[plan.guest].run);
+        let Some(cut) = plan.cut else { return self.connect(host, guest) };
+        let last = self.blocks[cut].previous.take().expect("no cut is before a chain's first block");
+        (self.blocks[last].next, self.blocks[cut].fall_in) = (None, 0.0);
+        let (front, back) = (Stretch { last, ..host }, Stretch { first: cut, ..host });
+        let [first, second, third] = match plan.arrangement {
+            Arrangement::FrontGuestBack => [front, guest, back],
+            Arrangement::BackFrontGuest => [back, front, guest],
+            Arrangement::GuestBackFront => [guest, back, front],
         };
         let run = self.connect(first, second);
         self.connect(run, third)
     }
 
     /// Brings `fall_in` and `wrap` up to date after a merge. `changed` has the jumps that may have become adjacent.
-    fn note_fall_throughs(&mut self, chain: u32, changed: List) {
-        let run = self.chain(chain).run;
+    fn note_fall_throughs(&mut self, chain: NodeIndex, changed: List) {
+        let run = self.chains[chain].run;
         let mut wrap = 0.0;
         for jump in self.inner_jumps.iter(changed).map(|id| &self.jumps[id as usize]) {
-            let to = &mut self.blocks[jump.to as usize];
-            if to.previous == jump.from {
+            let to = &mut self.blocks[jump.to];
+            if to.previous == Some(jump.from) {
                 to.fall_in = to.fall_in.max(jump.fall_through);
             } else if (jump.from, jump.to) == (run.last, run.first) {
                 wrap += jump.fall_through;
             }
         }
-        self.chains[chain as usize].wrap = wrap;
+        self.chains[chain].wrap = wrap;
     }
 }
 
-impl Chains for Layout<'_> {
-    type Plan = Plan;
+impl Chains for BlockLayout<'_> {
+    type Plan = Splice;
 
-    fn estimate(&self, _: [u32; 2], arcs: impl Arcs) -> f64 {
+    fn estimate(&self, _: ChainPair, arcs: impl Arcs) -> f64 {
         arcs.map(|id| self.jumps[id as usize].fall_through).sum()
     }
 
-    fn plan(&self, [a, b]: [u32; 2], arcs: impl Arcs) -> Option<(f64, Plan)> {
-        let (one, other) = (self.chain(a), self.chain(b));
+    fn plan(&self, [a, b]: ChainPair, arcs: impl Arcs) -> Option<(f64, Splice)> {
+        let (one, other) = (&self.chains[a], &self.chains[b]);
         let ratio = one.density() / other.density();
-        if one.blocks + other.blocks > MAX_CHAIN_BLOCKS || ratio.max(1.0 / ratio) > self.weights.max_density_ratio {
+        if one.blocks + other.blocks > MAX_CHAIN_BLOCKS || ratio.max(1.0 / ratio) > MAX_DENSITY_RATIO {
             return None;
         }
-        let mut between: SmallVec<[&Jump; 16]> = arcs.map(|id| &self.jumps[id as usize]).collect();
+        let mut between: SmallVec<[&HotEdge; 16]> = arcs.map(|id| &self.jumps[id as usize]).collect();
         if between.len() > MAX_ANCHORS {
             between.select_nth_unstable_by_key(MAX_ANCHORS, |jump| (!jump.count.to_bits(), jump.from, jump.to));
         }
         // The first of equal plans wins, which keeps the original order where the score does not care.
         let pairs = if one.run.first < other.run.first { [(a, b), (b, a)] } else { [(b, a), (a, b)] };
         let mut best = (MIN_GAIN, None);
-        for (host, guest) in pairs.into_iter().filter(|&(_, guest)| !self.chain(guest).is_entry()) {
-            let plan = Plan { host, guest, cut: NONE, shape: Shape::FrontGuestBack };
-            let gain = self.earned_between(&self.placement(plan), &between);
+        for (host, guest) in pairs.into_iter().filter(|&(_, guest)| !self.chains[guest].is_entry()) {
+            let plan = Splice { host, guest, cut: None, arrangement: Arrangement::FrontGuestBack };
+            let gain = self.earned_between(&self.shifts(plan), &between);
             if gain > best.0 {
                 best = (gain, Some(plan));
             }
@@ -415,18 +398,14 @@ impl Chains for Layout<'_> {
         Some((best.0, best.1?))
     }
 
-    fn merge(&mut self, plan: Plan, kept: u32, arcs: impl Arcs, neighbours: u32) -> bool {
+    fn merge(&mut self, plan: Splice, kept: NodeIndex, arcs: impl Arcs, neighbours: u32) -> bool {
         let run = self.rearrange(plan);
         self.absorb(kept, if kept == plan.host { plan.guest } else { plan.host }, run);
         self.renumber(kept);
         let between = arcs.fold(List::EMPTY, |list, id| self.inner_jumps.join(list, List::of(id)));
-        let inner = self.inner_jumps.join(self.chain(kept).inner, between);
-        self.chains[kept as usize].inner = inner;
-        let was_cut = plan.cut != NONE;
-        if was_cut {
-            self.blocks[plan.cut as usize].fall_in = 0.0;
-        }
-        self.note_fall_throughs(kept, if was_cut { inner } else { between });
+        let inner = self.inner_jumps.join(self.chains[kept].inner, between);
+        self.chains[kept].inner = inner;
+        self.note_fall_throughs(kept, if plan.cut.is_some() { inner } else { between });
         neighbours <= MAX_REFRESHED_LINKS
     }
 }

@@ -4,9 +4,11 @@
 //! merge of two chains gains by the first and usually loses by the second, since it dilutes the denser chain. The net
 //! gain is taken per byte of the smaller chain, so small functions get the places next to their callers.
 
-use super::greedy::{self, Arcs, Chains, MIN_GAIN};
+use oxc_index::IndexVec;
+
+use super::greedy::{self, Arcs, ChainPair, Chains, MIN_GAIN};
 use super::lists::{List, Lists};
-use super::{Call, Node};
+use super::model::{Call, NodeIndex, Nodes};
 
 /// The cache that the model assumes: this many pages of this size.
 const CACHE_PAGES: i32 = 16;
@@ -20,18 +22,19 @@ const MAX_CHAIN_FUNCTIONS: u32 = 128;
 ///
 /// # Panics
 /// If a call names a function that is not in `nodes`.
-pub fn order_functions(nodes: &[Node], calls: &[Call]) -> Vec<u32> {
+pub fn order_functions(nodes: &Nodes, calls: &[Call]) -> Vec<NodeIndex> {
     let calls: Vec<Call> = calls.iter().filter(|call| call.count > 0 && call.from != call.to).copied().collect();
-    let mut layout = Layout::new(nodes, &calls);
+    let mut layout = CallLayout::new(nodes, &calls);
     greedy::merge_all(&mut layout, nodes.len(), calls.iter().map(|call| [call.from, call.to]).collect());
 
-    let mut chains: Vec<&Chain> = layout.chains.iter().filter(|chain| chain.functions.len > 0).collect();
+    let mut chains: Vec<&Cluster> = layout.chains.iter().filter(|chain| chain.functions.len > 0).collect();
     chains.sort_unstable_by_key(|chain| (!(chain.count / chain.size).to_bits(), chain.functions.first));
-    chains.iter().flat_map(|chain| layout.members.iter(chain.functions)).collect()
+    chains.iter().flat_map(|chain| layout.members.iter(chain.functions)).map(|id| NodeIndex::new(id as usize)).collect()
 }
 
+/// A chain of functions.
 #[derive(Clone, Copy)]
-struct Chain {
+struct Cluster {
     /// Empty once the chain is part of another.
     functions: List,
     size: f64,
@@ -40,15 +43,15 @@ struct Chain {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
-    chain: u32,
+struct InCluster {
+    chain: NodeIndex,
     offset: f64,
 }
 
-struct Layout<'a> {
+struct CallLayout<'a> {
     calls: &'a [Call],
-    places: Vec<Place>,
-    chains: Vec<Chain>,
+    places: IndexVec<NodeIndex, InCluster>,
+    chains: IndexVec<NodeIndex, Cluster>,
     members: Lists,
     total_count: f64,
     /// The closeness of two functions in different chains, which may end up anywhere in the executed code.
@@ -60,32 +63,32 @@ fn closeness(distance: f64) -> f64 {
     1.0 / distance.abs().max(0.1).sqrt().sqrt()
 }
 
-impl<'a> Layout<'a> {
-    fn new(nodes: &[Node], calls: &'a [Call]) -> Layout<'a> {
-        let mut flows = vec![(0.0, 0.0); nodes.len()];
+impl<'a> CallLayout<'a> {
+    fn new(nodes: &Nodes, calls: &'a [Call]) -> CallLayout<'a> {
+        let mut flows: IndexVec<NodeIndex, _> = vec![(0.0, 0.0); nodes.len()].into();
         for call in calls {
-            flows[call.to as usize].0 += call.count as f64;
-            flows[call.from as usize].1 += call.count as f64;
+            flows[call.to].0 += call.count as f64;
+            flows[call.from].1 += call.count as f64;
         }
         let (mut total_count, mut executed_size) = (0.0, 0.0);
-        let mut chains = Vec::with_capacity(nodes.len());
+        let mut chains = IndexVec::with_capacity(nodes.len());
         for ((id, node), (called, calling)) in (0..).zip(nodes).zip(flows) {
             let (size, entries) = (node.bytes() as f64, (node.count as f64).max(called));
             // Each return from a callee fetches the function again.
             let count = entries.max(calling);
             total_count += entries;
             executed_size += if count > 0.0 { size } else { 0.0 };
-            chains.push(Chain { functions: List::of(id), size, count, misses: 0.0 });
+            chains.push(Cluster { functions: List::of(id), size, count, misses: 0.0 });
         }
-        let mut layout = Layout {
+        let mut layout = CallLayout {
             calls,
-            places: (0..nodes.len() as u32).map(|chain| Place { chain, offset: 0.0 }).collect(),
+            places: nodes.indices().map(|chain| InCluster { chain, offset: 0.0 }).collect(),
             chains,
             members: Lists::new(nodes.len()),
             total_count,
             closeness_apart: closeness(executed_size),
         };
-        for id in 0..nodes.len() {
+        for id in nodes.indices() {
             layout.chains[id].misses = layout.misses(layout.chains[id].count, layout.chains[id].size);
         }
         layout
@@ -98,22 +101,22 @@ impl<'a> Layout<'a> {
     }
 }
 
-impl Chains for Layout<'_> {
+impl Chains for CallLayout<'_> {
     /// The two chains, in their new order.
-    type Plan = [u32; 2];
+    type Plan = ChainPair;
 
-    fn estimate(&self, pair: [u32; 2], arcs: impl Arcs) -> f64 {
+    fn estimate(&self, pair: ChainPair, arcs: impl Arcs) -> f64 {
         self.plan(pair, arcs).map_or(0.0, |(gain, _)| gain)
     }
 
-    fn plan(&self, [a, b]: [u32; 2], arcs: impl Arcs) -> Option<(f64, [u32; 2])> {
-        let (one, other) = (&self.chains[a as usize], &self.chains[b as usize]);
+    fn plan(&self, [a, b]: ChainPair, arcs: impl Arcs) -> Option<(f64, ChainPair)> {
+        let (one, other) = (&self.chains[a], &self.chains[b]);
         if one.functions.len + other.functions.len > MAX_CHAIN_FUNCTIONS {
             return None;
         }
         let (mut a_first, mut b_first) = (0.0, 0.0);
         for call in arcs.map(|id| &self.calls[id as usize]) {
-            let (caller, callee) = (self.places[call.from as usize], self.places[call.to as usize]);
+            let (caller, callee) = (self.places[call.from], self.places[call.to]);
             let site = caller.offset + f64::from(call.offset);
             let (in_a, in_b) = if caller.chain == a { (site, callee.offset) } else { (callee.offset, site) };
             a_first += call.count as f64 * (closeness(one.size + in_b - in_a) - self.closeness_apart);
@@ -125,24 +128,20 @@ impl Chains for Layout<'_> {
         (gain > MIN_GAIN).then_some((gain, if a_leads { [a, b] } else { [b, a] }))
     }
 
-    fn merge(&mut self, pair: [u32; 2], kept: u32, _: impl Arcs, _: u32) -> bool {
-        let [front, back] = pair.map(|id| self.chains[id as usize]);
+    fn merge(&mut self, pair: ChainPair, kept: NodeIndex, _: impl Arcs, _: u32) -> bool {
+        let [front, back] = pair.map(|id| self.chains[id]);
         for (chain, shift) in [(front, 0.0), (back, front.size)] {
             for function in self.members.iter(chain.functions) {
-                let place = &mut self.places[function as usize];
-                *place = Place { chain: kept, offset: place.offset + shift };
+                let place = &mut self.places.raw[function as usize];
+                *place = InCluster { chain: kept, offset: place.offset + shift };
             }
         }
         let (size, count) = (front.size + back.size, front.count + back.count);
         for id in pair {
-            self.chains[id as usize].functions = List::EMPTY;
+            self.chains[id].functions = List::EMPTY;
         }
-        self.chains[kept as usize] = Chain {
-            functions: self.members.join(front.functions, back.functions),
-            size,
-            count,
-            misses: self.misses(count, size),
-        };
+        let functions = self.members.join(front.functions, back.functions);
+        self.chains[kept] = Cluster { functions, size, count, misses: self.misses(count, size) };
         // Gains depend on density, so all have changed. The limit on length bounds how often a link is scored.
         true
     }

@@ -2,9 +2,6 @@
 //!
 //! Merging chains means joining lists all the time. With a `Vec` for each, allocation would cost more than the layout.
 
-/// Stands for "no item" wherever an index is expected.
-pub const NONE: u32 = u32::MAX;
-
 /// One list. Its items are stored in a [`Lists`].
 #[derive(Clone, Copy)]
 pub struct List {
@@ -14,7 +11,7 @@ pub struct List {
 }
 
 impl List {
-    pub const EMPTY: List = List { first: NONE, last: NONE, len: 0 };
+    pub const EMPTY: List = List { first: 0, last: 0, len: 0 };
 
     pub fn of(item: u32) -> List {
         List { first: item, last: item, len: 1 }
@@ -28,7 +25,7 @@ pub struct Lists {
 
 impl Lists {
     pub fn new(items: usize) -> Lists {
-        Lists { next: vec![NONE; items] }
+        Lists { next: vec![0; items] }
     }
 
     pub fn next(&self, item: u32) -> u32 {
@@ -49,9 +46,8 @@ impl Lists {
     pub fn iter(&self, list: List) -> impl Iterator<Item = u32> + Clone {
         let mut next = list.first;
         (0..list.len).map(move |_| {
-            let item = next;
-            next = self.next(item);
-            item
+            let after = self.next(next);
+            std::mem::replace(&mut next, after)
         })
     }
 }

@@ -1,39 +1,54 @@
+use std::iter::repeat;
+
 use fastrand::Rng;
 
+use super::model::{Nodes, hot_edges};
 use super::*;
 
 fn nodes(sizes_and_counts: &[(u32, u64)]) -> Vec<Node> {
     sizes_and_counts.iter().map(|&(size, count)| Node { size, count }).collect()
 }
 
-fn order(blocks: usize, edges: &[(u32, u32, u64)]) -> Vec<u32> {
-    let edges: Vec<Edge> = edges.iter().map(|&(from, to, count)| Edge { from, to, count }).collect();
-    order_blocks(&vec![Node { size: 16, count: 0 }; blocks], &edges, &Weights::default())
+fn edge(from: usize, to: usize, count: u64) -> Edge {
+    Edge { from: from.into(), to: to.into(), count }
 }
 
-fn calls_along(edges: &[Edge]) -> Vec<Call> {
-    edges.iter().map(|edge| Call { from: edge.from, to: edge.to, offset: 4, count: edge.count }).collect()
+fn order(blocks: usize, edges: &[(usize, usize, u64)]) -> Vec<usize> {
+    let edges: Vec<Edge> = edges.iter().map(|&(from, to, count)| edge(from, to, count)).collect();
+    checked_order(&vec![Node { size: 16, count: 0 }; blocks], &edges)
 }
 
-fn assert_permutation(order: &[u32], len: usize) {
-    let mut sorted = order.to_vec();
+fn function_order(nodes: &[Node], edges: &[Edge], offsets: impl IntoIterator<Item = u32>) -> Vec<usize> {
+    let calls = edges.iter().zip(offsets).map(|(&Edge { from, to, count }, offset)| Call { from, to, offset, count });
+    permutation(order_functions(Nodes::new(nodes), &calls.collect::<Vec<_>>()), nodes)
+}
+
+/// The worth of `order`. Higher is better.
+fn score(nodes: &[Node], edges: &[Edge], order: &[usize]) -> f64 {
+    let start = |block: NodeIndex| order.iter().take_while(|&&id| id != block).map(|&id| nodes[id].bytes()).sum::<i64>();
+    let distance = |from, to| start(to) - start(from) - Nodes::new(nodes)[from].bytes();
+    hot_edges(nodes.len(), edges).iter().map(|edge| Weights::default().worth(edge, distance(edge.from, edge.to))).sum()
+}
+
+fn permutation(order: Vec<NodeIndex>, nodes: &[Node]) -> Vec<usize> {
+    let mut sorted = order.clone();
     sorted.sort_unstable();
-    assert!(sorted.into_iter().eq(0..len as u32), "not a permutation of {len}");
+    assert!(sorted.into_iter().eq(0..nodes.len()), "not a permutation of {}", nodes.len());
+    order.into_iter().map(NodeIndex::index).collect()
 }
 
 /// Lays the graph out both ways, checks what must hold of any result, and returns the block order.
-fn checked_order(nodes: &[Node], edges: &[Edge]) -> Vec<u32> {
-    assert_permutation(&order_functions(nodes, &calls_along(edges)), nodes.len());
-    let order = order_blocks(nodes, edges, &Weights::default());
-    assert_permutation(&order, nodes.len());
+fn checked_order(nodes: &[Node], edges: &[Edge]) -> Vec<usize> {
+    function_order(nodes, edges, repeat(4));
+    let order = permutation(order_blocks(Nodes::new(nodes), edges, &Weights::default()), nodes);
     assert!(order.first().is_none_or(|&first| first == 0));
     order
 }
 
 /// A control-flow graph with the counts of some random walks through it.
-fn walked_graph(rng: &mut Rng, blocks: u32) -> (Vec<Node>, Vec<Edge>) {
+fn walked_graph(rng: &mut Rng, blocks: usize) -> (Vec<Node>, Vec<Edge>) {
     let mut nodes: Vec<Node> = (0..blocks).map(|_| Node { size: rng.u32(2..60), count: 0 }).collect();
-    let targets = |from| [from + 1, rng.u32(1..blocks)].map(|to| Edge { from, to, count: 0 });
+    let targets = |from| [from + 1, rng.usize(1..blocks)].map(|to| edge(from, to, 0));
     let mut edges: Vec<Edge> = (0..blocks - 1).flat_map(targets).collect();
     let bias: Vec<f32> = (0..blocks).map(|_| 0.1 + 0.8 * rng.f32()).collect();
     for _ in 0..100 {
@@ -41,13 +56,13 @@ fn walked_graph(rng: &mut Rng, blocks: u32) -> (Vec<Node>, Vec<Edge>) {
         while let Some(edge) = edges.get_mut(2 * at + usize::from(rng.f32() < bias[at])) {
             nodes[at].count += 1;
             edge.count += 1;
-            at = edge.to as usize;
+            at = edge.to.index();
         }
     }
     (nodes, edges)
 }
 
-fn best_score(order: &mut [u32], fixed: usize, score: &impl Fn(&[u32]) -> f64) -> f64 {
+fn best_score(order: &mut [usize], fixed: usize, score: &impl Fn(&[usize]) -> f64) -> f64 {
     if fixed == order.len() {
         return score(order);
     }
@@ -62,8 +77,8 @@ fn best_score(order: &mut [u32], fixed: usize, score: &impl Fn(&[u32]) -> f64) -
 #[test]
 fn the_score_follows_the_model() {
     let nodes = nodes(&[(10, 0), (512, 0), (64, 0)]);
-    let edges = [(0, 1, 100), (0, 2, 10), (1, 2, 100), (2, 2, 7)].map(|(from, to, count)| Edge { from, to, count });
-    let score = |order| score_blocks(&nodes, &edges, &Weights::default(), order);
+    let edges = [(0, 1, 100), (0, 2, 10), (1, 2, 100), (2, 2, 7)].map(|(from, to, count)| edge(from, to, count));
+    let score = |order| score(&nodes, &edges, order);
     assert!((score(&[0, 1, 2]) - (100.0 + 0.5 + 105.0)).abs() < 1e-9);
     assert!((score(&[0, 2, 1]) - (9.375 + 10.0 + 1.0)).abs() < 1e-9);
 }
@@ -93,11 +108,10 @@ fn cold_blocks_come_last_in_their_own_order() {
 #[test]
 fn tiny_graphs_get_nearly_the_best_order() {
     let mut rng = Rng::with_seed(1);
-    let weights = Weights::default();
     let shares: Vec<f64> = (0..300)
         .map(|round| {
             let (nodes, edges) = walked_graph(&mut rng, 3 + round % 5);
-            let score = |order: &[u32]| score_blocks(&nodes, &edges, &weights, order);
+            let score = |order: &[usize]| score(&nodes, &edges, order);
             let mut order = checked_order(&nodes, &edges);
             score(&order) / best_score(&mut order, 1, &score)
         })
@@ -111,13 +125,12 @@ fn tiny_graphs_get_nearly_the_best_order() {
 fn any_graph_gives_the_same_permutation_each_time() {
     let mut rng = Rng::with_seed(2);
     for _ in 0..500 {
-        let blocks = rng.u32(0..60);
+        let blocks = rng.usize(0..60);
         let count = |rng: &mut Rng| [0, 1, rng.u64(..100), rng.u64(..), u64::MAX][rng.usize(..5)];
         let size = |rng: &mut Rng| [0, rng.u32(..50), rng.u32(..50), u32::MAX][rng.usize(..4)];
         let nodes: Vec<Node> = (0..blocks).map(|_| Node { size: size(&mut rng), count: count(&mut rng) }).collect();
-        let edges: Vec<Edge> = (0..rng.u32(0..=4 * blocks))
-            .map(|_| Edge { from: rng.u32(..blocks), to: rng.u32(..blocks), count: count(&mut rng) })
-            .collect();
+        let edges = 0..rng.usize(0..=4 * blocks);
+        let edges: Vec<Edge> = edges.map(|_| edge(rng.usize(..blocks), rng.usize(..blocks), count(&mut rng))).collect();
         assert_eq!(checked_order(&nodes, &edges), checked_order(&nodes, &edges));
     }
 }
@@ -125,10 +138,10 @@ fn any_graph_gives_the_same_permutation_each_time() {
 #[test]
 fn a_huge_function_falls_through_along_its_hot_path() {
     let blocks = 100_000;
-    let hot = (0..blocks - 2).step_by(2).map(|from| Edge { from, to: from + 2, count: 90 });
-    let detours = (0..blocks - 2).map(|from| Edge { from, to: from + 1, count: 10 });
+    let hot = (0..blocks - 2).step_by(2).map(|from| edge(from, from + 2, 90));
+    let detours = (0..blocks - 2).map(|from| edge(from, from + 1, 10));
     let edges: Vec<Edge> = hot.chain(detours).collect();
-    let order = checked_order(&vec![Node { size: 8, count: 0 }; blocks as usize], &edges);
+    let order = checked_order(&vec![Node { size: 8, count: 0 }; blocks], &edges);
     let hot_fall_throughs = order.windows(2).filter(|pair| pair[0] % 2 == 0 && pair[1] == pair[0] + 2).count();
     assert!(hot_fall_throughs > 49_500, "{hot_fall_throughs}");
 }
@@ -136,17 +149,16 @@ fn a_huge_function_falls_through_along_its_hot_path() {
 #[test]
 fn the_hottest_of_thousands_of_cases_sits_next_to_the_dispatch() {
     let cases = 5_000;
-    let round_trip = |case| [(1, case), (case, 1)].map(|(from, to)| Edge { from, to, count: u64::from(case) });
+    let round_trip = |case| [(1, case), (case, 1)].map(|(from, to)| edge(from, to, case as u64));
     let edges: Vec<Edge> = (2..=cases).flat_map(round_trip).collect();
-    let order = checked_order(&vec![Node { size: 12, count: 0 }; cases as usize + 1], &edges);
+    let order = checked_order(&vec![Node { size: 12, count: 0 }; cases + 1], &edges);
     assert!(order.windows(3).any(|run| run[1] == 1 && run[0].min(run[2]) > cases / 2));
 }
 
 #[test]
 fn callees_sit_next_to_their_call_sites_and_cold_functions_come_last() {
     let nodes = nodes(&[(100, 0), (100, 0), (4000, 1000), (100, 0), (100, 0), (100, 1)]);
-    let calls = [(1, 3990), (4, 10)].map(|(to, offset)| Call { from: 2, to, offset, count: 1000 });
-    assert_eq!(order_functions(&nodes, &calls), [4, 2, 1, 5, 0, 3]);
+    assert_eq!(function_order(&nodes, &[edge(2, 1, 1000), edge(2, 4, 1000)], [3990, 10]), [4, 2, 1, 5, 0, 3]);
 }
 
 #[test]
@@ -154,8 +166,8 @@ fn functions_that_call_each_other_stay_together() {
     let mut rng = Rng::with_seed(3);
     let (groups, functions) = (20, 200);
     let nodes: Vec<Node> = (0..functions).map(|_| Node { size: rng.u32(50..150), count: 1000 }).collect();
-    let edges: Vec<Edge> = (groups..functions).map(|to| Edge { from: to % groups, to, count: 1000 }).collect();
-    let order = order_functions(&nodes, &calls_along(&edges));
+    let edges: Vec<Edge> = (groups..functions).map(|to| edge(to % groups, to, 1000)).collect();
+    let order = function_order(&nodes, &edges, repeat(4));
     let borders = order.windows(2).filter(|pair| pair[0] % groups != pair[1] % groups).count();
-    assert_eq!(borders as u32, groups - 1);
+    assert_eq!(borders, groups - 1);
 }

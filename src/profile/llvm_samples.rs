@@ -7,35 +7,35 @@
 //!   1: 6
 //! ```
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::text::{self, decimal};
-use super::{Place, Profile, SourceBody, SourceFunction, add};
+use super::{Extension, Profile, SourceBody, SourceFunction, SourceLine, Sum, add};
 
-pub(super) fn recognises(line: &[u8]) -> bool {
-    heading(line).is_ok()
+pub fn recognises(data: &[u8]) -> bool {
+    heading(text::first_line(data)).is_ok()
 }
 
 /// Whether this is one of LLVM's binary encodings of the same thing.
-pub(super) fn is_binary(bytes: &[u8]) -> bool {
+pub fn is_binary(bytes: &[u8]) -> bool {
     bytes.get(2..9) == Some(b"\xd0\xb1\xf4\xc9\x94\xa8\x53")
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
-    let mut reader = Reader::default();
+pub fn parse<X: Extension>(bytes: &[u8]) -> Result<Profile<X>> {
+    let mut reader = NestingReader::default();
     text::each_line(bytes, |line| reader.line(line))?;
     reader.close_to(0);
     Ok(Profile { source: reader.functions, ..Profile::default() })
 }
 
 #[derive(Default)]
-struct Reader {
+struct NestingReader {
     functions: Vec<SourceFunction>,
     /// The inlined callees that are still being read, outermost first.
-    open: Vec<((Place, String), SourceBody)>,
+    open: Vec<((SourceLine, String), SourceBody)>,
 }
 
-impl Reader {
+impl NestingReader {
     fn line(&mut self, line: &[u8]) -> Result<()> {
         let content = line.trim_ascii_start();
         let Some(depth) = (line.len() - content.len()).checked_sub(1) else {
@@ -73,10 +73,10 @@ impl Reader {
 
     fn close_to(&mut self, depth: usize) {
         while self.open.len() > depth
-            && let Some((site, body)) = self.open.pop()
+            && let Some((site, mut body)) = self.open.pop()
             && let Some(caller) = self.innermost()
         {
-            caller.inlined.entry(site).or_default().absorb(body);
+            caller.inlined.entry(site).or_default().absorb(&mut body);
         }
     }
 }
@@ -93,12 +93,12 @@ fn heading(line: &[u8]) -> Result<SourceFunction> {
     Ok(SourceFunction { name, file: String::new(), entries: decimal(entries)?, body })
 }
 
-fn parse_place(word: &[u8]) -> Result<Place> {
+fn parse_place(word: &[u8]) -> Result<SourceLine> {
     let (line, discriminator) = text::split_once(word, b'.').unwrap_or((word, b"0"));
-    Ok(Place { line: decimal(line)?, discriminator: decimal(discriminator)? })
+    Ok(SourceLine { line: decimal(line)?, discriminator: decimal(discriminator)? })
 }
 
-fn counts(body: &mut SourceBody, place: Place, line: &[u8]) -> Result<()> {
+fn counts(body: &mut SourceBody, place: SourceLine, line: &[u8]) -> Result<()> {
     let mut words = text::words(line);
     add(body.counts.entry(place).or_default(), decimal(words.next().unwrap_or_default())?);
     // A callee's name may hold spaces and colons: it ends at a colon followed by a whole number.
@@ -112,8 +112,6 @@ fn counts(body: &mut SourceBody, place: Place, line: &[u8]) -> Result<()> {
             None => name.extend(word.iter().chain(b" ")),
         }
     }
-    if !name.is_empty() {
-        bail!("the call target {} has no count", text::quoted(name.trim_ascii_end()));
-    }
+    ensure!(name.is_empty(), "the call target {} has no count", text::quoted(name.trim_ascii_end()));
     Ok(())
 }

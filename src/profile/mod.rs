@@ -1,22 +1,18 @@
-//! Execution profiles: one model, a file per format, and merging. Knows no binary.
+//! Execution profiles: one model, its arithmetic, and a file per format. Knows no binary.
+//!
+//! Each format has a `recognises` and a `parse`, which take the content of a file. `job::profiles` lists them all.
 
 pub mod counters;
-pub(crate) mod cursor;
-mod fdata;
-mod files;
-mod gcov;
-mod llvm_samples;
-mod merge;
+pub mod gcov;
+pub mod llvm_samples;
 mod model;
-mod native;
-mod perf;
-mod preaggregated;
-mod propeller;
+pub mod native;
+pub mod perf;
+pub mod propeller;
 mod sum;
-mod text;
-mod yaml;
+pub mod text;
+pub mod wire;
 
-pub use files::{Format, parse, read, write};
-pub use merge::{Input, list_files, merge};
 pub use model::*;
-pub use sum::fold_by_key;
+pub(crate) use sum::summed;
+pub use sum::{Keyed, Record, RecordId, Sum, add, scaled, total};

@@ -1,47 +1,122 @@
 //! What a profile says, whatever file it came from.
 //!
-//! Formats differ in what they hang their counts on: blocks with hashes, symbol offsets, addresses, the compiler's
-//! block ids or source lines. Only a binary can turn one into another, so a [`Profile`] has a part for each, and
-//! merging needs no binary and loses nothing.
+//! Formats differ in what they hang their counts on: blocks with hashes, addresses, the compiler's block ids or source
+//! lines. Only a binary can turn one into another, so a [`Profile`] has a part for each, and merging needs no binary
+//! and loses nothing. Below each type, `summed!` names the fields that add up, and the key under which they do.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-/// In place of a function's index: code that the profile does not list.
-pub const UNKNOWN_FUNCTION: u32 = u32::MAX;
-/// In place of an address: somewhere outside the binary.
-pub const OUTSIDE: u64 = u64::MAX;
+use oxc_index::IndexVec;
 
-/// A block's content, in parts that survive ever larger edits. No part depends on an address or a register name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlockHash {
-    /// Operations, operand kinds and constants, in order.
-    pub strict: u16,
-    /// Operations alone, in any order, less those that only move values about.
-    pub loose: u16,
-    /// The comparison that decides the block's branch; 0 if it has none.
-    pub test: u16,
-    /// Callee names, strings and telling constants; 0 if the block has none.
-    pub anchor: u16,
+use super::sum::{Keyed, Record, RecordId, Sum, add, summed};
+use super::wire::Wire;
+use crate::address::OldAddr;
+use crate::program::{Block, BlockHash, BlockId, Function};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile<X> {
+    pub functions: IndexVec<RecordId, FunctionProfile>,
+    pub extension: X,
+    pub recordings: Vec<Recording>,
+    pub propeller: Vec<PropellerFunction>,
+    pub source: Vec<SourceFunction>,
+    pub exact_inputs: InputWeights,
+    pub sampled_inputs: InputWeights,
+}
+summed!(Profile<X> { functions, extension, recordings, propeller, source, exact_inputs, sampled_inputs });
+
+/// The parts of a profile that only another tool has. They are defined beside the rest of what exists for that tool.
+pub trait Extension: Sum + Wire + Default + Sync {
+    /// That of each part which holds counts.
+    fn accuracies(&self) -> impl Iterator<Item = Accuracy>;
 }
 
-impl BlockHash {
-    pub fn bits(self) -> u64 {
-        u64::from(self.strict) << 48 | self.loose_bits()
+/// Counters see billions of events where a sampler sees thousands, so the two are on different scales.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Accuracy {
+    #[default]
+    Exact,
+    Sampled,
+}
+
+impl<X: Extension> Profile<X> {
+    pub fn is_empty(&self) -> bool {
+        self.accuracies().next().is_none()
     }
 
-    /// All but the strict part.
-    pub fn loose_bits(self) -> u64 {
-        u64::from(self.loose) << 32 | u64::from(self.test) << 16 | u64::from(self.anchor)
+    pub fn accuracies(&self) -> impl Iterator<Item = Accuracy> {
+        let has_samples = !(self.recordings.is_empty() && self.propeller.is_empty() && self.source.is_empty());
+        let graphs = self.functions.iter().map(|function| function.accuracy);
+        graphs.chain(self.extension.accuracies()).chain(has_samples.then_some(Accuracy::Sampled))
     }
 
-    pub fn from_bits(bits: u64) -> Self {
-        let [strict, loose, test, anchor] = [48, 32, 16, 0].map(|shift| (bits >> shift) as u16);
-        BlockHash { strict, loose, test, anchor }
+    pub fn inputs(&mut self, accuracy: Accuracy) -> &mut InputWeights {
+        if accuracy == Accuracy::Exact { &mut self.exact_inputs } else { &mut self.sampled_inputs }
+    }
+
+    /// The factors for exact and for sampled counts that give the two kinds an equal say, or the say that their
+    /// inputs' mean weights ask for.
+    ///
+    /// Merging keeps the kinds apart and this is applied last, which is why grouping cannot change a merge. Neither
+    /// factor is below 1, so that no count is rounded away.
+    pub fn balance(&self, exact_total: f64, sampled_total: f64) -> (f64, f64) {
+        let mean = |inputs: InputWeights| if inputs.files == 0 { 1.0 } else { inputs.weight as f64 / inputs.files as f64 };
+        let ratio = exact_total * mean(self.sampled_inputs) / (sampled_total * mean(self.exact_inputs));
+        if ratio.is_normal() { ((1.0 / ratio).max(1.0), ratio.max(1.0)) } else { (1.0, 1.0) }
+    }
+}
+
+/// How many inputs of one accuracy were merged, and the sum of their weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct InputWeights {
+    pub files: u64,
+    pub weight: u64,
+}
+
+impl Sum for InputWeights {
+    fn absorb(&mut self, other: &mut Self) {
+        add(&mut self.files, other.files);
+        add(&mut self.weight, other.weight);
+    }
+
+    fn each_count(&mut self, visit: &mut impl FnMut(&mut u64)) {
+        visit(&mut self.weight);
+    }
+}
+
+/// Counts on a function's own control-flow graph, fragments included. Block 0 is the entry.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FunctionProfile {
+    pub identity: Identity,
+    /// The same for all functions of one binary, and different for any other build or binary; 0 if unknown.
+    pub build: u64,
+    pub accuracy: Accuracy,
+    pub entries: u64,
+    /// Every block, also those that never ran.
+    pub blocks: IndexVec<BlockId, BlockProfile>,
+    /// Every direct edge, also those never taken, and the indirect ones that were.
+    pub edges: Vec<EdgeProfile>,
+    pub calls: Vec<CallProfile>,
+}
+summed!(FunctionProfile { entries, blocks, edges, calls });
+
+impl Keyed for FunctionProfile {
+    fn compare_keys(&self, other: &Self) -> Ordering {
+        let shape = |block: &BlockProfile| (block.offset, block.instructions, block.hash);
+        let [own, others] = [self, other].map(|it| (it.build, it.accuracy, it.identity.address, &it.identity));
+        own.cmp(&others).then_with(|| self.blocks.iter().map(shape).cmp(other.blocks.iter().map(shape)))
+    }
+}
+
+impl Record for FunctionProfile {
+    fn references(&mut self) -> impl Iterator<Item = &mut RecordId> {
+        self.calls.iter_mut().flat_map(|call| &mut call.callee)
     }
 }
 
 /// Who a function is: never its rank among functions of the same name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity {
     /// The symbol name; empty in a stripped binary.
     pub name: String,
@@ -49,8 +124,14 @@ pub struct Identity {
     pub file: String,
     /// A hash of all blocks; 0 if unknown.
     pub hash: u64,
-    /// The entry address in the profiled build; 0 if unknown.
-    pub address: u64,
+    /// The entry in the profiled build.
+    pub address: OldAddr,
+}
+
+impl Identity {
+    pub fn of(function: &Function, hash: u64) -> Self {
+        Identity { name: function.name.to_string(), file: function.file.to_string(), hash, address: function.address }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,158 +142,40 @@ pub struct BlockProfile {
     pub hash: BlockHash,
     pub count: u64,
 }
+summed!(BlockProfile { count });
 
-/// A transfer between two blocks of one function, named by index.
+impl BlockProfile {
+    pub fn of(block: &Block, count: u64) -> Self {
+        BlockProfile { offset: block.offset, instructions: block.instructions, hash: block.hash, count }
+    }
+
+    pub fn executed_instructions(&self) -> f64 {
+        self.count as f64 * f64::from(self.instructions)
+    }
+}
+
+/// A transfer between two blocks of one function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EdgeProfile {
-    pub from: u32,
-    pub to: u32,
+    pub from: BlockId,
+    pub to: BlockId,
     pub count: u64,
 }
+summed!(EdgeProfile { count } by |edge| (edge.from, edge.to));
 
 /// A call or tail call, direct or not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallProfile {
-    pub block: u32,
+    pub block: BlockId,
     /// Bytes from the start of the block to the instruction.
     pub offset: u32,
-    /// An index into [`Profile::functions`], or [`UNKNOWN_FUNCTION`].
-    pub callee: u32,
+    /// `None` for code that the profile does not list.
+    pub callee: Option<RecordId>,
     pub count: u64,
 }
+summed!(CallProfile { count } by |call| (call.block, call.offset, call.callee.is_none(), call.callee));
 
-/// Counts on a function's own control-flow graph, fragments included. Block 0 is the entry.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct FunctionProfile {
-    pub identity: Identity,
-    /// The same for all functions of one binary, and different for any other build or binary; 0 if unknown.
-    pub build: u64,
-    /// Whether the counts were estimated from samples, and so are on another scale than exact ones.
-    pub sampled: bool,
-    pub entries: u64,
-    /// Every block, also those that never ran.
-    pub blocks: Vec<BlockProfile>,
-    /// Every direct edge, also those never taken, and the indirect ones that were.
-    pub edges: Vec<EdgeProfile>,
-    pub calls: Vec<CallProfile>,
-}
-
-/// How the counts of a BOLT profile were collected.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Collection {
-    #[default]
-    Counters,
-    BranchStacks,
-    Samples,
-}
-
-/// Counts keyed by symbol and offset, as in BOLT's fdata.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct OffsetProfile {
-    pub collection: Collection,
-    /// Recorded on BOLT's output and translated back, so a branch's source may be the start of its block.
-    pub translated: bool,
-    /// The sampled events, as perf names them.
-    pub events: Vec<String>,
-    pub symbols: Vec<SymbolProfile>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SymbolProfile {
-    /// As BOLT writes it: `name`, `name/RANK` or `name/FILE/RANK`. Empty for everything outside the binary.
-    pub name: String,
-    /// The transfers that start in this symbol.
-    pub branches: Vec<OffsetBranch>,
-    pub samples: Vec<Sample>,
-    pub loads: Vec<Load>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OffsetBranch {
-    /// The offset of the branching instruction.
-    pub from: u64,
-    /// An index into [`OffsetProfile::symbols`].
-    pub symbol: u32,
-    pub to: u64,
-    pub count: u64,
-    pub mispredicted: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sample {
-    pub at: u64,
-    pub count: u64,
-}
-
-/// A sampled memory read. Layout has no use for it, but BOLT does, so merging keeps it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Load {
-    pub at: u64,
-    /// An index into [`OffsetProfile::symbols`].
-    pub symbol: u32,
-    pub offset: u64,
-    pub count: u64,
-}
-
-/// Counts on BOLT's blocks, as in its YAML. A compiler's `.cold` part is a function of its own here.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct BoltProfile {
-    pub collection: Collection,
-    /// Block ids follow a depth-first walk instead of the addresses.
-    pub depth_first: bool,
-    /// Hashes are XXH3, which can be recomputed; otherwise only their offset bits are of use.
-    pub xxh3: bool,
-    pub events: Vec<String>,
-    pub functions: Vec<BoltFunction>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct BoltFunction {
-    /// Spelled as [`SymbolProfile::name`].
-    pub name: String,
-    pub hash: u64,
-    /// All blocks, listed or not.
-    pub block_count: u32,
-    pub entries: u64,
-    pub external_entries: u64,
-    pub blocks: Vec<BoltBlock>,
-    pub edges: Vec<BoltEdge>,
-    pub calls: Vec<BoltCall>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BoltBlock {
-    pub id: u32,
-    pub instructions: u32,
-    /// The low 16 bits are the block's offset.
-    pub hash: u64,
-    /// Arrivals from outside the function.
-    pub entries: u64,
-    pub samples: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BoltEdge {
-    pub from: u32,
-    pub to: u32,
-    pub count: u64,
-    pub mispredicted: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BoltCall {
-    pub block: u32,
-    /// Bytes from the start of the block.
-    pub offset: u32,
-    /// An index into [`BoltProfile::functions`], or [`UNKNOWN_FUNCTION`].
-    pub callee: u32,
-    /// 0 for the callee's main entry, n for its n-th other one.
-    pub entry: u32,
-    pub count: u64,
-    pub mispredicted: u64,
-}
-
-/// Counts keyed by position in one binary: a module of a perf recording, or pre-aggregated records.
+/// Counts keyed by position in one binary, such as a module of a perf recording.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Recording {
     /// Where the binary ran from; empty if unknown.
@@ -221,26 +184,28 @@ pub struct Recording {
     pub build_id: Vec<u8>,
     /// Positions are file offsets, not link-time addresses.
     pub file_offsets: bool,
-    pub samples: Vec<Sample>,
-    /// Taken branches. Either end may be [`OUTSIDE`].
-    pub branches: Vec<Span>,
-    /// Straight-line execution, up to the instruction at `to`.
-    pub runs: Vec<Span>,
+    pub samples: BTreeMap<Position, u64>,
+    /// Taken branches, by source and target.
+    pub branches: BTreeMap<(Position, Position), u64>,
+    /// Straight-line execution, by its first and last instruction.
+    pub runs: BTreeMap<(Position, Position), u64>,
 }
+summed!(Recording { samples, branches, runs } by |it| (&it.build_id, &it.path, it.file_offsets));
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub from: u64,
-    pub to: u64,
-    pub count: u64,
-}
+/// A file offset or an address, as its [`Recording`] says, or else somewhere outside the binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position(pub(super) u64);
 
-/// One of the compiler's blocks, or a clone of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PropellerId {
-    pub base: u32,
-    /// 0 for the block itself.
-    pub clone: u32,
+impl Position {
+    pub const OUTSIDE: Self = Self(u64::MAX);
+
+    pub fn new(number: u64) -> Self {
+        Self(number)
+    }
+
+    pub fn inside(self) -> Option<u64> {
+        (self != Self::OUTSIDE).then_some(self.0)
+    }
 }
 
 /// Counts and layout keyed by the compiler's block ids, which `.llvm_bb_addr_map` ties to addresses.
@@ -258,27 +223,51 @@ pub struct PropellerFunction {
     pub plans: BTreeMap<PropellerPlan, u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PropellerPlan {
-    pub clusters: Vec<Vec<PropellerId>>,
-    pub clone_paths: Vec<Vec<u32>>,
-    /// A block, and how many of its calls come before the target.
-    pub prefetch_targets: Vec<(PropellerId, u32)>,
-}
-
 impl PropellerFunction {
+    /// The opcode and neighbour parts of a block's hash, which alone are the same in two builds of the same code.
+    pub const STABLE_HASH_BITS: u64 = 0xffff_0000_ffff_0000;
+
     /// The layout with the most weight behind it.
     pub fn plan(&self) -> Option<&PropellerPlan> {
         self.plans.iter().max_by_key(|&(_, weight)| weight).map(|(plan, _)| plan)
     }
 }
 
-/// A source position within a function.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Place {
-    /// Lines after the function's declaration, modulo 65536.
-    pub line: u16,
-    pub discriminator: u32,
+impl Sum for PropellerFunction {
+    fn absorb(&mut self, other: &mut Self) {
+        self.hashes = std::mem::take(&mut self.hashes).max(std::mem::take(&mut other.hashes));
+        self.blocks.absorb(&mut other.blocks);
+        self.edges.absorb(&mut other.edges);
+        self.plans.absorb(&mut other.plans);
+    }
+
+    fn each_count(&mut self, visit: &mut impl FnMut(&mut u64)) {
+        self.blocks.values_mut().chain(self.edges.values_mut()).chain(self.plans.values_mut()).for_each(visit);
+    }
+}
+
+impl Keyed for PropellerFunction {
+    fn compare_keys(&self, other: &Self) -> Ordering {
+        let stable = |(&id, &hash): (&u32, &u64)| (id, hash & Self::STABLE_HASH_BITS);
+        ((&self.names, &self.module).cmp(&(&other.names, &other.module)))
+            .then_with(|| self.hashes.iter().map(stable).cmp(other.hashes.iter().map(stable)))
+    }
+}
+
+/// One of the compiler's blocks, or a clone of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PropellerId {
+    pub base: u32,
+    /// 0 for the block itself.
+    pub clone: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PropellerPlan {
+    pub clusters: Vec<Vec<PropellerId>>,
+    pub clone_paths: Vec<Vec<u32>>,
+    /// A block, and how many of its calls come before the target.
+    pub prefetch_targets: Vec<(PropellerId, u32)>,
 }
 
 /// Counts keyed by source position, as in AutoFDO.
@@ -290,84 +279,28 @@ pub struct SourceFunction {
     pub entries: u64,
     pub body: SourceBody,
 }
+summed!(SourceFunction { entries, body } by |function| (&function.name, &function.file));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SourceBody {
     /// All samples, those of inlined callees included.
     pub total: u64,
-    pub counts: BTreeMap<Place, u64>,
-    /// Calls by place and callee.
-    pub targets: BTreeMap<(Place, String), u64>,
-    pub inlined: BTreeMap<(Place, String), SourceBody>,
+    pub counts: BTreeMap<SourceLine, u64>,
+    /// Calls by line and callee.
+    pub targets: BTreeMap<(SourceLine, String), u64>,
+    pub inlined: BTreeMap<(SourceLine, String), SourceBody>,
 }
+summed!(SourceBody { total, counts, targets, inlined });
 
 impl SourceBody {
     /// The deepest inline stack that readers accept, since everything that walks a body recurses.
     pub const MAX_DEPTH: usize = 500;
 }
 
-/// The weights given to the inputs of one kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Emphasis {
-    pub inputs: u64,
-    pub weight: u64,
-}
-
-impl Emphasis {
-    fn mean(self) -> f64 {
-        if self.inputs == 0 { 1.0 } else { self.weight as f64 / self.inputs as f64 }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Profile {
-    pub functions: Vec<FunctionProfile>,
-    pub offsets: Vec<OffsetProfile>,
-    pub bolt: Vec<BoltProfile>,
-    pub recordings: Vec<Recording>,
-    pub propeller: Vec<PropellerFunction>,
-    pub source: Vec<SourceFunction>,
-    pub exact_emphasis: Emphasis,
-    pub sampled_emphasis: Emphasis,
-}
-
-impl Profile {
-    pub fn is_empty(&self) -> bool {
-        !self.has_exact_counts() && !self.has_sampled_counts()
-    }
-
-    pub(super) fn has_exact_counts(&self) -> bool {
-        self.functions.iter().any(|function| !function.sampled)
-            || self.collections().any(|collection| collection == Collection::Counters)
-    }
-
-    pub(super) fn has_sampled_counts(&self) -> bool {
-        self.functions.iter().any(|function| function.sampled)
-            || self.collections().any(|collection| collection != Collection::Counters)
-            || !(self.recordings.is_empty() && self.propeller.is_empty() && self.source.is_empty())
-    }
-
-    fn collections(&self) -> impl Iterator<Item = Collection> {
-        self.offsets.iter().map(|part| part.collection).chain(self.bolt.iter().map(|part| part.collection))
-    }
-
-    /// The factors for exact and for sampled counts that give the two kinds an equal say, or the say that their
-    /// inputs' mean weights ask for. Counters see billions of events where a sampler sees thousands.
-    ///
-    /// Merging keeps the kinds apart and this is applied last, which is why grouping cannot change a merge. Neither
-    /// factor is below 1, so that no count is rounded away.
-    pub fn balance(&self, exact_total: f64, sampled_total: f64) -> (f64, f64) {
-        let ratio = exact_total * self.sampled_emphasis.mean() / (sampled_total * self.exact_emphasis.mean());
-        if ratio.is_normal() { ((1.0 / ratio).max(1.0), ratio.max(1.0)) } else { (1.0, 1.0) }
-    }
-}
-
-/// `count * factor`, saturating, and exact for a factor of 1.
-pub fn scaled(count: u64, factor: f64) -> u64 {
-    if factor == 1.0 { count } else { (count as f64 * factor).round() as u64 }
-}
-
-/// Adds to a count; sums saturate everywhere.
-pub fn add(sum: &mut u64, count: u64) {
-    *sum = sum.saturating_add(count);
+/// A source position within a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SourceLine {
+    /// Lines after the function's declaration, modulo 65536.
+    pub line: u16,
+    pub discriminator: u32,
 }

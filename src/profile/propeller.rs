@@ -15,21 +15,22 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::text::{self, decimal, hex};
-use super::{Profile, PropellerFunction, PropellerId, PropellerPlan};
+use super::{Extension, Profile, PropellerFunction, PropellerId, PropellerPlan};
 
-pub(super) fn recognises(line: &[u8]) -> bool {
+pub fn recognises(data: &[u8]) -> bool {
+    let line = text::first_line(data);
     matches!(line, [b'!' | b'@', ..]) || matches!(line, [b'v', version @ ..] if decimal::<u32>(version).is_ok())
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
-    let mut reader = Reader::default();
+pub fn parse<X: Extension>(bytes: &[u8]) -> Result<Profile<X>> {
+    let mut reader = ClusterReader::default();
     text::each_line(bytes, |line| reader.line(line.trim_ascii_start()))?;
     reader.finish_function();
     Ok(Profile { propeller: reader.functions, ..Profile::default() })
 }
 
 #[derive(Default)]
-struct Reader {
+struct ClusterReader {
     version: Option<u32>,
     functions: Vec<PropellerFunction>,
     next_module: String,
@@ -37,7 +38,7 @@ struct Reader {
     clustered: BTreeSet<PropellerId>,
 }
 
-impl Reader {
+impl ClusterReader {
     fn line(&mut self, line: &[u8]) -> Result<()> {
         match (self.version, line) {
             (_, [b'@', ..]) => Ok(()),
@@ -163,14 +164,14 @@ impl std::fmt::Display for PropellerId {
 }
 
 /// Whether no function is there in two builds: clang refuses a function that is given twice.
-pub(super) fn can_hold(functions: &[PropellerFunction]) -> bool {
+pub fn can_hold(functions: &[PropellerFunction]) -> bool {
     let mut seen = BTreeSet::new();
     functions.iter().all(|function| seen.insert((function.names.first(), &function.module)))
 }
 
-pub(super) fn write(profile: &Profile, out: &mut impl Write) -> Result<()> {
+pub fn write(functions: &[PropellerFunction], out: &mut impl Write) -> Result<()> {
     writeln!(out, "v1")?;
-    for function in &profile.propeller {
+    for function in functions {
         if !function.module.is_empty() {
             writeln!(out, "m {}", function.module)?;
         }

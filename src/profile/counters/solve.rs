@@ -3,151 +3,138 @@
 //! What flows into a block flows out of it, and the edges without counters form a tree. So there is always a block
 //! with a single unknown edge, whose count follows from the others.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
+use oxc_index::IndexVec;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::PAIRS_OFFSET;
-use super::map::{Arc, FunctionMap, IndexEntry, decode_map};
-use crate::profile::{CallProfile, EdgeProfile, FunctionProfile, Profile, UNKNOWN_FUNCTION};
+use super::map::{Arc, FunctionMap, MapIndex, decode_map};
+use crate::address::{NewAddr, RangeMap, located};
+use crate::profile::{CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
+use crate::program::{BlockId, FunctionId};
 
-/// The address of a site, of its target (0 if outside the binary), and how often it went there.
-type Pair = (u64, u64, u64);
+/// Where the table of indirect transfers starts in a slot. The edge counters follow it.
+pub const PAIRS_OFFSET: u64 = 64;
 
-pub fn profile(map: &[u8], slots: &[&[u8]]) -> Result<Profile> {
-    let (header, functions) = decode_map(map)?;
-    let words = |slot: &'_ [u8]| slot.get(PAIRS_OFFSET as usize..).unwrap_or_default().as_chunks::<8>().0.len();
-    let slots: Vec<_> =
-        slots.iter().map(|slot| &slot[slot.len() - 8 * words(slot)..]).map(|slot| slot.as_chunks::<8>().0).collect();
-    let mut first = (header.pairs as usize).saturating_mul(2);
-    let pairs = sum_pairs(&slots, first, header.pairs_address)?;
-    let mut ranges = Vec::with_capacity(functions.len());
-    for (entry, _) in &functions {
-        ranges.push(first..first.saturating_add(entry.counters as usize));
-        first = first.saturating_add(entry.counters as usize);
+/// An entry of that table.
+struct IndirectCount {
+    site: NewAddr,
+    /// `None` if it is outside the binary.
+    target: Option<NewAddr>,
+    count: u64,
+}
+located!(IndirectCount, NewAddr, |pair| at pair.site);
+
+/// The functions that ran, from the sum of all slots.
+pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<IndexVec<RecordId, FunctionProfile>> {
+    let (header, index) = decode_map(map)?;
+    let slots: Vec<&[[u8; 8]]> =
+        slots.iter().map(|slot| slot.get(PAIRS_OFFSET as usize..).unwrap_or_default().as_chunks().0).collect();
+    let pair_words = (header.pairs as usize).saturating_mul(2);
+    let (mut ranges, mut end) = (Vec::with_capacity(index.len()), pair_words);
+    for (entry, _) in &index {
+        ranges.push(end..end.saturating_add(entry.counters as usize));
+        end = end.saturating_add(entry.counters as usize);
     }
-    anyhow::ensure!(slots.iter().all(|slot| slot.len() >= first), "a slot is too short");
+    ensure!(slots.iter().all(|slot| slot.len() >= end), "a slot is too short");
+    let pairs = indirect_counts(slots.iter().map(|slot| &slot[..pair_words]), header.pairs_address);
 
-    let solved = functions.par_iter().zip(ranges).map(|(&(entry, record), range)| {
+    let solved = index.raw.par_iter().zip(ranges).map(|(function, range)| {
         if slots.iter().all(|slot| slot[range.clone()].iter().all(|word| *word == [0; 8])) {
             return Ok(None);
         }
-        let total =
-            |index: usize| slots.iter().fold(0u64, |sum, slot| sum.saturating_add(u64::from_le_bytes(slot[index])));
-        let map = FunctionMap::decode(record, entry.old_address)?;
-        Ok(Some(solve_function(map, &entry, range.map(total), &pairs, &functions)))
+        let counters = range.map(|counter| total(slots.iter().map(|slot| u64::from_le_bytes(slot[counter]))));
+        let new_address = function.0.new_address.unwrap_or_default();
+        Ok(Some(solve_function(FunctionMap::decode(function)?, new_address, counters, &pairs, &index)))
     });
-    let mut solved: Vec<_> = solved.collect::<Result<_>>()?;
+    // Until the functions that did not run are dropped, a record's id is that of its function.
+    let mut solved: IndexVec<RecordId, _> = solved.collect::<Result<Vec<_>>>()?.into();
 
     // A function without counters is known by the calls that reach it.
     let calls = solved.iter().flatten().flat_map(|function| &function.calls);
-    let uncounted = calls.filter(|call| solved.get(call.callee as usize).is_some_and(Option::is_none));
-    for call in uncounted.copied().collect::<Vec<_>>() {
-        let (entry, record) = functions[call.callee as usize];
-        let function = match &mut solved[call.callee as usize] {
+    let calls = calls.filter_map(|call| Some((call.callee?, call.count)));
+    let uncounted: Vec<_> = calls.filter(|&(callee, _)| solved.get(callee).is_some_and(Option::is_none)).collect();
+    for (callee, count) in uncounted {
+        let function = match &mut solved[callee] {
             Some(function) => function,
             unseen => unseen.insert(FunctionProfile {
-                identity: FunctionMap::decode(record, entry.old_address)?.identity,
+                identity: FunctionMap::decode(&index[FunctionId::from_foreign(callee)])?.identity,
                 ..FunctionProfile::default()
             }),
         };
-        function.entries = function.entries.saturating_add(call.count);
+        add(&mut function.entries, count);
     }
-    let mut listed = 0..;
-    let numbers: Vec<_> = solved.iter().map(|function| function.as_ref().and_then(|_| listed.next())).collect();
-    let mut functions: Vec<_> = solved.into_iter().flatten().collect();
+    let mut listed = (0..).map(RecordId::new);
+    let ids: IndexVec<RecordId, _> = solved.iter().map(|ran| ran.as_ref().and_then(|_| listed.next())).collect();
+    let mut functions: IndexVec<RecordId, _> = solved.into_iter().flatten().collect();
     for function in &mut functions {
         function.build = header.build;
-        for call in &mut function.calls {
-            call.callee = numbers.get(call.callee as usize).copied().flatten().unwrap_or(UNKNOWN_FUNCTION);
-        }
+        function.calls.iter_mut().for_each(|call| call.callee = call.callee.and_then(|callee| *ids.get(callee)?));
     }
-    Ok(Profile { functions, ..Profile::default() })
+    Ok(functions)
 }
 
-fn sum_pairs(slots: &[&[[u8; 8]]], words: usize, base: u64) -> Result<Vec<Pair>> {
+fn indirect_counts<'a>(tables: impl Iterator<Item = &'a [[u8; 8]]>, base: NewAddr) -> RangeMap<IndirectCount> {
     let mut sums = FxHashMap::<u64, u64>::default();
-    for slot in slots {
-        for &[key, count] in slot.get(..words).context("a slot is too short")?.as_chunks::<2>().0 {
-            if count != [0; 8] {
-                let sum = sums.entry(u64::from_le_bytes(key)).or_default();
-                *sum = sum.saturating_add(u64::from_le_bytes(count));
-            }
-        }
+    for &[key, count] in tables.flat_map(|table| table.as_chunks().0).filter(|[_, count]| *count != [0; 8]) {
+        add(sums.entry(u64::from_le_bytes(key)).or_default(), u64::from_le_bytes(count));
     }
     // Both halves of a key are negative distances, cut to 32 bits.
-    let address = |half: u32| if half == 0 { 0 } else { base.wrapping_sub(half.wrapping_neg().into()) };
-    let mut pairs: Vec<_> =
-        sums.into_iter().map(|(key, sum)| (address((key >> 32) as u32), address(key as u32), sum)).collect();
-    pairs.sort_unstable();
-    Ok(pairs)
+    let address = |half: u32| (half != 0).then(|| base.offset(-i64::from(half.wrapping_neg())));
+    let pair = |(key, count)| Some(IndirectCount { site: address((key >> 32) as u32)?, target: address(key as u32), count });
+    sums.into_iter().filter_map(pair).collect()
 }
 
 fn solve_function(
-    map: FunctionMap,
-    entry: &IndexEntry,
+    FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels }: FunctionMap,
+    new_address: NewAddr,
     counters: impl Iterator<Item = u64>,
-    pairs: &[Pair],
-    functions: &[(IndexEntry, &[u8])],
+    pairs: &RangeMap<IndirectCount>,
+    index: &MapIndex,
 ) -> FunctionProfile {
-    let FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels } = map;
     let flows = solve_arcs(blocks.len(), &arcs, counters);
-    let mut edges = Vec::with_capacity(arcs.len());
-    let outside = blocks.len() as u32;
-    for (arc, &count) in arcs.iter().zip(&flows).filter(|(arc, _)| arc.to != outside) {
-        blocks[arc.to as usize].count = blocks[arc.to as usize].count.saturating_add(count);
-        if arc.from != outside {
-            edges.push(EdgeProfile { from: arc.from, to: arc.to, count });
-        }
+    let (mut edges, mut calls, outside) = (Vec::with_capacity(arcs.len()), Vec::new(), blocks.len() as u32);
+    let block = |node: u32| (node != outside).then(|| BlockId::new(node as usize));
+    for (arc, &count) in arcs.iter().zip(&flows) {
+        let Some(to) = block(arc.to) else { continue };
+        add(&mut blocks[to].count, count);
+        edges.extend(block(arc.from).map(|from| EdgeProfile { from, to, count }));
     }
-    let mut calls = Vec::new();
     for call in direct {
-        let count =
-            call.arc.and_then(|arc| flows.get(arc as usize)).copied().unwrap_or(blocks[call.block as usize].count);
-        if count > 0 {
-            calls.push(CallProfile { block: call.block, offset: call.offset, callee: call.callee, count });
-        }
+        let count = call.arc.and_then(|arc| flows.get(arc as usize)).copied().unwrap_or(blocks[call.block].count);
+        let callee = Some(RecordId::from_foreign(call.callee));
+        calls.extend((count > 0).then_some(CallProfile { block: call.block, offset: call.offset, callee, count }));
     }
-    let new_address = |offset: u32| entry.new_address.wrapping_add(offset.into());
-    let by_address = labels
-        .iter()
-        .flat_map(|label| [(label.old_address, label.block), (new_address(label.new_offset), label.block)]);
-    let labels: FxHashMap<_, _> = by_address.collect();
+    let labels = labels.iter().flat_map(|label| {
+        [label.old_address.in_output(), new_address.offset(label.new_offset)].map(|address| (address, label.block))
+    });
+    let labels: FxHashMap<NewAddr, BlockId> = labels.collect();
+    let function_at = |target: NewAddr| index.binary_search_by_key(&target.in_input(), |it| it.0.old_address).ok();
     for site in sites {
-        let later = &pairs[pairs.partition_point(|pair| pair.0 < new_address(site.new_offset))..];
-        for &(_, target, count) in later.iter().take_while(|pair| pair.0 == new_address(site.new_offset)) {
-            if let Some(&to) = labels.get(&target) {
+        for &IndirectCount { target, count, .. } in pairs.starting_at(new_address.offset(site.new_offset)) {
+            if let Some(&to) = target.and_then(|target| labels.get(&target)) {
                 edges.push(EdgeProfile { from: site.block, to, count });
             } else {
-                let callee = functions.binary_search_by_key(&target, |function| function.0.old_address);
-                let callee = callee.map_or(UNKNOWN_FUNCTION, |index| index as u32);
+                let callee = target.and_then(function_at).map(RecordId::from_foreign);
                 calls.push(CallProfile { block: site.block, offset: site.offset, callee, count });
             }
         }
     }
-    edges.sort_unstable();
-    calls.sort_unstable();
-    FunctionProfile {
-        identity,
-        entries: flows.first().copied().unwrap_or(0),
-        blocks,
-        edges,
-        calls,
-        ..FunctionProfile::default()
-    }
+    let entries = flows.first().copied().unwrap_or(0);
+    FunctionProfile { identity, entries, blocks, edges, calls, ..FunctionProfile::default() }
 }
 
 /// The count of every arc. Threads and crashes can unbalance a block, so negative results become 0.
 fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u64>) -> Vec<u64> {
     #[derive(Clone, Copy, Default)]
-    struct Node {
+    struct Balance {
         /// Known inflow less known outflow.
         surplus: i128,
         unknown: u32,
         /// The indices of the unknown arcs, combined by exclusive or: the index itself once only one is left.
         which: usize,
     }
-    let mut nodes = vec![Node::default(); blocks + 1];
+    let mut nodes = vec![Balance::default(); blocks + 1];
     let mut flows = vec![0i128; arcs.len()];
     for (index, arc) in arcs.iter().enumerate() {
         if arc.is_counted {
@@ -164,17 +151,14 @@ fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u6
     // The outside is never solved for, so that it absorbs whatever does not add up.
     let mut ready: Vec<_> = (0..blocks).filter(|&node| nodes[node].unknown == 1).collect();
     while let Some(node) = ready.pop() {
-        let Node { surplus, unknown: 1, which } = nodes[node] else { continue };
+        let Balance { surplus, unknown: 1, which } = nodes[node] else { continue };
         let arc = arcs[which];
         let (flow, other) = if arc.from as usize == node { (surplus, arc.to) } else { (-surplus, arc.from) };
         flows[which] = flow;
         nodes[node].unknown = 0;
         let neighbour = &mut nodes[other as usize];
-        *neighbour = Node {
-            surplus: neighbour.surplus + surplus,
-            unknown: neighbour.unknown - 1,
-            which: neighbour.which ^ which,
-        };
+        neighbour.surplus += surplus;
+        (neighbour.unknown, neighbour.which) = (neighbour.unknown - 1, neighbour.which ^ which);
         if neighbour.unknown == 1 && (other as usize) < blocks {
             ready.push(other as usize);
         }
@@ -202,10 +186,7 @@ mod tests {
                     let known = arcs.iter().position(|arc| [arc.from, arc.to] == step);
                     let index = known.unwrap_or_else(|| {
                         let (from, to) = (components[step[0] as usize], components[step[1] as usize]);
-                        components
-                            .iter_mut()
-                            .filter(|component| **component == from)
-                            .for_each(|component| *component = to);
+                        components.iter_mut().filter(|it| **it == from).for_each(|it| *it = to);
                         arcs.push(Arc { from: step[0], to: step[1], is_counted: from == to });
                         counts.push(0);
                         arcs.len() - 1

@@ -1,20 +1,15 @@
 //! The kernel's records, as `linux/perf_event.h` lays them out. Which fields a sample has depends on its event.
 
 use anyhow::{Context, Result};
+use gimli::Reader;
 
-use crate::profile::cursor::Cursor;
+use crate::address::{Addr, Bytes};
 
-const MMAP: u32 = 1;
-const COMM: u32 = 3;
-const FORK: u32 = 7;
-const SAMPLE: u32 = 9;
-const MMAP2: u32 = 10;
-
-// Flags of a record; the meaning of bit 13 depends on its kind.
-const MMAP_IS_DATA: u16 = 1 << 13;
-const COMM_IS_EXEC: u16 = 1 << 13;
-const FORK_IS_SYNTHETIC: u16 = 1 << 13;
-const MMAP_HAS_BUILD_ID: u16 = 1 << 14;
+pub const MMAP: u32 = 1;
+pub const COMM: u32 = 3;
+pub const FORK: u32 = 7;
+pub const SAMPLE: u32 = 9;
+pub const MMAP2: u32 = 10;
 
 // Fields of a sample.
 const IP: u64 = 1 << 0;
@@ -35,107 +30,44 @@ const BRANCH_CALL_STACK: u64 = 1 << 11;
 const BRANCH_HW_INDEX: u64 = 1 << 17;
 const BRANCH_SIZE: usize = 24;
 
-pub(super) struct Record<'a> {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Running;
+/// An address in a recorded process.
+pub type RunningAddr = Addr<Running>;
+
+pub struct PerfRecord<'a> {
     pub kind: u32,
     pub flags: u16,
-    pub body: &'a [u8],
+    pub body: Bytes<'a>,
     pub time: u64,
-    /// An index into the file's layouts.
-    pub layout: u32,
+    /// An index into the file's formats.
+    pub format: u32,
 }
 
-pub(super) enum Event<'a> {
-    /// Code of a file was mapped.
-    Map {
-        process: u32,
-        mapping: Mapping,
-        path: &'a [u8],
-        build_id: Option<&'a [u8]>,
-    },
-    Fork {
-        process: u32,
-        parent: u32,
-    },
-    Exec {
-        process: u32,
-    },
-    Sample(SampleRecord<'a>),
-    Other,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Mapping {
-    pub start: u64,
-    pub end: u64,
-    pub offset: u64,
-}
-
-impl Mapping {
-    pub fn offset_of(&self, address: u64) -> u64 {
-        (address - self.start).wrapping_add(self.offset)
+impl<'a> PerfRecord<'a> {
+    pub fn read(input: &mut Bytes<'a>) -> Result<Self> {
+        let (kind, flags, size) = (input.read_u32()?, input.read_u16()?, input.read_u16()?);
+        let body = input.split(size.checked_sub(8).context("a record is shorter than its header")?.into())?;
+        Ok(PerfRecord { kind, flags, body, time: 0, format: 0 })
     }
 }
 
-pub(super) struct SampleRecord<'a> {
+pub struct PerfSample<'a> {
     pub process: u32,
-    pub address: u64,
+    pub address: RunningAddr,
     pub branch_stack: &'a [u8],
 }
 
-impl SampleRecord<'_> {
-    pub fn branches_newest_first(&self) -> impl Iterator<Item = (u64, u64)> {
-        let (words, _) = self.branch_stack.as_chunks();
-        words.chunks_exact(BRANCH_SIZE / 8).map(|entry| (u64::from_le_bytes(entry[0]), u64::from_le_bytes(entry[1])))
-    }
-}
-
-impl<'a> Record<'a> {
-    pub fn read(input: &mut Cursor<'a>) -> Result<Self> {
-        let (kind, flags, size) = (input.u32()?, input.u16()?, input.u16()?);
-        let body = input.bytes(size.checked_sub(8).context("a record is shorter than its header")?.into())?;
-        Ok(Record { kind, flags, body, time: 0, layout: 0 })
-    }
-
-    pub fn is_of_interest(&self) -> bool {
-        matches!(self.kind, MMAP | COMM | FORK | SAMPLE | MMAP2)
-    }
-
-    pub fn event(&self, layout: &Layout) -> Result<Event<'a>> {
-        let mut body = Cursor(self.body);
-        Ok(match self.kind {
-            SAMPLE => Event::Sample(layout.sample(body)?),
-            MMAP | MMAP2 if self.flags & MMAP_IS_DATA == 0 => self.mapping()?,
-            COMM if self.flags & COMM_IS_EXEC != 0 => Event::Exec { process: body.u32()? },
-            FORK if self.flags & FORK_IS_SYNTHETIC == 0 => Event::Fork { process: body.u32()?, parent: body.u32()? },
-            _ => Event::Other,
-        })
-    }
-
-    fn mapping(&self) -> Result<Event<'a>> {
-        let mut body = Cursor(self.body);
-        let (process, _thread) = (body.u32()?, body.u32()?);
-        let (start, length, offset) = (body.u64()?, body.u64()?, body.u64()?);
-        let mut build_id = None;
-        if self.kind == MMAP2 {
-            let (file, _protection_and_flags) = (body.bytes(24)?, body.u64()?);
-            build_id = file[4..].get(..file[0].into()).filter(|_| self.flags & MMAP_HAS_BUILD_ID != 0);
-        }
-        let path = body.c_string();
-        // Programs that copy their text onto huge pages map anonymous memory over it: the file's mapping stays true.
-        if length == 0 || path.starts_with(b"[") || path.starts_with(b"//") || path.starts_with(b"/anon_hugepage") {
-            return Ok(Event::Other);
-        }
-        Ok(Event::Map {
-            process,
-            mapping: Mapping { start, end: start.saturating_add(length), offset },
-            path,
-            build_id,
-        })
+impl PerfSample<'_> {
+    /// The source and target of each.
+    pub fn branches_newest_first(&self) -> impl Iterator<Item = [RunningAddr; 2]> {
+        let (entries, _) = self.branch_stack.as_chunks::<8>().0.as_chunks::<{ BRANCH_SIZE / 8 }>();
+        entries.iter().map(|&[from, to, _flags]| [from, to].map(|end| Addr::new(u64::from_le_bytes(end))))
     }
 }
 
 /// Which fields the records of one event have.
-pub(super) struct Layout {
+pub struct EventFormat {
     fields: u64,
     read_format: u64,
     /// Records other than samples end in some of a sample's fields.
@@ -143,11 +75,11 @@ pub(super) struct Layout {
     branch_options: u64,
 }
 
-impl Layout {
-    pub fn parse(attribute: &[u8]) -> Result<Layout> {
+impl EventFormat {
+    pub fn parse(attribute: &[u8]) -> Result<EventFormat> {
         let field = |index| word(attribute, index).context("an event's description is cut short");
         let has_trailer = field(5)? & 1 << 18 != 0;
-        Ok(Layout { fields: field(3)?, read_format: field(4)?, has_trailer, branch_options: field(9).unwrap_or(0) })
+        Ok(EventFormat { fields: field(3)?, read_format: field(4)?, has_trailer, branch_options: field(9).unwrap_or(0) })
     }
 
     fn count(&self, fields: u64) -> usize {
@@ -155,57 +87,52 @@ impl Layout {
     }
 
     /// A one-word field, given the fields that come before it in a sample and after it in a trailer.
-    fn find(&self, record: &Record, field: u64, before: u64, after: u64) -> Option<u64> {
+    fn find(&self, record: &PerfRecord, field: u64, before: u64, after: u64) -> Option<u64> {
         match record.kind {
             _ if self.fields & field == 0 => None,
-            SAMPLE => word(record.body, self.count(before)),
-            _ if self.has_trailer => word(record.body, (record.body.len() / 8).checked_sub(self.count(after) + 1)?),
+            SAMPLE => word(&record.body, self.count(before)),
+            _ if self.has_trailer => word(&record.body, (record.body.len() / 8).checked_sub(self.count(after) + 1)?),
             _ => None,
         }
     }
 
-    pub fn id(&self, record: &Record) -> Option<u64> {
+    pub fn id(&self, record: &PerfRecord) -> Option<u64> {
         self.find(record, IDENTIFIER, 0, 0).or_else(|| self.find(record, ID, IP | TID | TIME | ADDR, STREAM_ID | CPU))
     }
 
-    pub fn time(&self, record: &Record) -> Option<u64> {
+    pub fn time(&self, record: &PerfRecord) -> Option<u64> {
         self.find(record, TIME, IDENTIFIER | IP | TID, ID | STREAM_ID | CPU | IDENTIFIER)
     }
 
-    fn sample<'a>(&self, mut body: Cursor<'a>) -> Result<SampleRecord<'a>> {
-        let mut optional = |field| if self.fields & field != 0 { body.u64() } else { Ok(0) };
-        let (_id, address, process) = (optional(IDENTIFIER)?, optional(IP)?, optional(TID)? as u32);
+    pub fn sample<'a>(&self, mut body: Bytes<'a>) -> Result<PerfSample<'a>> {
+        let optional = |body: &mut Bytes, field| if self.fields & field != 0 { body.read_u64() } else { Ok(0) };
+        optional(&mut body, IDENTIFIER)?;
+        let (address, process) = (Addr::new(optional(&mut body, IP)?), optional(&mut body, TID)? as u32);
         // In call-stack mode the entries are open calls, with no straight runs between them.
         if self.fields & BRANCH_STACK == 0 || self.branch_options & BRANCH_CALL_STACK != 0 {
-            return Ok(SampleRecord { process, address, branch_stack: &[] });
+            return Ok(PerfSample { process, address, branch_stack: &[] });
         }
-        body.bytes(8 * self.count(TIME | ADDR | ID | STREAM_ID | CPU | PERIOD) as u64)?;
+        body.skip(8 * self.count(TIME | ADDR | ID | STREAM_ID | CPU | PERIOD))?;
         if self.fields & READ != 0 {
             self.skip_counter_values(&mut body)?;
         }
-        if self.fields & CALLCHAIN != 0 {
-            let frames = body.u64()?;
-            body.bytes(frames.saturating_mul(8))?;
-        }
-        if self.fields & RAW != 0 {
-            let size = body.u32()?;
-            body.bytes(size.into())?;
-        }
-        let branches = body.u64()?;
-        if self.branch_options & BRANCH_HW_INDEX != 0 {
-            body.u64()?;
-        }
-        Ok(SampleRecord { process, address, branch_stack: body.bytes(branches.saturating_mul(BRANCH_SIZE as u64))? })
+        let frames = optional(&mut body, CALLCHAIN)? as usize;
+        body.skip(frames.saturating_mul(8))?;
+        let raw_size = if self.fields & RAW != 0 { body.read_u32()? } else { 0 };
+        body.skip(raw_size as usize)?;
+        let branches = body.read_u64()? as usize;
+        body.skip(if self.branch_options & BRANCH_HW_INDEX != 0 { 8 } else { 0 })?;
+        Ok(PerfSample { process, address, branch_stack: body.split(branches.saturating_mul(BRANCH_SIZE))?.slice() })
     }
 
-    fn skip_counter_values(&self, body: &mut Cursor) -> Result<()> {
+    fn skip_counter_values(&self, body: &mut Bytes) -> gimli::Result<()> {
         const TIMES: u64 = 0b11;
         const ID_AND_LOST: u64 = 0b10100;
         const GROUP: u64 = 0b1000;
-        let count = |parts: u64| u64::from((self.read_format & parts).count_ones());
-        let counters = if self.read_format & GROUP != 0 { body.u64()? } else { 1 };
-        body.bytes(8 * count(TIMES))?;
-        body.bytes(counters.saturating_mul(8 * (1 + count(ID_AND_LOST)))).map(drop)
+        let count = |parts: u64| (self.read_format & parts).count_ones() as usize;
+        let counters = if self.read_format & GROUP != 0 { body.read_u64()? as usize } else { 1 };
+        body.skip(8 * count(TIMES))?;
+        body.skip(counters.saturating_mul(8 * (1 + count(ID_AND_LOST))))
     }
 }
 

@@ -100,9 +100,9 @@ fn part(target: &Target, function: &Annotated, region: RegionId) -> Option<Part>
     Some(Part { region, entries, view: Some(view), counts, transfers })
 }
 
-pub fn fdata(target: Target, matching: &Matching) -> OffsetProfile {
+pub fn fdata(target: Target, matching: &Matching) -> FdataProfile {
     let all = Parts::new(target, matching);
-    let line = |from, (symbol, to), count| OffsetBranch { from, symbol, to, count, mispredicted: 0 };
+    let line = |from, (symbol, to), count| FdataBranch { from, symbol, to, count, mispredicted: 0 };
     let symbol = |(index, part): (usize, &Part)| {
         let start = all.start(part);
         let edges = part
@@ -114,18 +114,18 @@ pub fn fdata(target: Target, matching: &Matching) -> OffsetProfile {
         let transfers =
             part.transfers.iter().filter_map(|span| Some(line(span.from - start, all.locate(span.to)?, span.count)));
         let branches = edges.chain(transfers).filter(|branch| branch.count > 0).collect();
-        SymbolProfile { name: spell(&all.target, part.region), branches, ..SymbolProfile::default() }
+        FdataSymbol { name: spell(&all.target, part.region), branches, ..FdataSymbol::default() }
     };
-    let mut symbols: Vec<SymbolProfile> = all.parts.par_iter().enumerate().map(symbol).collect();
+    let mut symbols: Vec<FdataSymbol> = all.parts.par_iter().enumerate().map(symbol).collect();
     let entries = (0..).zip(all.external_entries()).filter(|&(_, count)| count > 0);
-    symbols.push(SymbolProfile {
+    symbols.push(FdataSymbol {
         branches: entries.map(|(index, count)| line(0, (index, 0), count)).collect(),
-        ..SymbolProfile::default()
+        ..FdataSymbol::default()
     });
-    OffsetProfile { symbols, ..OffsetProfile::default() }
+    FdataProfile { symbols, ..FdataProfile::default() }
 }
 
-pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
+pub fn yaml(target: Target, matching: &Matching) -> YamlProfile {
     let all = Parts::new(target, matching);
     let mut arrivals = vec![Vec::new(); all.parts.len()];
     for transfer in all.parts.iter().flat_map(|part| &part.transfers) {
@@ -136,19 +136,19 @@ pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
     let external_entries = all.external_entries();
     let function = |(index, part): (usize, &Part)| {
         let (arrivals, external_entries) = (&arrivals[index], external_entries[index]);
-        let mut function = BoltFunction {
+        let mut function = YamlFunction {
             name: spell(&all.target, part.region),
             entries: part.entries,
             external_entries,
-            ..BoltFunction::default()
+            ..YamlFunction::default()
         };
         let Some(view) = &part.view else { return function };
         (function.hash, function.block_count) = (view.hash, view.blocks.len() as u32);
-        let block = |(id, block): (u32, &super::view::ViewBlock)| BoltBlock {
+        let block = |(id, block): (u32, &super::view::ViewBlock)| YamlBlock {
             id,
             instructions: block.instructions,
             hash: block.hash,
-            ..BoltBlock::default()
+            ..YamlBlock::default()
         };
         function.blocks = (0..).zip(&view.blocks).map(block).collect();
         for &(address, count) in arrivals.iter().chain([&(all.start(part), part.entries)]) {
@@ -161,13 +161,13 @@ pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
                 .locate(transfer.to)
                 .filter(|&(_, offset)| offset == 0)
                 .map_or(UNKNOWN_FUNCTION, |(callee, _)| callee);
-            function.calls.push(BoltCall { block, offset, callee, count: transfer.count, ..BoltCall::default() });
+            function.calls.push(YamlCall { block, offset, callee, count: transfer.count, ..YamlCall::default() });
         }
         function.edges = view
             .edges
             .iter()
             .zip(&part.counts)
-            .map(|(edge, &count)| BoltEdge { from: edge.from, to: edge.to, count, mispredicted: 0 })
+            .map(|(edge, &count)| YamlEdge { from: edge.from, to: edge.to, count, mispredicted: 0 })
             .collect();
         let mut has_run: Vec<bool> = function.blocks.iter().map(|block| block.entries > 0).collect();
         let ends = function.edges.iter().filter(|edge| edge.count > 0).flat_map(|edge| [edge.from, edge.to]);
@@ -176,6 +176,6 @@ pub fn yaml(target: Target, matching: &Matching) -> BoltProfile {
         function.edges.retain(|edge| has_run[edge.from as usize]);
         function
     };
-    let functions: Vec<BoltFunction> = all.parts.par_iter().enumerate().map(function).collect();
-    BoltProfile { xxh3: true, functions, ..BoltProfile::default() }
+    let functions: Vec<YamlFunction> = all.parts.par_iter().enumerate().map(function).collect();
+    YamlProfile { xxh3: true, functions, ..YamlProfile::default() }
 }

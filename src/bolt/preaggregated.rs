@@ -7,39 +7,37 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::text::{self, decimal, hex};
-use super::{OUTSIDE, Profile, Recording, Sample, Span};
+use crate::profile::text::{self, decimal, hex};
+use crate::profile::{Extension, Position, Profile, Recording, add};
 
-pub(super) fn recognises(line: &[u8]) -> bool {
-    matches!(text::words(line).next(), Some([b'E' | b'S' | b'B' | b'F' | b'f' | b'r' | b'T' | b'R']))
+pub fn recognises(data: &[u8]) -> bool {
+    matches!(text::words(text::first_line(data)).next(), Some([b'E' | b'S' | b'B' | b'F' | b'f' | b'r' | b'T' | b'R']))
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
-    let mut reader = Reader::default();
-    text::each_line(bytes, |line| reader.line(line))?;
-    Ok(Profile { recordings: reader.recordings.into_values().collect(), ..Profile::default() })
+pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
+    let mut recordings = ByBuildId::default();
+    text::each_line(data, |line| recordings.add_line(line))?;
+    Ok(Profile { recordings: recordings.0.into_values().collect(), ..Profile::default() })
 }
 
 #[derive(Default)]
-struct Reader {
-    recordings: BTreeMap<Vec<u8>, Recording>,
-}
+struct ByBuildId(BTreeMap<Vec<u8>, Recording>);
 
-struct Address {
+struct QualifiedAddress {
     /// A build id, empty if none is given; `None` for an unknown object.
     binary: Option<Vec<u8>>,
-    value: u64,
+    position: Position,
 }
 
-impl Reader {
-    fn line(&mut self, line: &[u8]) -> Result<()> {
+impl ByBuildId {
+    fn add_line(&mut self, line: &[u8]) -> Result<()> {
         let words: Vec<&[u8]> = text::words(line).collect();
         match words[..] {
             [b"E", _, ..] => {}
             [b"S", at, count] => {
                 let (at, count) = (address(at)?, decimal(count)?);
                 if let Some(recording) = self.recording(&at) {
-                    recording.samples.push(Sample { at: at.value, count });
+                    add(recording.samples.entry(at.position).or_default(), count);
                 }
             }
             [b"B", from, to, count, mispredicted] => {
@@ -63,40 +61,36 @@ impl Reader {
         Ok(())
     }
 
-    fn recording(&mut self, address: &Address) -> Option<&mut Recording> {
+    fn recording(&mut self, address: &QualifiedAddress) -> Option<&mut Recording> {
         let build_id = address.binary.as_ref()?;
         let new = || Recording { build_id: build_id.clone(), ..Recording::default() };
-        Some(self.recordings.entry(build_id.clone()).or_insert_with(new))
+        Some(self.0.entry(build_id.clone()).or_insert_with(new))
     }
 
-    fn branch(&mut self, from: &Address, to: &Address, count: u64) {
-        let mut record = |binary: &Address, from, to| {
+    fn branch(&mut self, from: &QualifiedAddress, to: &QualifiedAddress, count: u64) {
+        let mut record = |binary: &QualifiedAddress, from, to| {
             if let Some(recording) = self.recording(binary) {
-                recording.branches.push(Span { from, to, count });
+                add(recording.branches.entry((from, to)).or_default(), count);
             }
         };
         if from.binary == to.binary {
-            record(from, from.value, to.value);
+            record(from, from.position, to.position);
         } else {
-            record(from, from.value, OUTSIDE);
-            record(to, OUTSIDE, to.value);
+            record(from, from.position, Position::OUTSIDE);
+            record(to, Position::OUTSIDE, to.position);
         }
     }
 
-    fn run(&mut self, start: &Address, end: &Address, count: u64) {
+    fn run(&mut self, start: &QualifiedAddress, end: &QualifiedAddress, count: u64) {
         if let Some(recording) = self.recording(start).filter(|_| start.binary == end.binary) {
-            recording.runs.push(Span { from: start.value, to: end.value, count });
+            add(recording.runs.entry((start.position, end.position)).or_default(), count);
         }
     }
 }
 
-fn address(word: &[u8]) -> Result<Address> {
+fn address(word: &[u8]) -> Result<QualifiedAddress> {
     let (id, value) = text::split_once(word, b':').unwrap_or((b"", word));
-    let binary = if id == b"X" {
-        None
-    } else {
-        ensure!(id.len() % 2 == 0, "{} is not a build id", text::quoted(id));
-        Some(id.chunks(2).map(hex::<u8>).collect::<Result<_>>()?)
-    };
-    Ok(Address { binary, value: hex(value)? })
+    ensure!(id == b"X" || id.len() % 2 == 0, "{} is not a build id", text::quoted(id));
+    let binary = (id != b"X").then(|| id.chunks(2).map(hex::<u8>).collect()).transpose()?;
+    Ok(QualifiedAddress { binary, position: Position::new(hex(value)?) })
 }

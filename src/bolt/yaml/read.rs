@@ -1,29 +1,26 @@
-//! BOLT's YAML: counts on its own blocks, with its hashes. Pseudo-probes are not kept.
-
-mod syntax;
-mod write;
+//! Reading BOLT's YAML.
 
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::{BoltBlock, BoltCall, BoltEdge, BoltFunction, BoltProfile, Collection, Profile, UNKNOWN_FUNCTION, text};
-use syntax::Parser;
-pub(super) use write::{can_hold, write};
+use super::syntax::Parser;
+use crate::bolt::model::{BoltCounts, Collection, YamlBlock, YamlCall, YamlEdge, YamlFunction, YamlProfile};
+use crate::profile::{Profile, text, wire};
 
-pub(super) fn recognises(line: &[u8]) -> bool {
-    [&b"---"[..], b"%YAML", b"header:", b"functions:"].iter().any(|start| line.starts_with(start))
+pub fn recognises(data: &[u8]) -> bool {
+    [&b"---"[..], b"%YAML", b"header:", b"functions:"].iter().any(|start| text::first_line(data).starts_with(start))
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
-    let mut parser = Parser::new(bytes);
+pub fn parse(data: &[u8]) -> Result<Profile<BoltCounts>> {
+    let mut parser = Parser::new(data);
     let part = document(&mut parser).with_context(|| format!("line {}", parser.line_number()))?;
-    let bolt = if part.functions.is_empty() { Vec::new() } else { vec![part] };
-    Ok(Profile { bolt, ..Profile::default() })
+    let yaml = if part.functions.is_empty() { Vec::new() } else { vec![part] };
+    Ok(Profile { extension: BoltCounts { yaml, fdata: Vec::new() }, ..Profile::default() })
 }
 
-fn document(parser: &mut Parser) -> Result<BoltProfile> {
-    let mut profile = BoltProfile { depth_first: true, ..BoltProfile::default() };
-    let mut indices: FxHashMap<u32, u32> = FxHashMap::default();
+fn document(parser: &mut Parser) -> Result<YamlProfile> {
+    let mut profile = YamlProfile { depth_first: true, ..YamlProfile::default() };
+    let mut indices = FxHashMap::default();
     let mut has_header = false;
     parser.mapping(|parser, key| match key {
         b"header" => {
@@ -32,8 +29,7 @@ fn document(parser: &mut Parser) -> Result<BoltProfile> {
         }
         b"functions" => parser.sequence(|parser| {
             let (id, function) = function(parser)?;
-            indices.insert(id, profile.functions.len() as u32);
-            profile.functions.push(function);
+            indices.insert(id as usize, profile.functions.push(function));
             Ok(())
         }),
         _ => parser.skip_value(),
@@ -43,7 +39,7 @@ fn document(parser: &mut Parser) -> Result<BoltProfile> {
 
     indices.remove(&0);
     for call in profile.functions.iter_mut().flat_map(|function| &mut function.calls) {
-        call.callee = indices.get(&call.callee).copied().unwrap_or(UNKNOWN_FUNCTION);
+        call.callee = call.callee.and_then(|id| indices.get(&id.index()).copied());
     }
     let mut edges = profile.functions.iter().flat_map(|function| &function.edges);
     if profile.collection == Collection::Counters && edges.any(|edge| edge.mispredicted > 0) {
@@ -52,7 +48,7 @@ fn document(parser: &mut Parser) -> Result<BoltProfile> {
     Ok(profile)
 }
 
-fn header(parser: &mut Parser, profile: &mut BoltProfile) -> Result<()> {
+fn header(parser: &mut Parser, profile: &mut YamlProfile) -> Result<()> {
     parser.mapping(|parser, key| {
         match key {
             b"profile-version" => {
@@ -78,8 +74,8 @@ fn header(parser: &mut Parser, profile: &mut BoltProfile) -> Result<()> {
 }
 
 /// A function and its id. Its calls still name their callees by id.
-fn function(parser: &mut Parser) -> Result<(u32, BoltFunction)> {
-    let (mut id, mut function) = (0, BoltFunction::default());
+fn function(parser: &mut Parser) -> Result<(u32, YamlFunction)> {
+    let (mut id, mut function) = (0, YamlFunction::default());
     parser.mapping(|parser, key| {
         match key {
             b"name" => {
@@ -101,9 +97,9 @@ fn function(parser: &mut Parser) -> Result<(u32, BoltFunction)> {
     Ok((id, function))
 }
 
-fn block(parser: &mut Parser, function: &mut BoltFunction) -> Result<()> {
+fn block(parser: &mut Parser, function: &mut YamlFunction) -> Result<()> {
     let (first_edge, first_call) = (function.edges.len(), function.calls.len());
-    let mut block = BoltBlock::default();
+    let mut block = YamlBlock::default();
     parser.mapping(|parser, key| {
         match key {
             b"bid" => block.id = parser.number()?,
@@ -123,8 +119,8 @@ fn block(parser: &mut Parser, function: &mut BoltFunction) -> Result<()> {
     Ok(())
 }
 
-fn edge(parser: &mut Parser) -> Result<BoltEdge> {
-    let mut edge = BoltEdge::default();
+fn edge(parser: &mut Parser) -> Result<YamlEdge> {
+    let mut edge = YamlEdge::default();
     parser.mapping(|parser, key| match key {
         b"bid" => parser.number().map(|id| edge.to = id),
         b"cnt" => parser.number().map(|count| edge.count = count),
@@ -134,11 +130,11 @@ fn edge(parser: &mut Parser) -> Result<BoltEdge> {
     Ok(edge)
 }
 
-fn call(parser: &mut Parser) -> Result<BoltCall> {
-    let mut call = BoltCall::default();
+fn call(parser: &mut Parser) -> Result<YamlCall> {
+    let mut call = YamlCall::default();
     parser.mapping(|parser, key| match key {
         b"off" => parser.number().map(|offset| call.offset = offset),
-        b"fid" => parser.number().map(|id| call.callee = id),
+        b"fid" => parser.number().map(|id: u32| call.callee = wire::id(id.into())),
         b"disc" => parser.number().map(|entry| call.entry = entry),
         b"cnt" => parser.number().map(|count| call.count = count),
         b"mis" => parser.number().map(|count| call.mispredicted = count),

@@ -12,7 +12,7 @@ use crate::arch::{Flow, Inst};
 use crate::matching::Stage;
 use crate::matching::target::Target;
 use crate::names;
-use crate::profile::SymbolProfile;
+use crate::profile::FdataSymbol;
 use crate::program::{Name, RegionId};
 
 const UNNAMED: &str = "__BOLT_FDE_FUNCat";
@@ -60,7 +60,7 @@ struct Choice {
 
 pub struct Resolver<'a> {
     target: &'a Target<'a>,
-    symbols: &'a [SymbolProfile],
+    symbols: &'a [FdataSymbol],
     choices: Vec<SmallVec<[Choice; 1]>>,
     found: Vec<Option<(RegionId, Stage)>>,
     taken: FxHashSet<RegionId>,
@@ -68,7 +68,7 @@ pub struct Resolver<'a> {
 
 impl<'a> Resolver<'a> {
     /// The region of each symbol.
-    pub fn resolve(target: &'a Target<'a>, symbols: &'a [SymbolProfile]) -> Vec<Option<(RegionId, Stage)>> {
+    pub fn resolve(target: &'a Target<'a>, symbols: &'a [FdataSymbol]) -> Vec<Option<(RegionId, Stage)>> {
         target.index();
         let choices = symbols.par_iter().map(|symbol| choices(target, &Spelling::parse(&symbol.name))).collect();
         let mut resolver =

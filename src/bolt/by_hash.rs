@@ -18,7 +18,7 @@ use crate::names;
 use crate::profile::*;
 use crate::program::{Cfg, FunctionId};
 
-pub fn attach<'a>(target: &Target, part: &BoltProfile) -> Outcome<'a> {
+pub fn attach<'a>(target: &Target, part: &YamlProfile) -> Outcome<'a> {
     let symbols = symbols(part);
     let is_exact = part.collection == Collection::Counters;
     let observations = Observations { is_exact, is_vague: true, tolerance: Tolerance::None, ..Observations::default() };
@@ -38,7 +38,7 @@ pub fn attach<'a>(target: &Target, part: &BoltProfile) -> Outcome<'a> {
         .collect();
 
     // Fresh functions stay in the list, without a name, so that calls can keep their indices.
-    let graph = |(function, &is_redone): (&BoltFunction, &bool)| {
+    let graph = |(function, &is_redone): (&YamlFunction, &bool)| {
         if is_redone { graph(part, function) } else { FunctionProfile::default() }
     };
     let graphs: Vec<FunctionProfile> = part.functions.par_iter().zip(&is_redone).map(graph).collect();
@@ -56,8 +56,8 @@ pub fn attach<'a>(target: &Target, part: &BoltProfile) -> Outcome<'a> {
 }
 
 /// The offset of each listed block. A hash has only the low 16 bits, but in address order they can be carried.
-fn offsets(function: &BoltFunction, is_depth_first: bool) -> Vec<u64> {
-    let carry = |previous: &mut u64, block: &BoltBlock| {
+fn offsets(function: &YamlFunction, is_depth_first: bool) -> Vec<u64> {
+    let carry = |previous: &mut u64, block: &YamlBlock| {
         let low = block.hash & 0xffff;
         *previous = if is_depth_first { low } else { *previous + (low.wrapping_sub(*previous) & 0xffff) };
         Some(*previous)
@@ -66,15 +66,15 @@ fn offsets(function: &BoltFunction, is_depth_first: bool) -> Vec<u64> {
 }
 
 /// BOLT stores samples times 1000.
-fn samples(block: &BoltBlock) -> u64 {
+fn samples(block: &YamlBlock) -> u64 {
     block.samples.div_ceil(1000)
 }
 
 /// The functions as fdata would have them, and after them the outside.
-fn symbols(part: &BoltProfile) -> Vec<SymbolProfile> {
+fn symbols(part: &YamlProfile) -> Vec<FdataSymbol> {
     let outside = part.functions.len() as u32;
-    let line = |from, symbol, to, count| OffsetBranch { from, symbol, to, count, mispredicted: 0 };
-    let convert = |(index, function): (usize, &BoltFunction)| {
+    let line = |from, symbol, to, count| FdataBranch { from, symbol, to, count, mispredicted: 0 };
+    let convert = |(index, function): (usize, &YamlFunction)| {
         let offsets = offsets(function, part.depth_first);
         let offset = |id: u32| function.blocks.binary_search_by_key(&id, |block| block.id).ok().map(|at| offsets[at]);
         let edges = function.edges.iter().filter(|edge| edge.count > 0);
@@ -88,7 +88,7 @@ fn symbols(part: &BoltProfile) -> Vec<SymbolProfile> {
         let others = function.blocks.iter().zip(&offsets).filter(|(block, offset)| block.entries > 0 && **offset > 0);
         let arrivals: Vec<_> = others.map(|(block, &to)| line(0, index as u32, to, block.entries)).collect();
         (
-            SymbolProfile {
+            FdataSymbol {
                 name: function.name.clone(),
                 branches: edges.chain(calls).collect(),
                 samples,
@@ -111,7 +111,7 @@ fn symbols(part: &BoltProfile) -> Vec<SymbolProfile> {
         }
         branches.extend((0..).zip(unexplained).map(|(index, count)| line(0, index, 0, count)));
     }
-    symbols.push(SymbolProfile { branches, ..SymbolProfile::default() });
+    symbols.push(FdataSymbol { branches, ..FdataSymbol::default() });
     symbols
 }
 
@@ -147,7 +147,7 @@ fn hashes(target: &Target, cfg: &Cfg, is_xxh3: bool) -> Vec<BlockHash> {
 }
 
 /// The function as a graph. Blocks that never ran are not listed, so they have no hash and pair with nothing.
-fn graph(part: &BoltProfile, function: &BoltFunction) -> FunctionProfile {
+fn graph(part: &YamlProfile, function: &YamlFunction) -> FunctionProfile {
     let mut ids: Vec<u32> = function
         .blocks
         .iter()
@@ -185,7 +185,7 @@ fn graph(part: &BoltProfile, function: &BoltFunction) -> FunctionProfile {
         );
         blocks[at] = BlockProfile { offset: offset as u32, instructions: block.instructions, hash, count };
     }
-    let edge = |edge: &BoltEdge| Some(EdgeProfile { from: index(edge.from)?, to: index(edge.to)?, count: edge.count });
+    let edge = |edge: &YamlEdge| Some(EdgeProfile { from: index(edge.from)?, to: index(edge.to)?, count: edge.count });
     let edges: Vec<EdgeProfile> = function.edges.iter().filter_map(edge).collect();
     edges.iter().for_each(|edge| add(&mut blocks[edge.to as usize].count, edge.count));
     for leaving in edges.chunk_by(|a, b| a.from == b.from) {

@@ -1,16 +1,8 @@
-//! BOLT's fdata: a line per branch or sample, keyed by symbol and offset.
-//!
-//! ```text
-//! 1 run 1d 1 step/1 0 0 1000000      from, to, mispredictions, count
-//! 1 run 22 17                        a sample, after a `no_lbr` header
-//! 4 run 8 4 table 10 3               a memory read
-//! ```
+//! Reading fdata.
 //!
 //! A profile of a C++ compiler is 100 MB, nearly all of it the same long names again and again, and the files of a
 //! merge repeat each other's lines. So one reader takes many files and parses a line only the first time. After
 //! that it knows the line by a 128-bit hash of the text before its counts.
-
-mod write;
 
 use std::collections::BTreeMap;
 
@@ -18,58 +10,53 @@ use anyhow::{Result, bail, ensure};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::text::{self, decimal, hex};
-use super::{Collection, Load, OffsetBranch, OffsetProfile, Profile, Sample, SymbolProfile, add};
-pub(super) use write::{can_hold, write};
+use crate::bolt::model::{BoltCounts, Collection, FdataBranch, FdataLoad, FdataProfile, FdataSymbol};
+use crate::profile::text::{self, decimal, hex};
+use crate::profile::{InputWeights, Profile, RecordId, Sum, add};
 
-pub(super) fn recognises(line: &[u8]) -> bool {
-    let first = text::words(line).next();
-    matches!(first, Some(b"boltedcollection" | b"no_lbr" | [b'0'..=b'5']))
+pub fn recognises(data: &[u8]) -> bool {
+    matches!(text::words(text::first_line(data)).next(), Some(b"boltedcollection" | b"no_lbr" | [b'0'..=b'5']))
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
-    let mut reader = Reader::default();
-    reader.add(bytes, 1)?;
-    Ok(reader.finish())
+pub fn parse(data: &[u8]) -> Result<Profile<BoltCounts>> {
+    let mut sum = FdataSum::default();
+    sum.add(data, 1)?;
+    Ok(sum.finish())
 }
 
 /// The sum of any number of files.
 #[derive(Default)]
-pub(super) struct Reader {
-    parts: BTreeMap<(Collection, bool), Part>,
-    /// Only the emphasis is filled in.
-    profile: Profile,
+pub struct FdataSum {
+    parts: BTreeMap<(Collection, bool), SeenLines>,
+    /// Only the weights of the inputs are filled in.
+    profile: Profile<BoltCounts>,
 }
 
-impl Reader {
-    pub fn add(&mut self, bytes: &[u8], weight: u64) -> Result<()> {
-        let Some(header) = header(bytes) else { return Ok(()) };
-        let is_exact = header.collection == Collection::Counters;
-        let emphasis = if is_exact { &mut self.profile.exact_emphasis } else { &mut self.profile.sampled_emphasis };
-        add(&mut emphasis.inputs, 1);
-        add(&mut emphasis.weight, weight);
-
-        let part = self.parts.entry((header.collection, header.translated)).or_default();
-        part.profile.collection = header.collection;
-        part.profile.translated = header.translated;
-        part.profile.events.extend(header.events);
+impl FdataSum {
+    pub fn add(&mut self, data: &[u8], weight: u64) -> Result<()> {
+        let Some(FdataProfile { collection, translated, events, .. }) = header(data) else { return Ok(()) };
+        self.profile.inputs(collection.accuracy()).absorb(&mut InputWeights { files: 1, weight });
+        let part = self.parts.entry((collection, translated)).or_default();
+        (part.profile.collection, part.profile.translated) = (collection, translated);
+        part.profile.events.extend(events);
         part.index_lines();
-        text::each_line(bytes, |line| part.add_line(line.trim_ascii_start(), weight))
+        text::each_line(data, |line| part.add_line(line.trim_ascii_start(), weight))
     }
 
-    pub fn finish(self) -> Profile {
-        Profile { offsets: self.parts.into_values().map(Part::finish).collect(), ..self.profile }
+    pub fn finish(mut self) -> Profile<BoltCounts> {
+        self.profile.extension.fdata = self.parts.into_values().map(SeenLines::finish).collect();
+        self.profile
     }
 }
 
 /// What kind of file this is; `None` if it has no counts.
-fn header(bytes: &[u8]) -> Option<OffsetProfile> {
+fn header(bytes: &[u8]) -> Option<FdataProfile> {
     /// Counters cannot see mispredictions, and nothing else in a file says how it was made. A sampler sees one long
     /// before this many lines.
     const TELLING_LINES: usize = 2000;
 
-    let mut header = OffsetProfile::default();
-    let mut lines = text::lines(bytes).map(|(_, line)| line).filter(|line| !text::is_comment(line)).peekable();
+    let mut header = FdataProfile::default();
+    let mut lines = text::lines(bytes).map(|(_, line)| line).peekable();
     loop {
         let mut words = text::words(lines.peek()?);
         match words.next() {
@@ -86,9 +73,8 @@ fn header(bytes: &[u8]) -> Option<OffsetProfile> {
         last_field(&mut line);
         !is_memory(line) && last_field(&mut line) != b"0"
     };
-    if header.collection == Collection::Counters
-        && (header.translated || lines.take(TELLING_LINES).any(has_mispredictions))
-    {
+    let is_exact = header.collection == Collection::Counters;
+    if is_exact && (header.translated || lines.take(TELLING_LINES).any(has_mispredictions)) {
         header.collection = Collection::BranchStacks;
     }
     Some(header)
@@ -98,41 +84,43 @@ fn is_memory(line: &[u8]) -> bool {
     matches!(line, [b'3'..=b'5', ..])
 }
 
+/// The lines of all files with one kind of header.
 #[derive(Default)]
-struct Part {
+struct SeenLines {
     /// The symbols have only their names yet.
-    profile: OffsetProfile,
+    profile: FdataProfile,
     /// Symbols by their spelling in the file.
-    symbols: FxHashMap<Box<[u8]>, u32>,
+    symbols: FxHashMap<Box<[u8]>, RecordId>,
     /// The last parsed line's source.
-    recent: (Vec<u8>, u32),
+    recent: Option<RecordId>,
+    recent_spelling: Vec<u8>,
     /// Each line's hash and counts, in the order first seen. Apart from `ends`, which a repeated line does not touch.
-    tallies: Vec<Tally>,
-    ends: Vec<Ends>,
-    /// The tallies of the earlier files, by part of their hash.
+    counts: Vec<LineCounts>,
+    ends: Vec<LineEnds>,
+    /// The counts of the earlier files, by part of their hash.
     index: FxHashMap<u64, u32>,
     indexed: usize,
-    /// The tally after the last line's: files of one program list their lines in the same order.
+    /// The line after the last one: files of one program list their lines in the same order.
     expected: usize,
 }
 
-struct Tally {
+struct LineCounts {
     hash: u128,
     count: u64,
     mispredicted: u64,
 }
 
-struct Ends {
+struct LineEnds {
     is_memory: bool,
-    symbols: [u32; 2],
+    symbols: [RecordId; 2],
     offsets: [u64; 2],
 }
 
-impl Part {
+impl SeenLines {
     fn index_lines(&mut self) {
-        let new = self.tallies.iter().zip(0..).skip(self.indexed);
+        let new = self.counts.iter().zip(0..).skip(self.indexed);
         self.index.extend(new.map(|(tally, index)| (tally.hash as u64, index)));
-        self.indexed = self.tallies.len();
+        self.indexed = self.counts.len();
     }
 
     fn add_line(&mut self, mut line: &[u8], weight: u64) -> Result<()> {
@@ -143,7 +131,7 @@ impl Part {
         let count = decimal::<u64>(last_field(&mut line))?.saturating_mul(weight);
         let mispredicted = if is_branch { last_field(&mut line) } else { b"0" };
         let hash = xxh3_128(line);
-        let is_it = |&index: &usize| self.tallies.get(index).is_some_and(|tally| tally.hash == hash);
+        let is_it = |&index: &usize| self.counts.get(index).is_some_and(|tally| tally.hash == hash);
         let known =
             Some(self.expected).filter(is_it).or_else(|| Some(*self.index.get(&(hash as u64))? as usize).filter(is_it));
         let index = match known {
@@ -154,11 +142,11 @@ impl Part {
             None => {
                 let ends = self.parse_ends(line)?;
                 self.ends.push(ends);
-                self.tallies.push(Tally { hash, count: 0, mispredicted: 0 });
-                self.tallies.len() - 1
+                self.counts.push(LineCounts { hash, count: 0, mispredicted: 0 });
+                self.counts.len() - 1
             }
         };
-        let tally = &mut self.tallies[index];
+        let tally = &mut self.counts[index];
         add(&mut tally.count, count);
         add(&mut tally.mispredicted, decimal::<u64>(mispredicted)?.saturating_mul(weight));
         Ok(())
@@ -174,58 +162,55 @@ impl Part {
         Ok(())
     }
 
-    fn parse_ends(&mut self, mut line: &[u8]) -> Result<Ends> {
+    fn parse_ends(&mut self, mut line: &[u8]) -> Result<LineEnds> {
         let is_memory = is_memory(line);
-        let from = self.location(&mut line, true)?;
+        let (from, spelling) = self.location(&mut line)?;
+        if !spelling.is_empty() && self.recent.replace(from.0) != Some(from.0) {
+            spelling.clone_into(&mut self.recent_spelling);
+        }
         let is_sample = self.profile.collection == Collection::Samples && !is_memory;
-        let to = if is_sample { from } else { self.location(&mut line, false)? };
+        let to = if is_sample { from } else { self.location(&mut line)?.0 };
         ensure!(line.is_empty(), "the line has too many fields");
-        Ok(Ends { is_memory, symbols: [from.0, to.0], offsets: [from.1, to.1] })
+        Ok(LineEnds { is_memory, symbols: [from.0, to.0], offsets: [from.1, to.1] })
     }
 
-    /// A symbol and an offset. Most names repeat the last source, which saves finding their end and looking them up.
-    fn location(&mut self, line: &mut &[u8], is_source: bool) -> Result<(u32, u64)> {
+    /// A symbol with an offset, and its spelling.
+    fn location<'a>(&mut self, line: &mut &'a [u8]) -> Result<((RecordId, u64), &'a [u8])> {
         let is_symbol = match field(line) {
             b"0" | b"3" => false,
             b"1" | b"2" | b"4" | b"5" => true,
             [] => bail!("the line has too few fields"),
             word => bail!("expected a symbol kind from 0 to 5, found {}", text::quoted(word)),
         };
-        let (recent, mut symbol) = (&self.recent.0[..], self.recent.1);
-        let mut length = recent.len();
-        if !(is_symbol && line.get(length) == Some(&b' ') && line.starts_with(recent)) {
-            length = name_length(line);
-            symbol = self.intern(if is_symbol { &line[..length] } else { &[] });
-            if is_source && is_symbol {
-                line[..length].clone_into(&mut self.recent.0);
-                self.recent.1 = symbol;
-            }
-        }
-        *line = line[length..].trim_ascii_start();
+        // Most names repeat the last source, which saves finding their end and looking them up.
+        let repeats = line.get(self.recent_spelling.len()) == Some(&b' ') && line.starts_with(&self.recent_spelling);
+        let recent = self.recent.filter(|_| is_symbol && repeats);
+        let (name, rest) = line.split_at(if recent.is_some() { self.recent_spelling.len() } else { name_length(line) });
+        let spelling = if is_symbol { name } else { &[] };
+        *line = rest.trim_ascii_start();
         ensure!(!line.is_empty(), "the line has too few fields; samples need a no_lbr header");
-        Ok((symbol, hex(field(line))?))
+        Ok(((recent.unwrap_or_else(|| self.intern(spelling)), hex(field(line))?), spelling))
     }
 
-    fn intern(&mut self, spelling: &[u8]) -> u32 {
+    fn intern(&mut self, spelling: &[u8]) -> RecordId {
         if let Some(&symbol) = self.symbols.get(spelling) {
             return symbol;
         }
-        let symbol = self.profile.symbols.len() as u32;
-        self.profile.symbols.push(SymbolProfile { name: unescape(spelling), ..SymbolProfile::default() });
+        let symbol = self.profile.symbols.push(FdataSymbol { name: unescape(spelling), ..FdataSymbol::default() });
         self.symbols.insert(spelling.into(), symbol);
         symbol
     }
 
-    fn finish(mut self) -> OffsetProfile {
-        for (Tally { count, mispredicted, .. }, ends) in self.tallies.into_iter().zip(self.ends) {
-            let Ends { is_memory, symbols: [source, symbol], offsets: [from, to] } = ends;
-            let source = &mut self.profile.symbols[source as usize];
+    fn finish(mut self) -> FdataProfile {
+        for (LineCounts { count, mispredicted, .. }, ends) in self.counts.into_iter().zip(self.ends) {
+            let LineEnds { is_memory, symbols: [source, symbol], offsets: [from, to] } = ends;
+            let source = &mut self.profile.symbols[source];
             if is_memory {
-                source.loads.push(Load { at: from, symbol, offset: to, count });
+                source.loads.push(FdataLoad { at: from, symbol, offset: to, count });
             } else if self.profile.collection == Collection::Samples {
-                source.samples.push(Sample { at: from, count });
+                add(source.samples.entry(from).or_default(), count);
             } else {
-                source.branches.push(OffsetBranch { from, symbol, to, count, mispredicted });
+                source.branches.push(FdataBranch { from, symbol, to, count, mispredicted });
             }
         }
         self.profile

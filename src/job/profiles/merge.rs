@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
-use super::files::{is_fdata, parse, with_content};
-use super::{Profile, fdata};
+use super::formats::{Profile, parse, with_content};
+use crate::bolt::fdata;
+use crate::profile::{Sum, text};
 
 /// A profile file, or a folder of them, and how many times it counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Input {
+    /// The file or folder.
     pub path: PathBuf,
+    /// At least 1.
     pub weight: u64,
 }
 
@@ -30,7 +33,7 @@ pub fn merge(inputs: &[Input]) -> Result<Profile> {
     let next = AtomicUsize::new(0);
     // A sum per thread, and not per piece of work, is what bounds the memory.
     let sum_some_files = |_| {
-        let mut sum = Sum::default();
+        let mut sum = RunningSum::default();
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(file) = files.get(index) else { return Ok(sum.finish()) };
@@ -41,8 +44,8 @@ pub fn merge(inputs: &[Input]) -> Result<Profile> {
         }
     };
     let add_sums = |a: Result<Profile, (usize, anyhow::Error)>, b| match (a, b) {
-        (Ok(mut sum), Ok(other)) => {
-            sum.append(other);
+        (Ok(mut sum), Ok(mut other)) => {
+            sum.absorb(&mut other);
             sum.tidy();
             Ok(sum)
         }
@@ -66,9 +69,8 @@ pub fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
         }
         let before = files.len();
         let walk = WalkDir::new(&input.path).follow_links(true).sort_by_file_name().into_iter();
-        for entry in
-            walk.filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."))
-        {
+        let is_hidden = |entry: &DirEntry| entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
+        for entry in walk.filter_entry(|entry| !is_hidden(entry)) {
             let entry = entry.with_context(|| format!("cannot list {}", input.path.display()))?;
             if entry.file_type().is_file() {
                 files.push(Input { path: entry.into_path(), weight: input.weight });
@@ -79,40 +81,47 @@ pub fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
     Ok(files)
 }
 
-/// A running sum.
-///
 /// Tidying costs as much as the whole sum, so it waits until as much again has come in. That keeps the time linear
 /// for thousands of small inputs, and the memory within a small multiple of the result.
 #[derive(Default)]
-struct Sum {
+struct RunningSum {
     profile: Profile,
     tidy_volume: usize,
     pending_volume: usize,
-    fdata: fdata::Reader,
+    fdata: fdata::FdataSum,
 }
 
-impl Sum {
+impl RunningSum {
     fn add_file(&mut self, bytes: &[u8], weight: u64) -> Result<()> {
-        if is_fdata(bytes) {
+        if fdata::recognises(bytes) && !text::has_bare_cr(bytes) {
             return self.fdata.add(bytes, weight);
         }
         let mut profile = parse(bytes)?;
-        profile.multiply(weight);
-        *if self.tidy_volume == 0 { &mut self.tidy_volume } else { &mut self.pending_volume } += profile.volume();
-        self.profile.append(profile);
+        if weight > 1 {
+            profile.each_count(&mut |count| *count = count.saturating_mul(weight));
+        }
+        *if self.tidy_volume == 0 { &mut self.tidy_volume } else { &mut self.pending_volume } += volume(&mut profile);
+        self.profile.absorb(&mut profile);
         if self.pending_volume >= self.tidy_volume {
             self.profile.tidy();
-            (self.tidy_volume, self.pending_volume) = (self.profile.volume(), 0);
+            (self.tidy_volume, self.pending_volume) = (volume(&mut self.profile), 0);
         }
         Ok(())
     }
 
     fn finish(mut self) -> Profile {
-        let fdata = self.fdata.finish();
+        let mut fdata = self.fdata.finish();
         if self.pending_volume > 0 || !fdata.is_empty() {
-            self.profile.append(fdata);
+            self.profile.absorb(&mut fdata);
             self.profile.tidy();
         }
         self.profile
     }
+}
+
+/// How many counts a profile has.
+fn volume(profile: &mut Profile) -> usize {
+    let mut volume = 0;
+    profile.each_count(&mut |_| volume += 1);
+    volume
 }

@@ -15,11 +15,11 @@ use super::counts::{Entry, Outcome};
 use super::inference::SAMPLE_WEIGHT;
 use super::odds::Lore;
 use super::target::Target;
-use crate::profile::{Collection, OUTSIDE, OffsetProfile, Sample, Span, SymbolProfile};
+use crate::profile::{Collection, OUTSIDE, FdataProfile, Sample, Span, FdataSymbol};
 use crate::program::{FunctionId, RegionId};
 use symbols::{Resolver, Spelling, at_offset};
 
-pub fn attach_fdata<'a>(target: &Target, part: &'a OffsetProfile) -> Outcome<'a> {
+pub fn attach_fdata<'a>(target: &Target, part: &'a FdataProfile) -> Outcome<'a> {
     let observations = Observations {
         is_exact: part.collection == Collection::Counters,
         is_vague: part.translated,
@@ -39,7 +39,7 @@ pub fn attach_fdata<'a>(target: &Target, part: &'a OffsetProfile) -> Outcome<'a>
 /// An outcome with an entry for each symbol, and the function that each belongs to.
 fn attach_symbols<'a>(
     target: &Target,
-    symbols: &'a [SymbolProfile],
+    symbols: &'a [FdataSymbol],
     mut observations: Observations,
 ) -> (Outcome<'a>, Vec<Option<FunctionId>>) {
     let program = target.program;
@@ -48,7 +48,7 @@ fn attach_symbols<'a>(
         let code = &program.region(found.get(symbol).copied()??.0).code;
         code.start.checked_add(offset).filter(|address| code.contains(address))
     };
-    let is_sound = |(symbol, found): (&SymbolProfile, &Option<(RegionId, _)>)| {
+    let is_sound = |(symbol, found): (&FdataSymbol, &Option<(RegionId, _)>)| {
         let Some((region, _)) = *found else { return false };
         let size = program.region(region).code.end - program.region(region).code.start;
         let code = if symbol.samples.is_empty() { Vec::new() } else { target.instructions(region) };
@@ -83,7 +83,7 @@ fn attach_symbols<'a>(
             .ok()
             .is_none_or(|at| placed[at].fits)
     };
-    let entry = |(index, symbol): (usize, &'a SymbolProfile)| {
+    let entry = |(index, symbol): (usize, &'a FdataSymbol)| {
         let spelling = Spelling::parse(&symbol.name);
         let has_changed = found[index].is_some_and(|(region, _)| !sound[index] || !fits(region));
         let stage = found[index].map(|(_, stage)| stage).filter(|_| !has_changed);

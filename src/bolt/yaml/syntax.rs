@@ -1,7 +1,7 @@
 //! As much YAML as profiles are written in: block and flow collections and one-line scalars.
 //!
 //! The caller says what it expects next and borrows scalars from the file, so no tree or token is ever built. A
-//! general parser takes seconds over a compiler's profile, which is longer than the whole optimization.
+//! general parser, such as `saphyr`, is several times slower.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,7 @@ use crate::profile::text;
 
 const MAX_DEPTH: usize = 64;
 
-pub(super) struct Parser<'a> {
+pub struct Parser<'a> {
     text: &'a [u8],
     position: usize,
     line_start: usize,

@@ -1,0 +1,22 @@
+//! All that exists only for BOLT: its profiles, its view of a function, and its command lines.
+
+mod by_hash;
+mod by_offset;
+pub mod export;
+pub mod fdata;
+mod model;
+pub mod preaggregated;
+mod repair;
+mod symbols;
+mod view;
+pub mod yaml;
+
+use crate::matching::{Attach, Attached, Target};
+pub use model::BoltCounts;
+
+impl Attach for BoltCounts {
+    fn attach<'a>(&'a self, target: &Target) -> Vec<Attached<'a>> {
+        let fdata = self.fdata.iter().map(|part| by_offset::attach(target, part));
+        fdata.chain(self.yaml.iter().map(|part| by_hash::attach(target, part))).collect()
+    }
+}
