@@ -1,101 +1,75 @@
-//! BOLT's profiles, which count by symbol and offset, in both directions.
+//! Puts counts by symbol and offset onto a binary.
 
-pub mod export;
-mod symbols;
-mod view;
-pub mod yaml;
-
-use std::borrow::Cow;
-
+use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
 
-use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations, Tolerance};
-use super::callees;
-use super::counts::{Entry, Outcome};
-use super::inference::SAMPLE_WEIGHT;
-use super::odds::Lore;
-use super::target::Target;
-use crate::profile::{Collection, OUTSIDE, FdataProfile, Sample, Span, FdataSymbol};
-use crate::program::{FunctionId, RegionId};
-use symbols::{Resolver, Spelling, at_offset};
+use super::model::{Collection, FdataProfile, FdataSymbol};
+use super::repair::exact_counts;
+use super::symbols::{self, Resolved, Spelling, at_offset};
+use crate::address::AddrRange;
+use crate::matching::code::instructions;
+use crate::matching::*;
+use crate::profile::RecordId;
+use crate::program::FunctionId;
 
-pub fn attach_fdata<'a>(target: &Target, part: &'a FdataProfile) -> Outcome<'a> {
-    let observations = Observations {
-        is_exact: part.collection == Collection::Counters,
-        is_vague: part.translated,
-        tolerance: if part.translated { Tolerance::Any } else { Tolerance::Few },
-        ..Observations::default()
-    };
-    let (mut outcome, _) = attach_symbols(target, &part.symbols, observations);
-    let changed = outcome.entries.iter().filter(|entry| entry.has_changed).count();
+pub fn attach<'a>(target: &Target, profile: &'a FdataProfile) -> Attached<'a> {
+    let precision = if profile.translated { Precision::Translated } else { Precision::Instruction };
+    let (mut part, _) = attach_symbols(target, &profile.symbols, profile.collection, precision);
+    let changed = part.records.iter().filter(|record| record.has_changed).count();
     if changed > 0 {
-        outcome.warnings.push(format!("{changed} functions have changed since the fdata profile was taken; give --profiled with the binary that it was taken on"));
+        let advice = "give --profiled with the binary that it was taken on";
+        part.warnings.push(format!("{changed} functions have changed since the fdata profile was taken; {advice}"));
     }
-    callees::warm(target, &mut outcome, &[], &Lore::default(), |_| Vec::new());
-    outcome.entries.retain(|entry| entry.weight > 0.0);
-    outcome
+    callees::warm(target, &mut part, &[], &static_odds);
+    part.records.retain(|record| record.weight > 0.0);
+    part
 }
 
-/// An outcome with an entry for each symbol, and the function that each belongs to.
-fn attach_symbols<'a>(
+/// The counts with a record for each symbol, and the function that each symbol belongs to.
+pub fn attach_symbols<'a>(
     target: &Target,
-    symbols: &'a [FdataSymbol],
-    mut observations: Observations,
-) -> (Outcome<'a>, Vec<Option<FunctionId>>) {
-    let program = target.program;
-    let found = Resolver::resolve(target, symbols);
-    let address = |symbol: usize, offset: u64| {
-        let code = &program.region(found.get(symbol).copied()??.0).code;
-        code.start.checked_add(offset).filter(|address| code.contains(address))
+    symbols: &'a IndexVec<RecordId, FdataSymbol>,
+    collection: Collection,
+    precision: Precision,
+) -> (Attached<'a>, Vec<Option<FunctionId>>) {
+    let found = symbols::resolve(target, symbols);
+    let address = |symbol: RecordId, offset: u64| {
+        let code = &target.region(found[symbol]?.region).code;
+        (offset < code.size()).then(|| code.start + offset)
     };
-    let is_sound = |(symbol, found): (&FdataSymbol, &Option<(RegionId, _)>)| {
-        let Some((region, _)) = *found else { return false };
-        let size = program.region(region).code.end - program.region(region).code.start;
-        let code = if symbol.samples.is_empty() { Vec::new() } else { target.instructions(region) };
-        let strays = symbol.samples.iter().filter(|sample| at_offset(&code, sample.at).is_none()).count();
+    let is_sound = |(symbol, found): (&FdataSymbol, &Option<Resolved>)| {
+        let Some(Resolved { region, .. }) = *found else { return false };
+        let code = if symbol.samples.is_empty() { Default::default() } else { instructions(target, region) };
+        let strays = symbol.samples.keys().filter(|&&at| at_offset(&code, at).is_none()).count();
         // A translated sample may lie inside an instruction that BOLT made shorter.
-        symbol.branches.iter().all(|branch| branch.from < size)
-            && (observations.tolerance == Tolerance::Any || 4 * strays <= symbol.samples.len())
+        symbol.branches.iter().all(|branch| branch.from < target.region(region).code.size())
+            && (precision == Precision::Translated || 4 * strays <= symbol.samples.len())
     };
-    let sound: Vec<bool> = symbols.par_iter().zip(&found).map(is_sound).collect();
-    let mut weights = vec![0.0; symbols.len()];
-    for (index, symbol) in symbols.iter().enumerate() {
+    let sound: Vec<bool> = symbols.raw.par_iter().zip(&found.raw).map(is_sound).collect();
+    let mut observations = Observations::new(target, precision);
+    let mut weights: IndexVec<RecordId, f64> = index_vec![0.0; symbols.len()];
+    for ((id, symbol), &is_sound) in symbols.iter_enumerated().zip(&sound) {
         for branch in &symbol.branches {
-            let (from, to) =
-                (address(index, branch.from).filter(|_| sound[index]), address(branch.symbol as usize, branch.to));
-            observations.branches.push(Span {
-                from: from.unwrap_or(OUTSIDE),
-                to: to.unwrap_or(OUTSIDE),
-                count: branch.count,
-            });
-            weights[branch.symbol as usize] += branch.count as f64 * INSTRUCTIONS_PER_BRANCH;
+            let from = address(id, branch.from).filter(|_| is_sound);
+            observations.add_branch(from, address(branch.symbol, branch.to), branch.count);
+            weights[branch.symbol] += branch.count as f64 * INSTRUCTIONS_PER_BRANCH;
         }
-        for sample in &symbol.samples {
-            let at = address(index, if sound[index] { sample.at } else { 0 });
-            observations.samples.extend(at.map(|at| Sample { at, count: sample.count }));
-            weights[index] += sample.count as f64 * SAMPLE_WEIGHT as f64;
+        for (&at, &count) in &symbol.samples {
+            address(id, if is_sound { at } else { 0 }).inspect(|&at| observations.add_sample(at, count));
+            weights[id] += count as f64 * SAMPLE_WEIGHT;
         }
     }
-    let placed = observations.place(target);
-    let fits = |region| {
-        placed
-            .binary_search_by_key(&program.owner(region), |placed| placed.counts.function)
-            .ok()
-            .is_none_or(|at| placed[at].fits)
-    };
-    let entry = |(index, symbol): (usize, &'a FdataSymbol)| {
+    let is_exact = collection == Collection::Counters;
+    let fitted = observations.fit(|tally| if is_exact { exact_counts(target, tally) } else { tally.infer() });
+    let functions: Vec<_> = found.iter().map(|found| found.map(|found| target.owner(found.region))).collect();
+    let misfits = |id| fitted.binary_search_by_key(&id, |it| it.counts.function).is_ok_and(|at| fitted[at].has_changed);
+    let record = |(id, symbol): (RecordId, &'a FdataSymbol)| {
         let spelling = Spelling::parse(&symbol.name);
-        let has_changed = found[index].is_some_and(|(region, _)| !sound[index] || !fits(region));
-        let stage = found[index].map(|(_, stage)| stage).filter(|_| !has_changed);
-        Entry {
-            name: Cow::Borrowed(spelling.name),
-            weight: if spelling.is_foreign() { 0.0 } else { weights[index] },
-            stage,
-            has_changed,
-        }
+        let has_changed = functions[id.index()].is_some_and(|function| !sound[id.index()] || misfits(function));
+        let stage = found[id].map(|found| found.stage).filter(|_| !has_changed);
+        let weight = if spelling.is_foreign() { 0.0 } else { weights[id] };
+        RecordMatch { name: spelling.name.into(), weight, stage, has_changed }
     };
-    let entries = symbols.iter().enumerate().map(entry).collect();
-    let counts = placed.into_iter().map(|placed| placed.counts).collect();
-    let functions = found.iter().map(|found| found.map(|(region, _)| program.owner(region))).collect();
-    (Outcome { is_sampled: !observations.is_exact, counts, entries, ..Outcome::default() }, functions)
+    let records = symbols.iter_enumerated().map(record).collect();
+    (Attached::new(collection.accuracy(), fitted.into_iter().map(|it| it.counts).collect(), records), functions)
 }

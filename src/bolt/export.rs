@@ -1,181 +1,170 @@
 //! Our counts on BOLT's blocks, as fdata or YAML. BOLT drops a function's whole profile for one line that does not fit.
 
+use oxc_index::IndexVec;
 use rayon::prelude::*;
 
+use super::model::*;
 use super::symbols::spell;
-use super::view::View;
-use crate::matching::target::Target;
+use super::view::{BoltView, ViewBlock};
+use crate::address::OldAddr;
+use crate::matching::code::NameIndex;
 use crate::matching::{Annotated, Matching};
-use crate::profile::*;
-use crate::program::{FunctionId, RegionId};
+use crate::profile::{RecordId, add};
+use crate::program::{BlockId, FunctionId, Program, RegionId};
 
-/// A region that ran, with everything that leaves it.
-struct Part {
+/// A function or fragment that ran, with everything that leaves it.
+struct HotRegion {
     region: RegionId,
     /// Arrivals at its start.
     entries: u64,
-    view: Option<View>,
+    /// `None` if only the entries are known.
+    view: Option<BoltView>,
     /// For each of the view's edges.
     counts: Vec<u64>,
-    /// Calls and jumps to other regions.
-    transfers: Vec<Span>,
+    departures: Vec<Departure>,
 }
 
-struct Parts<'a> {
-    target: Target<'a>,
-    /// By region.
-    parts: Vec<Part>,
+/// A call, or a jump to another region.
+struct Departure {
+    from: OldAddr,
+    to: OldAddr,
+    count: u64,
 }
 
-impl<'a> Parts<'a> {
-    fn new(target: Target<'a>, matching: &Matching) -> Self {
-        let program = target.program;
-        let regions = |function: &Annotated| {
-            program
-                .function(function.cfg.function)
-                .regions
-                .iter()
-                .map(|&region| part(&target, function, region))
-                .collect::<Vec<_>>()
-        };
-        let mut parts: Vec<Part> = matching.functions.par_iter().flat_map_iter(regions).flatten().collect();
-        let bare = |function: FunctionId, entries| Part {
-            region: program.function(function).regions[0],
-            entries,
-            view: None,
-            counts: Vec::new(),
-            transfers: Vec::new(),
-        };
-        parts.extend(matching.pinned.iter().map(|pinned| bare(pinned.function, pinned.entries)));
-        parts.extend(matching.functions.iter().flat_map(|function| &function.calls).map(|call| bare(call.callee, 0)));
-        parts.sort_by_key(|part| part.region);
-        parts.dedup_by_key(|part| part.region);
-        target.index();
-        Parts { target, parts }
-    }
-
-    fn start(&self, part: &Part) -> u64 {
-        self.target.program.region(part.region).code.start
-    }
-
-    /// A part's index, and the offset in it.
-    fn locate(&self, address: u64) -> Option<(u32, u64)> {
-        let index =
-            self.parts.binary_search_by_key(&self.target.program.region_at(address)?, |part| part.region).ok()?;
-        Some((index as u32, address - self.start(&self.parts[index])))
-    }
-
-    /// Each part's entries that no listed call explains.
-    fn external_entries(&self) -> Vec<u64> {
-        let mut entries: Vec<u64> = self.parts.iter().map(|part| part.entries).collect();
-        for transfer in self.parts.iter().flat_map(|part| &part.transfers) {
-            if let Some((callee, 0)) = self.locate(transfer.to) {
-                entries[callee as usize] = entries[callee as usize].saturating_sub(transfer.count);
+impl HotRegion {
+    fn new(program: &Program, function: &Annotated, region: RegionId) -> Option<Self> {
+        let (cfg, code) = (&function.cfg, &program.region(region).code);
+        let is_here = |block| code.contains(&cfg.block(block).address);
+        cfg.ids().find(|&block| is_here(block) && function.blocks[block] > 0)?;
+        let view = BoltView::new(program, cfg, region);
+        let counts = view.edges.iter().map(|edge| edge.own.map_or(0, |(from, to)| function.edge(from, to))).collect();
+        let (mut departures, mut entries) = (Vec::new(), if is_here(BlockId::ENTRY) { function.entries } else { 0 });
+        for call in function.calls.iter().filter(|call| is_here(call.block)) {
+            departures.push(Departure { from: call.site, to: program.function(call.callee).address, count: call.count });
+        }
+        for edge in function.edges.iter().filter(|edge| is_here(edge.from) != is_here(edge.to)) {
+            let to = cfg.block(edge.to).address;
+            match cfg.terminator(edge.from).filter(|jump| is_here(edge.from) && jump.flow.is_direct()) {
+                Some(jump) => departures.push(Departure { from: jump.address, to, count: edge.count }),
+                None if to == code.start => add(&mut entries, edge.count),
+                None => {}
             }
+        }
+        Some(Self { region, entries, view: Some(view), counts, departures })
+    }
+}
+
+struct HotRegions<'a> {
+    program: &'a Program<'a>,
+    /// By region.
+    all: IndexVec<RecordId, HotRegion>,
+}
+
+impl<'a> HotRegions<'a> {
+    fn new(program: &'a Program<'a>, matching: &Matching) -> Self {
+        let hot = matching.functions.par_iter().flat_map_iter(|function| {
+            let regions = &program.function(function.cfg.function).regions;
+            regions.iter().filter_map(|&region| HotRegion::new(program, function, region))
+        });
+        let bare = |function: FunctionId, entries| {
+            let region = program.function(function).regions[0];
+            HotRegion { region, entries, view: None, counts: Vec::new(), departures: Vec::new() }
+        };
+        let mut all: Vec<HotRegion> = hot.collect();
+        all.extend(matching.pinned.iter().map(|pinned| bare(pinned.function, pinned.entries)));
+        all.extend(matching.functions.iter().flat_map(|function| &function.calls).map(|call| bare(call.callee, 0)));
+        all.sort_by_key(|hot| hot.region);
+        all.dedup_by_key(|hot| hot.region);
+        Self { program, all: all.into() }
+    }
+
+    fn start(&self, id: RecordId) -> OldAddr {
+        self.program.region(self.all[id].region).code.start
+    }
+
+    /// The record that holds an address, and the offset in it.
+    fn locate(&self, address: OldAddr) -> Option<(RecordId, u64)> {
+        let id = self.all.binary_search_by_key(&self.program.region_at(address)?, |hot| hot.region).ok()?;
+        Some((id, address - self.start(id)))
+    }
+
+    /// Where each departure arrives, and its count.
+    fn arrivals(&self) -> impl Iterator<Item = ((RecordId, u64), u64)> {
+        self.all.iter().flat_map(|hot| &hot.departures).filter_map(|it| Some((self.locate(it.to)?, it.count)))
+    }
+
+    /// The entries that no listed call explains.
+    fn external_entries(&self) -> IndexVec<RecordId, u64> {
+        let mut entries: IndexVec<RecordId, u64> = self.all.iter().map(|hot| hot.entries).collect();
+        for ((callee, _), count) in self.arrivals().filter(|&((_, offset), _)| offset == 0) {
+            entries[callee] = entries[callee].saturating_sub(count);
         }
         entries
     }
-}
 
-fn part(target: &Target, function: &Annotated, region: RegionId) -> Option<Part> {
-    let (program, cfg) = (target.program, &function.cfg);
-    let code = &program.region(region).code;
-    let is_here = |block| code.contains(&cfg.block(block).address);
-    cfg.ids().find(|&block| is_here(block) && function.blocks[block as usize] > 0)?;
-    let view = View::new(target, cfg, region);
-    let counts = view.edges.iter().map(|edge| edge.own.map_or(0, |(from, to)| function.edge(from, to))).collect();
-    let calls = function.calls.iter().filter(|call| is_here(call.block));
-    let mut transfers: Vec<Span> = calls
-        .map(|call| Span { from: call.site, to: program.function(call.callee).address, count: call.count })
-        .collect();
-    let mut entries = if is_here(0) { function.entries } else { 0 };
-    for edge in function.edges.iter().filter(|edge| is_here(edge.from) != is_here(edge.to)) {
-        let to = cfg.block(edge.to).address;
-        match cfg.terminator(edge.from).filter(|jump| is_here(edge.from) && jump.flow.is_direct()) {
-            Some(jump) => transfers.push(Span { from: jump.address, to, count: edge.count }),
-            None if to == code.start => add(&mut entries, edge.count),
-            None => {}
-        }
+    /// Makes a record of each region, given BOLT's name for it.
+    fn records<R: Send>(&self, record: impl Fn(RecordId, &HotRegion, String) -> R + Sync) -> IndexVec<RecordId, R> {
+        let (index, all) = (NameIndex::new(self.program), self.all.raw.par_iter().enumerate());
+        let records = all.map(|(id, hot)| record(id.into(), hot, spell(self.program, &index, hot.region)));
+        records.collect::<Vec<_>>().into()
     }
-    Some(Part { region, entries, view: Some(view), counts, transfers })
 }
 
-pub fn fdata(target: Target, matching: &Matching) -> FdataProfile {
-    let all = Parts::new(target, matching);
-    let line = |from, (symbol, to), count| FdataBranch { from, symbol, to, count, mispredicted: 0 };
-    let symbol = |(index, part): (usize, &Part)| {
-        let start = all.start(part);
-        let edges = part
-            .view
-            .iter()
-            .flat_map(|view| view.edges.iter().map(|edge| (edge.site, view.blocks[edge.to as usize].address)));
-        let edges =
-            edges.zip(&part.counts).map(|((from, to), &count)| line(from - start, (index as u32, to - start), count));
-        let transfers =
-            part.transfers.iter().filter_map(|span| Some(line(span.from - start, all.locate(span.to)?, span.count)));
-        let branches = edges.chain(transfers).filter(|branch| branch.count > 0).collect();
-        FdataSymbol { name: spell(&all.target, part.region), branches, ..FdataSymbol::default() }
-    };
-    let mut symbols: Vec<FdataSymbol> = all.parts.par_iter().enumerate().map(symbol).collect();
-    let entries = (0..).zip(all.external_entries()).filter(|&(_, count)| count > 0);
-    symbols.push(FdataSymbol {
-        branches: entries.map(|(index, count)| line(0, (index, 0), count)).collect(),
-        ..FdataSymbol::default()
+pub fn fdata(program: &Program, matching: &Matching) -> FdataProfile {
+    let (regions, line) = (HotRegions::new(program, matching), FdataBranch::new);
+    let mut symbols = regions.records(|id, hot, name| {
+        let start = regions.start(id);
+        let edges = hot.view.iter().flat_map(|view| view.edges.iter().map(|it| (it.site, &view.blocks[it.to as usize])));
+        let edges = edges.zip(&hot.counts).map(|((from, to), &count)| line(from - start, id, to.address - start, count));
+        let departures = hot.departures.iter().filter_map(|&Departure { from, to, count }| {
+            regions.locate(to).map(|(symbol, offset)| line(from - start, symbol, offset, count))
+        });
+        let branches = edges.chain(departures).filter(|branch| branch.count > 0).collect();
+        FdataSymbol { name, branches, ..FdataSymbol::default() }
     });
+    let entries = regions.external_entries().into_iter_enumerated().filter(|&(_, count)| count > 0);
+    let branches = entries.map(|(id, count)| line(0, id, 0, count)).collect();
+    symbols.push(FdataSymbol { branches, ..FdataSymbol::default() });
     FdataProfile { symbols, ..FdataProfile::default() }
 }
 
-pub fn yaml(target: Target, matching: &Matching) -> YamlProfile {
-    let all = Parts::new(target, matching);
-    let mut arrivals = vec![Vec::new(); all.parts.len()];
-    for transfer in all.parts.iter().flat_map(|part| &part.transfers) {
-        if let Some((index, 1..)) = all.locate(transfer.to) {
-            arrivals[index as usize].push((transfer.to, transfer.count));
-        }
+pub fn yaml(program: &Program, matching: &Matching) -> YamlProfile {
+    let regions = HotRegions::new(program, matching);
+    let mut arrivals: IndexVec<RecordId, _> = regions.all.iter().map(|hot| vec![(0, hot.entries)]).collect();
+    for ((id, offset), count) in regions.arrivals().filter(|&((_, offset), _)| offset > 0) {
+        arrivals[id].push((offset, count));
     }
-    let external_entries = all.external_entries();
-    let function = |(index, part): (usize, &Part)| {
-        let (arrivals, external_entries) = (&arrivals[index], external_entries[index]);
-        let mut function = YamlFunction {
-            name: spell(&all.target, part.region),
-            entries: part.entries,
-            external_entries,
-            ..YamlFunction::default()
-        };
-        let Some(view) = &part.view else { return function };
+    let external_entries = regions.external_entries();
+    let functions = regions.records(|id, hot, name| {
+        let (entries, external_entries) = (hot.entries, external_entries[id]);
+        let mut function = YamlFunction { name, entries, external_entries, ..YamlFunction::default() };
+        let Some(view) = &hot.view else { return function };
         (function.hash, function.block_count) = (view.hash, view.blocks.len() as u32);
-        let block = |(id, block): (u32, &super::view::ViewBlock)| YamlBlock {
-            id,
-            instructions: block.instructions,
-            hash: block.hash,
-            ..YamlBlock::default()
-        };
-        function.blocks = (0..).zip(&view.blocks).map(block).collect();
-        for &(address, count) in arrivals.iter().chain([&(all.start(part), part.entries)]) {
-            add(&mut function.blocks[view.block_containing(address) as usize].entries, count);
+        for (id, &ViewBlock { instructions, hash, .. }) in (0..).zip(view.blocks.iter()) {
+            function.blocks.push(YamlBlock { id, instructions, hash, entries: 0, samples: 0 });
         }
-        for transfer in &part.transfers {
-            let block = view.block_containing(transfer.from);
-            let offset = (transfer.from - view.blocks[block as usize].address) as u32;
-            let callee = all
-                .locate(transfer.to)
-                .filter(|&(_, offset)| offset == 0)
-                .map_or(UNKNOWN_FUNCTION, |(callee, _)| callee);
-            function.calls.push(YamlCall { block, offset, callee, count: transfer.count, ..YamlCall::default() });
+        for &(offset, count) in &arrivals[id] {
+            add(&mut function.blocks[view.block_containing(regions.start(id) + offset) as usize].entries, count);
         }
-        function.edges = view
-            .edges
-            .iter()
-            .zip(&part.counts)
-            .map(|(edge, &count)| YamlEdge { from: edge.from, to: edge.to, count, mispredicted: 0 })
-            .collect();
-        let mut has_run: Vec<bool> = function.blocks.iter().map(|block| block.entries > 0).collect();
-        let ends = function.edges.iter().filter(|edge| edge.count > 0).flat_map(|edge| [edge.from, edge.to]);
-        ends.chain(function.calls.iter().map(|call| call.block)).for_each(|block| has_run[block as usize] = true);
-        function.blocks.retain(|block| has_run[block.id as usize]);
-        function.edges.retain(|edge| has_run[edge.from as usize]);
-        function
-    };
-    let functions: Vec<YamlFunction> = all.parts.par_iter().enumerate().map(function).collect();
+        for &Departure { from, to, count } in &hot.departures {
+            let block = view.block_containing(from);
+            let offset = (from - view.blocks[block as usize].address) as u32;
+            let callee = regions.locate(to).filter(|&(_, offset)| offset == 0).map(|(callee, _)| callee);
+            function.calls.push(YamlCall { block, offset, callee, count, ..YamlCall::default() });
+        }
+        for (edge, &count) in view.edges.iter().zip(&hot.counts) {
+            function.edges.push(YamlEdge { from: edge.from, to: edge.to, count, mispredicted: 0 });
+        }
+        drop_cold_blocks(function)
+    });
     YamlProfile { xxh3: true, functions, ..YamlProfile::default() }
+}
+
+fn drop_cold_blocks(mut function: YamlFunction) -> YamlFunction {
+    let mut has_run: Vec<bool> = function.blocks.iter().map(|block| block.entries > 0).collect();
+    let ends = function.edges.iter().filter(|edge| edge.count > 0).flat_map(|edge| [edge.from, edge.to]);
+    ends.chain(function.calls.iter().map(|call| call.block)).for_each(|block| has_run[block as usize] = true);
+    function.blocks.retain(|block| has_run[block.id as usize]);
+    function.edges.retain(|edge| has_run[edge.from as usize]);
+    function
 }

@@ -3,32 +3,33 @@
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::arch::x86::hash::llvm;
+use crate::address::{OldAddr, RangeMap, located};
 use crate::arch::{Flow, Inst};
-use crate::matching::target::Target;
-use crate::program::{BlockId, Cfg, Exit, OUTSIDE, RegionId};
+use crate::matching::code::instructions;
+use crate::program::{BlockId, Cfg, Exit, Program, RegionId};
 
 pub struct ViewBlock {
-    pub address: u64,
+    pub address: OldAddr,
     /// Padding included.
     pub instructions: u32,
     /// BOLT's hash, less the part that needs LLVM's register numbers.
     pub hash: u64,
     loose: u64,
 }
+located!(ViewBlock, OldAddr, |block| at block.address);
 
 pub struct ViewEdge {
     pub from: u32,
     pub to: u32,
     /// The instruction that branches, or after which the block runs on.
-    pub site: u64,
+    pub site: OldAddr,
     /// The same edge in our graph, unless it starts in dead padding.
     pub own: Option<(BlockId, BlockId)>,
 }
 
-pub struct View {
+pub struct BoltView {
     pub hash: u64,
-    pub blocks: Vec<ViewBlock>,
+    pub blocks: RangeMap<ViewBlock>,
     /// The taken ones by source and target, then those that run on.
     pub edges: Vec<ViewEdge>,
 }
@@ -38,26 +39,19 @@ pub fn blank_hash() -> u16 {
     xxh3_64(b"") as u16
 }
 
-impl View {
-    pub fn new(target: &Target, cfg: &Cfg, region: RegionId) -> View {
-        let code = target.program.region(region).code.clone();
-        let insts = target.instructions(region);
+impl BoltView {
+    pub fn new(program: &Program, cfg: &Cfg, region: RegionId) -> BoltView {
+        let (code, insts) = (&program.region(region).code, instructions(program, region));
         let is_local_jump = |inst: &Inst| inst.flow == Flow::Jump && code.contains(&inst.target);
-        let mut starts =
-            cfg.blocks.iter().filter(|block| block.is_target).map(|block| block.address).collect::<Vec<_>>();
-        starts.sort_unstable();
-        let mut starts = starts.into_iter().peekable();
-        let cut = |before: &Inst, inst: &Inst| {
-            while starts.next_if(|&start| start < inst.address).is_some() {}
-            let joins_branch = before.flow == Flow::Branch && code.contains(&before.target) && is_local_jump(inst);
-            (joins_branch || !before.flow.ends_block()) && starts.peek() != Some(&inst.address)
+        let targets: RangeMap<_> = cfg.blocks.iter().filter(|block| block.is_target).map(|block| block.address).collect();
+        let is_same_block = |before: &Inst, inst: &Inst| {
+            let joins_branch = before.flow.is_branch() && code.contains(&before.target) && is_local_jump(inst);
+            (joins_branch || !before.flow.ends_block()) && !targets.has_start(inst.address)
         };
-        let blocks: Vec<&[Inst]> = insts.chunk_by(cut).collect();
+        let blocks: Vec<&[Inst]> = insts.chunk_by(is_same_block).collect();
 
-        let is_x86 = target.program.elf.machine() == object::elf::EM_X86_64;
-        let mut names = llvm::names(if is_x86 { target.program.bytes(code.clone()) } else { &[] });
-        let mut strict = Xxh3::new();
-        let mut view = View { hash: 0, blocks: Vec::with_capacity(blocks.len()), edges: Vec::new() };
+        let (mut names, mut strict) = (program.isa.llvm_names(program.bytes_of(region)), Xxh3::new());
+        let mut view = BoltView { hash: 0, blocks: RangeMap::default(), edges: Vec::new() };
         for block in &blocks {
             let (mut mnemonics, mut instructions) = (SmallVec::<[&str; 32]>::new(), block.len() as u32);
             for (inst, (prefix, names)) in block.iter().zip(names.by_ref()).filter(|(inst, _)| !is_local_jump(inst)) {
@@ -71,21 +65,16 @@ impl View {
                     "JMP64m" if is_tail_call => ("JMP32m", "jmpl*"),
                     opcode => (opcode, &names.mnemonic[..]),
                 };
-                for (opcode, mnemonic) in
-                    prefix.map(|names| (&names.opcode[..], &names.mnemonic[..])).into_iter().chain([own])
-                {
+                let prefix = prefix.map(|names| (&names.opcode[..], &names.mnemonic[..]));
+                for (opcode, mnemonic) in prefix.into_iter().chain([own]) {
                     strict.update(opcode.as_bytes());
                     mnemonics.extend((inst.flow != Flow::Nop).then_some(mnemonic));
                 }
             }
             mnemonics.sort_unstable();
             mnemonics.dedup();
-            view.blocks.push(ViewBlock {
-                address: block[0].address,
-                instructions,
-                hash: 0,
-                loose: xxh3_64(mnemonics.concat().as_bytes()),
-            });
+            let loose = xxh3_64(mnemonics.concat().as_bytes());
+            view.blocks.push(ViewBlock { address: block[0].address, instructions, hash: 0, loose });
         }
         view.hash = strict.digest();
         view.connect(cfg, &blocks);
@@ -94,38 +83,26 @@ impl View {
     }
 
     /// The block that holds an address of the region.
-    pub fn block_containing(&self, address: u64) -> u32 {
-        self.blocks.partition_point(|block| block.address <= address).saturating_sub(1) as u32
+    pub fn block_containing(&self, address: OldAddr) -> u32 {
+        self.blocks.up_to(address).len().saturating_sub(1) as u32
     }
 
     fn connect(&mut self, cfg: &Cfg, blocks: &[&[Inst]]) {
-        let block_at = |address: u64| self.blocks.binary_search_by_key(&address, |block| block.address).ok();
         let (mut taken, mut running_on) = (Vec::new(), Vec::new());
         for (from, insts) in (0..).zip(blocks) {
             for inst in insts.iter().filter(|inst| inst.flow.ends_block()) {
                 let Some(id) = cfg.block_containing(inst.address) else { continue };
-                let block = cfg.block(id);
-                let targets = if block.exit == Exit::Table {
-                    &cfg.tables[block.taken as usize].targets[..]
-                } else {
-                    std::slice::from_ref(&block.taken)
-                };
-                for &own in targets.iter().filter(|&&own| own != OUTSIDE) {
-                    taken.extend(block_at(cfg.block(own).address).map(|to| ViewEdge {
-                        from,
-                        to: to as u32,
-                        site: inst.address,
-                        own: Some((id, own)),
-                    }));
+                let table = if let Exit::Table(table) = cfg.block(id).exit { &cfg.tables[table].targets[..] } else { &[] };
+                let targets = table.iter().copied().chain(cfg.block(id).taken());
+                for own in targets.filter(|&own| self.blocks.has_start(cfg.block(own).address)) {
+                    let to = self.block_containing(cfg.block(own).address);
+                    taken.push(ViewEdge { from, to, site: inst.address, own: Some((id, own)) });
                 }
             }
-            if let Some(last) =
-                insts.last().filter(|last| last.flow.falls_through() && from as usize + 1 < blocks.len())
-            {
-                let own = cfg.block_containing(last.address).map(|id| (id, cfg.block(id).next));
-                let own = own.filter(|&(id, next)| {
-                    next != OUTSIDE && (next != cfg.block(id).taken || last.flow != Flow::Branch)
-                });
+            let last = insts[insts.len() - 1];
+            if last.flow.falls_through() && from as usize + 1 < blocks.len() {
+                let own = cfg.block_containing(last.address).and_then(|id| Some((id, cfg.block(id).next?)));
+                let own = own.filter(|&(id, next)| Some(next) != cfg.block(id).taken() || !last.flow.is_branch());
                 running_on.push(ViewEdge { from, to: from + 1, site: last.address, own });
             }
         }
@@ -133,7 +110,7 @@ impl View {
         self.edges = taken;
     }
 
-    fn hash_blocks(&mut self, start: u64) {
+    fn hash_blocks(&mut self, start: OldAddr) {
         let mut folds = vec![(0, 0); self.blocks.len()];
         for edge in &self.edges {
             let (from, to) = (edge.from as usize, edge.to as usize);

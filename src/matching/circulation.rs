@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::graph::Lists;
+use super::graph::Groups;
 
 /// The arcs that a search may scan for each arc of the network before the rest is left unbalanced.
 const WORK_PER_ARC: usize = 400;
@@ -16,14 +16,14 @@ const WORK_PER_ARC: usize = 400;
 /// What each unit costs by which a flow strays from its target: the first price within `slack` of it, the second
 /// beyond. The second is never lower, and a dearer second step is what spreads a correction over parallel paths.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wish {
+pub struct ArcCost {
     pub target: i64,
     pub slack: i64,
     pub raise: [i32; 2],
     pub lower: [i32; 2],
 }
 
-impl Wish {
+impl ArcCost {
     /// The price of the next unit in one direction, and for how many units it holds.
     fn step(&self, flow: i64, is_raise: bool) -> (i64, i64) {
         let (low, high) = ((self.target - self.slack).max(0), self.target + self.slack);
@@ -42,14 +42,14 @@ impl Wish {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Arc {
+pub struct FlowArc {
     pub from: u32,
     pub to: u32,
-    pub wish: Wish,
+    pub cost: ArcCost,
 }
 
 /// The flow on each arc. The sum of all targets must fit in 62 bits.
-pub fn circulate(nodes: usize, arcs: &[Arc]) -> Vec<i64> {
+pub fn circulate(nodes: usize, arcs: &[FlowArc]) -> Vec<i64> {
     let mut network = Network::new(nodes, arcs);
     for node in 0..nodes as u32 {
         while network.nodes[node as usize].surplus > 0 && network.work_left > 0 {
@@ -63,23 +63,23 @@ pub fn circulate(nodes: usize, arcs: &[Arc]) -> Vec<i64> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Node {
+struct Vertex {
     surplus: i64,
     potential: i64,
     distance: i64,
     /// The search that `distance` and `reached_by` belong to.
     search: u32,
-    reached_by: Move,
+    reached_by: Residual,
 }
 
-/// Twice an arc's index, plus one for going against it.
-type Move = u32;
+/// An arc of the residual network: twice an arc's index, plus one for going against it.
+type Residual = u32;
 
 struct Network<'a> {
-    arcs: &'a [Arc],
+    arcs: &'a [FlowArc],
     flows: Vec<i64>,
-    nodes: Vec<Node>,
-    moves: Lists,
+    nodes: Vec<Vertex>,
+    moves: Groups<Residual>,
     search: u32,
     queue: BinaryHeap<Reverse<(i64, u32)>>,
     settled: Vec<u32>,
@@ -87,18 +87,18 @@ struct Network<'a> {
 }
 
 impl<'a> Network<'a> {
-    fn new(node_count: usize, arcs: &'a [Arc]) -> Self {
-        let mut nodes = vec![Node::default(); node_count];
+    fn new(node_count: usize, arcs: &'a [FlowArc]) -> Self {
+        let mut nodes = vec![Vertex::default(); node_count];
         for arc in arcs {
-            nodes[arc.from as usize].surplus -= arc.wish.target;
-            nodes[arc.to as usize].surplus += arc.wish.target;
+            nodes[arc.from as usize].surplus -= arc.cost.target;
+            nodes[arc.to as usize].surplus += arc.cost.target;
         }
         let moves = arcs.iter().zip(0..).flat_map(|(arc, index)| [(arc.from, 2 * index), (arc.to, 2 * index + 1)]);
         Network {
             arcs,
-            flows: arcs.iter().map(|arc| arc.wish.target).collect(),
+            flows: arcs.iter().map(|arc| arc.cost.target).collect(),
             nodes,
-            moves: Lists::new(node_count, moves),
+            moves: Groups::new(node_count, moves.map(|(node, step)| (node as usize, step))),
             search: 0,
             queue: BinaryHeap::new(),
             settled: Vec::new(),
@@ -106,13 +106,13 @@ impl<'a> Network<'a> {
         }
     }
 
-    fn ends(&self, step: Move) -> (u32, u32) {
+    fn ends(&self, step: Residual) -> (u32, u32) {
         let arc = &self.arcs[step as usize / 2];
         if step.is_multiple_of(2) { (arc.from, arc.to) } else { (arc.to, arc.from) }
     }
 
-    fn price_and_room(&self, step: Move) -> (i64, i64) {
-        self.arcs[step as usize / 2].wish.step(self.flows[step as usize / 2], step.is_multiple_of(2))
+    fn price_and_room(&self, step: Residual) -> (i64, i64) {
+        self.arcs[step as usize / 2].cost.step(self.flows[step as usize / 2], step.is_multiple_of(2))
     }
 
     /// Dijkstra's search. Potentials keep every price that it sees from being negative.
@@ -135,8 +135,8 @@ impl<'a> Network<'a> {
                 return Some(id);
             }
             self.settled.push(id);
-            self.work_left = self.work_left.saturating_sub(self.moves.of(id).len());
-            for &step in self.moves.of(id) {
+            self.work_left = self.work_left.saturating_sub(self.moves.of(id as usize).len());
+            for &step in self.moves.of(id as usize) {
                 let ((price, room), (_, to)) = (self.price_and_room(step), self.ends(step));
                 let next = &mut self.nodes[to as usize];
                 let distance = distance + price + node.potential - next.potential;
@@ -174,13 +174,13 @@ mod tests {
     use super::*;
 
     /// A flow is the cheapest one exactly if no cycle of moves has a negative price.
-    fn has_negative_cycle(nodes: usize, arcs: &[Arc], flows: &[i64]) -> bool {
+    fn has_negative_cycle(nodes: usize, arcs: &[FlowArc], flows: &[i64]) -> bool {
         let mut distances = vec![0; nodes];
         (0..=nodes).all(|_| {
             let before = distances.clone();
             for (arc, &flow) in arcs.iter().zip(flows) {
                 for (from, to, is_raise) in [(arc.from, arc.to, true), (arc.to, arc.from, false)] {
-                    if let (price, 1..) = arc.wish.step(flow, is_raise) {
+                    if let (price, 1..) = arc.cost.step(flow, is_raise) {
                         distances[to as usize] = distances[to as usize].min(distances[from as usize] + price);
                     }
                 }
@@ -196,10 +196,10 @@ mod tests {
             let nodes = random.u32(1..12);
             let mut random_arc = || {
                 let [raise, lower] = [(); 2].map(|()| random.i32(0..9)).map(|first| [first, first + random.i32(0..9)]);
-                let wish = Wish { target: random.i64(0..100), slack: random.i64(0..60), raise, lower };
-                Arc { from: random.u32(..nodes), to: random.u32(..nodes), wish }
+                let cost = ArcCost { target: random.i64(0..100), slack: random.i64(0..60), raise, lower };
+                FlowArc { from: random.u32(..nodes), to: random.u32(..nodes), cost }
             };
-            let arcs: Vec<Arc> = std::iter::repeat_with(&mut random_arc).take(25).collect();
+            let arcs: Vec<FlowArc> = std::iter::repeat_with(&mut random_arc).take(25).collect();
             let flows = circulate(nodes as usize, &arcs);
             let mut balance = vec![0; nodes as usize];
             for (arc, &flow) in arcs.iter().zip(&flows) {

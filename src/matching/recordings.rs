@@ -1,36 +1,41 @@
-//! perf recordings and pre-aggregated records: finding the binary among all that ran, and undoing its optimization.
+//! Recordings by address: finding the binary among all that ran, and undoing its optimization.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::addresses::{INSTRUCTIONS_PER_BRANCH, Observations, Tolerance, is_outside};
-use super::counts::{Entry, Outcome};
-use super::inference::SAMPLE_WEIGHT;
-use super::odds::Lore;
+use super::attached::{Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, RecordMatch, SAMPLE_WEIGHT};
+use super::callees;
+use super::code::instructions;
+use super::observations::{Fitted, Observations};
+use super::odds::static_odds;
+use super::tally::Precision;
 use super::target::Target;
-use super::{Stage, callees};
+use crate::address::{FileOffset, NewAddr, OldAddr};
 use crate::elf::{Elf, MappedFile};
 use crate::map::{AddressMap, SpanKind};
-use crate::profile::{OUTSIDE, Recording, Sample, Span};
+use crate::profile::{Accuracy, Position, Recording};
+use crate::program::Callee;
 
 /// What was recorded of one binary: branches, and plain samples, which are on another scale.
-#[derive(Default)]
-pub struct Recorded {
-    branches: Observations,
-    samples: Observations,
+pub struct Recorded<'a> {
+    branches: Observations<'a>,
+    samples: Observations<'a>,
+    /// The weight of those that lie in no function.
+    stray_branches: f64,
+    stray_samples: f64,
 }
 
 /// Sorts the recordings onto the binaries that they belong to, and drops those of other programs and libraries.
 /// The last target is the one that records without any identity are meant for.
-pub fn sort(recordings: &[Recording], targets: &[&Target]) -> Result<Vec<Recorded>> {
-    let mut sorted: Vec<Recorded> = targets.iter().map(|_| Recorded::default()).collect();
+pub fn sort<'a>(recordings: &[Recording], targets: &[&'a Target]) -> Result<Vec<Recorded<'a>>> {
+    let mut sorted: Vec<Recorded> = targets.iter().map(|target| Recorded::new(target)).collect();
     for recording in recordings {
         let file = MappedFile::open(Path::new(&recording.path)).ok();
         let on_disk = file.as_deref().and_then(|file| Elf::parse(file).ok());
         let on_disk = on_disk.filter(|elf| recording.build_id.is_empty() || has_id(elf, &recording.build_id));
         let own = targets.iter().rposition(|target| is_of(recording, on_disk.as_ref(), target));
-        let ran = own.map(|index| targets[index].program.elf).or(on_disk.as_ref());
+        let ran = own.map(|index| targets[index].elf).or(on_disk.as_ref());
         let map = ran.map(AddressMap::read).transpose()?.flatten();
         let original = map.as_ref().and_then(|map| targets.iter().position(|target| is_original(map, target)));
         match (ran, original, own) {
@@ -50,18 +55,16 @@ fn has_id(elf: &Elf, id: &[u8]) -> bool {
 }
 
 fn is_original(map: &AddressMap, target: &Target) -> bool {
-    let program = target.program;
-    program.elf.build_id().unwrap_or_default() == map.original_build_id
-        && program.elf.section(crate::map::SECTION).is_none()
-        && map.parts.iter().all(|part| {
-            program.region_at(part.function).is_some_and(|region| program.region(region).code.start == part.function)
-        })
+    let starts_region = |address| target.region_at(address).is_some_and(|id| target.region(id).code.start == address);
+    target.elf.build_id().unwrap_or_default() == map.original_build_id
+        && target.elf.section(crate::map::SECTION).is_none()
+        && map.parts.iter().all(|part| starts_region(part.function))
 }
 
 fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &Target) -> bool {
     /// With fewer positions than this, the wrong binary could fit by chance.
     const CONVINCING: usize = 16;
-    let elf = target.program.elf;
+    let elf = target.elf;
     if !recording.build_id.is_empty() {
         return has_id(elf, &recording.build_id);
     }
@@ -69,79 +72,92 @@ fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &Target) -> bool 
         return true;
     }
     // Without an id, the file may have been replaced since. In the right code every sample is at an instruction.
-    let positions =
-        recording.samples.iter().map(|sample| sample.at).chain(recording.branches.iter().map(|branch| branch.from));
-    let positions: Vec<u64> = positions.filter(|&position| !is_outside(position)).collect();
-    let tried =
-        positions.iter().step_by(positions.len() / 100 + 1).map(|&position| address_of(recording, elf, position));
-    let is_instruction = |address: u64| match target.program.region_at(address) {
-        Some(region) => target.instructions(region).binary_search_by_key(&address, |inst| inst.address).is_ok(),
-        None => elf
-            .sections
-            .iter()
-            .any(|section| section.name.starts_with(".plt") && section.addresses().contains(&address)),
+    let positions = recording.samples.keys().chain(recording.branches.keys().map(|(from, _)| from));
+    let positions: Vec<_> = positions.filter(|&&position| position != Position::OUTSIDE).collect();
+    let tried = positions.iter().step_by(positions.len() / 100 + 1).map(|&&at| address_of(recording, elf, at));
+    let is_instruction = |address: OldAddr| match target.region_at(address) {
+        Some(region) => instructions(target, region).has_start(address),
+        None => elf.sections.iter().any(|it| it.name.starts_with(".plt") && it.addresses().contains(&address)),
     };
-    let fits: Vec<bool> = tried.map(is_instruction).collect();
-    let is_same_file =
-        on_disk.map(|other| other.data == elf.data || other.build_id().is_some_and(|id| has_id(elf, id)));
-    let is_convincing = fits.len() >= CONVINCING && target.program.isa.abi().instruction_align == 1;
-    10 * fits.iter().filter(|&&fits| fits).count() >= 9 * fits.len() && (is_convincing || is_same_file.unwrap_or(true))
+    let fits: Vec<bool> = tried.map(|address| address.map(NewAddr::in_input).is_some_and(is_instruction)).collect();
+    let is_same_file = |other: &Elf| other.data == elf.data || other.build_id().is_some_and(|id| has_id(elf, id));
+    // Where instructions are aligned, any address is at one.
+    let is_convincing = fits.len() >= CONVINCING && target.isa.abi().instruction_align == 1;
+    10 * fits.iter().filter(|&&fits| fits).count() >= 9 * fits.len() && (is_convincing || on_disk.is_none_or(is_same_file))
 }
 
-fn address_of(recording: &Recording, elf: &Elf, position: u64) -> u64 {
+/// The address in the binary that ran, which may be an optimized one.
+fn address_of(recording: &Recording, ran: &Elf, position: Position) -> Option<NewAddr> {
     if !recording.file_offsets {
-        return position;
+        return position.inside().map(NewAddr::new);
     }
-    let load = elf.loads().iter().find(|load| position.wrapping_sub(load.offset) < load.file_size);
-    load.map_or(OUTSIDE, |load| load.address + (position - load.offset))
+    let offset = FileOffset::new(position.inside()?);
+    let load = ran.loads().iter().find(|load| load.offsets().contains(&offset))?;
+    Some(load.address.in_output() + (offset - load.offset))
 }
 
-impl Recorded {
+impl<'a> Recorded<'a> {
+    fn new(target: &'a Target) -> Self {
+        let [branches, samples] = [(); 2].map(|()| Observations::new(target, Precision::Instruction));
+        Self { branches, samples, stray_branches: 0.0, stray_samples: 0.0 }
+    }
+
+    fn is_stray(&self, address: OldAddr) -> bool {
+        let target = self.samples.target;
+        target.region_at(address).is_none() && !matches!(target.callee_at(address), Callee::Import(_))
+    }
+
+    fn add_branch(&mut self, from: Option<OldAddr>, to: Option<OldAddr>, count: u64) {
+        self.branches.add_branch(from, to, count);
+        if from.is_some_and(|from| self.is_stray(from)) {
+            self.stray_branches += count as f64 * INSTRUCTIONS_PER_BRANCH;
+        }
+    }
+
     fn add(&mut self, recording: &Recording, ran: &Elf, map: Option<&AddressMap>) {
         let address = |position| address_of(recording, ran, position);
-        let span = |span: &Span| Span { from: address(span.from), to: address(span.to), count: span.count };
-        let old = |address| map.and_then(|map| map.to_old(address)).unwrap_or(address);
+        let span_at = |address: Option<NewAddr>| map?.spans.at(address?);
+        let old = |address: NewAddr| map.and_then(|map| map.to_old(address)).unwrap_or(address.in_input());
         // A recording with branch stacks has a few samples whose stack was empty.
         if recording.branches.len() <= recording.samples.len() || !recording.file_offsets {
-            let samples =
-                recording.samples.iter().map(|sample| Sample { at: old(address(sample.at)), count: sample.count });
-            self.samples.samples.extend(samples);
-        }
-        let Some(map) = map else {
-            self.branches.branches.extend(recording.branches.iter().map(span));
-            self.branches.runs.extend(recording.runs.iter().map(span));
-            return;
-        };
-        (self.branches.tolerance, self.branches.is_vague) = (Tolerance::Any, true);
-        for Span { from, to, count } in recording.branches.iter().map(span) {
-            // An added jump only completes a transfer that was counted on the way into it, and so does the jump at an
-            // old entry.
-            let is_added = map.span_at(from).map_or(old(to) == from, |span| span.kind == SpanKind::Added);
-            if !is_added {
-                self.branches.branches.push(Span { from: old(from), to: old(to), count });
+            for (at, count) in recording.samples.iter().filter_map(|(&at, &count)| Some((old(address(at)?), count))) {
+                self.samples.add_sample(at, count);
+                self.stray_samples += if self.is_stray(at) { count as f64 * SAMPLE_WEIGHT } else { 0.0 };
             }
         }
-        recording.runs.iter().for_each(|run| self.add_new_run(map, span(run)));
+        if map.is_some() {
+            self.branches.precision = Precision::Translated;
+        }
+        for (&(from, to), &count) in &recording.branches {
+            let (from, to) = (address(from), address(to).map(old));
+            // An added jump only completes a transfer that was counted on the way into it, and so does the jump at an
+            // old entry.
+            let is_at_old_entry = map.is_some() && from.map(NewAddr::in_input) == to;
+            if !span_at(from).map_or(is_at_old_entry, |span| span.kind == SpanKind::Added) {
+                self.add_branch(from.map(old), to, count);
+            }
+        }
+        for (&(from, to), &count) in &recording.runs {
+            match (map.filter(|_| span_at(address(from)).is_some()), address(from), address(to)) {
+                (Some(map), Some(from), Some(to)) => self.add_new_run(map, from, to, count),
+                (_, Some(from), to) => self.branches.add_run(from.in_input(), to.map(NewAddr::in_input), count),
+                (_, None, _) => {}
+            }
+        }
     }
 
     /// A straight run through new code is, in the old, a row of runs with transfers between them.
-    fn add_new_run(&mut self, map: &AddressMap, Span { mut from, to, count }: Span) {
-        if map.span_at(from).is_none() {
-            return self.branches.runs.push(Span { from, to, count });
-        }
-        while let Some(span) = map.span_at(from) {
-            let end = span.new + u64::from(span.len);
-            let old = |address| map.to_old(address).unwrap_or(OUTSIDE);
+    fn add_new_run(&mut self, map: &AddressMap, mut from: NewAddr, to: NewAddr, count: u64) {
+        while let Some(span) = map.spans.at(from) {
+            let end = span.end();
             if span.kind != SpanKind::Added {
-                let last = old(to.min(end - 1).max(from));
-                self.branches.runs.push(Span { from: old(from), to: last, count });
+                let last = Some(span.origin_of(to.clamp(from, end - 1)).at);
+                self.branches.add_run(span.origin_of(from).at, last, count);
                 // Leaving an inlined callee is a return.
-                let returns = span.call != 0 && map.span_at(end).is_some_and(|next| next.call != span.call);
-                self.branches.branches.extend((to >= end && !returns).then(|| Span {
-                    from: last,
-                    to: old(end),
-                    count,
-                }));
+                let leaves_call = map.spans.at(end).is_some_and(|next| next.old.call != span.old.call);
+                if to >= end && !(span.old.call.is_some() && leaves_call) {
+                    self.add_branch(last, map.to_old(end), count);
+                }
             }
             if to < end {
                 break;
@@ -150,45 +166,20 @@ impl Recorded {
         }
     }
 
-    pub fn attach<'a>(&self, target: &Target) -> [Outcome<'a>; 2] {
-        [&self.branches, &self.samples].map(|observations| {
-            let mut outcome = Outcome { is_sampled: true, ..Outcome::default() };
-            for placed in observations.place(target) {
-                let name = target.program.function(placed.counts.function).label().into_owned().into();
-                let stage = placed.fits.then_some(Stage::Exact);
-                let weight = placed.counts.instructions(target).max(1.0);
-                outcome.entries.push(Entry { name, weight, stage, has_changed: !placed.fits });
-                outcome.counts.push(placed.counts);
-            }
-            let is_stray = |address: u64| {
-                !is_outside(address)
-                    && target.program.region_at(address).is_none()
-                    && matches!(
-                        target.program.callee_at(address),
-                        crate::program::Callee::Unknown | crate::program::Callee::Known(_)
-                    )
+    pub fn attach(self) -> [Attached<'static>; 2] {
+        [(self.branches, self.stray_branches), (self.samples, self.stray_samples)].map(|(observations, weight)| {
+            let target = observations.target;
+            let with_record = |Fitted { counts, has_changed }| {
+                let name = target.function(counts.function).label().into_owned().into();
+                let (weight, stage) = (counts.instructions(target).max(1.0), (!has_changed).then_some(MatchStage::Exact));
+                (counts, RecordMatch { name, weight, stage, has_changed })
             };
-            let samples = observations
-                .samples
-                .iter()
-                .filter(|sample| is_stray(sample.at))
-                .map(|sample| sample.count as f64 * SAMPLE_WEIGHT as f64);
-            let branches = observations
-                .branches
-                .iter()
-                .filter(|branch| is_stray(branch.from))
-                .map(|branch| branch.count as f64 * INSTRUCTIONS_PER_BRANCH);
-            let weight: f64 = samples.chain(branches).sum();
-            if weight > 0.0 {
-                outcome.entries.push(Entry {
-                    name: "[addresses in no function]".into(),
-                    weight,
-                    stage: None,
-                    has_changed: false,
-                });
-            }
-            callees::warm(target, &mut outcome, &[], &Lore::default(), |_| Vec::new());
-            outcome
+            let (counts, records) = observations.fit(|tally| tally.infer()).into_iter().map(with_record).unzip();
+            let mut part = Attached::new(Accuracy::Sampled, counts, records);
+            let strays = RecordMatch { name: "[addresses in no function]".into(), weight, ..RecordMatch::default() };
+            part.records.extend((weight > 0.0).then_some(strays));
+            callees::warm(target, &mut part, &[], &static_odds);
+            part
         })
     }
 }

@@ -1,0 +1,97 @@
+//! The driver: each part of a profile is attached to the binary, and the results are brought to one scale and summed.
+
+use anyhow::{Result, ensure};
+
+use super::attached::{Attached, RecordMatch};
+use super::export::export_graphs;
+use super::graphs::{self, GraphMatcher};
+use super::report::MatchReport;
+use super::result::Matching;
+use super::target::Target;
+use super::{block_map, propeller, recordings, source};
+use crate::profile::{Accuracy, Extension, Profile};
+use crate::program::{Pins, Program};
+
+/// Another tool's parts of a profile know their own way onto the binary that they were taken on.
+pub trait Attach: Extension {
+    fn attach<'a>(&'a self, target: &Target) -> Vec<Attached<'a>>;
+}
+
+impl Matching {
+    /// Fails if nothing matches. `profiled` is the binary that the profile was taken on, if it is another one; it
+    /// may be an optimized binary.
+    pub fn new(program: &Program, pins: &Pins, profile: &Profile<impl Attach>, profiled: Option<&Program>) -> Result<Self> {
+        let mut target = Target::new(program, pins.clone());
+        let mut parts = attach(&target, profile, profiled.map(|program| Target::new(program, Pins::find(program))))?;
+        balance(&target, profile, &mut parts);
+        let (share_matched, report) = MatchReport::new(&parts);
+        let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
+        let accuracy = accuracies.min().unwrap_or_default();
+        let matching = Self::from_counts(&mut target, parts.into_iter().flat_map(|part| part.counts).collect(), accuracy);
+        let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
+        ensure!(has_counts && share_matched > 0.0, "{}", report.failure(&profile.recordings));
+        Ok(Self { share_matched, report, ..matching })
+    }
+}
+
+fn attach<'a>(target: &Target, profile: &'a Profile<impl Attach>, profiled: Option<Target>) -> Result<Vec<Attached<'a>>> {
+    let origin = profiled.as_ref().unwrap_or(target);
+    let mut on_target = Vec::from(graphs::attach(target, &profile.functions.raw));
+    let mut on_origin = profile.extension.attach(origin);
+
+    // These two can do without the profiled binary, if it lacks what they need.
+    match &profile.propeller[..] {
+        [] => {}
+        functions if block_map::is_present(origin.elf) => on_origin.push(propeller::attach(origin, functions)?),
+        functions => on_target.push(propeller::attach(target, functions)?),
+    }
+    match &profile.source[..] {
+        [] => {}
+        functions if source::has_lines(origin.elf) => on_origin.push(source::attach(origin, functions)?),
+        functions => on_target.push(source::attach(target, functions)?),
+    }
+    let binaries: Vec<&Target> = [target].into_iter().chain(&profiled).collect();
+    for (recorded, parts) in recordings::sort(&profile.recordings, &binaries)?.into_iter().zip([&mut on_target, &mut on_origin]) {
+        parts.extend(recorded.attach());
+    }
+
+    match profiled {
+        None => on_target.extend(on_origin),
+        Some(mut profiled) => on_target.extend(on_origin.into_iter().map(|part| carry_over(part, &mut profiled, target))),
+    }
+    on_target.retain(|part| !part.records.is_empty() || !part.warnings.is_empty());
+    Ok(on_target)
+}
+
+/// Turns counts on the profiled binary into counts on the target.
+fn carry_over<'a>(mut old: Attached<'a>, profiled: &mut Target, target: &Target) -> Attached<'a> {
+    let matching = Matching::from_counts(profiled, std::mem::take(&mut old.counts), old.accuracy);
+    let graphs = export_graphs(profiled, &matching);
+    let new = GraphMatcher::new(target, &graphs.raw).attach(&[]);
+
+    let scale = old.matched_weight() / new.weight().max(1.0);
+    old.records.retain(|record| record.stage.is_none());
+    for record in new.records {
+        old.records.push(RecordMatch { name: record.name.into_owned().into(), weight: record.weight * scale, ..record });
+    }
+    Attached { counts: new.counts, inferred: new.inferred, ..old }
+}
+
+/// Brings all counts to one scale: each kind of sample has an equal say, and together as much as the exact counts.
+fn balance(target: &Target, profile: &Profile<impl Attach>, parts: &mut [Attached]) {
+    if parts.iter().filter(|part| !part.counts.is_empty()).count() < 2 {
+        return;
+    }
+    let total = |part: &Attached| part.counts.iter().map(|counts| counts.instructions(target)).sum::<f64>();
+    let parts: Vec<_> = parts.iter_mut().map(|part| (total(part), part)).filter(|(total, _)| *total > 0.0).collect();
+    let totals = |accuracy| parts.iter().filter(move |(_, part)| part.accuracy == accuracy).map(|&(total, _)| total);
+    let (largest, kinds) = (totals(Accuracy::Sampled).fold(0.0, f64::max), totals(Accuracy::Sampled).count());
+    let (exact, sampled) = profile.balance(totals(Accuracy::Exact).sum(), largest * kinds as f64);
+    for (total, part) in parts {
+        let factor = if part.accuracy == Accuracy::Sampled { sampled * largest / total } else { exact };
+        part.counts.iter_mut().for_each(|counts| counts.scale(factor));
+        // Formats measure weight in their own ways; the counts are what they have in common.
+        let per_weight = factor * total / part.matched_weight().max(1.0);
+        part.records.iter_mut().for_each(|record| record.weight *= per_weight);
+    }
+}

@@ -1,0 +1,194 @@
+//! Finds the edge or the call of one function that each recorded transfer stands for.
+//!
+//! Other tools cut blocks a little differently: padding can be a block, a `jmp` after a `jcc` need not be one, and a
+//! `.cold` part may be another function. So a direct jump is believed to go where its instruction says, and a
+//! transfer may stand for a short row of our edges.
+
+use oxc_index::IndexVec;
+use smallvec::SmallVec;
+
+use super::code::{callee, is_transfer};
+use super::counts::{CallCount, FunctionCounts};
+use super::graph::FunctionGraph;
+use super::inference::{Evidence, Known, SURE};
+use crate::address::{OldAddr, RangeMap};
+use crate::arch::{Flow, Inst};
+use crate::profile::{EdgeProfile, add, total};
+use crate::program::{Arrivals, BlockId, Exit};
+
+/// How closely the addresses of a profile follow the code.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// A branch's source is its instruction. A few may fit no edge: a sampler is sometimes wrong, and other tools read
+    /// some jump tables past their end.
+    Instruction,
+    /// The source may be anywhere in its block. If one branch fits no edge, the function has changed.
+    Block,
+    /// Likewise, but translated from rewritten code, which has any number of transfers of its own.
+    Translated,
+}
+
+pub struct EdgeTally<'a> {
+    pub graph: &'a FunctionGraph<'a>,
+    precision: Precision,
+    pub entries: u64,
+    /// Whether any recorded branch starts in the function.
+    pub has_branches: bool,
+    /// By the graph's edge numbers.
+    pub edges: Vec<u64>,
+    /// What each block is known to have run at least, apart from its edges.
+    pub floors: IndexVec<BlockId, u64>,
+    /// What leaves the function from each block's end.
+    pub leaving: IndexVec<BlockId, u64>,
+    /// Those of indirect jumps, which the graph lacks.
+    pub jumps: Vec<EdgeProfile>,
+    calls: Vec<CallCount>,
+}
+
+impl<'a> EdgeTally<'a> {
+    pub(super) fn new(graph: &'a FunctionGraph<'a>, precision: Precision, entries: u64) -> Self {
+        let (edges, floors) = (vec![0; graph.edge_count()], graph.for_each_block(0));
+        let (jumps, calls) = Default::default();
+        Self { graph, precision, entries, has_branches: false, edges, leaving: floors.clone(), floors, jumps, calls }
+    }
+
+    /// The block that starts at `address`, or that the padding there leads to.
+    fn block_from(&self, address: OldAddr) -> Option<BlockId> {
+        let id = self.graph.cfg.block_containing(address)?;
+        let block = self.graph.cfg.block(id);
+        let is_padding = address >= block.end() && id + 1 < self.floors.len();
+        if block.address == address { Some(id) } else { is_padding.then(|| id + 1) }
+    }
+
+    /// Counts the edge, or a short way that runs on through blocks which other tools do not cut.
+    fn walk(&mut self, mut from: BlockId, to: BlockId, count: u64) -> Option<()> {
+        let (graph, mut way) = (self.graph, SmallVec::<[usize; 4]>::new());
+        while graph.edge(from, to).is_none() {
+            let block = graph.cfg.block(from);
+            let next = block.next.filter(|&next| block.exit == Exit::Fall || self.is_lone_jump(next))?;
+            way.push(graph.edge(from, next).filter(|_| way.len() < 3)?);
+            from = next;
+        }
+        way.into_iter().chain(graph.edge(from, to)).for_each(|edge| add(&mut self.edges[edge], count));
+        Some(())
+    }
+
+    pub fn is_lone_jump(&self, id: BlockId) -> bool {
+        let block = self.graph.cfg.block(id);
+        matches!(block.exit, Exit::Jump { .. }) && block.instructions == 1 && !block.is_target
+    }
+
+    /// `None` if the code has no such transfer.
+    pub(super) fn branch(&mut self, from: OldAddr, to: Option<OldAddr>, count: u64) -> Option<()> {
+        self.has_branches = true;
+        let (cfg, program) = (self.graph.cfg, self.graph.program);
+        let id = cfg.block_containing(from)?;
+        let block = cfg.block(id);
+        if from >= block.end() && block.exit != Exit::Fall {
+            // The transfer into this padding has counted the edge.
+            return Some(());
+        }
+        let inside = to.and_then(|to| self.block_from(to));
+        let is_elsewhere = |address| program.region_at(address) != program.region_at(from);
+        let may_enter = |call: &Inst| inside == Some(BlockId::ENTRY) && (!call.flow.is_direct() || Some(call.target) == to);
+        match (cfg.sites(id).iter().find(|site| site.address == from && site.flow != Flow::Next), block.taken()) {
+            (Some(site), _) if site.flow == Flow::Return => {
+                add(&mut self.leaving[id], count);
+                return Some(());
+            }
+            // The source of an edge may happen to be a call.
+            (Some(site), _) if site.flow.is_call() && (inside.is_none() || may_enter(site)) => {
+                return self.call(id, from, to, count);
+            }
+            (Some(site), Some(taken)) if site.flow.is_direct() && is_elsewhere(site.target) && to.is_none_or(is_elsewhere) => {
+                return self.walk(id, taken, count);
+            }
+            (None, _) if self.precision == Precision::Instruction && block.exit != Exit::Fall => return None,
+            _ => {}
+        }
+        match inside {
+            Some(to) if self.walk(id, to, count).is_some() => {}
+            Some(to) if block.exit == Exit::Indirect && cfg.block(to).arrivals.contains(Arrivals::LABEL) => {
+                self.jumps.push(EdgeProfile { from: id, to, count });
+            }
+            Some(to) if to != BlockId::ENTRY => return None,
+            _ => self.call(id, from, to, count)?,
+        }
+        Some(())
+    }
+
+    fn call(&mut self, block: BlockId, from: OldAddr, to: Option<OldAddr>, count: u64) -> Option<()> {
+        let (cfg, program) = (self.graph.cfg, self.graph.program);
+        let named = to.and_then(|to| program.function_at(to));
+        let stays = |site: &Inst| site.flow.is_direct_jump() && cfg.block(block).taken().is_some();
+        let mut sites = cfg.sites(block).iter().filter(|site| is_transfer(site) && !stays(site));
+        let could_reach = |site: &&Inst| named.is_none() || !site.flow.is_direct() || callee(program, site) == named;
+        let exact = sites.clone().find(|site| site.address == from);
+        let site = exact.or_else(|| sites.find(could_reach).filter(|_| self.precision != Precision::Instruction))?;
+        if !site.flow.is_call() {
+            add(&mut self.leaving[block], count);
+        }
+        if named == Some(cfg.function) {
+            add(&mut self.entries, count);
+        }
+        // Whatever the profile calls it, a direct call goes where it goes.
+        match callee(program, site).or(named.filter(|_| !site.flow.is_direct())) {
+            Some(callee) => self.calls.push(CallCount { block, site: site.address, callee, count }),
+            None => self.floors[block] = self.floors[block].max(count),
+        }
+        Some(())
+    }
+
+    /// `None` if control cannot run straight through this code.
+    pub(super) fn run(&mut self, from: OldAddr, to: Option<OldAddr>, count: u64) -> Option<()> {
+        let cfg = self.graph.cfg;
+        let first = self.block_from(from).or(cfg.block_containing(from))?;
+        let last = cfg.block_containing(to?).filter(|&last| last >= first)?;
+        let passed = (first.index()..last.index()).map(BlockId::new);
+        passed.clone().try_for_each(|block| cfg.block(block).next.map(drop))?;
+        passed.for_each(|block| _ = self.walk(block, block + 1, count));
+        self.floors[first] = self.floors[first].max(count);
+        Some(())
+    }
+
+    /// Anything else that comes from outside is a return.
+    pub(super) fn arrival(&mut self, to: OldAddr, count: u64) {
+        let cfg = self.graph.cfg;
+        if let Some(block) = cfg.block_at(to).filter(|&block| block != BlockId::ENTRY && cfg.block(block).is_target) {
+            add(&mut self.floors[block], count);
+        }
+    }
+
+    pub(super) fn raise_floors_to_calls(&mut self) {
+        self.calls.sort_by_key(|call| call.site);
+        for calls in self.calls.chunk_by(|a, b| a.site == b.site) {
+            let floor = &mut self.floors[calls[0].block];
+            *floor = total(calls.iter().map(|call| call.count)).max(*floor);
+        }
+    }
+
+    /// The counts, if the transfers are only a sample.
+    pub fn infer(self) -> FunctionCounts {
+        let (graph, mut evidence) = (self.graph, Evidence::new(self.graph));
+        evidence.entries = Known::Count(self.entries, SURE / 2);
+        // An edge that was never seen may still have run, and bare branches say nothing about running on.
+        let known = |((from, to), &count): ((BlockId, BlockId), &u64)| match count {
+            0 if graph.cfg.block(from).next == Some(to) && self.floors[to] > 0 => Known::Nothing,
+            0 => Known::Count(0, 1),
+            _ => Known::Count(count, SURE),
+        };
+        evidence.edges = graph.edges().zip(&self.edges).map(known).collect();
+        let mut counts = evidence.infer();
+        counts.blocks.iter_mut().zip(&self.floors).for_each(|(count, &floor)| *count = floor.max(*count));
+        self.finish(counts)
+    }
+
+    /// Adds what the graph does not show.
+    pub fn finish(self, mut counts: FunctionCounts) -> FunctionCounts {
+        let listed = RangeMap::new(self.calls);
+        counts.calls.retain(|call| !listed.has_start(call.site));
+        counts.calls.extend(listed.into_vec());
+        counts.edges.extend(self.jumps);
+        FunctionCounts { is_estimate: false, ..counts }
+    }
+}
