@@ -16,6 +16,7 @@
 
 pub mod address;
 pub mod arch;
+pub mod bolt;
 pub mod compare;
 pub mod dwarf;
 pub mod elf;

@@ -19,7 +19,8 @@ use crate::program::{BlockHash, BlockId, Cfg, FunctionId, Program};
 
 pub fn attach<'a>(target: &Target, part: &'a YamlProfile) -> Attached<'a> {
     let symbols = symbols(part);
-    let (Attached { accuracy, mut counts, records, .. }, functions) = attach_symbols(target, &symbols, part.collection, Precision::Block);
+    let (Attached { accuracy, mut counts, records, .. }, functions) =
+        attach_symbols(target, &symbols, part.collection, Precision::Block);
     let is_stale = |record: &RecordMatch| record.stage.is_none() && record.weight > 0.0;
     let stale = records.iter().zip(&functions).filter(|(record, _)| is_stale(record));
     let stale: FxHashSet<FunctionId> = stale.filter_map(|(_, &id)| id).collect();
@@ -39,7 +40,11 @@ pub fn attach<'a>(target: &Target, part: &'a YamlProfile) -> Attached<'a> {
 
     let record = |(index, function): (usize, &'a YamlFunction)| {
         let fresh = RecordMatch { name: Spelling::parse(&function.name).name.into(), ..records[index] };
-        if is_redone(index) { RecordMatch { stage: redone.records[index].stage, has_changed: true, ..fresh } } else { fresh }
+        if is_redone(index) {
+            RecordMatch { stage: redone.records[index].stage, has_changed: true, ..fresh }
+        } else {
+            fresh
+        }
     };
     let records = part.functions.iter().enumerate().map(record).collect();
     counts.extend(redone.counts);
@@ -133,7 +138,12 @@ fn graph(part: &YamlProfile, function: &YamlFunction) -> FunctionProfile {
     let (mut blocks, mut calls) = (index_vec![BlockProfile::default(); ids.len()], Vec::new());
     for site in function.calls.chunk_by(|a, b| (a.block, a.offset) == (b.block, b.offset)) {
         let Some(block) = index(site[0].block) else { continue };
-        calls.extend(site.iter().map(|&YamlCall { offset, callee, count, .. }| CallProfile { block, offset, callee, count }));
+        calls.extend(site.iter().map(|&YamlCall { offset, callee, count, .. }| CallProfile {
+            block,
+            offset,
+            callee,
+            count,
+        }));
         if let [YamlCall { callee: Some(callee), .. }] = *site
             && let callee = Spelling::parse(&part.functions[callee].name)
             && !callee.is_foreign()

@@ -40,7 +40,11 @@ impl HotRegion {
         let counts = view.edges.iter().map(|edge| edge.own.map_or(0, |(from, to)| function.edge(from, to))).collect();
         let (mut departures, mut entries) = (Vec::new(), if is_here(BlockId::ENTRY) { function.entries } else { 0 });
         for call in function.calls.iter().filter(|call| is_here(call.block)) {
-            departures.push(Departure { from: call.site, to: program.function(call.callee).address, count: call.count });
+            departures.push(Departure {
+                from: call.site,
+                to: program.function(call.callee).address,
+                count: call.count,
+            });
         }
         for edge in function.edges.iter().filter(|edge| is_here(edge.from) != is_here(edge.to)) {
             let to = cfg.block(edge.to).address;
@@ -114,8 +118,10 @@ pub fn fdata(program: &Program, matching: &Matching) -> FdataProfile {
     let (regions, line) = (HotRegions::new(program, matching), FdataBranch::new);
     let mut symbols = regions.records(|id, hot, name| {
         let start = regions.start(id);
-        let edges = hot.view.iter().flat_map(|view| view.edges.iter().map(|it| (it.site, &view.blocks[it.to as usize])));
-        let edges = edges.zip(&hot.counts).map(|((from, to), &count)| line(from - start, id, to.address - start, count));
+        let edges =
+            hot.view.iter().flat_map(|view| view.edges.iter().map(|it| (it.site, &view.blocks[it.to as usize])));
+        let edges =
+            edges.zip(&hot.counts).map(|((from, to), &count)| line(from - start, id, to.address - start, count));
         let departures = hot.departures.iter().filter_map(|&Departure { from, to, count }| {
             regions.locate(to).map(|(symbol, offset)| line(from - start, symbol, offset, count))
         });

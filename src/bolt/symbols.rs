@@ -105,8 +105,10 @@ impl SymbolResolver<'_> {
                 let Some(site) = at_offset(code, branch.from).filter(|site| site.flow.is_direct()) else { continue };
                 let Some(region) = self.program.region_at(site.target).filter(|&it| it != own) else { continue };
                 let choices = &self.choices[callee];
-                let is_renamed = || choices.is_empty() && !self.taken.contains(&region) && self.fit(callee, region) >= 1.0;
-                let renamed = || is_renamed().then_some(Resolved { region, stage: MatchStage::CallGraph, has_rank: false });
+                let is_renamed =
+                    || choices.is_empty() && !self.taken.contains(&region) && self.fit(callee, region) >= 1.0;
+                let renamed =
+                    || is_renamed().then_some(Resolved { region, stage: MatchStage::CallGraph, has_rank: false });
                 if let Some(found) = choices.iter().copied().find(|choice| choice.region == region).or_else(renamed) {
                     self.place(callee, found);
                     pending.push(callee);
@@ -168,7 +170,10 @@ fn choices(program: &Program, index: &NameIndex, spelling: &Spelling) -> SmallVe
     let address = spelling.name.strip_prefix(UNNAMED).and_then(|hex| u64::from_str_radix(hex, 16).ok());
     if let Some(address) = address.map(OldAddr::new) {
         let region = program.region_at(address).filter(|&region| program.region(region).code.start == address);
-        return region.map(|region| Resolved { region, stage: MatchStage::Exact, has_rank: true }).into_iter().collect();
+        return region
+            .map(|region| Resolved { region, stage: MatchStage::Exact, has_rank: true })
+            .into_iter()
+            .collect();
     }
     let mut family: SmallVec<[_; 2]> = index.family(program, &names::canonical(spelling.name)).collect();
     let is_fragment = |name: &str| names::fragment_parent(name).is_some();

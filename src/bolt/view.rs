@@ -43,7 +43,8 @@ impl BoltView {
     pub fn new(program: &Program, cfg: &Cfg, region: RegionId) -> BoltView {
         let (code, insts) = (&program.region(region).code, instructions(program, region));
         let is_local_jump = |inst: &Inst| inst.flow == Flow::Jump && code.contains(&inst.target);
-        let targets: RangeMap<_> = cfg.blocks.iter().filter(|block| block.is_target).map(|block| block.address).collect();
+        let targets: RangeMap<_> =
+            cfg.blocks.iter().filter(|block| block.is_target).map(|block| block.address).collect();
         let is_same_block = |before: &Inst, inst: &Inst| {
             let joins_branch = before.flow.is_branch() && code.contains(&before.target) && is_local_jump(inst);
             (joins_branch || !before.flow.ends_block()) && !targets.has_start(inst.address)
@@ -92,7 +93,8 @@ impl BoltView {
         for (from, insts) in (0..).zip(blocks) {
             for inst in insts.iter().filter(|inst| inst.flow.ends_block()) {
                 let Some(id) = cfg.block_containing(inst.address) else { continue };
-                let table = if let Exit::Table(table) = cfg.block(id).exit { &cfg.tables[table].targets[..] } else { &[] };
+                let table =
+                    if let Exit::Table(table) = cfg.block(id).exit { &cfg.tables[table].targets[..] } else { &[] };
                 let targets = table.iter().copied().chain(cfg.block(id).taken());
                 for own in targets.filter(|&own| self.blocks.has_start(cfg.block(own).address)) {
                     let to = self.block_containing(cfg.block(own).address);

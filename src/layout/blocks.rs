@@ -134,8 +134,13 @@ struct BlockLayout<'a> {
 
 impl<'a> BlockLayout<'a> {
     fn new(nodes: &Nodes, jumps: &'a [HotEdge], weights: &'a Weights) -> BlockLayout<'a> {
-        let block = |(chain, node): (NodeIndex, &Node)| {
-            ChainedBlock { chain, previous: None, next: None, start: 0, end: node.bytes(), fall_in: 0.0 }
+        let block = |(chain, node): (NodeIndex, &Node)| ChainedBlock {
+            chain,
+            previous: None,
+            next: None,
+            start: 0,
+            end: node.bytes(),
+            fall_in: 0.0,
         };
         let chain = |(id, node): (NodeIndex, &Node)| Chain {
             run: Stretch { first: id, last: id },
@@ -163,7 +168,8 @@ impl<'a> BlockLayout<'a> {
         let successors = neighbours(self.blocks.len(), self.jumps.iter().map(|jump| (jump.from, jump.to)));
         let predecessors = neighbours(self.blocks.len(), self.jumps.iter().map(|jump| (jump.to, jump.from)));
         for jump in self.jumps {
-            if successors[jump.from] == Neighbours::One(jump.to) && predecessors[jump.to] == Neighbours::One(jump.from) {
+            if successors[jump.from] == Neighbours::One(jump.to) && predecessors[jump.to] == Neighbours::One(jump.from)
+            {
                 self.join_ends(jump.from, jump.to);
             }
         }
@@ -306,7 +312,13 @@ impl<'a> BlockLayout<'a> {
     }
 
     /// Replaces `best` with any better plan that cuts `host_id`.
-    fn try_cuts(&self, host_id: NodeIndex, guest_id: NodeIndex, between: &[&HotEdge], best: &mut (f64, Option<Splice>)) {
+    fn try_cuts(
+        &self,
+        host_id: NodeIndex,
+        guest_id: NodeIndex,
+        between: &[&HotEdge],
+        best: &mut (f64, Option<Splice>),
+    ) {
         let (host, guest) = (&self.chains[host_id], &self.chains[guest_id]);
         if host.inner.len == 0 || self.visits_left.get() == 0 {
             return;

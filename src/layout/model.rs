@@ -110,7 +110,10 @@ pub enum Neighbours {
 }
 
 /// From pairs of a block and a neighbour of it.
-pub fn neighbours(blocks: usize, pairs: impl Iterator<Item = (NodeIndex, NodeIndex)>) -> IndexVec<NodeIndex, Neighbours> {
+pub fn neighbours(
+    blocks: usize,
+    pairs: impl Iterator<Item = (NodeIndex, NodeIndex)>,
+) -> IndexVec<NodeIndex, Neighbours> {
     let mut all = index_vec![Neighbours::None; blocks];
     for (block, other) in pairs {
         let is_sole = [Neighbours::None, Neighbours::One(other)].contains(&all[block]);

@@ -25,7 +25,8 @@ fn function_order(nodes: &[Node], edges: &[Edge], offsets: impl IntoIterator<Ite
 
 /// The worth of `order`. Higher is better.
 fn score(nodes: &[Node], edges: &[Edge], order: &[usize]) -> f64 {
-    let start = |block: NodeIndex| order.iter().take_while(|&&id| id != block).map(|&id| nodes[id].bytes()).sum::<i64>();
+    let start =
+        |block: NodeIndex| order.iter().take_while(|&&id| id != block).map(|&id| nodes[id].bytes()).sum::<i64>();
     let distance = |from, to| start(to) - start(from) - Nodes::new(nodes)[from].bytes();
     hot_edges(nodes.len(), edges).iter().map(|edge| Weights::default().worth(edge, distance(edge.from, edge.to))).sum()
 }

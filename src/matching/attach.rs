@@ -20,21 +20,31 @@ pub trait Attach: Extension {
 impl Matching {
     /// Fails if nothing matches. `profiled` is the binary that the profile was taken on, if it is another one; it
     /// may be an optimized binary.
-    pub fn new(program: &Program, pins: &Pins, profile: &Profile<impl Attach>, profiled: Option<&Program>) -> Result<Self> {
+    pub fn new(
+        program: &Program,
+        pins: &Pins,
+        profile: &Profile<impl Attach>,
+        profiled: Option<&Program>,
+    ) -> Result<Self> {
         let mut target = Target::new(program, pins.clone());
         let mut parts = attach(&target, profile, profiled.map(|program| Target::new(program, Pins::find(program))))?;
         balance(&target, profile, &mut parts);
         let (share_matched, report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
         let accuracy = accuracies.min().unwrap_or_default();
-        let matching = Self::from_counts(&mut target, parts.into_iter().flat_map(|part| part.counts).collect(), accuracy);
+        let matching =
+            Self::from_counts(&mut target, parts.into_iter().flat_map(|part| part.counts).collect(), accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
         ensure!(has_counts && share_matched > 0.0, "{}", report.failure(&profile.recordings));
         Ok(Self { share_matched, report, ..matching })
     }
 }
 
-fn attach<'a>(target: &Target, profile: &'a Profile<impl Attach>, profiled: Option<Target>) -> Result<Vec<Attached<'a>>> {
+fn attach<'a>(
+    target: &Target,
+    profile: &'a Profile<impl Attach>,
+    profiled: Option<Target>,
+) -> Result<Vec<Attached<'a>>> {
     let origin = profiled.as_ref().unwrap_or(target);
     let mut on_target = Vec::from(graphs::attach(target, &profile.functions.raw));
     let mut on_origin = profile.extension.attach(origin);
@@ -51,13 +61,17 @@ fn attach<'a>(target: &Target, profile: &'a Profile<impl Attach>, profiled: Opti
         functions => on_target.push(source::attach(target, functions)?),
     }
     let binaries: Vec<&Target> = [target].into_iter().chain(&profiled).collect();
-    for (recorded, parts) in recordings::sort(&profile.recordings, &binaries)?.into_iter().zip([&mut on_target, &mut on_origin]) {
+    for (recorded, parts) in
+        recordings::sort(&profile.recordings, &binaries)?.into_iter().zip([&mut on_target, &mut on_origin])
+    {
         parts.extend(recorded.attach());
     }
 
     match profiled {
         None => on_target.extend(on_origin),
-        Some(mut profiled) => on_target.extend(on_origin.into_iter().map(|part| carry_over(part, &mut profiled, target))),
+        Some(mut profiled) => {
+            on_target.extend(on_origin.into_iter().map(|part| carry_over(part, &mut profiled, target)))
+        }
     }
     on_target.retain(|part| !part.records.is_empty() || !part.warnings.is_empty());
     Ok(on_target)
@@ -72,7 +86,11 @@ fn carry_over<'a>(mut old: Attached<'a>, profiled: &mut Target, target: &Target)
     let scale = old.matched_weight() / new.weight().max(1.0);
     old.records.retain(|record| record.stage.is_none());
     for record in new.records {
-        old.records.push(RecordMatch { name: record.name.into_owned().into(), weight: record.weight * scale, ..record });
+        old.records.push(RecordMatch {
+            name: record.name.into_owned().into(),
+            weight: record.weight * scale,
+            ..record
+        });
     }
     Attached { counts: new.counts, inferred: new.inferred, ..old }
 }

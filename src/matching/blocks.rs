@@ -56,7 +56,10 @@ pub struct HashedGraph {
 }
 
 impl HashedGraph {
-    pub fn new(blocks: impl Iterator<Item = (BlockHash, u32)>, edges: impl Iterator<Item = (BlockId, BlockId)> + Clone) -> Self {
+    pub fn new(
+        blocks: impl Iterator<Item = (BlockHash, u32)>,
+        edges: impl Iterator<Item = (BlockId, BlockId)> + Clone,
+    ) -> Self {
         let blocks: IndexVec<BlockId, _> = blocks.collect();
         let graph = Digraph::new(blocks.len(), edges);
         let past_jump = |block: BlockId| match graph.successors(block) {
@@ -77,7 +80,8 @@ impl HashedGraph {
         let around = |blocks: &[BlockId]| {
             blocks.iter().fold(0u64, |sum, &next| sum.wrapping_add(loose(next).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
         };
-        let (hash, before, after) = (self.blocks[block].0, self.graph.predecessors(block), self.graph.successors(block));
+        let (hash, before, after) =
+            (self.blocks[block].0, self.graph.predecessors(block), self.graph.successors(block));
         let key = match kind {
             SeedKey::Whole => hash.bits(),
             SeedKey::Surroundings => loose(block) ^ around(after) ^ around(before).rotate_left(21),
@@ -166,8 +170,7 @@ impl<'a> BlockPairs<'a> {
         let (Seeds::Unique(key, bonus) | Seeds::Repeated(key, bonus)) = seeds;
         let old = old.filter(|&block| self.to_new[block].is_none());
         let new = new.filter(|&block| self.to_old[block].is_none());
-        let mut keyed: Vec<_> =
-            old.filter_map(|block| Some((self.old.key(block, key)?, false, block))).collect();
+        let mut keyed: Vec<_> = old.filter_map(|block| Some((self.old.key(block, key)?, false, block))).collect();
         keyed.extend(new.filter_map(|block| Some((self.new.key(block, key)?, true, block))));
         keyed.sort_unstable();
         for same in keyed.chunk_by(|a, b| a.0 == b.0) {

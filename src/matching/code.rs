@@ -26,7 +26,10 @@ pub fn is_transfer(inst: &Inst) -> bool {
 /// The block's call or jump that lies nearest to `offset` bytes from its start.
 pub fn transfer_near(cfg: &Cfg, block: BlockId, offset: u32) -> Option<&Inst> {
     let address = cfg.block(block).address.offset(offset);
-    cfg.sites(block).iter().filter(|site| is_transfer(site)).min_by_key(|site| site.address.distance_from(address).abs())
+    cfg.sites(block)
+        .iter()
+        .filter(|site| is_transfer(site))
+        .min_by_key(|site| site.address.distance_from(address).abs())
 }
 
 /// The function that a call or jump is known to enter.
@@ -65,7 +68,11 @@ impl NameIndex {
     }
 
     /// Every region, fragments too, with a symbol of this canonical name, and that symbol; by address.
-    pub fn family<'a>(&self, program: &'a Program, canonical: &str) -> impl Iterator<Item = (RegionId, &'a CodeSymbol<'a>)> {
+    pub fn family<'a>(
+        &self,
+        program: &'a Program,
+        canonical: &str,
+    ) -> impl Iterator<Item = (RegionId, &'a CodeSymbol<'a>)> {
         let regions = self.0.get(&xxh3_64(canonical.as_bytes())).into_iter().flatten();
         let named = regions.flat_map(|&region| program.names(region).iter().map(move |name| (region, name)));
         named.filter(move |(_, name)| names::canonical(&name.text) == canonical)

@@ -22,7 +22,7 @@ pub fn export_graphs(program: &Program, matching: &Matching) -> IndexVec<RecordI
     let pinned = matching.pinned.iter().map(|pinned| (pinned.function, pinned.entries, None));
     let mut all: IndexVec<RecordId, _> = movable.chain(pinned).collect();
     all.sort_by_key(|function| function.0);
-    let (build, accuracy) = (program.build(), matching.accuracy);
+    let (build, accuracy) = (program.build(), if matching.is_sampled { Accuracy::Sampled } else { Accuracy::Exact });
     let graph = |&(id, entries, annotated): &(FunctionId, u64, Option<&Annotated>)| {
         let identity = Identity::of(program.function(id), annotated.map_or(0, |function| function.cfg.hash));
         let mut profile = FunctionProfile { identity, build, accuracy, entries, ..FunctionProfile::default() };

@@ -73,7 +73,8 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         let is_stale = (records.iter().zip(self.functions))
             .any(|(record, profile)| record.has_changed || (record.stage.is_none() && profile.entries > 0));
         let predictor = if is_stale { BranchPredictor::learn(&self.functions.raw) } else { BranchPredictor::default() };
-        let counts = all.flat_map_iter(|(profile, own)| own.iter().map(|pair| self.counts(profile, pair, &pairs, &predictor)));
+        let counts =
+            all.flat_map_iter(|(profile, own)| own.iter().map(|pair| self.counts(profile, pair, &pairs, &predictor)));
         let accuracy = self.functions.first().map(|profile| profile.accuracy).unwrap_or_default();
         let mut part = Attached::new(accuracy, counts.collect(), records);
         if is_stale {
@@ -122,7 +123,13 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         self.foreign_hashes.is_none() && profile.identity.hash == cfg.hash && profile.blocks.len() == cfg.blocks.len()
     }
 
-    fn counts(&self, profile: &FunctionProfile, pair: &FunctionPair, pairs: &IndexVec<RecordId, Pairs>, predictor: &BranchPredictor) -> FunctionCounts {
+    fn counts(
+        &self,
+        profile: &FunctionProfile,
+        pair: &FunctionPair,
+        pairs: &IndexVec<RecordId, Pairs>,
+        predictor: &BranchPredictor,
+    ) -> FunctionCounts {
         let paired = |call: &CallProfile| pairs[self.callee(call)?].first().map(|pair| pair.function);
         let mut counts = match self.target.cfg(pair.function) {
             Err(_) if profile.blocks.is_empty() => FunctionCounts::pinned(pair.function, profile.entries, 0),
@@ -138,7 +145,12 @@ impl<'a, 't> GraphMatcher<'a, 't> {
     }
 
     /// The code is the same, though it may have been encoded differently and may call other functions.
-    fn copy(&self, profile: &FunctionProfile, cfg: &Cfg, paired: impl Fn(&CallProfile) -> Option<FunctionId>) -> FunctionCounts {
+    fn copy(
+        &self,
+        profile: &FunctionProfile,
+        cfg: &Cfg,
+        paired: impl Fn(&CallProfile) -> Option<FunctionId>,
+    ) -> FunctionCounts {
         let call = |call: &CallProfile| {
             let site = transfer_near(cfg, call.block, call.offset)?;
             let known = if profile.build == self.target.build { None } else { callee(self.target, site) };

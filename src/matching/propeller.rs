@@ -33,12 +33,14 @@ pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result
         ProfiledFunction::new(name, module, counts.weight())
     };
     let records = counts.iter().map(record).collect();
-    let likeness = |record: RecordId, cfg: &Cfg| CompilerGraph::new(&map, cfg).map_or(0.0, |it| counts[record].likeness(&it));
+    let likeness =
+        |record: RecordId, cfg: &Cfg| CompilerGraph::new(&map, cfg).map_or(0.0, |it| counts[record].likeness(&it));
     let pairs = FunctionMatcher::new(target, &records, &likeness, &[]).run(RecordScope::Symbol);
 
     let place = |record: RecordId| {
         let whole = pairs[record].iter().filter(|pair| !pair.is_piece);
-        let (counts, changed): (Vec<_>, Vec<_>) = whole.filter_map(|pair| counts[record].place(target, &map, pair)).unzip();
+        let (counts, changed): (Vec<_>, Vec<_>) =
+            whole.filter_map(|pair| counts[record].place(target, &map, pair)).unzip();
         let stage = pairs[record].first().map(|pair| pair.stage).filter(|_| !counts.is_empty());
         let ProfiledFunction { name, weight, .. } = records[record];
         (counts, RecordMatch { name: name.into(), weight, stage, has_changed: changed.contains(&true) })
@@ -62,7 +64,10 @@ impl<'a> BaseCounts<'a> {
     fn new(profile: &'a PropellerFunction) -> Self {
         let (mut blocks, mut edges) = (BTreeMap::new(), BTreeMap::new());
         profile.blocks.iter().for_each(|(id, &count)| add(blocks.entry(id.base).or_default(), count));
-        profile.edges.iter().for_each(|((from, to), &count)| add(edges.entry((from.base, to.base)).or_default(), count));
+        profile
+            .edges
+            .iter()
+            .for_each(|((from, to), &count)| add(edges.entry((from.base, to.base)).or_default(), count));
         let is_made_up = blocks.values().all(|&count| count == 0);
         for cluster in profile.plan().iter().filter(|_| is_made_up).flat_map(|plan| &plan.clusters) {
             blocks.extend(cluster.iter().map(|id| (id.base, LISTED)));
@@ -78,7 +83,8 @@ impl<'a> BaseCounts<'a> {
     /// Whether the profile's ids mean the same in this code, as far as hashes can tell.
     fn is_same(&self, code: &CompilerGraph) -> bool {
         let (hashes, stable) = (code.hashes(), |hash: &u64| hash & PropellerFunction::STABLE_HASH_BITS);
-        hashes.is_empty() || self.profile.hashes.iter().all(|(id, hash)| hashes.get(id).map(stable) == Some(stable(hash)))
+        hashes.is_empty()
+            || self.profile.hashes.iter().all(|(id, hash)| hashes.get(id).map(stable) == Some(stable(hash)))
     }
 
     /// The profile's base id of each block of the code.

@@ -83,7 +83,8 @@ fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &Target) -> bool 
     let is_same_file = |other: &Elf| other.data == elf.data || other.build_id().is_some_and(|id| has_id(elf, id));
     // Where instructions are aligned, any address is at one.
     let is_convincing = fits.len() >= CONVINCING && target.isa.abi().instruction_align == 1;
-    10 * fits.iter().filter(|&&fits| fits).count() >= 9 * fits.len() && (is_convincing || on_disk.is_none_or(is_same_file))
+    10 * fits.iter().filter(|&&fits| fits).count() >= 9 * fits.len()
+        && (is_convincing || on_disk.is_none_or(is_same_file))
 }
 
 /// The address in the binary that ran, which may be an optimized one.
@@ -171,7 +172,8 @@ impl<'a> Recorded<'a> {
             let target = observations.target;
             let with_record = |Fitted { counts, has_changed }| {
                 let name = target.function(counts.function).label().into_owned().into();
-                let (weight, stage) = (counts.instructions(target).max(1.0), (!has_changed).then_some(MatchStage::Exact));
+                let (weight, stage) =
+                    (counts.instructions(target).max(1.0), (!has_changed).then_some(MatchStage::Exact));
                 (counts, RecordMatch { name, weight, stage, has_changed })
             };
             let (counts, records) = observations.fit(|tally| tally.infer()).into_iter().map(with_record).unzip();

@@ -4,11 +4,11 @@ use oxc_index::IndexVec;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
+use super::counts::CallCount;
 use super::counts::FunctionCounts;
 use super::graph::edges_of;
 use super::report::MatchReport;
 use super::target::Target;
-use super::counts::CallCount;
 use crate::profile::{Accuracy, EdgeProfile, Sum, total};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
 
@@ -42,8 +42,8 @@ pub struct Matching {
     /// The share of the profile's executed instructions that found their code, from 0 to 1.
     pub share_matched: f64,
     pub report: MatchReport,
-    /// Sampled if every count is.
-    pub accuracy: Accuracy,
+    /// Whether every count is an estimate from samples.
+    pub is_sampled: bool,
 }
 
 impl Annotated {
@@ -86,7 +86,7 @@ impl Matching {
     pub(super) fn from_counts(target: &mut Target, mut all: Vec<FunctionCounts>, accuracy: Accuracy) -> Self {
         all.retain(|counts| !counts.is_zero());
         all.tidy();
-        let mut matching = Self { accuracy, ..Self::default() };
+        let mut matching = Self { is_sampled: accuracy == Accuracy::Sampled, ..Self::default() };
         for mut counts in all {
             counts.raise_blocks_to_transfers();
             match target.take_cfg(counts.function) {

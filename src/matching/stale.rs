@@ -31,7 +31,11 @@ pub struct Stale<'a> {
 
 impl Stale<'_> {
     /// `paired` says what became of the function that a call went to.
-    pub fn project(&self, predictor: &BranchPredictor, paired: impl Fn(&CallProfile) -> Option<FunctionId>) -> FunctionCounts {
+    pub fn project(
+        &self,
+        predictor: &BranchPredictor,
+        paired: impl Fn(&CallProfile) -> Option<FunctionId>,
+    ) -> FunctionCounts {
         let Self { graph, hashes, profile, .. } = self;
         let mut evidence = Evidence::with_odds(graph, predictor.odds(graph, hashes));
         evidence.entries = Known::Count(profile.entries, SURE);

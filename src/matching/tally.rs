@@ -90,7 +90,8 @@ impl<'a> EdgeTally<'a> {
         }
         let inside = to.and_then(|to| self.block_from(to));
         let is_elsewhere = |address| program.region_at(address) != program.region_at(from);
-        let may_enter = |call: &Inst| inside == Some(BlockId::ENTRY) && (!call.flow.is_direct() || Some(call.target) == to);
+        let may_enter =
+            |call: &Inst| inside == Some(BlockId::ENTRY) && (!call.flow.is_direct() || Some(call.target) == to);
         match (cfg.sites(id).iter().find(|site| site.address == from && site.flow != Flow::Next), block.taken()) {
             (Some(site), _) if site.flow == Flow::Return => {
                 add(&mut self.leaving[id], count);
@@ -100,7 +101,9 @@ impl<'a> EdgeTally<'a> {
             (Some(site), _) if site.flow.is_call() && (inside.is_none() || may_enter(site)) => {
                 return self.call(id, from, to, count);
             }
-            (Some(site), Some(taken)) if site.flow.is_direct() && is_elsewhere(site.target) && to.is_none_or(is_elsewhere) => {
+            (Some(site), Some(taken))
+                if site.flow.is_direct() && is_elsewhere(site.target) && to.is_none_or(is_elsewhere) =>
+            {
                 return self.walk(id, taken, count);
             }
             (None, _) if self.precision == Precision::Instruction && block.exit != Exit::Fall => return None,

@@ -32,7 +32,9 @@ pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
     let source = match version {
         1 | DEFAULT_VERSION => read(false, LengthUnit::Words),
         // Asked for a later version, autofdo 0.19 changes the number and nothing else.
-        2 | 3 => read(version == 3, LengthUnit::Bytes).or_else(|error| read(false, LengthUnit::Words).map_err(|_| error)),
+        2 | 3 => {
+            read(version == 3, LengthUnit::Bytes).or_else(|error| read(false, LengthUnit::Words).map_err(|_| error))
+        }
         _ => bail!("gcov version {version:#x} is not one of AutoFDO's; coverage data (.gcda) cannot be used"),
     }?;
     Ok(Profile { source, ..Profile::default() })

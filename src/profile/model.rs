@@ -61,7 +61,8 @@ impl<X: Extension> Profile<X> {
     /// Merging keeps the kinds apart and this is applied last, which is why grouping cannot change a merge. Neither
     /// factor is below 1, so that no count is rounded away.
     pub fn balance(&self, exact_total: f64, sampled_total: f64) -> (f64, f64) {
-        let mean = |inputs: InputWeights| if inputs.files == 0 { 1.0 } else { inputs.weight as f64 / inputs.files as f64 };
+        let mean =
+            |inputs: InputWeights| if inputs.files == 0 { 1.0 } else { inputs.weight as f64 / inputs.files as f64 };
         let ratio = exact_total * mean(self.sampled_inputs) / (sampled_total * mean(self.exact_inputs));
         if ratio.is_normal() { ((1.0 / ratio).max(1.0), ratio.max(1.0)) } else { (1.0, 1.0) }
     }

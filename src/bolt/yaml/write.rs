@@ -40,7 +40,8 @@ fn write_function(id: u32, function: &YamlFunction, out: &mut impl Write) -> Res
     let (mut calls, mut edges) = (function.calls.iter().peekable(), function.edges.iter().peekable());
     for block in &function.blocks {
         writeln!(out, "      - bid: {}\n        insns: {}", block.id, block.instructions)?;
-        let (entries, samples) = (optional("\n        exec: ", block.entries), optional("\n        events: ", block.samples));
+        let (entries, samples) =
+            (optional("\n        exec: ", block.entries), optional("\n        events: ", block.samples));
         writeln!(out, "        hash: {:#X}{entries}{samples}", block.hash)?;
         write_list(out, "calls", from_fn(|| calls.next_if(|call| call.block <= block.id)), |out, call| {
             let (callee, entry) = (call.callee.map_or(0, |id| id.index() + 1), optional(", disc: ", call.entry.into()));

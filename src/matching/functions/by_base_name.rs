@@ -33,8 +33,7 @@ impl FunctionMatcher<'_> {
         for (record, function) in self.sole_bearers(wanted) {
             let (own, name) = (self.records[record].name, &program.names(program.function(function).regions[0])[0]);
             // A static function of another file has been refused once, and a constructor is not its destructor.
-            let is_new_name =
-                names::canonical(own) != names::canonical(&name.text) || self.is_plausible(record, name);
+            let is_new_name = names::canonical(own) != names::canonical(&name.text) || self.is_plausible(record, name);
             if is_new_name && names::base_name(own) == names::base_name(&name.text) && is_same_kind(own, &name.text) {
                 self.pair(record, function, MatchStage::BaseName);
             }

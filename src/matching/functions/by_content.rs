@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::matcher::{Proposal, FunctionMatcher, nearby};
+use super::matcher::{FunctionMatcher, Proposal, nearby};
 use crate::address::AddrRange;
 use crate::matching::attached::MatchStage;
 use crate::profile::RecordId;
@@ -26,14 +26,15 @@ impl FunctionMatcher<'_> {
         const ROUNDS: usize = 50;
         let mut callers = self.paired_records();
         for _ in 0..ROUNDS {
-            let candidates = |&caller: &RecordId| {
+            let near_callees = |&caller: &RecordId| {
                 let (wanted, offered) = self.open_callees(caller, |_| true);
-                let found = nearby(wanted.len(), offered.len()).map(move |(left, right)| (wanted[left], offered[right]));
+                let found =
+                    nearby(wanted.len(), offered.len()).map(move |(left, right)| (wanted[left], offered[right]));
                 found.filter(|&(record, function)| self.is_near_in_size(record, function))
             };
             // Every further caller that the two share speaks for them.
             let (mut indices, mut candidates) = (FxHashMap::default(), Vec::<Proposal>::new());
-            for (record, function) in callers.par_iter().flat_map_iter(candidates).collect::<Vec<_>>() {
+            for (record, function) in callers.par_iter().flat_map_iter(near_callees).collect::<Vec<_>>() {
                 let index = *indices.entry((record, function)).or_insert(candidates.len());
                 match candidates.get_mut(index) {
                     Some(known) => known.bonus += (0.3 - known.bonus) / 3.0,
@@ -80,8 +81,7 @@ impl FunctionMatcher<'_> {
         }
         let examine = |function: FunctionId| {
             let cfg = self.target.passing_cfg(function)?;
-            let mut votes: Vec<_> =
-                cfg.blocks.iter().filter_map(|block| *by_block.get(&block.hash.bits())?).collect();
+            let mut votes: Vec<_> = cfg.blocks.iter().filter_map(|block| *by_block.get(&block.hash.bits())?).collect();
             votes.sort_unstable();
             let favourite = votes.chunk_by(|a, b| a == b).max_by_key(|votes| votes.len()).map(|votes| votes[0]);
             let favourite = favourite
@@ -133,8 +133,7 @@ impl FunctionMatcher<'_> {
             budget -= function.1 as f64;
             budget >= 0.0
         };
-        let mut chosen: Vec<_> =
-            free.into_iter().take_while(is_affordable).map(|function| function.2).collect();
+        let mut chosen: Vec<_> = free.into_iter().take_while(is_affordable).map(|function| function.2).collect();
         chosen.sort_unstable();
         chosen
     }

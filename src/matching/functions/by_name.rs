@@ -8,12 +8,12 @@ use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::matcher::{Proposal, FunctionMatcher, file_name, nearby};
+use super::matcher::{FunctionMatcher, Proposal, file_name, nearby};
 use crate::matching::attached::MatchStage;
 use crate::matching::code::function_of;
 use crate::names::{self, Lineage};
 use crate::profile::RecordId;
-use crate::program::{FunctionId, CodeSymbol};
+use crate::program::{CodeSymbol, FunctionId};
 
 #[derive(Default)]
 pub(super) struct Family<'a> {
@@ -33,9 +33,11 @@ impl<'a> FunctionMatcher<'a> {
         let (target, index) = (self.target, self.target.name_index());
         families.par_iter_mut().for_each(|family| {
             let members = index.family(target, &canonical[family.records[0].index()]);
-            family.functions = members.filter_map(|(region, name)| Some((function_of(target, region)?, name))).collect();
+            family.functions =
+                members.filter_map(|(region, name)| Some((function_of(target, region)?, name))).collect();
             // Of a function's aliases, the one that the profile uses.
-            let is_used = |name: &CodeSymbol| family.records.len() == 1 && self.records[family.records[0]].name == name.text;
+            let is_used =
+                |name: &CodeSymbol| family.records.len() == 1 && self.records[family.records[0]].name == name.text;
             family.functions.sort_by_key(|&(function, name)| (function, !is_used(name)));
             family.functions.dedup_by_key(|member| member.0);
         });
@@ -113,7 +115,8 @@ impl<'a> FunctionMatcher<'a> {
 
     /// Namesakes with the same code are told apart only by who calls them.
     pub(super) fn pair_namesakes_by_caller(&mut self, families: &[Family<'a>]) {
-        let is_open = |family: &&Family| family.functions.len() > 1 && family.records.iter().any(|&it| self.is_open(it));
+        let is_open =
+            |family: &&Family| family.functions.len() > 1 && family.records.iter().any(|&it| self.is_open(it));
         let (mut family_of, mut members) = (FxHashMap::default(), FxHashMap::default());
         for (index, family) in families.iter().filter(is_open).enumerate() {
             family_of.extend(family.records.iter().map(|&record| (record, index)));
@@ -139,7 +142,8 @@ impl<'a> FunctionMatcher<'a> {
             let functions: Vec<_> = family.functions.iter().filter(|&&(function, _)| self.is_free(function)).collect();
             let followers = self.followers(family);
             let by_name: FxHashMap<&str, usize> = functions.iter().map(|(_, name)| &*name.text).zip(0..).collect();
-            let same_name = (0..).zip(&records).filter_map(|(at, &it)| Some((at, *by_name.get(self.records[it].name)?)));
+            let same_name =
+                (0..).zip(&records).filter_map(|(at, &it)| Some((at, *by_name.get(self.records[it].name)?)));
             for (left, right) in nearby(records.len(), functions.len()).chain(same_name) {
                 let (record, &(function, name)) = (records[left], functions[right]);
                 // Clones of one function must not each find a different function that only shares the stem.

@@ -5,7 +5,7 @@ use super::matcher::{FunctionMatcher, FunctionPair, RecordScope};
 use crate::matching::attached::MatchStage;
 use crate::names::{self, Lineage};
 use crate::profile::RecordId;
-use crate::program::{FunctionId, CodeSymbol};
+use crate::program::{CodeSymbol, FunctionId};
 
 /// No source function has this many clones; a larger family is mostly different functions with one stem.
 const MAX_FAMILY: usize = 256;
@@ -40,8 +40,11 @@ impl<'a> FunctionMatcher<'a> {
             if left.is_empty() || !all_names.map(names::lineage).any(|lineage| lineage.is_clone || lineage.is_piece) {
                 continue;
             }
-            let member = |&(function, name): &(FunctionId, &'a CodeSymbol)| {
-                Relative { function, lineage: names::lineage(&name.text), name, was_free: self.is_free(function) }
+            let member = |&(function, name): &(FunctionId, &'a CodeSymbol)| Relative {
+                function,
+                lineage: names::lineage(&name.text),
+                name,
+                was_free: self.is_free(function),
             };
             let members: Vec<Relative> = family.functions.iter().map(member).collect();
             for record in left {

@@ -84,7 +84,12 @@ pub fn file_name(path: &[u8]) -> &[u8] {
 }
 
 impl<'a> FunctionMatcher<'a> {
-    pub fn new(target: &'a Target<'a>, records: &'a IndexVec<RecordId, ProfiledFunction<'a>>, likeness: Likeness<'a>, taken: &[FunctionId]) -> Self {
+    pub fn new(
+        target: &'a Target<'a>,
+        records: &'a IndexVec<RecordId, ProfiledFunction<'a>>,
+        likeness: Likeness<'a>,
+        taken: &[FunctionId],
+    ) -> Self {
         let mut is_taken = index_vec![false; target.functions.len()];
         taken.iter().for_each(|&id| is_taken[id] = true);
         let files = target.functions.raw.chunk_by(|a, b| a.file == b.file).map(|same| same[0].file.as_bytes());
@@ -112,7 +117,8 @@ impl<'a> FunctionMatcher<'a> {
 
     /// Pairs the candidates whose likeness and bonus reach `least`, the best first. Returns the newly paired records.
     pub(super) fn pair_best(&mut self, candidates: &[Proposal], least: f32) -> Vec<RecordId> {
-        let score = |it: &Proposal| it.bonus + self.target.cfg(it.function).map_or(0.0, |cfg| (self.likeness)(it.record, cfg));
+        let score =
+            |it: &Proposal| it.bonus + self.target.cfg(it.function).map_or(0.0, |cfg| (self.likeness)(it.record, cfg));
         let mut scored: Vec<_> = candidates.par_iter().map(|candidate| (score(candidate), candidate)).collect();
         scored.sort_by(|a, b| b.0.total_cmp(&a.0));
         let good = scored.into_iter().take_while(|&(score, _)| score >= least).map(|(_, candidate)| candidate);
@@ -125,11 +131,16 @@ impl<'a> FunctionMatcher<'a> {
 
     /// The wanted records that a paired one calls and that are still open, and the free functions that its function
     /// calls directly. Both are in the order of the calls.
-    pub(super) fn open_callees(&self, caller: RecordId, is_wanted: impl Fn(&RecordId) -> bool) -> (Vec<RecordId>, Vec<FunctionId>) {
+    pub(super) fn open_callees(
+        &self,
+        caller: RecordId,
+        is_wanted: impl Fn(&RecordId) -> bool,
+    ) -> (Vec<RecordId>, Vec<FunctionId>) {
         let (mut seen_records, mut seen_functions) = (FxHashSet::default(), FxHashSet::default());
         let records = self.records[caller].callees.iter().copied().filter(is_wanted);
         let records: Vec<_> = records.filter(|&record| self.is_open(record) && seen_records.insert(record)).collect();
-        let cfg = self.pairs[caller].first().filter(|_| !records.is_empty()).and_then(|it| self.target.cfg(it.function).ok());
+        let cfg =
+            self.pairs[caller].first().filter(|_| !records.is_empty()).and_then(|it| self.target.cfg(it.function).ok());
         let sites = cfg.into_iter().flat_map(|cfg| cfg.ids().flat_map(|block| cfg.sites(block)));
         let functions = sites.filter(|site| is_transfer(site)).filter_map(|site| callee(self.target, site));
         (records, functions.filter(|&function| self.is_free(function) && seen_functions.insert(function)).collect())

@@ -7,7 +7,7 @@ use oxc_index::IndexVec;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::lines::{SourceMap, SourceRow, ScopeId, has_lines};
+use super::lines::{ScopeId, SourceMap, SourceRow, has_lines};
 use crate::matching::attached::{Attached, MatchStage, RecordMatch};
 use crate::matching::callees;
 use crate::matching::code::{NameIndex, callee, function_of, is_transfer};
@@ -18,14 +18,15 @@ use crate::matching::inference::{Evidence, Known, SURE};
 use crate::matching::odds::static_odds;
 use crate::matching::target::Target;
 use crate::names;
-use crate::profile::{Accuracy, SourceLine, RecordId, SourceBody, SourceFunction, Sum, add, scaled};
+use crate::profile::{Accuracy, RecordId, SourceBody, SourceFunction, SourceLine, Sum, add, scaled};
 use crate::program::{Cfg, FunctionId};
 
 pub fn attach<'a>(target: &Target, functions: &'a [SourceFunction]) -> Result<Attached<'a>> {
     ensure!(has_lines(target.elf), "an AutoFDO profile counts by source line, so the binary has to be built with -g");
     let records = functions.iter().map(|it| ProfiledFunction::new(&it.name, &it.file, it.body.total as f64));
     let (records, index): (IndexVec<RecordId, _>, _) = (records.collect(), target.name_index());
-    let namesakes = functions.iter().flat_map(|it| index.family(target, &names::canonical(&it.name)).collect::<Vec<_>>());
+    let namesakes =
+        functions.iter().flat_map(|it| index.family(target, &names::canonical(&it.name)).collect::<Vec<_>>());
     let read = |addresses| SourceMap::read(target.elf, &addresses).context("cannot read the debug information");
     let mut lines = read(namesakes.map(|(_, name)| name.address).collect())?;
     let likeness = |record: RecordId, cfg: &Cfg| LineLookup::new(&lines, &functions[record.index()].body).coverage(cfg);
@@ -60,7 +61,13 @@ fn merge_clones(clones: &[(&SourceFunction, &FunctionPair)], unit: f64) -> Sourc
     sum
 }
 
-fn place(target: &Target, index: &NameIndex, lines: &SourceMap, id: FunctionId, profile: &SourceFunction) -> FunctionCounts {
+fn place(
+    target: &Target,
+    index: &NameIndex,
+    lines: &SourceMap,
+    id: FunctionId,
+    profile: &SourceFunction,
+) -> FunctionCounts {
     let Ok(cfg) = target.cfg(id) else { return FunctionCounts::pinned(id, profile.entries, profile.body.total) };
     let (graph, mut lookup) = (FunctionGraph::new(target, cfg), LineLookup::new(lines, &profile.body));
     let mut evidence = Evidence::new(&graph);
@@ -139,13 +146,19 @@ impl<'a> LineLookup<'a> {
         let Some(body) = self.body(scope) else {
             // The call stands for all that was inlined here.
             let scope = &self.lines.scopes[scope];
-            let call = SourceRow { scope: scope.parent, line: scope.call_line, discriminator: scope.call_discriminator, ..*row };
+            let call = SourceRow {
+                scope: scope.parent,
+                line: scope.call_line,
+                discriminator: scope.call_discriminator,
+                ..*row
+            };
             return self.count(&call).filter(|&count| count == 0);
         };
         let at = |discriminator| SourceLine { line, discriminator };
         let exact = spellings(row.discriminator).into_iter().find_map(|spelling| body.counts.get(&at(spelling)));
         // The profiled build may have had no discriminators.
-        let whole_line = || body.counts.get(&at(0)).filter(|_| body.counts.range(at(1)..=at(u32::MAX)).next().is_none());
+        let whole_line =
+            || body.counts.get(&at(0)).filter(|_| body.counts.range(at(1)..=at(u32::MAX)).next().is_none());
         // A call that the profiled build inlined ran as often as the callee's first line.
         let inlined = on_line(&body.inlined, line).filter_map(|(_, it)| it.counts.values().find(|&&count| count > 0));
         Some(exact.or_else(whole_line).or(inlined.max()).copied().unwrap_or(0))
@@ -184,7 +197,10 @@ fn is_same_callee(a: &str, b: &str) -> bool {
     names::canonical(a) == names::canonical(b) || is_plain_form(a, b) || is_plain_form(b, a)
 }
 
-fn on_line<T>(sites: &BTreeMap<(SourceLine, String), T>, line: u16) -> impl Iterator<Item = (&(SourceLine, String), &T)> {
+fn on_line<T>(
+    sites: &BTreeMap<(SourceLine, String), T>,
+    line: u16,
+) -> impl Iterator<Item = (&(SourceLine, String), &T)> {
     let later = sites.range((SourceLine { line, discriminator: 0 }, String::new())..);
     later.take_while(move |((place, _), _)| place.line == line)
 }

@@ -102,7 +102,8 @@ struct DebugUnits<'a> {
 
 fn collect_ranges(ranges: gimli::Result<gimli::RangeIter<Bytes>>) -> Vec<Range<OldAddr>> {
     let Ok(mut ranges) = ranges else { return Vec::new() };
-    let all = std::iter::from_fn(|| ranges.next().ok()?).map(|range| OldAddr::new(range.begin)..OldAddr::new(range.end));
+    let all =
+        std::iter::from_fn(|| ranges.next().ok()?).map(|range| OldAddr::new(range.begin)..OldAddr::new(range.end));
     all.filter(|code| code.start > DISCARDED).collect()
 }
 
@@ -116,7 +117,8 @@ impl<'a> DebugUnits<'a> {
         let mut headers = dwarf.units();
         let headers: Vec<_> = std::iter::from_fn(|| headers.next().transpose()).collect::<Result<_, _>>()?;
         let units: Vec<_> = headers.into_par_iter().map(|header| dwarf.unit(header)).collect::<Result<_, _>>()?;
-        let extent = |unit: &Unit<_>| unit.header.offset().0..unit.header.offset().0 + unit.header.length_including_self();
+        let extent =
+            |unit: &Unit<_>| unit.header.offset().0..unit.header.offset().0 + unit.header.length_including_self();
         Ok(DebugUnits { dwarf, units: units.into_iter().map(|unit| (extent(&unit), unit)).collect() })
     }
 
@@ -162,15 +164,18 @@ impl<'a> DebugUnits<'a> {
             linkage_name = linkage_name.or_else(|| text(DW_AT_linkage_name)).or_else(|| text(DW_AT_MIPS_linkage_name));
             name = name.or_else(|| text(DW_AT_name));
             line = line.or(number(&entry, DW_AT_decl_line));
-            let link =
-                entry.attr_value(DW_AT_abstract_origin).or_else(|| entry.attr_value(DW_AT_specification));
+            let link = entry.attr_value(DW_AT_abstract_origin).or_else(|| entry.attr_value(DW_AT_specification));
             let Some(linked) = link.and_then(|link| self.follow(unit, link)) else { break };
             (unit, entry) = linked;
         }
         (linkage_name.or(name).map_or_else(String::new, |name| name.to_string_lossy().into_owned()), line.unwrap_or(0))
     }
 
-    fn follow<'u>(&'u self, unit: &'u Unit<Bytes<'a>>, link: AttributeValue<Bytes<'a>>) -> Option<(&'u Unit<Bytes<'a>>, Die<'a>)> {
+    fn follow<'u>(
+        &'u self,
+        unit: &'u Unit<Bytes<'a>>,
+        link: AttributeValue<Bytes<'a>>,
+    ) -> Option<(&'u Unit<Bytes<'a>>, Die<'a>)> {
         let (unit, offset) = match link {
             AttributeValue::UnitRef(offset) => (unit, offset),
             AttributeValue::DebugInfoRef(offset) => {

@@ -87,7 +87,8 @@ fn records(mut data: &[u8]) -> Result<Vec<CounterRecord<'_>>> {
             .checked_add(RECORD_HEADER_SIZE)
             .filter(|&used| used <= len)
             .context("the counters are damaged")?;
-        let record = CounterRecord { tag, len, bytes: data.get(..used as usize).context("the counters are truncated")? };
+        let record =
+            CounterRecord { tag, len, bytes: data.get(..used as usize).context("the counters are truncated")? };
         let is_intact = record.is(RecordKind::Slot) || (xxh3_64(record.content()) ^ tag) < 4;
         ensure!(is_intact, "the counters are damaged: a checksum is wrong");
         found.push(record);

@@ -81,7 +81,8 @@ fn indirect_counts<'a>(tables: impl Iterator<Item = &'a [[u8; 8]]>, base: NewAdd
     }
     // Both halves of a key are negative distances, cut to 32 bits.
     let address = |half: u32| (half != 0).then(|| base.offset(-i64::from(half.wrapping_neg())));
-    let pair = |(key, count)| Some(IndirectCount { site: address((key >> 32) as u32)?, target: address(key as u32), count });
+    let pair =
+        |(key, count)| Some(IndirectCount { site: address((key >> 32) as u32)?, target: address(key as u32), count });
     sums.into_iter().filter_map(pair).collect()
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 use rustc_hash::FxHashMap;
 
-use super::record::{COMM, FORK, MMAP, MMAP2, SAMPLE, EventFormat, PerfRecord};
+use super::record::{COMM, EventFormat, FORK, MMAP, MMAP2, PerfRecord, SAMPLE};
 use crate::address::{Bytes, bytes};
 use crate::profile::text;
 

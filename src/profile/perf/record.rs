@@ -79,7 +79,12 @@ impl EventFormat {
     pub fn parse(attribute: &[u8]) -> Result<EventFormat> {
         let field = |index| word(attribute, index).context("an event's description is cut short");
         let has_trailer = field(5)? & 1 << 18 != 0;
-        Ok(EventFormat { fields: field(3)?, read_format: field(4)?, has_trailer, branch_options: field(9).unwrap_or(0) })
+        Ok(EventFormat {
+            fields: field(3)?,
+            read_format: field(4)?,
+            has_trailer,
+            branch_options: field(9).unwrap_or(0),
+        })
     }
 
     fn count(&self, fields: u64) -> usize {

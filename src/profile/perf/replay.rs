@@ -102,7 +102,8 @@ impl<'a> Replay<'a> {
         self.binaries.resize_with(self.binary_indices.len(), Hits::default);
 
         let space = Rc::make_mut(self.processes.entry(process).or_default());
-        let replaced: Vec<_> = space.range(..end).rev().map(|(_, &old)| old).take_while(|old| old.end > start).collect();
+        let replaced: Vec<_> =
+            space.range(..end).rev().map(|(_, &old)| old).take_while(|old| old.end > start).collect();
         for old in replaced {
             space.remove(&old.start);
             if old.start < start {
@@ -129,7 +130,8 @@ impl<'a> Replay<'a> {
         let mut recent: Option<&Mapping> = None;
         let mut locate = |address: RunningAddr| {
             let holds = |mapping: &&Mapping| (mapping.start..mapping.end).contains(&address);
-            let mapping = recent.filter(holds).or_else(|| Some(space.range(..=address).next_back()?.1).filter(holds))?;
+            let mapping =
+                recent.filter(holds).or_else(|| Some(space.range(..=address).next_back()?.1).filter(holds))?;
             recent = Some(mapping);
             Some((mapping.binary, Position::new(mapping.offset_of(address).get())))
         };
