@@ -1,8 +1,9 @@
 //! A post-link optimizer for Linux ELF binaries.
 //!
 //! It copies a program's hot code into a new segment, in an order that suits the processor, and leaves the old code
-//! valid where it is. The jobs at the root work on paths: [`Optimize`], [`Instrument`], [`Merge`], [`Inspect`],
-//! [`Verify`] and [`Link`]. The modules are the phases that they are made of.
+//! valid where it is. The jobs work on paths: [`Optimize`], [`Instrument`], [`Merge`], [`Inspect`], [`Verify`],
+//! [`Compare`], [`Link`] and [`Bolt`]. Make one with `new`, change its fields, and `run` it. It prints nothing, and it
+//! either replaces all its outputs or leaves them as they were.
 //!
 //! ```no_run
 //! use relayout::{CommandTemplate, Monitor, Optimize};
@@ -14,23 +15,34 @@
 //! # anyhow::Ok(())
 //! ```
 
-pub mod address;
-pub mod arch;
-pub mod bolt;
-pub mod compare;
-pub mod dwarf;
-pub mod elf;
-pub mod instrument;
-pub mod job;
-pub mod layout;
-pub mod link;
-pub mod map;
-pub mod matching;
-pub mod names;
-pub mod optimize;
-pub mod profile;
-pub mod program;
-pub mod unwind;
+#![warn(missing_docs)]
 
-pub use job::*;
+mod address;
+mod arch;
+mod bolt;
+mod compare;
+mod dwarf;
+pub mod elf;
+mod instrument;
+mod job;
+mod layout;
+mod link;
+mod map;
+mod matching;
+mod names;
+mod optimize;
+mod profile;
+mod program;
+mod run;
+mod unwind;
 pub mod verify;
+
+pub use bolt::command::BoltTool;
+pub use compare::readable_name;
+pub use compare::report::*;
+pub use job::*;
+pub use layout::Weights;
+pub use matching::{MatchReport, MatchStage, StageShare, Unmatched};
+pub use optimize::Settings;
+pub use run::timing::{Clock, Timing, TimingPlan, Verdict};
+pub use run::{CommandTemplate, Monitor, Usage};

@@ -57,6 +57,13 @@ int main(int count, char **arguments) {
 }
 "#;
 
+/// Adds a tail call to [`SOURCE`], and a callee that takes a branch even when it is inlined.
+const TAIL_CALL: &str = r#"
+KEEP long onward(long x) { return choose(x + 1); }
+KEEP void either(long x) { if (x % 3) sink = x; else sink ^= 9; }
+__attribute__((constructor)) void prelude(void) { for (long i = 0; i < 30000; i++) either(onward(i)); }
+"#;
+
 fn compile(dir: &Path, name: &str, source: &str, flags: &[&str]) -> PathBuf {
     let (program, file) = (dir.join(name), dir.join("program.c"));
     fs::write(&file, source).unwrap();
@@ -169,10 +176,8 @@ fn predictions_agree_with_a_trace_of_each_build() {
     let check = |side: &Value, program: &Path| {
         let (taken, pages) = trace(program);
         let predicted = |field: &str| side[field].as_f64().unwrap();
-        assert!(
-            (predicted("taken_branches") / REPEATS / taken - 1.0).abs() < 0.03,
-            "{taken} in {program:?}, but {side}"
-        );
+        let jumps = predicted("taken_branches") + predicted("jumps_between_functions");
+        assert!((jumps / REPEATS / taken - 1.0).abs() < 0.03, "{taken} in {program:?}, but {side}");
         // The start-up code has no counts, and stays on an old page.
         assert!((pages - 2.0..=pages).contains(&predicted("hot_pages")), "{pages} in {program:?}, but {side}");
         assert_eq!(side["file_size"], program.metadata().unwrap().len());
@@ -191,6 +196,24 @@ fn predictions_agree_with_a_trace_of_each_build() {
         let reversed = relayout!["compare", after, before, "-p", profile, "--json"].json();
         assert_eq!(taken(&reversed["before"]), taken(&report["after"]));
         assert_eq!(reversed["losers"][0]["name"], report["winners"][0]["name"]);
+    }
+}
+
+/// The passes round the counts of the code that they duplicate, so the figure after may be off by a few.
+#[test]
+fn the_taken_branches_are_those_that_optimize_reports() {
+    for flags in [["-fPIE", "-pie"], ["-fno-pie", "-no-pie"]] {
+        let dir = Scratch::new();
+        let [before, profile, after] = optimized(&dir, &format!("{SOURCE}{TAIL_CALL}"), &flags);
+        for options in [&[][..], &["--no-inline"]] {
+            let summary = relayout!["optimize", before, "-o", after, "-p", profile, "--json"].args(options).json();
+            let report = relayout!["compare", before, after, "-p", profile, "--json"].json();
+            assert_eq!(summary["calls_inlined"] != 0, options.is_empty());
+            assert_eq!(report["before"]["taken_branches"], summary["taken_branches_before"]);
+            let found = report["after"]["taken_branches"].as_u64().unwrap();
+            assert!(found.abs_diff(summary["taken_branches_after"].as_u64().unwrap()) < 10, "{found}, but {summary}");
+            assert!(report["before"]["jumps_between_functions"].as_u64() >= Some(10_000), "{report}");
+        }
     }
 }
 
@@ -290,7 +313,7 @@ fn runner(dir: &Path, name: &str, [rounds, bytes, word, status]: [u32; 4]) -> Pa
 
 /// The work differs a hundredfold, so that no load on the machine can turn the verdict.
 #[test]
-fn a_race_measures_speed_and_memory_and_sets_the_exit_status() {
+fn timing_measures_speed_and_memory_and_sets_the_exit_status() {
     let dir = Scratch::new();
     let (slow, fast) = (runner(&dir, "slow", [100_000_000, 64 << 20, 1, 0]), runner(&dir, "a-fast-one", [0, 0, 1, 0]));
     let report = relayout!["compare", slow, fast, "--json", "--budget", "0", "--min-speedup", "1.5", "--", "{}"].json();
@@ -317,6 +340,9 @@ fn different_behaviour_is_the_verdict() {
         let gated = relayout!["compare", before, after, "--min-speedup", "0.01", "--", "{}"].outcome();
         assert!(gated.status.code() == Some(1) && gated.stdout.contains(title), "{gated}");
     }
+    let timed = r#"{}; echo "took $$ ms""#;
+    let report = relayout!["compare", before, before, "--json", "--budget", "0", "--", "sh", "-c", timed].json();
+    assert_eq!(report["same_output"], true, "timings are left out, as in the check by running");
     let varying = relayout!["compare", before, before, "--budget", "0", "--", "sh", "-c", "{}; echo $$"].ok();
     assert!(varying.contains("varies from run to run") && !varying.contains("output differs"), "{varying}");
 }
@@ -365,7 +391,7 @@ fn damaged_files_never_panic() {
     let [before, profile, after] = optimized(&dir, SOURCE, &["-Wl,--build-id=none"]);
     let (bytes, damaged) = (fs::read(&after).unwrap(), dir.join("damaged"));
     let elf = goblin::elf::Elf::parse(&bytes).unwrap();
-    let matters = |name| [".text", NEW_CODE, relayout::map::SECTION, ".eh_frame", ".symtab", ".rodata"].contains(&name);
+    let matters = |name| [".text", NEW_CODE, ".map.relayout", ".eh_frame", ".symtab", ".rodata"].contains(&name);
     let sections = elf.section_headers.iter().filter(|own| matters(elf.shdr_strtab.get_at(own.sh_name).unwrap()));
     let (places, mut random) =
         (sections.filter_map(|own| own.file_range()).collect::<Vec<_>>(), fastrand::Rng::with_seed(3));

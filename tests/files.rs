@@ -169,13 +169,14 @@ fn each_user_counts_into_a_file_that_only_that_user_can_write() {
         as_user(user).arg(with_suffix(&program, ".counting")).ok();
     }
     assert_eq!(entries(&program, &profile, "spin"), 400);
-    let guest = relayout::profile::counters::guest_path(&fs::read(&profile).unwrap()).unwrap().unwrap().to_owned();
-    let files =
-        fs::read_dir(relayout::profile::counters::guest_folder(&guest)).unwrap().map(|entry| entry.unwrap().path());
-    let mut found: Vec<_> = files.map(|file| (file.metadata().unwrap().uid(), mode(&file))).collect();
+    // The profile starts with a record that names the folder.
+    let record = String::from_utf8_lossy(&fs::read(&profile).unwrap()).into_owned();
+    let folder = regex::Regex::new("/var/tmp/relayout-[0-9a-f]{32}").unwrap().find(&record).unwrap().as_str();
+    let listed = as_root(command!["find", folder, "-type", "f", "-printf", "%U %m\n"]).ok();
+    let mut found: Vec<_> = listed.lines().collect();
     found.sort_unstable();
-    as_root(command!["rm", "-r", guest.parent().unwrap()]).ok();
-    assert_eq!(found, [(12345, 0o644), (65534, 0o644)]);
+    as_root(command!["rm", "-r", folder]).ok();
+    assert_eq!(found, ["12345 644", "65534 644"]);
 }
 
 #[test]

@@ -1,29 +1,36 @@
-//! Any bytes as a binary: headers, symbols, relocations, unwind and exception tables, code, and our address map.
+//! Any bytes as a binary: headers, symbols, relocations, unwind and exception tables, code, DWARF and our address map.
 
 #![no_main]
 
-use relayout::elf::Elf;
-use relayout::map::AddressMap;
-use relayout::instrument::{Destination, instrument};
-use relayout::matching::Matching;
-use relayout::optimize::{Settings, optimize};
-use relayout::program::Program;
-use relayout::verify::verify;
+use std::sync::Once;
+
+use relayout::{Compare, Instrument, Monitor, Optimize, ProfileFile};
 
 /// Padding for a huge alignment is legal, and of no interest.
-const MAX_OUTPUT: usize = 16 << 20;
+const MAX_OUTPUT: u64 = 16 << 20;
 
-fn rewrite(data: &[u8]) -> Option<()> {
-    let elf = Elf::parse(data).ok()?;
-    let _ = AddressMap::read(&elf);
-    let program = Program::load(&elf).ok()?;
-    let _ = instrument(&program, &Destination { profile: "unused".into(), guest: None }, false);
-    let optimized = optimize(&program, Matching::assume_hot(&program), &Settings::default()).ok()?;
-    let mut written = std::io::Cursor::new(vec![0; MAX_OUTPUT].into_boxed_slice());
-    optimized.output.write(&mut written).ok()?;
-    verify(&elf, &Elf::parse(&written.get_ref()[..written.position() as usize]).ok()?).ok().map(drop)
+/// Makes a write beyond [`MAX_OUTPUT`] an error like that of a full disk.
+fn limit_file_size() {
+    // SAFETY: the pointer is to a live value, and no handler is installed.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: MAX_OUTPUT, rlim_max: MAX_OUTPUT });
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    rewrite(data);
+    static LIMIT: Once = Once::new();
+    LIMIT.call_once(limit_file_size);
+    let (folder, monitor) = (tempfile::tempdir().unwrap(), Monitor::default());
+    let binary = folder.path().join("binary");
+    std::fs::write(&binary, data).unwrap();
+
+    let _ = Compare::new(&binary, &binary).run(&monitor);
+    let mut instrument = Instrument::new(&binary, "/dev/null", folder.path().join("profile"));
+    instrument.profile_file = ProfileFile::Fresh;
+    let _ = instrument.run(&monitor);
+    // Nothing is written beside a device, whatever paths the debug information names.
+    let mut optimize = Optimize::new(&binary, "/dev/null");
+    optimize.assume_hot = true;
+    let _ = optimize.run(&monitor);
 });

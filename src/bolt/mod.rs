@@ -2,6 +2,7 @@
 
 mod by_hash;
 mod by_offset;
+pub mod command;
 pub mod export;
 pub mod fdata;
 mod model;

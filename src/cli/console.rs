@@ -9,11 +9,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use relayout::Monitor;
 use serde::Serialize;
 
-use super::text::printable;
-
 pub struct Console {
     pub monitor: Monitor,
-    pub is_quiet: bool,
+    is_quiet: bool,
     progress: ProgressBar,
 }
 
@@ -22,6 +20,11 @@ pub fn has_colour(stream: impl IsTerminal) -> bool {
     stream.is_terminal()
         && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
         && env::var_os("TERM").is_none_or(|terminal| terminal != "dumb")
+}
+
+/// A reader that has seen enough, like `head`, is no error.
+pub fn is_broken_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
 }
 
 impl Console {
@@ -54,19 +57,24 @@ impl Console {
         }
     }
 
-    fn message(&self, kind: &str, colour: u8, text: &str) {
-        let kind = if has_colour(io::stderr()) { format!("\x1b[1;{colour}m{kind}\x1b[0m") } else { kind.into() };
-        let lines: Vec<_> = text.lines().map(printable).collect();
-        // There is nowhere left to report a failure of standard error.
-        let _ = self.progress.suspend(|| writeln!(io::stderr(), "relayout: {kind}: {}", lines.join("\n")));
+    pub fn warn_all(&self, warnings: &[String]) {
+        warnings.iter().for_each(|warning| self.warn(warning));
     }
 
-    /// Writes a result to standard output. A reader that has seen enough, like `head`, is no error.
+    fn message(&self, kind: &str, colour: u8, text: &str) {
+        let kind = if has_colour(io::stderr()) { format!("\x1b[1;{colour}m{kind}\x1b[0m") } else { kind.into() };
+        // Names come from files, and must not be able to steer the terminal.
+        let text = text.replace(|letter: char| letter.is_control() && !"\t\n".contains(letter), "\u{fffd}");
+        // There is nowhere left to report a failure of standard error.
+        let _ = self.progress.suspend(|| writeln!(io::stderr(), "relayout: {kind}: {text}"));
+    }
+
+    /// Writes a result to standard output.
     pub fn print(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         self.clear_progress();
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
         match write(&mut out).and_then(|()| out.flush()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            Err(error) if is_broken_pipe(&error) => Ok(()),
             result => result.context("cannot write to standard output"),
         }
     }
@@ -76,17 +84,8 @@ impl Console {
         self.print(|out| out.write_all(&json).and_then(|()| writeln!(out)))
     }
 
-    /// Prints what a job did: as JSON if asked, and otherwise in words unless quiet.
-    pub fn summarize(
-        &self,
-        summary: &impl Serialize,
-        as_json: bool,
-        in_words: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Result<()> {
-        match (as_json, self.is_quiet) {
-            (true, _) => self.print_json(summary),
-            (false, true) => Ok(()),
-            (false, false) => self.print(in_words),
-        }
+    /// Prints what a job did in words, unless quiet.
+    pub fn tell(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        if self.is_quiet { Ok(()) } else { self.print(write) }
     }
 }

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use relayout::{FunctionInfo, Inspect, Inspection};
+use relayout::{FunctionInfo, Inspect, Inspection, readable_name};
 
-use super::Console;
+use super::console::Console;
 use super::options::{Profiles, Skips};
-use super::text::{self, Bytes, HumanCount, LISTED, count, function_name, percent, row};
+use super::text::{self, HumanBytes, HumanCount, LISTED, count, percent, row};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -23,7 +22,7 @@ Examples:
 /// Show a binary's functions, which of them can move, and how a profile fits
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct InspectArgs {
     /// An executable or a shared library
     binary: PathBuf,
     #[command(flatten)]
@@ -35,22 +34,20 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(arguments: InspectArgs, console: &Console) -> Result<()> {
     let mut job = Inspect::new(arguments.binary);
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     job.skip = arguments.skip.patterns.into();
     let inspection = ManuallyDrop::new(job.run(&console.monitor)?);
     inspection.matching.iter().flat_map(|report| &report.warnings).for_each(|warning| console.warn(warning));
     if arguments.json {
-        console.print_json(&*inspection)?;
-    } else {
-        console.print(|out| {
-            writeln!(out, "{}: {}", job.binary.display(), Bytes(inspection.file_size))?;
-            write_totals(out, &inspection)?;
-            write_lists(out, &inspection)
-        })?;
+        return console.print_json(&*inspection);
     }
-    Ok(ExitCode::SUCCESS)
+    console.print(|out| {
+        writeln!(out, "{}: {}", job.binary.display(), HumanBytes(inspection.file_size))?;
+        write_totals(out, &inspection)?;
+        write_lists(out, &inspection)
+    })
 }
 
 fn write_totals(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> {
@@ -64,7 +61,7 @@ fn write_totals(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> 
     let code = functions.iter().map(size).sum::<u64>();
     let movable = functions.iter().filter(|function| function.pinned.is_none()).map(size).sum::<u64>();
     let (number, share) = (total(|f| f.pinned.is_none().into()), percent(movable as f64 / code.max(1) as f64));
-    row(out, "can move", format!("{number}, with {share} of {} of code", Bytes(code)))?;
+    row(out, "can move", format!("{number}, with {share} of {} of code", HumanBytes(code)))?;
     row(out, "blocks", total(|function| function.blocks))?;
     row(out, "jump tables", total(|function| function.jump_tables))?;
     let mut rules = BTreeMap::<_, usize>::new();
@@ -90,7 +87,7 @@ fn write_lists(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> {
     ranked.sort_by_cached_key(|function| std::cmp::Reverse(weight(function)));
     let total: f64 = ranked.iter().map(|function| weight(function) as f64).sum();
     let line = |function: &FunctionInfo, note: &str| {
-        (weight(function) as f64 / total, format!("{}: {note}", function_name(&function.name)))
+        (weight(function) as f64 / total, format!("{}: {note}", readable_name(&function.name)))
     };
     let pinned = ranked.iter().filter_map(|function| Some(line(function, function.pinned.as_ref()?))).take(LISTED);
     text::reasons(out, &inspection.pinned_by_reason)?;

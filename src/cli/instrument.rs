@@ -1,13 +1,12 @@
 //! `relayout instrument`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
 use relayout::Instrument;
 
-use super::Console;
+use super::console::Console;
 use super::options::Skips;
 use super::text::{HumanCount, count, row};
 
@@ -20,7 +19,7 @@ Examples:
 /// Make a copy of a binary that counts what it runs
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct InstrumentArgs {
     /// An executable or a shared library
     binary: PathBuf,
     /// Where to write the copy
@@ -39,17 +38,19 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(arguments: InstrumentArgs, console: &Console) -> Result<()> {
     let mut job = Instrument::new(arguments.binary, arguments.output, arguments.profile);
     job.atomic = arguments.atomic;
     job.skip = arguments.skip.patterns.into();
     let summary = job.run(&console.monitor)?;
-    summary.warnings.iter().for_each(|warning| console.warn(warning));
-    console.summarize(&summary, arguments.json, |out| {
+    console.warn_all(&summary.warnings);
+    if arguments.json {
+        return console.print_json(&summary);
+    }
+    console.tell(|out| {
         writeln!(out, "Wrote {}; every run adds to {}", job.output.display(), job.profile.display())?;
         let functions = format!("{} of {}", count(summary.functions_instrumented), count(summary.functions));
         row(out, "functions counted", functions)?;
         row(out, "counters", HumanCount(summary.counters))
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }

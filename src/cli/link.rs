@@ -8,11 +8,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use regex::Regex;
-use relayout::profile::Input;
-use relayout::{Link, Linked};
+use relayout::{Input, Link, Linked};
 
+use super::console::Console;
+use super::optimize;
 use super::options::{Profiles, Skips};
-use super::{Console, optimize};
 
 pub const CC_NAME: &str = "relayout-cc";
 
@@ -27,7 +27,7 @@ which reads RELAYOUT_PROFILE, RELAYOUT_PROFILED, RELAYOUT_ONLY, RELAYOUT_SKIP an
 /// Run a link command, then optimize what it linked
 #[derive(Args)]
 #[command(after_help = EXAMPLES, mut_arg("profiles", |profiles| profiles.required(true)))]
-pub struct Arguments {
+pub struct LinkArgs {
     #[command(flatten)]
     profiles: Profiles,
     /// Optimize the outputs whose file name matches, however little of the profile does, and no others
@@ -40,11 +40,16 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(mut arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(mut arguments: LinkArgs, console: &Console) -> Result<ExitCode> {
     let mut job = Link::new(arguments.command.remove(0), arguments.command, arguments.profiles.inputs());
     (job.profiled, job.only) = (arguments.profiles.profiled, arguments.only);
     job.skip = arguments.skip.patterns.into();
-    link(&job, true, console)
+    let linked = job.run(&console.monitor)?;
+    if let Linked::Optimized(output, summary) = &linked {
+        optimize::warn(summary, console);
+        console.tell(|out| optimize::write(out, output, summary))?;
+    }
+    Ok(conclude(linked, console))
 }
 
 pub fn run_as_cc(arguments: Vec<OsString>, console: &Console) -> Result<ExitCode> {
@@ -58,18 +63,17 @@ pub fn run_as_cc(arguments: Vec<OsString>, console: &Console) -> Result<ExitCode
     let mut job = Link::new(linker, driver.map(OsString::from).chain(arguments).collect(), profiles.collect());
     (job.profiled, job.only) = (setting("RELAYOUT_PROFILED").map(Into::into), pattern("RELAYOUT_ONLY")?);
     job.skip = Vec::from_iter(pattern("RELAYOUT_SKIP")?).into();
-    // Cargo and configure scripts take whatever a linker prints for a complaint.
-    link(&job, false, console)
+    // Cargo and configure scripts take whatever a linker prints for a complaint, so there is no summary.
+    Ok(conclude(job.run(&console.monitor)?, console))
 }
 
-fn link(job: &Link, summarizes: bool, console: &Console) -> Result<ExitCode> {
-    match job.run(&console.monitor)? {
+fn conclude(linked: Linked, console: &Console) -> ExitCode {
+    match linked {
         Linked::Failed(status) => {
-            return Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8));
+            return (status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8).into();
         }
         Linked::Unoptimized(error) => console.warn(&format!("not optimized: {error:#}")),
-        Linked::Optimized(output, summary) if summarizes => optimize::report(&output, &summary, false, console)?,
         Linked::Optimized(..) | Linked::PassedThrough => {}
     }
-    Ok(ExitCode::SUCCESS)
+    ExitCode::SUCCESS
 }

@@ -1,14 +1,13 @@
 //! `relayout completions` and `relayout man`, both made from the definition of the command line.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Command};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::Console;
+use super::console::Console;
 
 /// Print a script that completes relayout's arguments in a shell
 #[derive(Args)]
@@ -21,22 +20,17 @@ pub struct Completions {
 /// Print the manual page
 #[derive(Args)]
 #[command(after_help = "Examples:\n  relayout man | man -l -\n  relayout man > ~/.local/share/man/man1/relayout.1")]
-pub struct Page {}
+pub struct ManPage {}
 
-pub fn completions(Completions { shell }: Completions, mut command: Command, console: &Console) -> Result<ExitCode> {
+pub fn completions(Completions { shell }: Completions, mut command: Command, console: &Console) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "relayout", &mut script);
-    console.print(|out| out.write_all(&script))?;
-    Ok(ExitCode::SUCCESS)
-}
-
-pub fn page(command: Command, console: &Console) -> Result<ExitCode> {
-    console.print(|out| write_page(command.disable_help_subcommand(true), out))?;
-    Ok(ExitCode::SUCCESS)
+    console.print(|out| out.write_all(&script))
 }
 
 /// One page for all commands, since a single file has no others to refer to.
-fn write_page(command: Command, out: &mut dyn Write) -> io::Result<()> {
+pub fn write_page(command: Command, out: &mut dyn Write) -> io::Result<()> {
+    let command = command.disable_help_subcommand(true);
     let man = Man::new(command.clone());
     man.render_title(out)?;
     man.render_name_section(out)?;

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use memmap2::MmapMut;
 use mimalloc::MiMalloc;
 
-use super::Console;
+use super::console::Console;
 
 /// Address space that is given back so that the clean-up has some. It is never touched.
 const RESERVE_SIZE: usize = 16 << 20;

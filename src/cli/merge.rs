@@ -1,14 +1,12 @@
 //! `relayout merge`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
-use relayout::Merge;
-use relayout::profile::{self, Input};
+use clap::Args;
+use relayout::{Format, Input, Merge};
 
-use super::Console;
+use super::console::Console;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,7 +17,7 @@ Examples:
 /// Sum profiles of any format into one, or convert one
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct MergeArgs {
     /// Profiles, or folders of them
     #[arg(value_name = "PROFILE", required_unless_present = "weighted")]
     profiles: Vec<PathBuf>,
@@ -40,29 +38,14 @@ pub struct Arguments {
     profiled: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Native,
-    Fdata,
-    Yaml,
-    Propeller,
-}
-
 fn parse_weighted(text: &str) -> Result<Input> {
     let (weight, path) = text.split_once(',').context("there is no comma after the weight")?;
     Ok(Input { path: path.into(), weight: weight.parse::<std::num::NonZeroU64>()?.get() })
 }
 
-pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(arguments: MergeArgs, console: &Console) -> Result<()> {
     let inputs = arguments.profiles.into_iter().map(Input::new).chain(arguments.weighted).collect();
     let mut job = Merge::new(inputs, arguments.output);
-    (job.binary, job.profiled) = (arguments.binary, arguments.profiled);
-    job.format = match arguments.format {
-        Format::Native => profile::Format::Native,
-        Format::Fdata => profile::Format::Fdata,
-        Format::Yaml => profile::Format::Yaml,
-        Format::Propeller => profile::Format::Propeller,
-    };
-    job.run(&console.monitor)?;
-    Ok(ExitCode::SUCCESS)
+    (job.binary, job.profiled, job.format) = (arguments.binary, arguments.profiled, arguments.format);
+    job.run(&console.monitor)
 }

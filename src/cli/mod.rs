@@ -22,9 +22,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use relayout::{Bolt, BoltTool};
 
-use bolt::Tool;
 use console::Console;
 pub use memory::Allocator;
 
@@ -38,9 +38,15 @@ In a command, {} stands for the binary under test.";
 /// Makes Linux programs and shared libraries faster by laying out their hot code anew.
 #[derive(Parser)]
 #[command(name = "relayout", version, after_help = EXAMPLES, max_term_width = 100)]
-struct Arguments {
+struct CommandLine {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    general: General,
+}
+
+#[derive(Args, Default)]
+struct General {
     /// Print no progress, summary or warnings
     #[arg(short, long, global = true, help_heading = "General options")]
     quiet: bool,
@@ -51,46 +57,53 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Optimize(optimize::Arguments),
-    Instrument(instrument::Arguments),
-    Merge(merge::Arguments),
-    Inspect(inspect::Arguments),
-    Compare(compare::Arguments),
-    Verify(verify::Arguments),
-    Link(link::Arguments),
-    Shims(shims::Arguments),
+    Optimize(optimize::OptimizeArgs),
+    Instrument(instrument::InstrumentArgs),
+    Merge(merge::MergeArgs),
+    Inspect(inspect::InspectArgs),
+    Compare(compare::CompareArgs),
+    Verify(verify::VerifyArgs),
+    Link(link::LinkArgs),
+    Shims(shims::ShimsArgs),
     Completions(manual::Completions),
-    Man(manual::Page),
+    Man(manual::ManPage),
 }
 
 pub fn main() -> ExitCode {
-    // Through a shim, the name says which tool is wanted. It may have a target before it and a version after it.
+    // Through a shim, the name says which tool is wanted.
     let mut words = env::args_os();
     let path = PathBuf::from(words.next().unwrap_or_default());
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    if let Some(tool) = Tool::ALL.into_iter().find(|tool| name.contains(tool.name())) {
-        return bolt::main(tool, words.collect());
+    if let Some(tool) = BoltTool::ALL.into_iter().find(|tool| name.contains(tool.name())) {
+        let job = Bolt::new(tool, words.collect());
+        let threads = job.as_ref().ok().and_then(Bolt::threads);
+        return execute(General { threads, ..General::default() }, |console| bolt::run(&job?, console));
     }
     if name.ends_with(link::CC_NAME) {
-        return execute(false, None, |console| link::run_as_cc(words.collect(), console));
+        return execute(General::default(), |console| link::run_as_cc(words.collect(), console));
     }
-    let arguments = Arguments::parse();
-    execute(arguments.quiet, arguments.threads, |console| match arguments.command {
-        Command::Optimize(arguments) => optimize::run(arguments, console),
-        Command::Instrument(arguments) => instrument::run(arguments, console),
-        Command::Merge(arguments) => merge::run(arguments, console),
-        Command::Inspect(arguments) => inspect::run(arguments, console),
-        Command::Compare(arguments) => compare::run(arguments, console),
-        Command::Verify(arguments) => verify::run(arguments, console),
-        Command::Link(arguments) => link::run(arguments, console),
-        Command::Shims(arguments) => shims::run(arguments, console),
-        Command::Completions(arguments) => manual::completions(arguments, Arguments::command(), console),
-        Command::Man(_) => manual::page(Arguments::command(), console),
-    })
+    let arguments = CommandLine::parse();
+    execute(arguments.general, |console| dispatch(arguments.command, console))
+}
+
+fn dispatch(command: Command, console: &Console) -> Result<ExitCode> {
+    match command {
+        Command::Compare(arguments) => return compare::run(arguments, console),
+        Command::Link(arguments) => return link::run(arguments, console),
+        Command::Optimize(arguments) => optimize::run(arguments, console)?,
+        Command::Instrument(arguments) => instrument::run(arguments, console)?,
+        Command::Merge(arguments) => merge::run(arguments, console)?,
+        Command::Inspect(arguments) => inspect::run(arguments, console)?,
+        Command::Verify(arguments) => verify::run(arguments, console)?,
+        Command::Shims(arguments) => shims::run(arguments, console)?,
+        Command::Completions(arguments) => manual::completions(arguments, CommandLine::command(), console)?,
+        Command::Man(_) => console.print(|out| manual::write_page(CommandLine::command(), out))?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Sets the process up, runs one command and reports its failure.
-fn execute(quiet: bool, threads: Option<NonZeroUsize>, run: impl FnOnce(&Console) -> Result<ExitCode>) -> ExitCode {
+fn execute(General { quiet, threads }: General, run: impl FnOnce(&Console) -> Result<ExitCode>) -> ExitCode {
     const MAX_THREADS: usize = 256;
     let console: &Console = Box::leak(Box::new(Console::new(quiet)));
     let set_up_and_run = || {

@@ -4,16 +4,15 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use relayout::{CommandTemplate, Optimize, OptimizeSummary};
+use relayout::{CommandTemplate, Optimize, OptimizeSummary, readable_name};
 
-use super::Console;
+use super::console::Console;
 use super::options::{Profiles, Skips};
-use super::text::{self, Bytes, HumanCount, LISTED, count, function_name, percent, row};
+use super::text::{self, HumanBytes, HumanCount, LISTED, count, percent, row};
 
 const USAGE: &str = "\
 relayout optimize [OPTIONS] <BINARY> -o <OUT> -- <COMMAND>...
@@ -31,7 +30,7 @@ The command runs at least three times: on the original, in training and on the r
 #[derive(Args)]
 #[command(override_usage = USAGE, after_help = EXAMPLES)]
 #[command(group(ArgGroup::new("counts").required(true).multiple(true).args(["command", "profiles", "assume_hot"])))]
-pub struct Arguments {
+pub struct OptimizeArgs {
     /// An executable or a shared library
     binary: PathBuf,
     /// Where to write the result; may be the input
@@ -76,7 +75,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(arguments: OptimizeArgs, console: &Console) -> Result<()> {
     let mut job = Optimize::new(arguments.binary, arguments.output);
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     job.skip = arguments.skip.patterns.into();
@@ -101,8 +100,9 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
     {
         console.warn("the command got no input, since a pipe cannot be read twice; redirect a file with <");
     }
-    report(&job.output, &summary?, arguments.json, console)?;
-    Ok(ExitCode::SUCCESS)
+    let summary = summary?;
+    warn(&summary, console);
+    if arguments.json { console.print_json(&summary) } else { console.tell(|out| write(out, &job.output, &summary)) }
 }
 
 fn has_input() -> bool {
@@ -111,31 +111,32 @@ fn has_input() -> bool {
     unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut waiting) == 0 && waiting > 0 }
 }
 
-pub fn report(output: &Path, summary: &OptimizeSummary, as_json: bool, console: &Console) -> Result<()> {
-    summary.warnings.iter().for_each(|warning| console.warn(warning));
+pub fn warn(summary: &OptimizeSummary, console: &Console) {
+    console.warn_all(&summary.warnings);
     for culprit in &summary.culprits {
-        let (name, skip) = (function_name(&culprit.name), shell_words::quote(&culprit.skip));
+        let (name, skip) = (readable_name(&culprit.name), shell_words::quote(&culprit.skip));
         console.warn(&format!("the command {} when {name} moves, so it stays, as with --skip {skip}", culprit.symptom));
     }
     for option in &summary.precautions {
         console.warn(&format!("the command passes only as with {option}, so the result was made that way"));
     }
-    console.summarize(summary, as_json, |out| {
-        let checked = if summary.checked { " and checked with the command" } else { "" };
-        writeln!(out, "Wrote {}, verified{checked}", output.display())?;
-        write_figures(out, summary)?;
-        let pinned = summary.pinned.iter().take(LISTED);
-        let pinned = pinned.map(|pinned| (pinned.share, format!("{}: {}", function_name(&pinned.name), pinned.reason)));
-        text::shares(out, "Hottest pinned functions:", pinned)?;
-        text::unmatched(out, &summary.matching)
-    })
+}
+
+pub fn write(out: &mut dyn Write, output: &Path, summary: &OptimizeSummary) -> io::Result<()> {
+    let checked = if summary.checked { " and checked with the command" } else { "" };
+    writeln!(out, "Wrote {}, verified{checked}", output.display())?;
+    write_figures(out, summary)?;
+    let pinned = summary.pinned.iter().take(LISTED);
+    let pinned = pinned.map(|pinned| (pinned.share, format!("{}: {}", readable_name(&pinned.name), pinned.reason)));
+    text::shares(out, "Hottest pinned functions:", pinned)?;
+    text::unmatched(out, &summary.matching)
 }
 
 fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<()> {
     row(out, "functions moved", format!("{} of {}", count(summary.functions_moved), count(summary.functions)))?;
     if summary.functions_moved > 0 {
         let share = percent(summary.executed_share_moved);
-        row(out, "executed code moved", format!("{share}, into {}", Bytes(summary.hot_bytes)))?;
+        row(out, "executed code moved", format!("{share}, into {}", HumanBytes(summary.hot_bytes)))?;
         let (before, after) = (summary.taken_branches_before, summary.taken_branches_after);
         let change = 100.0 * (after as f64 - before as f64) / before.max(1) as f64;
         row(out, "taken branches", format!("{} -> {} ({change:+.1}%)", HumanCount(before), HumanCount(after)))?;
@@ -144,7 +145,11 @@ fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<(
         }
         text::matched(out, summary.profile_share_matched, &summary.matching)?;
     }
-    row(out, "file size", format!("{} -> {}", Bytes(summary.file_size_before), Bytes(summary.file_size_after)))?;
+    row(
+        out,
+        "file size",
+        format!("{} -> {}", HumanBytes(summary.file_size_before), HumanBytes(summary.file_size_after)),
+    )?;
     if let [first, others @ ..] = &summary.debug_files[..] {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", count(others.len())) };
         row(out, "debug information", format!("{first}{others}"))?;

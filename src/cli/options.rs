@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use regex::Regex;
-use relayout::profile::Input;
+use relayout::Input;
 
 #[derive(Args)]
 pub struct Profiles {

@@ -2,18 +2,14 @@
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use relayout::BoltTool;
 
-use super::Console;
-use super::bolt::Tool;
+use super::console::Console;
 use super::link::CC_NAME;
-
-/// Distributions add the version of LLVM to the names, as in `llvm-bolt-22`.
-const LLVM_VERSIONS: std::ops::RangeInclusive<u32> = 15..=24;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -23,16 +19,15 @@ Examples:
 /// Make llvm-bolt, perf2bolt, merge-fdata and relayout-cc in a folder
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct ShimsArgs {
     /// The folder to put first on PATH; created if it is missing
     #[arg(value_name = "DIR")]
     folder: PathBuf,
 }
 
-pub fn run(Arguments { folder }: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(ShimsArgs { folder }: ShimsArgs, console: &Console) -> Result<()> {
     let own_path = env::current_exe().context("cannot find relayout's own file")?;
-    let versioned = |name: &'static str| LLVM_VERSIONS.map(move |version| format!("{name}-{version}"));
-    let names = Tool::ALL.iter().flat_map(|tool| versioned(tool.name()).chain([tool.name().into()]));
+    let names = BoltTool::ALL.into_iter().flat_map(BoltTool::file_names);
     let links: Vec<_> = names.chain([CC_NAME.into()]).map(|name| folder.join(name)).collect();
     let is_ours = |target: &Path| target == own_path || target.ends_with("relayout");
     for link in &links {
@@ -44,7 +39,6 @@ pub fn run(Arguments { folder }: Arguments, console: &Console) -> Result<ExitCod
         let _ = fs::remove_file(link);
         symlink(&own_path, link).with_context(|| format!("cannot create {}", link.display()))?;
     }
-    let names = Tool::ALL.map(Tool::name).join(", ");
-    console.summarize(&(), false, |out| writeln!(out, "Made {names} and {CC_NAME} in {}", folder.display()))?;
-    Ok(ExitCode::SUCCESS)
+    let names = BoltTool::ALL.map(BoltTool::name).join(", ");
+    console.tell(|out| writeln!(out, "Made {names} and {CC_NAME} in {}", folder.display()))
 }

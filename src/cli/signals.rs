@@ -6,7 +6,7 @@ use anyhow::Result;
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ, c_int};
 use signal_hook::iterator::Signals;
 
-use super::Console;
+use super::console::Console;
 
 pub fn clean_up_on_signals(console: &'static Console) -> Result<()> {
     // With SIGXFSZ caught, a write beyond the file size limit fails like one to a full disk.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-pub use indicatif::{HumanBytes as Bytes, HumanCount};
-use relayout::{matching, names};
+pub use indicatif::{HumanBytes, HumanCount};
+use relayout::{MatchReport, readable_name};
 
 /// How many functions a list names.
 pub const LISTED: usize = 5;
@@ -16,18 +16,6 @@ pub fn count(number: usize) -> HumanCount {
 
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
-}
-
-/// Names come from files, and must not be able to steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() && letter != '\t', "\u{fffd}")
-}
-
-/// A symbol name, demangled and cut to fit a line.
-pub fn function_name(symbol: &str) -> String {
-    const LONGEST: usize = 72;
-    let name = printable(&names::demangle(symbol));
-    name.char_indices().nth(LONGEST).map_or(name.clone(), |(end, _)| format!("{}…", &name[..end]))
 }
 
 pub fn row(out: &mut dyn Write, label: &str, value: impl Display) -> io::Result<()> {
@@ -43,7 +31,7 @@ pub fn reasons(out: &mut dyn Write, by_reason: &BTreeMap<String, usize>) -> io::
     sorted.iter().try_for_each(|(reason, number)| writeln!(out, "  {:>7}  {reason}", count(**number).to_string()))
 }
 
-pub fn matched(out: &mut dyn Write, share: f64, report: &matching::Report) -> io::Result<()> {
+pub fn matched(out: &mut dyn Write, share: f64, report: &MatchReport) -> io::Result<()> {
     let stages: Vec<_> =
         report.stages.iter().map(|found| format!("{} {}", found.stage, percent(found.share))).collect();
     let stages = if stages.is_empty() { String::new() } else { format!(" ({})", stages.join(", ")) };
@@ -55,8 +43,8 @@ pub fn matched(out: &mut dyn Write, share: f64, report: &matching::Report) -> io
     Ok(())
 }
 
-pub fn unmatched(out: &mut dyn Write, report: &matching::Report) -> io::Result<()> {
-    let functions = report.hottest_unmatched.iter().map(|function| (function.share, function_name(&function.name)));
+pub fn unmatched(out: &mut dyn Write, report: &MatchReport) -> io::Result<()> {
+    let functions = report.hottest_unmatched.iter().map(|function| (function.share, readable_name(&function.name)));
     shares(out, "Hottest functions of the profile that were not found:", functions.take(LISTED))
 }
 

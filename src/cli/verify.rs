@@ -1,13 +1,12 @@
 //! `relayout verify`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
 use relayout::Verify;
 
-use super::Console;
+use super::console::Console;
 use super::text::{HumanCount, row};
 
 const EXAMPLES: &str = "\
@@ -18,7 +17,7 @@ Examples:
 /// Prove that an optimized binary behaves like its original
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct VerifyArgs {
     /// The original
     before: PathBuf,
     /// What `relayout optimize` made of it, stripped or not
@@ -28,10 +27,13 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
+pub fn run(arguments: VerifyArgs, console: &Console) -> Result<()> {
     let job = Verify::new(arguments.before, arguments.after);
     let report = job.run(&console.monitor)?;
-    console.summarize(&report, arguments.json, |out| {
+    if arguments.json {
+        return console.print_json(&report);
+    }
+    console.tell(|out| {
         writeln!(out, "Verified {} against {}", job.after.display(), job.before.display())?;
         let proven = [
             ("functions", report.functions),
@@ -41,6 +43,5 @@ pub fn run(arguments: Arguments, console: &Console) -> Result<ExitCode> {
             ("landing pads", report.landing_pads),
         ];
         proven.into_iter().try_for_each(|(what, number)| row(out, what, HumanCount(number)))
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }

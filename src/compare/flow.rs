@@ -4,26 +4,31 @@
 //! rest is found by letting counts flow along the new branches, each going either way as often as its original did:
 //! jumps that the new order needs, the shares of a duplicated block, and callees that were inlined.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
-use super::code::Code;
+use super::disassembly::{Disassembly, Reached};
+use crate::address::OldAddr;
 use crate::arch::{Flow, Inst};
 use crate::matching::{Annotated, CallCount, Matching};
 use crate::profile::EdgeProfile;
-use crate::program::{Arrivals, Block, BlockId, Exit, OUTSIDE, Program};
+use crate::program::{Arrivals, Block, BlockId, Exit, Program};
 
 /// Flow that has not settled after this many passes circles in an inlined loop, and stays with the callee.
 const MAX_PASSES: usize = 50;
 
 /// Straight-line code that ran.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Stretch {
-    pub address: u64,
-    /// The address of the profiled block that it stands for, or 0.
-    pub origin: u64,
+pub struct CountedBlock {
+    pub address: OldAddr,
+    /// The address of the profiled block that it stands for.
+    pub origin: Option<OldAddr>,
     pub count: f64,
-    /// How often the jump or branch at its end was taken.
+    /// How often the jump or branch at its end was taken to a block of the same function.
     pub taken: f64,
+    /// How often it was taken out of the function.
+    pub left: f64,
     pub len: u32,
     pub instructions: u32,
     pub calls: u32,
@@ -37,204 +42,292 @@ pub struct Profiled<'p> {
 }
 
 /// What an instruction in new code stands for.
-#[derive(Clone, Copy)]
-pub enum Origin {
-    Same(u64),
-    /// It has no original, and runs ahead of this one.
-    Ahead(u64),
-    Unknown,
+#[derive(Clone, Copy, PartialEq)]
+pub enum StandsFor {
+    Own(OldAddr),
+    /// An instruction of a callee.
+    Inlined(OldAddr),
+    /// It has no original, and runs ahead of this one of the function's own.
+    Ahead(OldAddr),
+    Nothing,
 }
 
-/// A block, with the index of its function in [`Matching::functions`].
-pub type Key = (usize, BlockId);
+/// A block of the profiled program.
+#[derive(Clone, Copy)]
+struct OldBlock<'p> {
+    function: &'p Annotated,
+    id: BlockId,
+}
 
-impl Profiled<'_> {
-    fn locate(&self, address: u64, likely: usize) -> Option<Key> {
-        let functions = &self.matching.functions;
-        let within = |index: usize| Some((index, functions[index].cfg.block_containing(address)?));
-        within(likely).or_else(|| {
-            let id = self.program.function_containing(address)?;
-            within(functions.binary_search_by_key(&id, |function| function.cfg.function).ok()?)
-        })
+impl CountedBlock {
+    pub fn code(&self) -> Range<OldAddr> {
+        self.address.span(self.len)
+    }
+
+    pub fn executed(&self) -> f64 {
+        self.count * f64::from(self.instructions)
     }
 }
 
-/// The shares of a block's runs in which its branch is taken and in which it is not.
-fn branch_shares(function: &Annotated, id: BlockId) -> [f64; 2] {
-    let (block, count) = (function.cfg.block(id), function.blocks[id as usize]);
-    let [taken, next] = [block.taken, block.next].map(|to| function.edge(id, to).min(count));
-    let ways = match (block.taken, block.next) {
-        (to, next) if to == next => [0, count],
-        (OUTSIDE, _) => [count - next, next],
-        (_, OUTSIDE) => [taken, count - taken],
-        _ => [taken, next],
-    };
-    ways.map(|way| way as f64 / count.max(1) as f64)
+impl<'p> Profiled<'p> {
+    fn block_at(self, address: OldAddr, likely: &'p Annotated) -> Option<OldBlock<'p>> {
+        let within = |function: &'p Annotated| Some(OldBlock { function, id: function.cfg.block_containing(address)? });
+        within(likely).or_else(|| {
+            let (functions, id) = (&self.matching.functions, self.program.function_containing(address)?);
+            within(&functions[functions.binary_search_by_key(&id, |function| function.cfg.function).ok()?])
+        })
+    }
+
+    /// The usual targets of the indirect call or jump at `site`, with their counts.
+    fn callees(self, from: OldBlock, site: OldAddr) -> impl Iterator<Item = (OldAddr, u64)> {
+        let calls = &from.function.calls;
+        let later = &calls[calls.partition_point(|call| (call.block, call.site) < (from.id, site))..];
+        let target = move |call: &CallCount| (self.program.function(call.callee).address, call.count);
+        later.iter().take_while(move |call| call.site == site).map(target)
+    }
 }
 
-fn calls_at(function: &Annotated, id: BlockId, site: u64) -> impl Iterator<Item = &CallCount> {
-    let later = &function.calls[function.calls.partition_point(|call| (call.block, call.site) < (id, site))..];
-    later.iter().take_while(move |call| call.site == site)
+impl<'p> OldBlock<'p> {
+    fn block(self) -> &'p Block {
+        self.function.cfg.block(self.id)
+    }
+
+    fn count(self) -> u64 {
+        self.function.blocks[self.id]
+    }
+
+    fn edges(self) -> impl Iterator<Item = &'p EdgeProfile> {
+        let edges = &self.function.edges;
+        edges[edges.partition_point(|edge| edge.from < self.id)..].iter().take_while(move |edge| edge.from == self.id)
+    }
+
+    /// How often its branch is taken, and how often not.
+    fn branch_counts(self) -> [u64; 2] {
+        let (block, count) = (self.block(), self.count());
+        let [taken, next] = [block.taken(), block.next].map(|to| to.map_or(0, |to| self.function.edge(self.id, to).min(count)));
+        match (block.taken(), block.next) {
+            (to, next) if to == next => [0, count],
+            (None, _) => [count - next, next],
+            (_, None) => [taken, count - taken],
+            _ => [taken, next],
+        }
+    }
+
+    /// How often it jumps to a block of its function.
+    fn taken(self) -> u64 {
+        let is_indirect = matches!(self.block().exit, Exit::Table(_) | Exit::Indirect);
+        let jumps = self.edges().filter(|edge| is_indirect || Some(edge.to) != self.block().next);
+        jumps.map(|edge| edge.count).fold(0, u64::saturating_add)
+    }
+
+    fn share(self, count: u64) -> f64 {
+        count as f64 / self.count().max(1) as f64
+    }
+
+    fn in_place(self) -> CountedBlock {
+        let Block { address, len, instructions, exit, .. } = *self.block();
+        let jumps = match exit {
+            Exit::Branch { .. } => self.branch_counts()[0],
+            Exit::Jump { .. } | Exit::Table(_) | Exit::Indirect => self.count(),
+            _ => 0,
+        };
+        let [count, taken, left] = [self.count(), self.taken(), jumps.saturating_sub(self.taken())].map(|n| n as f64);
+        let calls = self.function.cfg.sites(self.id).iter().filter(|site| site.flow.is_call()).count() as u32;
+        CountedBlock { address, origin: Some(address), count, taken, left, len, instructions, calls }
+    }
 }
 
-fn edges_from(function: &Annotated, id: BlockId) -> impl Iterator<Item = &EdgeProfile> {
-    let later = &function.edges[function.edges.partition_point(|edge| edge.from < id)..];
-    later.iter().take_while(move |edge| edge.from == id)
+fn blocks_that_ran(function: &Annotated) -> impl Iterator<Item = OldBlock<'_>> {
+    function.cfg.ids().map(move |id| OldBlock { function, id }).filter(|old| old.count() > 0)
 }
 
-fn is_call(inst: &Inst) -> bool {
-    matches!(inst.flow, Flow::Call | Flow::IndirectCall)
+/// The blocks that ran, where the profile has them.
+pub fn in_place(function: &Annotated) -> impl Iterator<Item = CountedBlock> {
+    blocks_that_ran(function).map(OldBlock::in_place)
 }
 
-/// A block where the profile has it.
-pub fn in_place(function: &Annotated, id: BlockId) -> Stretch {
-    let (block, count) = (function.cfg.block(id), function.blocks[id as usize] as f64);
-    let taken = match block.exit {
-        Exit::Branch => count * branch_shares(function, id)[0],
-        Exit::Jump | Exit::Table | Exit::Indirect => count,
-        _ => 0.0,
-    };
-    let calls = function.cfg.sites(id).iter().filter(|site| is_call(site)).count() as u32;
-    let Block { address, len, instructions, .. } = *block;
-    Stretch { address, origin: address, count, taken, len, instructions, calls }
+/// How a block's runs divide between its jump and the next instruction.
+#[derive(Clone, Copy)]
+enum Outflow {
+    Shares([f64; 2]),
+    /// A test for one target of an indirect transfer, which that goes to so often.
+    Guard {
+        hits: f64,
+        jumps_on_hit: bool,
+    },
 }
 
-struct Node {
-    stretch: Stretch,
-    block: Option<Key>,
-    /// Whether it starts with the first instruction of `block`.
+impl Outflow {
+    fn of(self, count: f64) -> [f64; 2] {
+        match self {
+            Self::Shares(shares) => shares.map(|share| share * count),
+            Self::Guard { hits, jumps_on_hit: true } => [hits.min(count), count - hits.min(count)],
+            Self::Guard { hits, jumps_on_hit: false } => [count - hits.min(count), hits.min(count)],
+        }
+    }
+}
+
+struct NewBlock<'p> {
+    counted: CountedBlock,
+    old: Option<OldBlock<'p>>,
+    is_inlined: bool,
+    /// Whether every run of this copy of `old` comes through here.
     is_head: bool,
     last: Inst,
-    /// The share of its runs that end in a taken jump, and the share that run on.
-    shares: [f64; 2],
+    outflow: Outflow,
     successors: [Option<usize>; 2],
 }
 
-/// The new code of one function.
-pub struct Graph<'p> {
-    function: &'p Annotated,
-    index: usize,
-    nodes: Vec<Node>,
-    /// For each old block, whether any of it is in the new code.
-    is_present: Vec<bool>,
-    /// Each indirect call or jump: its node, its block and its old address.
-    indirect: Vec<(usize, Key, u64)>,
-    /// The old addresses of the indirect transfers that have guards, once for each guard; sorted.
-    guarded: Vec<u64>,
+impl NewBlock<'_> {
+    fn own_block(&self) -> Option<BlockId> {
+        self.old.filter(|_| !self.is_inlined).map(|old| old.id)
+    }
 }
 
-impl<'p> Graph<'p> {
-    /// `index` is the function's in [`Matching::functions`].
-    pub fn new(profiled: Profiled<'p>, index: usize, code: &Code, origins: &[Origin]) -> Self {
-        let function = &profiled.matching.functions[index];
-        let is_present = vec![false; function.blocks.len()];
-        let mut graph =
-            Self { function, index, nodes: Vec::new(), is_present, indirect: Vec::new(), guarded: Vec::new() };
-        graph.cut(profiled, code, origins);
-        let node_at = |nodes: &[Node], address| nodes.binary_search_by_key(&address, |node| node.stretch.address).ok();
-        for at in 0..graph.nodes.len() {
-            let last = graph.nodes[at].last;
-            let taken = matches!(last.flow, Flow::Jump | Flow::Branch).then(|| node_at(&graph.nodes, last.target));
-            let next = graph.nodes.get(at + 1).filter(|next| next.stretch.address == last.end());
-            graph.nodes[at].successors = [taken.flatten(), next.map(|_| at + 1)];
+/// The new code of one function.
+pub struct NewFunction<'p> {
+    profiled: Profiled<'p>,
+    function: &'p Annotated,
+    entry: OldAddr,
+    blocks: Vec<NewBlock<'p>>,
+    /// Each indirect call or jump: the index of its block, and its old address.
+    indirect: Vec<(usize, OldAddr)>,
+    /// For each guard, the old addresses of its transfer and of the target that it tests for.
+    guards: Vec<(OldAddr, OldAddr)>,
+}
+
+impl<'p> NewFunction<'p> {
+    pub fn new(profiled: Profiled<'p>, function: &'p Annotated, code: &Disassembly, origins: &[StandsFor]) -> Self {
+        let entry = code.body.live_code()[0].start;
+        let mut new = Self { profiled, function, entry, blocks: Vec::new(), indirect: Vec::new(), guards: Vec::new() };
+        new.cut(code, origins);
+        let Self { blocks, guards, .. } = &mut new;
+        for at in 0..blocks.len() {
+            let (last, origin) = (blocks[at].last, blocks[at].counted.origin);
+            let at_address = |address| blocks.binary_search_by_key(&address, |block| block.counted.address).ok();
+            let target = last.flow.is_direct_jump().then(|| at_address(last.target)).flatten();
+            blocks[at].successors = [target, at_address(last.end())];
+            // A guarded call that starts a block has lost runs to the other side of its guard.
+            blocks[at].is_head &= !guards.iter().any(|&(site, _)| Some(site) == origin);
         }
-        graph
+        new
     }
 
-    fn cut(&mut self, profiled: Profiled, code: &Code, origins: &[Origin]) {
-        let insts = code.insts();
+    fn cut(&mut self, code: &Disassembly, origins: &[StandsFor]) {
+        let (insts, program) = (code.insts(), self.profiled.program);
         let mut is_target = vec![false; insts.len()];
-        let jumps = insts.iter().filter(|inst| matches!(inst.flow, Flow::Jump | Flow::Branch));
+        let jumps = insts.iter().filter(|inst| inst.flow.is_direct_jump());
         jumps.filter_map(|jump| code.index_at(jump.target)).for_each(|index| is_target[index] = true);
-        let block_of = |(function, id): Key| profiled.matching.functions[function].cfg.block(id);
-        let mut guarded = Vec::new();
-        for ((inst, &origin), is_target) in insts.iter().zip(origins).zip(is_target) {
-            let old = if let Origin::Same(old) = origin { Some(old) } else { None };
-            let current = self.nodes.last().and_then(|node| node.block);
-            let block = old.and_then(|old| {
-                let holds = |&key: &Key| (block_of(key).address..block_of(key).end()).contains(&old);
-                current.filter(holds).or_else(|| profiled.locate(old, self.index))
-            });
-            let is_head = block.is_some_and(|key| old == Some(first_instruction(profiled, key, self.index)));
-            let continues = self.nodes.last().is_some_and(|node| {
-                let is_open = !node.last.flow.ends_block() && node.last.end() == inst.address;
-                is_open && !is_target && !is_head && (block.is_none() || block == current)
-            });
-            if !continues {
-                let origin = block.map_or(0, |key| block_of(key).address);
-                let stretch = Stretch { address: inst.address, origin, ..Stretch::default() };
-                // Other copies of a jump may have been dropped, so its count cannot be shared out.
-                let is_head = is_head && inst.flow != Flow::Jump;
-                self.nodes.push(Node { stretch, block, is_head, last: *inst, shares: [0.0; 2], successors: [None; 2] });
-            }
-            if let Some((_, id)) = block.filter(|key| key.0 == self.index) {
-                self.is_present[id as usize] = true;
-            }
-            if let (Flow::IndirectCall | Flow::IndirectJump, Some(key), Some(old)) = (inst.flow, block, old) {
-                self.indirect.push((self.nodes.len() - 1, key, old));
-            }
-            let Some(node) = self.nodes.last_mut() else { continue };
-            node.last = *inst;
-            node.stretch.len += u32::from(inst.len);
-            node.stretch.instructions += 1;
-            node.stretch.calls += u32::from(is_call(inst));
-            node.shares = match (inst.flow, origin) {
-                (Flow::Branch, Origin::Same(old) | Origin::Ahead(old)) => {
-                    let key = block.or_else(|| profiled.locate(old, self.index));
-                    let shares = key.map(|(function, id)| (&profiled.matching.functions[function], id));
-                    shares.map_or([0.0, 1.0], |(function, id)| new_shares(function, id, inst, old, &mut guarded))
-                }
-                (Flow::Jump | Flow::IndirectJump, _) => [1.0, 0.0],
-                (flow, _) => [0.0, f64::from(u8::from(flow.falls_through()))],
+        for (index, (inst, &origin)) in insts.iter().zip(origins).enumerate() {
+            let address = match origin {
+                StandsFor::Ahead(_) if matches!(inst.flow, Flow::Jump | Flow::Nop) => None,
+                StandsFor::Own(old) | StandsFor::Inlined(old) | StandsFor::Ahead(old) => Some(old),
+                StandsFor::Nothing => None,
             };
+            let (last, is_inlined) = (self.blocks.last(), matches!(origin, StandsFor::Inlined(_)));
+            let current = last.filter(|last| last.is_inlined == is_inlined).and_then(|last| last.old);
+            let same =
+                current.filter(|old| address.is_some_and(|at| old.block().code().contains(&at)));
+            let old = same.or_else(|| self.profiled.block_at(address?, self.function));
+            let is_head = old.map(OldBlock::block).is_some_and(|block| {
+                // An inlined block has no need of a landing marker.
+                let marker = || program.isa.landing_marker(program.bytes(block.code()));
+                origin == StandsFor::Own(block.address) || is_inlined && address == Some(block.address + marker())
+            });
+            let is_open = last.is_some_and(|last| !last.last.flow.ends_block() && last.last.end() == inst.address);
+            if !is_open || is_target[index] || is_head || (old.is_some() && same.is_none()) {
+                let origin = old.map(|old| old.block().address);
+                let counted = CountedBlock { address: inst.address, origin, ..CountedBlock::default() };
+                // Other copies of a jump may have been dropped, so its count cannot be shared out.
+                let (is_head, outflow) = (is_head && inst.flow != Flow::Jump, Outflow::Shares([0.0; 2]));
+                self.blocks.push(NewBlock {
+                    counted,
+                    old,
+                    is_inlined,
+                    is_head,
+                    last: *inst,
+                    outflow,
+                    successors: [None; 2],
+                });
+            }
+            let outflow = match (inst.flow, old.zip(address)) {
+                (Flow::Branch(_), Some((old, site))) if origin == StandsFor::Ahead(site) => {
+                    self.guard(code, origins, index, old)
+                }
+                (Flow::Branch(_), Some((old, _))) => {
+                    let [taken, next] = old.branch_counts().map(|count| old.share(count));
+                    let original = old.function.cfg.terminator(old.id);
+                    let is_flipped = original.is_some_and(|original| original.flow != inst.flow);
+                    Outflow::Shares(if is_flipped { [next, taken] } else { [taken, next] })
+                }
+                (Flow::Jump | Flow::IndirectJump, _) => Outflow::Shares([1.0, 0.0]),
+                (flow, _) => Outflow::Shares([0.0, f64::from(u8::from(flow.falls_through()))]),
+            };
+            let at = self.blocks.len() - 1;
+            self.indirect.extend(
+                address.filter(|_| matches!(inst.flow, Flow::IndirectCall | Flow::IndirectJump)).map(|site| (at, site)),
+            );
+            let block = &mut self.blocks[at];
+            (block.last, block.outflow) = (*inst, outflow);
+            block.counted.len += u32::from(inst.len);
+            block.counted.instructions += 1;
+            block.counted.calls += u32::from(inst.flow.is_call());
         }
-        // A guarded call that starts a block has lost runs to the other side of its guard.
-        guarded.sort_unstable();
-        for node in &mut self.nodes {
-            node.is_head &= guarded.binary_search(&node.stretch.origin).is_err();
-        }
-        self.guarded = guarded;
     }
 
-    /// Finds all counts. `inlined` says how often a block ran inside other functions.
-    pub fn solve(&mut self, entry: u64, inlined: &FxHashMap<Key, f64>) {
-        let (function, index) = (self.function, self.index);
-        let left = |id: BlockId, count: u64| (count as f64 - inlined.get(&(index, id)).unwrap_or(&0.0)).max(0.0);
-        let own_block = |node: &Node| node.block.filter(|key| key.0 == index).map(|key| key.1 as usize);
+    /// Reads the guard that ends with the branch at `index`. Its comparison names the target, and where it misses the
+    /// indirect transfer is still to come.
+    fn guard(&mut self, code: &Disassembly, origins: &[StandsFor], index: usize, old: OldBlock) -> Outflow {
+        let (insts, StandsFor::Ahead(site)) = (code.insts(), origins[index]) else {
+            return Outflow::Shares([0.0, 1.0]);
+        };
+        let comparison =
+            (0..index).rev().take_while(|&at| origins[at] == origins[index] && insts[at].flow == Flow::Next);
+        let named: Vec<_> = comparison.flat_map(|at| code.addresses_in(&insts[at])).collect();
+        let (target, hits) =
+            self.profiled.callees(old, site).find(|callee| named.contains(&callee.0)).unwrap_or_default();
+        self.guards.push((site, target));
+        let jumps_on_miss = matches!(code.settle(code.position(insts[index].target)), Reached::Inside(at)
+            if origins[at] == StandsFor::Ahead(site) || origins[at] == StandsFor::Own(site) && insts[at].flow != Flow::Call);
+        Outflow::Guard { hits: hits as f64, jumps_on_hit: !jumps_on_miss }
+    }
+
+    /// Finds all counts. `inlined` says, by its address, how often a block ran inside other functions.
+    pub fn solve(&mut self, inlined: &FxHashMap<OldAddr, f64>) {
+        let function = self.function;
+        let not_inlined = |id: BlockId, count: u64| {
+            (count as f64 - inlined.get(&function.cfg.block(id).address).unwrap_or(&0.0)).max(0.0)
+        };
         // Every copy has a little flow, so that a block that is entered in unknown ways keeps its count.
-        let mut inflows = vec![1e-6; self.nodes.len()];
-        let mut arrivals = vec![0.0; function.blocks.len()];
-        let is_indirect = |id| matches!(function.cfg.block(id).exit, Exit::Table | Exit::Indirect);
+        let mut inflows = vec![1e-6; self.blocks.len()];
+        let mut arrivals = function.cfg.map(|_| 0.0);
+        let is_indirect = |id| matches!(function.cfg.block(id).exit, Exit::Table(_) | Exit::Indirect);
         for edge in function.edges.iter().filter(|edge| is_indirect(edge.from)) {
-            arrivals[edge.to as usize] += edge.count as f64;
+            arrivals[edge.to] += edge.count as f64;
         }
-        let mut block_inflows = vec![0.0; function.blocks.len()];
-        for (node, inflow) in self.nodes.iter_mut().zip(&mut inflows) {
-            node.stretch.count = 0.0;
-            *inflow += if node.stretch.address == entry { left(0, function.entries) } else { 0.0 };
-            if let Some(id) = own_block(node) {
+        let mut old_inflows = function.cfg.map(|_| 0.0);
+        for (block, inflow) in self.blocks.iter_mut().zip(&mut inflows) {
+            block.counted.count = 0.0;
+            *inflow += if block.counted.address == self.entry { not_inlined(BlockId::ENTRY, function.entries) } else { 0.0 };
+            if let Some(id) = block.own_block() {
                 *inflow += std::mem::take(&mut arrivals[id]);
-                block_inflows[id] += if node.is_head { *inflow } else { 0.0 };
+                old_inflows[id] += if block.is_head { *inflow } else { 0.0 };
             }
         }
+        let head_of = |block: &NewBlock| block.own_block().filter(|_| block.is_head);
         for _ in 0..MAX_PASSES {
             let mut has_settled = true;
-            for at in 0..self.nodes.len() {
-                let node = &self.nodes[at];
-                let count = match own_block(node).filter(|_| node.is_head) {
-                    Some(id) => {
-                        left(id as BlockId, function.blocks[id]) * (inflows[at] / block_inflows[id]).clamp(0.0, 1.0)
-                    }
-                    None => inflows[at],
-                };
-                let change = count - std::mem::replace(&mut self.nodes[at].stretch.count, count);
-                has_settled &= change.abs() <= 0.01 + count * 1e-4;
-                for (to, share) in self.nodes[at].successors.into_iter().zip(self.nodes[at].shares) {
-                    let Some(to) = to else { continue };
-                    inflows[to] += change * share;
-                    if let Some(id) = own_block(&self.nodes[to]).filter(|_| self.nodes[to].is_head) {
-                        block_inflows[id] += change * share;
-                    }
+            for at in 0..self.blocks.len() {
+                let share_of =
+                    |id| not_inlined(id, function.blocks[id]) * (inflows[at] / old_inflows[id]).clamp(0.0, 1.0);
+                let block = &mut self.blocks[at];
+                let count = head_of(block).map_or(inflows[at], share_of);
+                let previous = std::mem::replace(&mut block.counted.count, count);
+                has_settled &= (count - previous).abs() <= 0.01 + count * 1e-6;
+                let (successors, now, before) = (block.successors, block.outflow.of(count), block.outflow.of(previous));
+                for (to, change) in (0..2).filter_map(|way| Some((successors[way]?, now[way] - before[way]))) {
+                    inflows[to] += change;
+                    head_of(&self.blocks[to]).into_iter().for_each(|id| old_inflows[id] += change);
                 }
             }
             if has_settled {
@@ -243,76 +336,52 @@ impl<'p> Graph<'p> {
         }
     }
 
-    /// The runs of other functions' blocks in this one.
-    pub fn inlined(&self) -> impl Iterator<Item = (Key, f64)> {
-        let heads = self.nodes.iter().filter(|node| node.is_head);
-        heads.filter_map(|node| Some((node.block.filter(|key| key.0 != self.index)?, node.stretch.count)))
+    /// The runs of other functions' blocks in this one, by their address.
+    pub fn inlined(&self) -> impl Iterator<Item = (OldAddr, f64)> {
+        let heads = self.blocks.iter().filter(|block| block.is_head && block.is_inlined);
+        heads.filter_map(|block| Some((block.counted.origin?, block.counted.count)))
     }
 
     /// The old addresses that pointers still lead to, and how often: those of callees, and of labels whose value is
     /// held somewhere.
-    pub fn pointed_to(&self, profiled: Profiled) -> Vec<(u64, f64)> {
+    pub fn pointed_to(&self) -> Vec<(OldAddr, f64)> {
         let mut found = Vec::new();
-        for sites in self.indirect.chunk_by(|first, second| first.2 == second.2) {
-            let (_, (index, id), site) = sites[0];
-            let function = &profiled.matching.functions[index];
-            let calls =
-                calls_at(function, id, site).map(|call| (profiled.program.function(call.callee).address, call.count));
-            let is_jump = function.cfg.terminator(id).is_some_and(|last| last.address == site);
-            let edges =
-                edges_from(function, id).filter(|_| is_jump).map(|edge| (function.cfg.block(edge.to), edge.count));
-            let labels = edges.filter(|edge| edge.0.arrivals.has(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
-            let mut targets: Vec<_> = calls.chain(labels).collect();
-            targets.sort_by_key(|target| target.1);
-            let guards = self.guarded.iter().filter(|&&guarded| guarded == site).count();
-            let promoted = targets.drain(targets.len().saturating_sub(guards)..).map(|usual| usual.1).sum();
-            let runs: f64 = sites.iter().map(|site| self.nodes[site.0].stretch.count).sum();
-            let scale = runs / function.blocks[id as usize].saturating_sub(promoted).max(1) as f64;
-            found.extend(targets.into_iter().map(|(address, count)| (address, count as f64 * scale.min(1.0))));
+        for &(at, site) in &self.indirect {
+            let Some(old) = self.blocks[at].old.filter(|_| self.blocks[at].counted.count > 0.0) else { continue };
+            let is_jump = old.function.cfg.terminator(old.id).is_some_and(|last| last.address == site);
+            let edges = old.edges().filter(|_| is_jump).map(|edge| (old.function.cfg.block(edge.to), edge.count));
+            let labels = edges.filter(|edge| edge.0.arrivals.contains(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
+            let targets = self.profiled.callees(old, site).chain(labels);
+            let (guarded, others): (Vec<_>, Vec<_>) =
+                targets.partition(|target| self.guards.contains(&(site, target.0)));
+            let unguarded = guarded.iter().fold(old.count(), |left, target| left.saturating_sub(target.1));
+            let scale = (self.blocks[at].counted.count / unguarded.max(1) as f64).min(1.0);
+            found.extend(others.into_iter().map(|(address, count)| (address, count as f64 * scale)));
         }
         found
     }
 
     /// The blocks that ran but are not in the new code. One of nothing but jumps and calls may have dissolved.
-    pub fn absent(&self) -> impl Iterator<Item = Stretch> {
-        let cfg = &self.function.cfg;
-        let has_substance = |id: BlockId| {
-            let transfers = cfg.sites(id).iter().filter(|site| site.flow == Flow::Jump || is_call(site));
-            cfg.block(id).instructions as usize > transfers.count()
+    pub fn absent(&self) -> impl Iterator<Item = CountedBlock> {
+        let mut is_present = self.function.cfg.map(|_| false);
+        self.blocks.iter().filter_map(NewBlock::own_block).for_each(|id| is_present[id] = true);
+        let has_substance = |old: &OldBlock| {
+            let transfers =
+                old.function.cfg.sites(old.id).iter().filter(|site| site.flow == Flow::Jump || site.flow.is_call());
+            old.block().instructions as usize > transfers.count()
         };
-        let absent = cfg.ids().filter(|&id| !self.is_present[id as usize] && self.function.blocks[id as usize] > 0);
-        absent.filter(move |&id| has_substance(id)).map(|id| in_place(self.function, id))
+        let absent = blocks_that_ran(self.function).filter(move |old| !is_present[old.id]);
+        absent.filter(has_substance).map(OldBlock::in_place)
     }
 
-    pub fn stretches(&self) -> impl Iterator<Item = Stretch> {
-        let ran = self.nodes.iter().filter(|node| node.stretch.count >= 0.01);
-        ran.map(|node| Stretch { taken: node.stretch.count * node.shares[0], ..node.stretch })
+    pub fn counted(&self) -> impl Iterator<Item = CountedBlock> {
+        self.blocks.iter().filter(|block| block.counted.count >= 0.01).map(|block| {
+            let jumps = block.outflow.of(block.counted.count)[0];
+            let share_within = match (block.last.flow, block.old) {
+                (Flow::IndirectJump, Some(old)) => old.share(old.taken()).min(1.0),
+                _ => f64::from(u8::from(block.successors[0].is_some())),
+            };
+            CountedBlock { taken: jumps * share_within, left: jumps * (1.0 - share_within), ..block.counted }
+        })
     }
-}
-
-/// The address of the first instruction that a copy of the block has, in the function with the index `host`.
-fn first_instruction(profiled: Profiled, (function, id): Key, host: usize) -> u64 {
-    let block = profiled.matching.functions[function].cfg.block(id);
-    let marker = || profiled.program.isa.landing_marker(profiled.program.bytes(block.address..block.end()));
-    block.address + if function == host { 0 } else { marker() as u64 }
-}
-
-/// The shares of a new branch that stands for the instruction at `old`, in the block `id`.
-fn new_shares(function: &Annotated, id: BlockId, branch: &Inst, old: u64, guarded: &mut Vec<u64>) -> [f64; 2] {
-    if let Some(original) = function.cfg.terminator(id).filter(|last| last.flow == Flow::Branch && last.address == old)
-    {
-        let [taken, next] = branch_shares(function, id);
-        return if original.condition() == branch.condition() { [taken, next] } else { [next, taken] };
-    }
-    // Each guard compares the target of an indirect transfer with the next most usual one. Its likelier side runs on.
-    let earlier = guarded.iter().filter(|&&site| site == old).count();
-    guarded.push(old);
-    let mut counts: Vec<_> = calls_at(function, id, old).map(|call| call.count).collect();
-    if counts.is_empty() {
-        counts.extend(edges_from(function, id).map(|edge| edge.count));
-    }
-    counts.sort_unstable_by_key(|&count| std::cmp::Reverse(count));
-    let left = function.blocks[id as usize].saturating_sub(counts.iter().take(earlier).sum());
-    let hits = (counts.get(earlier).copied().unwrap_or(0) as f64 / left.max(1) as f64).min(1.0);
-    [hits.min(1.0 - hits), hits.max(1.0 - hits)]
 }

@@ -1,35 +1,24 @@
 //! Sums up where a build's counts lie.
 
-use std::ops::Range;
-
+use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
 
-use super::build::Build;
-use super::flow::Stretch;
-use super::heat::Heat;
-use super::report::{Counts, Footprint};
+use super::build::{BodyId, Build};
+use super::execution::Execution;
+use super::flow::CountedBlock;
+use super::report::{Footprint, PredictedCounts};
 
 const CACHE_LINE: u64 = 64;
 const PAGE: u64 = 4 << 10;
 const HUGE_PAGE: u64 = 2 << 20;
 const BUSY_SHARE: f64 = 0.99;
 
-/// Each `unit` of address space that `code` touches, by number, with its part of `weight`.
-pub fn spread(code: Range<u64>, weight: f64, unit: u64) -> impl Iterator<Item = (u64, f64)> {
-    (code.start / unit..code.end.div_ceil(unit)).map(move |number| {
-        let inside = code.end.min((number + 1) * unit) - code.start.max(number * unit);
-        (number, weight * inside as f64 / (code.end - code.start).max(1) as f64)
+/// Each `unit` of bytes that `len` bytes from `start` on touch, by number, with its part of `weight`.
+pub fn spread(start: u64, len: u64, weight: f64, unit: u64) -> impl Iterator<Item = (u64, f64)> {
+    (start / unit..(start + len).div_ceil(unit)).map(move |number| {
+        let inside = (start + len).min((number + 1) * unit) - start.max(number * unit);
+        (number, weight * inside as f64 / len.max(1) as f64)
     })
-}
-
-impl Stretch {
-    pub fn code(&self) -> Range<u64> {
-        self.address..self.address + u64::from(self.len)
-    }
-
-    pub fn executed(&self) -> f64 {
-        self.count * f64::from(self.instructions)
-    }
 }
 
 /// Joins sorted units into ones that are `factor` times as large.
@@ -49,18 +38,18 @@ fn busy(units: &[(u64, f64)]) -> u64 {
     needed.count() as u64
 }
 
-pub fn measure(heat: &Heat) -> Footprint {
-    let stretches = || heat.0.iter().flatten().flatten();
-    let mut lines: Vec<_> = stretches().flat_map(|own| spread(own.code(), own.executed(), CACHE_LINE)).collect();
+pub fn measure(execution: &Execution) -> Footprint {
+    let mut lines: Vec<_> = execution.blocks().flat_map(|own| spread(own.address.get(), own.len.into(), own.executed(), CACHE_LINE)).collect();
     lines.par_sort_by_key(|line| line.0);
     let lines = coarsen(&lines, 1);
     let pages = coarsen(&lines, PAGE / CACHE_LINE);
-    let sum = |of: fn(&Stretch) -> f64| stretches().map(of).sum::<f64>().round() as u64;
+    let sum = |of: fn(&CountedBlock) -> f64| execution.blocks().map(of).sum::<f64>().round() as u64;
     Footprint {
-        executed_instructions: sum(Stretch::executed),
-        taken_branches: sum(|stretch| stretch.taken),
-        calls: sum(|stretch| stretch.count * f64::from(stretch.calls)),
-        hot_bytes: sum(|stretch| stretch.len.into()),
+        executed_instructions: sum(CountedBlock::executed),
+        taken_branches: sum(|block| block.taken),
+        jumps_between_functions: sum(|block| block.left),
+        calls: sum(|block| block.count * f64::from(block.calls)),
+        hot_bytes: sum(|block| block.len.into()),
         hot_cache_lines: lines.len() as u64,
         hot_pages: pages.len() as u64,
         hot_huge_pages: coarsen(&pages, HUGE_PAGE / PAGE).len() as u64,
@@ -69,17 +58,16 @@ pub fn measure(heat: &Heat) -> Footprint {
     }
 }
 
-/// The counts of each body.
-pub fn by_function(build: &Build, heat: &Heat) -> Vec<Counts> {
-    let mut sums = vec![(0.0, 0.0); build.bodies.len()];
-    for (index, body) in build.bodies.iter().enumerate() {
-        for stretch in heat.of(index) {
-            let is_inlined = !body.parts.is_empty() && !body.holds(stretch.origin);
-            let owner = is_inlined.then(|| build.body_at(stretch.origin)).flatten().unwrap_or(index);
-            sums[owner] = (sums[owner].0 + stretch.executed(), sums[owner].1 + stretch.taken);
+pub fn by_function(build: &Build, execution: &Execution) -> IndexVec<BodyId, PredictedCounts> {
+    let mut sums = index_vec![(0.0, 0.0); build.bodies.len()];
+    for (id, body) in build.bodies.iter_enumerated() {
+        for block in execution.of(id) {
+            let inlined = block.origin.filter(|&origin| !body.parts.is_empty() && !body.holds(origin));
+            let owner = inlined.and_then(|origin| build.body_at(origin)).unwrap_or(id);
+            sums[owner] = (sums[owner].0 + block.executed(), sums[owner].1 + block.taken);
         }
     }
-    let counts = |(executed, taken): (f64, f64)| Counts {
+    let counts = |(executed, taken): (f64, f64)| PredictedCounts {
         executed_instructions: executed.round() as u64,
         taken_branches: taken.round() as u64,
     };
@@ -89,12 +77,14 @@ pub fn by_function(build: &Build, heat: &Heat) -> Vec<Counts> {
 #[cfg(test)]
 mod tests {
     use super::*;
+ use crate::address::OldAddr;
 
     #[test]
     fn code_counts_in_every_line_and_page_that_it_touches() {
-        let stretch = |address, len, count| Stretch { address, len, count, instructions: 2, ..Stretch::default() };
-        let heat = Heat(vec![Some(vec![stretch(4090, 10, 1.0), stretch(4100, 60, 1000.0)]), None]);
-        let found = measure(&heat);
+        let block =
+            |address, len, count| CountedBlock { address: OldAddr::new(address), len, count, instructions: 2, ..CountedBlock::default() };
+        let execution = Execution(index_vec![Some(vec![block(4090, 10, 1.0), block(4100, 60, 1000.0)]), None]);
+        let found = measure(&execution);
         assert_eq!((found.hot_bytes, found.hot_cache_lines, found.hot_pages, found.hot_huge_pages), (70, 2, 2, 1));
         assert_eq!((found.executed_instructions, found.busy_cache_lines, found.busy_pages), (2002, 1, 1));
     }

@@ -1,9 +1,10 @@
-//! A report in words and rows, which the terminal and the page both show.
+//! A comparison in words and rows, which the terminal and the page both show.
 
 use indicatif::{HumanBytes, HumanCount};
 
-use super::report::{Footprint, Function, Report, Side};
-use super::timing::{Clock, Timing, Usage, Verdict};
+use super::report::{BuildSummary, ChangeStatus, CompareSummary, Footprint, FunctionChange};
+use crate::run::Usage;
+use crate::run::timing::{Clock, Timing, Verdict};
 
 /// A smaller change of a figure is shown without praise or blame.
 const NOTABLE_CHANGE: f64 = 0.01;
@@ -32,12 +33,13 @@ pub enum Topic {
     Losers,
 }
 
-pub struct Table {
+pub struct FigureTable {
     pub topic: Topic,
-    pub lines: Vec<Line>,
+    pub lines: Vec<Figure>,
 }
 
-pub struct Line {
+/// One figure of both builds, as text.
+pub struct Figure {
     /// Among winners and losers, a symbol name. Untrusted, like the names of sections.
     pub label: String,
     /// Before, after and the change.
@@ -76,7 +78,7 @@ fn seconds(value: f64) -> String {
     if value < 1.0 { format!("{:.2} ms", value * 1e3) } else { format!("{value:.3} s") }
 }
 
-impl Line {
+impl Figure {
     /// For a figure of which less is better.
     fn new(label: &str, values: [Option<f64>; 2], show: fn(f64) -> String) -> Self {
         let (change, tone) = match values {
@@ -102,12 +104,11 @@ impl Line {
     }
 }
 
-impl Report {
-    pub fn headline(&self) -> Headline {
+impl CompareSummary {
+    pub(super) fn headline(&self) -> Headline {
         let mut headline = self.timing.as_ref().map_or_else(|| self.predict(), |timing| self.judge(timing));
-        let tally = self.functions;
         let [added, removed, moved, changed, unchanged] =
-            [tally.added, tally.removed, tally.moved, tally.changed, tally.unchanged].map(|n| HumanCount(n as u64));
+            ChangeStatus::ALL.map(|own| HumanCount(self.functions[&own] as u64));
         headline.details.push(format!(
             "Functions: {moved} moved, {changed} changed, {added} added, {removed} removed, {unchanged} unchanged."
         ));
@@ -124,7 +125,7 @@ impl Report {
             Verdict::Slower => (Tone::Bad, format!("{:.1}% slower", 100.0 * (1.0 / timing.speedup - 1.0))),
             Verdict::NoDifference => (Tone::Neutral, "no measurable difference".into()),
         };
-        let [before, after] = [&self.before, &self.after].map(|side| side.usage.map_or(0, |usage| usage.exit_status));
+        let [before, after] = timing.usage.map(|usage| usage.exit_status);
         let (tone, title) = match timing {
             Timing { same_status: false, .. } => (Tone::Bad, "the exit status differs".into()),
             _ if timing.behaves_differently() => (Tone::Bad, "the output differs".into()),
@@ -157,8 +158,7 @@ impl Report {
     }
 
     fn predict(&self) -> Headline {
-        let tally = self.functions;
-        let differing = tally.added + tally.removed + tally.moved + tally.changed;
+        let differing = self.changes.len();
         let taken = [&self.before, &self.after].map(|side| side.footprint.map_or(0, |own| own.taken_branches) as f64);
         let change = taken[1] / taken[0] - 1.0;
         let (tone, title) = match differing {
@@ -174,31 +174,35 @@ impl Report {
     }
 
     /// Those that have any lines.
-    pub fn tables(&self) -> Vec<Table> {
+    pub(super) fn tables(&self) -> Vec<FigureTable> {
         let sections = self.sections.iter().filter(|section| section.before != section.after).map(|section| {
-            Line::new(&section.name, [section.before, section.after].map(|size| Some(size? as f64)), bytes).neutral()
+            Figure::new(&section.name, [section.before, section.after].map(|size| Some(size? as f64)), bytes).neutral()
         });
-        let podium = |functions: &[Function]| {
-            let line = |function: &Function| {
+        let ranking = |functions: &[FunctionChange]| {
+            let line = |function: &FunctionChange| {
                 let taken = [function.before, function.after].map(|side| Some(side?.counts?.taken_branches as f64));
-                Line::new(&function.name, taken, count)
+                Figure::new(&function.name, taken, count)
             };
             functions.iter().map(line).collect()
         };
         let tables = [
             (Topic::Measured, self.measured()),
             (Topic::HotCode, self.hot_code()),
-            (Topic::Winners, podium(&self.winners)),
-            (Topic::Losers, podium(&self.losers)),
+            (Topic::Winners, ranking(&self.winners)),
+            (Topic::Losers, ranking(&self.losers)),
             (Topic::Size, self.sizes()),
             (Topic::Sections, sections.collect()),
         ];
-        tables.into_iter().filter(|table| !table.1.is_empty()).map(|(topic, lines)| Table { topic, lines }).collect()
+        tables
+            .into_iter()
+            .filter(|table| !table.1.is_empty())
+            .map(|(topic, lines)| FigureTable { topic, lines })
+            .collect()
     }
 
-    fn measured(&self) -> Vec<Line> {
+    fn measured(&self) -> Vec<Figure> {
         let (Some(before), Some(after)) = (self.before.usage, self.after.usage) else { return Vec::new() };
-        let line = |label, of: fn(Usage) -> f64, show| Line::new(label, [before, after].map(of).map(Some), show);
+        let line = |label, of: fn(Usage) -> f64, show| Figure::new(label, [before, after].map(of).map(Some), show);
         // Only the interval may say whether a time is better.
         vec![
             line("CPU time", |usage| usage.cpu_seconds, seconds).neutral(),
@@ -208,13 +212,14 @@ impl Report {
         ]
     }
 
-    fn hot_code(&self) -> Vec<Line> {
+    fn hot_code(&self) -> Vec<Figure> {
         let (Some(before), Some(after)) = (self.before.footprint, self.after.footprint) else { return Vec::new() };
         let line = |label, of: fn(Footprint) -> u64, show| {
-            Line::new(label, [before, after].map(|side| Some(of(side) as f64)), show)
+            Figure::new(label, [before, after].map(|side| Some(of(side) as f64)), show)
         };
         vec![
             line("taken branches", |side| side.taken_branches, count).key(),
+            line("jumps between functions", |side| side.jumps_between_functions, count),
             line("calls", |side| side.calls, count),
             line("instructions", |side| side.executed_instructions, count),
             line("hot code", |side| side.hot_bytes, bytes),
@@ -226,9 +231,9 @@ impl Report {
         ]
     }
 
-    fn sizes(&self) -> Vec<Line> {
-        let line = |label, of: fn(&Side) -> u64, show| {
-            Line::new(label, [&self.before, &self.after].map(|side| Some(of(side) as f64)), show).neutral()
+    fn sizes(&self) -> Vec<Figure> {
+        let line = |label, of: fn(&BuildSummary) -> u64, show| {
+            Figure::new(label, [&self.before, &self.after].map(|side| Some(of(side) as f64)), show).neutral()
         };
         vec![
             line("file size", |side| side.file_size, bytes).key(),

@@ -1,4 +1,4 @@
-//! Writing a file so that a failure loses nothing: the old one stays until the new one is whole and checked.
+//! Writing files so that a failure loses nothing: the old ones stay until all new ones are whole and checked.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io;
@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::monitor::{Monitor, Temporary};
-use super::overlap::is_same_file;
+use super::overlap::is_same;
+use crate::run::{Monitor, Temporary};
 
 /// How a new file takes the place of an old one. A symbolic link is followed either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Replace {
     /// In one step. Other hard links keep the old content.
     #[default]
@@ -25,12 +25,13 @@ pub enum Replace {
 /// the owner of the file that it replaces.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delivery {
+    /// What becomes of an old file.
     pub replace: Replace,
     /// Bits to set in the mode besides those of the input.
     pub added_mode: u32,
 }
 
-/// A temporary file that becomes the output on [`Draft::commit`], and is otherwise removed.
+/// A temporary file that becomes the output on [`commit`], and is otherwise removed.
 pub struct Draft<'m> {
     temporary: Temporary<'m>,
     target: PathBuf,
@@ -70,13 +71,42 @@ impl<'m> Draft<'m> {
         Ok(Self { temporary, target, replace, mode, old, model: None })
     }
 
+    /// Writes and commits one file.
+    pub fn write_whole(target: &Path, monitor: &Monitor, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+        let draft = Draft::create(target, Replace::Name, monitor)?;
+        draft.write(write)?;
+        commit(vec![draft], monitor)
+    }
+
+    /// If `output` is about to replace `source`: a copy of that as `NAME.original`, and a warning that says so.
+    pub fn keeping(
+        source: &Path,
+        output: &Path,
+        warnings: &mut Vec<String>,
+        monitor: &'m Monitor,
+    ) -> Result<Option<Self>> {
+        if !is_same(output, source) {
+            return Ok(None);
+        }
+        let name = |number: u32| {
+            let mark = if number == 1 { "original".into() } else { format!("original-{number}") };
+            output.with_extension(mark).with_added_extension(output.extension().unwrap_or_default())
+        };
+        let kept = (1..).map(name).find(|kept| kept.symlink_metadata().is_err()).context("no name is free")?;
+        let mut draft = Self::create(&kept, Replace::Name, monitor)?;
+        draft.write(|file| Ok(io::copy(&mut File::open(source)?, file).map(drop)?))?;
+        draft.take_after(source, 0)?;
+        warnings.push(format!("the old {} is now {}", output.display(), kept.display()));
+        Ok(Some(draft))
+    }
+
     /// Where the content is until the commit.
     pub fn path(&self) -> &Path {
         &self.temporary.path
     }
 
     /// Replaces the draft's content with what `write` writes.
-    pub fn write<T>(&mut self, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
+    pub fn write<T>(&self, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
         let start_over = || {
             // ext4 flushes a file on closing if it was ever cut to nothing, even an empty one.
             let has_content = self.path().metadata()?.len() > 0;
@@ -87,44 +117,54 @@ impl<'m> Draft<'m> {
 
     /// Takes the mode and the access list of the file that the draft is made from, with the bits of `added`. A set-id
     /// bit stays only if it would grant the same rights, and a group gets rights only if it is the same.
-    pub(super) fn take_after(&mut self, model: &Path, added: u32) -> Result<()> {
+    pub fn take_after(&mut self, model: &Path, added: u32) -> Result<()> {
         let metadata = model.metadata().with_context(|| format!("cannot read {}", model.display()))?;
-        let is_in_place = self.old.as_ref().is_some_and(|old| is_same_file(old, &metadata));
-        let own = self.settle_owner(Some(&metadata), is_in_place).with_context(|| cannot_write(&self.target))?;
+        self.model = Some(model.to_owned());
+        let own = self.settle_owner(Some(metadata.gid())).with_context(|| cannot_write(&self.target))?;
         let lost_user = if own.uid() == metadata.uid() { 0 } else { libc::S_ISUID };
         let as_others = libc::S_IRWXG & !(metadata.mode() << 3);
         let lost_group = if own.gid() == metadata.gid() { 0 } else { libc::S_ISGID | as_others };
         self.mode = (metadata.mode() & !(lost_user | lost_group)) | added;
-        self.model = Some(model.to_owned());
         Ok(())
     }
 
-    /// Gives the draft the owner of the file that it replaces, or else the group of its model. If that is not
-    /// allowed and `must_keep_owner`, the old file is overwritten instead. Returns the metadata of what will be.
-    fn settle_owner(&mut self, model: Option<&Metadata>, must_keep_owner: bool) -> io::Result<Metadata> {
-        let (user, group) = (self.old.as_ref().map(Metadata::uid), self.old.as_ref().or(model).map(Metadata::gid));
+    /// Gives the draft the owner of the file that it replaces, or else the group of its model. If that is not allowed,
+    /// an old file is overwritten instead, or always if it is the model. Returns the metadata of what will be.
+    fn settle_owner(&mut self, model_group: Option<u32>) -> io::Result<Metadata> {
+        let (user, group) =
+            (self.old.as_ref().map(Metadata::uid), self.old.as_ref().map(Metadata::gid).or(model_group));
         if self.replace == Replace::Name && chown(self.path(), user, group).is_err() {
             let _ = chown(self.path(), None, group);
-            if must_keep_owner || (self.old.is_some() && OpenOptions::new().write(true).open(&self.target).is_ok()) {
+            let is_in_place = self.model.as_ref().is_some_and(|model| is_same(model, &self.target));
+            if is_in_place || (self.old.is_some() && OpenOptions::new().write(true).open(&self.target).is_ok()) {
                 self.replace = Replace::Content;
             }
         }
         if self.replace == Replace::Name { self.path().metadata() } else { self.target.metadata() }
     }
 
-    pub fn commit(mut self) -> Result<()> {
+    /// Does all that may fail or wait without harm to an old file.
+    fn prepare(&mut self) -> io::Result<()> {
         if self.model.is_none() {
-            self.settle_owner(None, false).with_context(|| cannot_write(&self.target))?;
+            self.settle_owner(None)?;
         }
-        let done = match self.replace {
-            Replace::Name => self.temporary.monitor.uninterrupted(|| {
-                self.copy_attributes()?;
-                self.set_mode(self.path())?;
-                fs::rename(self.path(), &self.target)
-            }),
-            Replace::Content => self.overwrite(),
-        };
-        done.with_context(|| cannot_write(&self.target))
+        if self.replace == Replace::Name {
+            return self.copy_attributes().and_then(|()| self.set_mode(self.path()));
+        }
+        let (mut source, mut file) = (File::open(self.path())?, OpenOptions::new().write(true).open(&self.target)?);
+        if self.old.is_none() {
+            return io::copy(&mut source, &mut file).map(drop);
+        }
+        // Claiming the room first lets a full disk fail while the old content is intact.
+        let size = source.metadata()?.len() as i64;
+        // SAFETY: the descriptor is open.
+        let claimed = unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, size) };
+        let error = io::Error::last_os_error();
+        if claimed != 0 && matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
+            Err(error)
+        } else {
+            Ok(())
+        }
     }
 
     /// Without its access list, a file's mode would give its group what the list gave only to some. Capabilities and
@@ -146,25 +186,47 @@ impl<'m> Draft<'m> {
         if is_set { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(self.mode)) }
     }
 
-    fn overwrite(&self) -> io::Result<()> {
-        let (mut source, mut file) = (File::open(self.path())?, OpenOptions::new().write(true).open(&self.target)?);
-        if !file.metadata()?.is_file() {
-            return io::copy(&mut source, &mut file).map(drop);
-        }
-        let size = source.metadata()?.len();
-        self.temporary.monitor.uninterrupted(|| {
-            // Claiming the room first lets a full disk fail while the old content is intact.
-            // SAFETY: the descriptor is open.
-            let claimed = unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, size as i64) };
-            let error = io::Error::last_os_error();
-            if claimed != 0 && matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) {
-                return Err(error);
+    fn replace_target(&self) -> io::Result<()> {
+        match self.replace {
+            Replace::Name => fs::rename(self.path(), &self.target),
+            // A device has been written to already.
+            Replace::Content if self.old.is_none() => Ok(()),
+            Replace::Content => {
+                let mut file = OpenOptions::new().write(true).open(&self.target)?;
+                let size = io::copy(&mut File::open(self.path())?, &mut file)?;
+                file.set_len(size)?;
+                self.set_mode(&self.target)
             }
-            io::copy(&mut source, &mut file)?;
-            file.set_len(size)?;
-            self.set_mode(&self.target)
-        })
+        }
     }
+
+    /// A second name for the old file, by which it can come back.
+    fn backup(&self) -> PathBuf {
+        self.path().with_added_extension("old")
+    }
+}
+
+/// Puts all drafts in their places, or none. What is overwritten cannot be brought back, and so comes last.
+pub fn commit(mut drafts: Vec<Draft>, monitor: &Monitor) -> Result<()> {
+    drafts.iter_mut().try_for_each(|draft| draft.prepare().with_context(|| cannot_write(&draft.target)))?;
+    drafts.sort_by_key(|draft| draft.replace);
+    monitor.uninterrupted(|| {
+        let mut renamed = Vec::new();
+        let result = drafts.iter().enumerate().try_for_each(|(index, draft)| {
+            if draft.replace == Replace::Name && index + 1 < drafts.len() {
+                let _ = fs::hard_link(&draft.target, draft.backup());
+                renamed.push(draft);
+            }
+            draft.replace_target().with_context(|| cannot_write(&draft.target))
+        });
+        for draft in renamed {
+            if result.is_err() && fs::rename(draft.backup(), &draft.target).is_err() && draft.old.is_none() {
+                let _ = fs::remove_file(&draft.target);
+            }
+            let _ = fs::remove_file(draft.backup());
+        }
+        result
+    })
 }
 
 fn cannot_write(target: &Path) -> String {

@@ -5,16 +5,22 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::binary::{Binary, with_profiles};
+use super::draft::Draft;
 use super::overlap::{ensure_apart, is_same};
-use super::{Draft, Monitor, Replace};
-use crate::profile::{self, Format, Input, Profile, counters};
+use super::profiles::{self, Format, Input, Profile};
+use super::skip::Skip;
+use crate::profile::counters;
+use crate::run::Monitor;
 
 /// Sums profiles of any formats into one file.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Merge {
+    /// Profiles, or folders of them.
     pub inputs: Vec<Input>,
+    /// May be one of the inputs.
     pub output: PathBuf,
+    /// Of the output.
     pub format: Format,
     /// The binary to put the counts onto, which lets any kind of profile become any other.
     pub binary: Option<PathBuf>,
@@ -23,15 +29,17 @@ pub struct Merge {
 }
 
 impl Merge {
+    /// A job that writes the native format.
     pub fn new(inputs: Vec<Input>, output: impl Into<PathBuf>) -> Self {
         Self { inputs, output: output.into(), format: Format::Native, binary: None, profiled: None }
     }
 
+    /// Writes the output.
     pub fn run(&self, monitor: &Monitor) -> Result<()> {
         monitor.step("merging");
         ensure_apart(&self.output, "a binary", self.binary.iter().chain(&self.profiled))?;
         if counters::is_live(&self.output) {
-            let mut files = profile::list_files(&self.inputs)?;
+            let mut files = profiles::list_files(&self.inputs)?;
             if let Some(own) = files.iter_mut().find(|file| is_same(&file.path, &self.output)) {
                 own.weight -= 1;
                 files.retain(|file| file.weight > 0);
@@ -39,9 +47,7 @@ impl Merge {
             }
         }
         let sum = self.sum()?;
-        let mut draft = Draft::create(&self.output, Replace::Name, monitor)?;
-        draft.write(|file| profile::write(&sum, self.format, file))?;
-        draft.commit()
+        Draft::write_whole(&self.output, monitor, |file| profiles::write(&sum, self.format, file))
     }
 
     /// The output holds its own share of the sum already. It stays the file that programs count into.
@@ -51,15 +57,21 @@ impl Merge {
             "cannot write {}: instrumented programs count into it, which they could not once it is converted",
             self.output.display()
         );
-        profile::read(&self.output)?;
-        if others.is_empty() { Ok(()) } else { counters::add_sum(&self.output, &profile::merge(others)?) }
+        profiles::read(&self.output)?;
+        if others.is_empty() {
+            return Ok(());
+        }
+        let mut sum = Vec::new();
+        profiles::write(&profiles::merge(others)?, Format::Native, &mut sum)?;
+        counters::add_sum(&self.output, &sum)
     }
 
     fn sum(&self) -> Result<Profile> {
-        let Some(path) = &self.binary else { return profile::merge(&self.inputs) };
+        let Some(path) = &self.binary else { return profiles::merge(&self.inputs) };
         let binary = Binary::open(path)?;
         let elf = binary.elf()?;
-        let (program, profile) = with_profiles(&self.inputs, || binary.program(&elf))?;
-        binary.blame(binary.matching(&program, &profile, self.profiled.as_deref())?.export(&program, self.format))
+        let ((program, pins), profile) = with_profiles(&self.inputs, || binary.load(&elf, &Skip::default()))?;
+        let matching = binary.matching(&program, &pins, &profile, self.profiled.as_deref())?;
+        binary.blame(profiles::export(&matching, &program, self.format))
     }
 }

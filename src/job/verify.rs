@@ -4,19 +4,22 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Monitor;
 use super::binary::Binary;
+use crate::run::Monitor;
 use crate::verify::{Report, verify_files};
 
-/// Proves that an optimized binary behaves like its original. [`Optimize`](super::Optimize) does this by itself.
+/// Proves that an optimized binary behaves like its original. [`Optimize`](crate::Optimize) does this by itself.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Verify {
+    /// The original.
     pub before: PathBuf,
+    /// What was made of it, stripped or not.
     pub after: PathBuf,
 }
 
 impl Verify {
+    /// A job for these two files.
     pub fn new(before: impl Into<PathBuf>, after: impl Into<PathBuf>) -> Self {
         Self { before: before.into(), after: after.into() }
     }

@@ -1,6 +1,6 @@
 // Names come from the binaries, so nothing here builds markup from strings.
 
-const { timing, atlas } = JSON.parse(document.getElementById("data").textContent);
+const { timing, data } = JSON.parse(document.getElementById("data").textContent);
 const STATUSES = ["moved", "changed", "added", "removed", "unchanged"];
 const PAGE_ROWS = 100;
 const MAP_COLUMNS = 128;
@@ -77,7 +77,7 @@ function showMaps(maps, functions) {
   const colours = Object.fromEntries([...STATUSES, "cold"].map((name) => [name, themed(name)]));
   const colour = (strip, cell) => {
     if (strip.weights[cell] === 0) return colours.cold;
-    return atlas.has_profile ? heatColour(strip.weights[cell], highest) : colours[functions[strip.rows[cell]].status];
+    return data.has_profile ? heatColour(strip.weights[cell], highest) : colours[functions[strip.rows[cell]].status];
   };
   findAll(".map").forEach((panel, side) => {
     panel.replaceChildren(panel.firstElementChild);
@@ -90,10 +90,10 @@ function showMaps(maps, functions) {
   });
   const swatch = (background, className = "") => make("i", { className, style: `background: ${background}` });
   const gradient = `linear-gradient(to right, ${ramp().map((stop) => `rgb(${stop})`)})`;
-  const key = atlas.has_profile
+  const key = data.has_profile
     ? [swatch(colours.cold), "never ran", swatch(gradient, "ramp"), "hottest"]
     : STATUSES.flatMap((status) => [swatch(colours[status === "unchanged" ? "cold" : status]), status]);
-  find("#legend").replaceChildren(...key, ` · a cell is ${bytes(atlas.cell)}`);
+  find("#legend").replaceChildren(...key, ` · a cell is ${bytes(data.cell)}`);
 }
 
 function stripCanvas(strip, colour, functions) {
@@ -113,9 +113,9 @@ function stripCanvas(strip, colour, functions) {
   const tip = find("#tip");
   canvas.onmousemove = (event) => {
     const cell = cellAt(event);
-    const work = atlas.has_profile ? ` · ${number(Math.round(strip.weights[cell]))} instructions` : "";
+    const work = data.has_profile ? ` · ${number(Math.round(strip.weights[cell]))} instructions` : "";
     tip.hidden = !(cell in strip.weights);
-    tip.textContent = `${hex(strip.address + cell * atlas.cell)}${work}\n${functions[strip.rows[cell]]?.name ?? ""}`;
+    tip.textContent = `${hex(strip.address + cell * data.cell)}${work}\n${functions[strip.rows[cell]]?.name ?? ""}`;
     tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - 440))}px`;
     tip.style.top = `${event.clientY + 16}px`;
   };
@@ -146,7 +146,7 @@ function tableColumns(functions) {
     return { title: "Change", value, cell };
   };
   const nameCell = (own) => {
-    const button = make("button", { className: own.row in atlas.listings ? "listed" : "" }, own.name);
+    const button = make("button", { className: own.row in data.listings ? "listed" : "" }, own.name);
     return make("td", { title: own.name }, button);
   };
   const statusCell = (own) => make("td", { className: "status", style: `--status: var(--${own.status})` }, own.status);
@@ -160,7 +160,7 @@ function tableColumns(functions) {
   return [
     { title: "Name", value: (own) => own.name, cell: nameCell, rises: true },
     { title: "Status", value: (own) => STATUSES.indexOf(own.status), cell: statusCell, rises: true },
-    ...(atlas.has_profile ? counts : []),
+    ...(data.has_profile ? counts : []),
     figure("Bytes before", "before", "size"),
     figure("Bytes after", "after", "size"),
     change("size"),
@@ -206,11 +206,11 @@ function showTable(functions) {
   }
   find("#search").oninput = () => render();
   find("#more").onclick = () => render(limit + 4 * PAGE_ROWS);
-  findAll("#functions th")[atlas.has_profile ? 2 : 1].click();
+  findAll("#functions th")[data.has_profile ? 2 : 1].click();
 }
 
 async function showDetail(own) {
-  const sides = own.row in atlas.listings ? await unpack(atlas.listings[own.row]) : null;
+  const sides = own.row in data.listings ? await unpack(data.listings[own.row]) : null;
   const place = (side) => (side ? `${bytes(side.size)} at ${hex(side.address)}` : "absent");
   const facts = [own.status, own.file, `${place(own.before)} → ${place(own.after)}`].filter(Boolean).join(" · ");
   const note = sides
@@ -235,7 +235,7 @@ function showBlocks(sides) {
   }
   const choose = (chosen, clickedSide) => {
     sides.forEach((blocks, side) => {
-      const isTwin = (block) => block === chosen || (chosen.origin !== 0 && block.origin === chosen.origin);
+      const isTwin = (block) => block === chosen || (chosen.origin !== null && block.origin === chosen.origin);
       blocks.forEach((block) => block.element.classList.toggle("chosen", isTwin(block)));
       if (side !== clickedSide) blocks.find(isTwin)?.element.scrollIntoView({ block: "center" });
     });
@@ -288,13 +288,13 @@ function showRibbons(sides, choose) {
 }
 
 if (timing) showInterval(timing);
-const [maps, functions] = [await unpack(atlas.maps), []];
+const [maps, functions] = [await unpack(data.maps), []];
 // Heat needs no functions, so it can show while a large program's are being unpacked.
-if (atlas.has_profile) showMaps(maps, functions);
-for (const rows of await Promise.all(atlas.functions.map(unpack))) {
+if (data.has_profile) showMaps(maps, functions);
+for (const rows of await Promise.all(data.functions.map(unpack))) {
   rows.forEach((row) => functions.push(toFunction(row, functions.length)));
 }
-if (!atlas.has_profile) showMaps(maps, functions);
+if (!data.has_profile) showMaps(maps, functions);
 showTable(functions);
 darkness.onchange = () => showMaps(maps, functions);
 find("#detail").onclick = ({ target, offsetX, offsetY }) => {

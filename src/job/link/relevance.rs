@@ -7,9 +7,10 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 
+use crate::job::profiles::Profile;
 use crate::matching::{Annotated, Matching};
 use crate::names;
-use crate::profile::{BlockProfile, FunctionProfile, Profile};
+use crate::profile::{BlockProfile, FunctionProfile};
 use crate::program::Program;
 
 /// How the names of the programs start that Cargo, Autoconf, CMake and Meson link for their own use.

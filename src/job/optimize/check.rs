@@ -2,90 +2,81 @@
 
 use std::cmp::Reverse;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::{Work, holding, stage_optimized};
-use crate::job::Stage;
-use crate::job::trial::{Failure, Standard, Trial};
-use crate::matching::Matching;
-use crate::optimize::{Settings, Summary};
-use crate::program::{FunctionId, Program};
+use super::set::{Set, Suspect};
+use crate::optimize::Settings;
+use crate::run::{Check, Criteria, Staging, Symptom};
 
-pub(super) const STANDARD: Standard = Standard { slowdown: 10, compares_output: true };
+pub const CRITERIA: Criteria = Criteria { slowdown: 10, compares_output: true };
 
-type Liberty = (&'static str, fn(&mut Settings) -> &mut bool);
+/// The option that turns a setting off, and the setting.
+type Toggle = (&'static str, fn(&mut Settings) -> &mut bool);
 
-/// The settings that a program can notice, each with the option that turns it off. One that does harm is turned off
-/// for all functions, since it may also harm those that the command does not reach.
-const LIBERTIES: [Liberty; 3] = [
+/// The settings that a program can notice. One that does harm is turned off for all functions, since it may also harm
+/// those that the command does not reach.
+const NOTICEABLE: [Toggle; 3] = [
     ("--keep-addresses", |settings| &mut settings.moves_addresses),
     ("--no-inline", |settings| &mut settings.inlines),
     ("--no-huge-pages", |settings| &mut settings.uses_huge_pages),
 ];
 
-impl Work<'_, '_> {
-    /// The file that the user gets is the very one that the command has passed with.
-    pub(super) fn write_checked(&mut self, matching: &Matching, trial: &mut Trial) -> Result<Summary> {
-        let layout = self.write_until_it_passes(matching, trial)?;
-        let Some(budget) = self.job.tune.filter(|_| !layout.moved.is_empty()) else { return Ok(layout) };
-        if self.tune(matching, trial, budget)? { self.write_until_it_passes(matching, trial) } else { Ok(layout) }
-    }
-
-    fn write_until_it_passes(&mut self, matching: &Matching, trial: &mut Trial) -> Result<Summary> {
-        let mut excuses = 0;
-        loop {
-            let layout = self.write(matching.clone())?;
-            self.monitor.step("checking the result");
-            trial.stage.put(self.draft.path())?;
-            let Some(failure) = trial.failure(STANDARD)? else { return Ok(layout) };
-            if !self.mend(failure, matching, trial)? && failure != Failure::Output {
-                excuses += 1;
-                anyhow::ensure!(excuses < 3, "the command `{}` {failure} too erratically to trust", trial.command);
-            }
+/// The files that the user gets are the very ones that the command has passed with.
+pub fn write_until_it_passes(set: &mut Set, check: &mut Check) -> Result<()> {
+    let mut unexplained = 0;
+    loop {
+        for (index, member) in set.members.iter_mut().enumerate() {
+            member.write(member.matching.clone(), &set.settings)?;
+            check.staging.put(index, member.draft.path())?;
         }
-    }
-
-    /// Returns whether the failure was real.
-    fn mend(&mut self, failure: Failure, matching: &Matching, trial: &mut Trial) -> Result<bool> {
-        let suspects = hottest_first(&self.program, matching);
-        let rewrite_with = |program: &mut Program, settings: &Settings, stage: &Stage, held: &[FunctionId]| {
-            holding(program, held, |program| stage_optimized(stage, program, matching, settings))
-        };
-        let as_set = &mut |stage: &Stage, held: &_| rewrite_with(&mut self.program, &self.settings, stage, held);
-        if !trial.confirm(failure, STANDARD, &suspects, as_set)? {
-            return Ok(false);
+        set.monitor.step("checking the result");
+        let Some(symptom) = check.symptom(CRITERIA)? else { return Ok(()) };
+        if !mend(set, check, symptom)? && symptom != Symptom::Output {
+            unexplained += 1;
+            ensure!(unexplained < 3, "the command `{}` {symptom} too erratically to trust", check.workload.command);
         }
-        let mut cautious = self.settings.clone();
-        let mut liberties = Vec::from(LIBERTIES);
-        liberties.retain(|(_, setting)| std::mem::take(setting(&mut cautious)));
-        let standard = Standard { compares_output: failure == Failure::Output, ..STANDARD };
-        let mut passes = |settings: &Settings| {
-            stage_optimized(&trial.stage, &self.program, matching, settings)?;
-            anyhow::Ok(trial.failure(standard)?.is_none())
-        };
-        if !liberties.is_empty() && passes(&cautious)? {
-            let known = self.summary.precautions.len();
-            for (option, setting) in liberties {
-                *setting(&mut cautious) = true;
-                if !passes(&cautious)? {
-                    *setting(&mut cautious) = false;
-                    self.summary.precautions.push(option);
-                }
-            }
-            self.settings = cautious;
-            return Ok(self.summary.precautions.len() > known);
-        }
-        let with_caution = &mut |stage: &Stage, held: &_| rewrite_with(&mut self.program, &cautious, stage, held);
-        let culprits = trial.bisect(failure, STANDARD, &suspects, with_caution)?;
-        self.pin_culprits(culprits);
-        Ok(true)
     }
 }
 
+/// Returns whether the failure was real.
+fn mend(set: &mut Set, check: &mut Check, symptom: Symptom) -> Result<bool> {
+    let suspects = hottest_first(set);
+    let as_set = |staging: &Staging, held: &_| set.stage_optimized(staging, &set.settings, held);
+    if !check.confirm(symptom, CRITERIA, &suspects, &as_set)? {
+        return Ok(false);
+    }
+    let (mut cautious, mut toggles) = (set.settings.clone(), Vec::from(NOTICEABLE));
+    toggles.retain(|(_, setting)| std::mem::take(setting(&mut cautious)));
+    let mut passes = |settings: &Settings| {
+        set.stage_optimized(&check.staging, settings, &[])?;
+        anyhow::Ok(check.symptom(CRITERIA.for_finding(symptom))?.is_none())
+    };
+    if toggles.is_empty() || !passes(&cautious)? {
+        let with_caution = |staging: &Staging, held: &_| set.stage_optimized(staging, &cautious, held);
+        set.pin_culprits(check.bisect(symptom, CRITERIA, &suspects, &with_caution)?);
+        return Ok(true);
+    }
+    let mut needed = Vec::new();
+    for (option, setting) in toggles {
+        *setting(&mut cautious) = true;
+        if !passes(&cautious)? {
+            *setting(&mut cautious) = false;
+            needed.push(option);
+        }
+    }
+    set.settings = cautious;
+    set.summary().precautions.extend(&needed);
+    Ok(!needed.is_empty())
+}
+
 /// Of two functions that do harm only together, the search blames the later one, which should be the colder.
-fn hottest_first(program: &Program, matching: &Matching) -> Vec<FunctionId> {
-    let mut functions: Vec<_> = matching.functions.iter().collect();
-    functions.retain(|function| program.function(function.cfg.function).pinned.is_none());
-    functions.sort_by_cached_key(|function| Reverse(function.executed_instructions()));
-    functions.iter().map(|function| function.cfg.function).collect()
+fn hottest_first(set: &Set) -> Vec<Suspect> {
+    let mut ranked = Vec::new();
+    for (member, own) in set.members.iter().enumerate() {
+        for ran in own.matching.functions.iter().filter(|ran| own.pins[ran.cfg.function].is_none()) {
+            ranked.push((ran.executed_instructions(), Suspect { member, function: ran.cfg.function }));
+        }
+    }
+    ranked.sort_by_key(|&(instructions, _)| Reverse(instructions));
+    ranked.into_iter().map(|(_, suspect)| suspect).collect()
 }

@@ -5,62 +5,83 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::job::inspect::count_reasons;
-use crate::job::trial::Failure;
-use crate::matching;
-use crate::optimize::Summary;
-use crate::program::{FunctionId, Program};
+use crate::matching::MatchReport;
+use crate::optimize::Effects;
+use crate::program::{Function, Pin, Program};
+use crate::run::{Check, Symptom};
 
 const CULPRIT_REASON: &str = "breaks the command when it moves";
 
-/// Shares are from 0 to 1. Counts are those that the profile predicts.
+/// What [`Optimize`](crate::Optimize) did. Shares are from 0 to 1. Counts are those that the profile predicts.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct OptimizeSummary {
+    /// In the binary.
     pub functions: usize,
+    /// Those with a new copy.
     pub functions_moved: usize,
     /// Of the instructions that ran in matched functions.
     pub executed_share_moved: f64,
+    /// The share of the profile's executed instructions that found their code.
     pub profile_share_matched: f64,
     /// Jumps and branches within moved functions.
     pub taken_branches_before: u64,
+    /// The same in their copies.
     pub taken_branches_after: u64,
     /// Executions of the calls that were inlined.
     pub calls_inlined: u64,
+    /// Of new code that ran.
     pub hot_bytes: u64,
+    /// In bytes.
     pub file_size_before: u64,
+    /// In bytes.
     pub file_size_after: u64,
     /// The files with debug information that were written beside the output.
     pub debug_files: Vec<String>,
     /// The functions that ran and were left alone, hottest first.
     pub pinned: Vec<PinnedFunction>,
+    /// How many of those each reason pins.
     pub pinned_by_reason: BTreeMap<String, usize>,
-    pub matching: matching::Report,
+    /// How the profile found its code.
+    pub matching: MatchReport,
     /// Whether the command was run on the result.
     pub checked: bool,
+    /// How often it ran, timing aside.
     pub command_runs: u32,
     /// The functions that were left alone because the command showed that they must be.
     pub culprits: Vec<Culprit>,
     /// The options, such as `--keep-addresses`, that the command turned out to need.
     pub precautions: Vec<&'static str>,
+    /// If it was asked for.
     pub tuning: Option<Tuning>,
     /// Sentences for the user.
     pub warnings: Vec<String>,
+    /// Of the binaries that were added to the job, in their order. Only the first summary says how the command ran.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<OptimizeSummary>,
 }
 
+/// A function that ran and was left alone.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PinnedFunction {
+    /// The symbol name, or the address of a function without one.
     pub name: String,
+    /// Of its entry in the input.
     pub address: u64,
+    /// Why it cannot move.
     pub reason: String,
     /// Of all executed instructions; an estimate if nothing was counted inside the function.
     pub share: f64,
 }
 
+/// A function that breaks the command when it moves.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Culprit {
+    /// The symbol name, or the address of a function without one.
     pub name: String,
+    /// Of its entry in the input.
     pub address: u64,
     /// What the command does when the function moves, such as `hangs`.
     pub symptom: String,
@@ -68,9 +89,11 @@ pub struct Culprit {
     pub skip: String,
 }
 
+/// What came of timing other settings.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Tuning {
+    /// Besides the defaults.
     pub variants_tried: usize,
     /// The variant that beat the defaults in fresh runs, if any did.
     pub winner: Option<String>,
@@ -79,40 +102,44 @@ pub struct Tuning {
 }
 
 impl Culprit {
-    pub(super) fn new(program: &Program, id: FunctionId, failure: Failure) -> Self {
-        let function = program.function(id);
-        let (name, address) = (function.label().into_owned(), function.address);
-        Self { skip: format!("^{}$", regex::escape(&name)), name, address, symptom: failure.to_string() }
+    pub(super) fn new(function: &Function, symptom: Symptom) -> Self {
+        let (name, address) = (function.label().into_owned(), function.address.get());
+        Self { skip: format!("^{}$", regex::escape(&name)), name, address, symptom: symptom.to_string() }
     }
 }
 
 impl OptimizeSummary {
-    /// Takes in the result of the final layout.
-    pub(super) fn add_layout(&mut self, program: &Program, layout: &Summary) {
-        let pinned_instructions: f64 = layout.pinned.iter().map(|pinned| pinned.instructions as f64).sum();
+    pub(super) fn set_effects(&mut self, program: &Program, effects: &Effects) {
+        let pinned_instructions: f64 = effects.pinned.iter().map(|pinned| pinned.instructions as f64).sum();
         let is_culprit = |address| self.culprits.iter().any(|culprit| culprit.address == address);
-        let pinned = layout.pinned.iter().map(|pinned| {
+        let pinned = effects.pinned.iter().map(|pinned| {
             let function = program.function(pinned.function);
             PinnedFunction {
                 name: function.label().into(),
-                address: function.address,
-                reason: if is_culprit(function.address) { CULPRIT_REASON.into() } else { pinned.pin.to_string() },
-                share: (1.0 - layout.executed_share_moved) * pinned.instructions as f64 / pinned_instructions.max(1.0),
+                address: function.address.get(),
+                reason: if is_culprit(function.address.get()) { CULPRIT_REASON.into() } else { pinned.pin.to_string() },
+                share: (1.0 - effects.executed_share_moved) * pinned.instructions as f64 / pinned_instructions.max(1.0),
             }
         });
         self.pinned = pinned.collect();
         self.pinned_by_reason = count_reasons(self.pinned.iter().map(|pinned| pinned.reason.as_str()));
         self.functions = program.functions.len();
-        self.functions_moved = layout.moved.len();
-        self.executed_share_moved = layout.executed_share_moved;
+        self.functions_moved = effects.moved.len();
+        self.executed_share_moved = effects.executed_share_moved;
         (self.taken_branches_before, self.taken_branches_after) =
-            (layout.taken_branches_before, layout.taken_branches_after);
-        (self.calls_inlined, self.hot_bytes) = (layout.calls_inlined, layout.hot_bytes);
+            (effects.taken_branches_before, effects.taken_branches_after);
+        (self.calls_inlined, self.hot_bytes) = (effects.calls_inlined, effects.hot_bytes);
     }
 
-    /// Says why nothing can move.
-    pub(super) fn add_immobility(&mut self, program: &Program) {
-        self.pinned_by_reason = count_reasons(program.function_ids().filter_map(|id| program.cfg(id).err()));
+    pub(super) fn add_check(&mut self, mut check: Check) {
+        (self.checked, self.command_runs) = (check.has_baseline(), check.runs);
+        self.warnings.append(&mut check.warnings);
+        self.warnings.extend(check.staging.hand_back());
+    }
+
+    /// Says why nothing can move, given the pin of each function.
+    pub(super) fn explain_pins(&mut self, pins: impl Iterator<Item = Pin>) {
+        self.pinned_by_reason = count_reasons(pins);
         let commonest = self.pinned_by_reason.iter().max_by_key(|&(_, count)| count);
         let reason = commonest.map_or("no functions were found", |(reason, _)| reason);
         self.warnings.push(format!("no function can move, so the code is as it was: {reason}"));

@@ -1,66 +1,82 @@
-//! Getting counts by running the user's command on an instrumented copy.
+//! Getting counts by running the user's command on instrumented copies.
 
+use std::borrow::Cow;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Work, holding};
-use crate::instrument::{Destination, instrument};
-use crate::job::Stage;
-use crate::job::trial::{Standard, Trial};
-use crate::profile::{self, Profile, counters};
-use crate::program::{FunctionId, Program};
+use super::set::{Set, Suspect};
+use crate::arch::count::Increment;
+use crate::instrument::{CounterFile, instrument};
+use crate::job::profiles;
+use crate::profile::counters;
+use crate::run::{Check, Conditions, Criteria, Staging};
 
-impl Work<'_, '_> {
-    pub(super) fn train(&mut self, trial: &mut Trial) -> Result<Profile> {
-        // Threads that share a counter's cache line can be slowed a great deal. The output is not compared, since it
-        // may well depend on that, and this copy is never shipped.
-        let standard = Standard { slowdown: if self.job.atomic { 200 } else { 40 }, compares_output: false };
-        let destination = Destination { profile: trial.stage.secret_path()?, guest: Some(trial.stage.secret_path()?) };
-        let is_atomic = self.job.atomic;
-        let stage_counting = |stage: &Stage, program: &Program| {
-            let instrumented = instrument(program, &destination, is_atomic)?;
-            stage.write(|file| instrumented.output.write(file))?;
-            start_profile(&destination).map(|()| instrumented.functions)
-        };
-        loop {
-            self.monitor.step("instrumenting");
-            let suspects = self.binary.blame(stage_counting(&trial.stage, &self.program))?;
-            self.monitor.step("training");
-            if !self.job.checks {
-                trial.must_pass(Default::default(), "in training")?;
-                break;
-            }
-            let Some(failure) = trial.failure(standard)? else { break };
-            let mut rewrite = |stage: &Stage, held: &[FunctionId]| {
-                holding(&mut self.program, held, |program| stage_counting(stage, program).map(drop))
-            };
-            if !trial.confirm(failure, standard, &suspects, &mut rewrite)? {
-                break;
-            }
-            let culprits = trial.bisect(failure, standard, &suspects, &mut rewrite)?;
-            self.pin_culprits(culprits);
+/// Gives each binary a profile of its own, so that none is taken to have run what another did.
+pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
+    // Threads that share a counter's cache line can be slowed a great deal. The output is not compared, since it may
+    // well depend on that, and these copies are never shipped.
+    let criteria = Criteria { slowdown: if set.job.atomic { 200 } else { 40 }, compares_output: false };
+    let counter_file =
+        |_| Ok(CounterFile { profile: check.staging.secret_path()?, guest: Some(check.staging.secret_path()?) });
+    let files = set.members.iter().map(counter_file).collect::<Result<Vec<_>>>()?;
+    loop {
+        set.monitor.step("instrumenting");
+        let suspects = stage_counting(set, &files, &check.staging, &[])?;
+        set.monitor.step("training");
+        if !set.job.checks {
+            check.must_pass(Conditions::default(), "in training")?;
+            break;
         }
-        self.monitor.step("reading the counts");
-        let profile = profile::read(&destination.profile)?;
-        ensure!(
-            !profile.is_empty() || !self.summary.culprits.is_empty(),
-            "the command `{}` never ran {}, or none of its functions that can move",
-            trial.command,
-            self.job.binary.display()
-        );
-        Ok(profile)
+        let Some(symptom) = check.symptom(criteria)? else { break };
+        let rewrite = |staging: &Staging, held: &_| stage_counting(set, &files, staging, held).map(drop);
+        if !check.confirm(symptom, criteria, &suspects, &rewrite)? {
+            break;
+        }
+        set.pin_culprits(check.bisect(symptom, criteria, &suspects, &rewrite)?);
     }
+
+    set.monitor.step("reading the counts");
+    let mut unused = Vec::new();
+    for (member, counter_file) in set.members.iter_mut().zip(&files) {
+        member.profile = Cow::Owned(profiles::read(&counter_file.profile)?);
+        if member.profile.is_empty() && member.summary.culprits.is_empty() {
+            let (command, binary) = (check.workload.command, member.binary.path.display());
+            unused.push(format!("the command `{command}` never ran {binary}, or none of its functions that can move"));
+            member.summary.warnings.extend(unused.last().cloned());
+        }
+    }
+    ensure!(unused.len() < set.members.len(), "{}", unused[0]);
+    Ok(())
+}
+
+/// Returns the functions that got counters.
+fn stage_counting(
+    set: &Set,
+    files: &[CounterFile],
+    staging: &Staging,
+    held: &[Suspect],
+) -> Result<Vec<Suspect>> {
+    let increment = if set.job.atomic { Increment::Atomic } else { Increment::Plain };
+    let mut counted = Vec::new();
+    for (member, (own, pins)) in set.members.iter().zip(set.pins_holding(held)).enumerate() {
+        let instrumented =
+            own.binary.blame(instrument(own.program, &pins, &files[member], increment))?;
+        staging.write(member, |file| instrumented.output.write(file))?;
+        start_profile(&files[member])?;
+        counted.extend(instrumented.functions.into_iter().map(|function| Suspect { member, function }));
+    }
+    Ok(counted)
 }
 
 /// The command may switch to another user, who cannot make the folder for guests here.
-fn start_profile(destination: &Destination) -> Result<()> {
-    let guest = destination.guest.clone().unwrap_or_default();
+fn start_profile(counter_file: &CounterFile) -> Result<()> {
+    let guest = counter_file.guest.clone().unwrap_or_default();
     let folder = counters::guest_folder(&guest);
     // A process of an earlier run may live on, and would die of its counters being cut short.
-    let _ = (fs::remove_file(&destination.profile), fs::remove_dir_all(&folder));
+    let _ = (fs::remove_file(&counter_file.profile), fs::remove_dir_all(&folder));
     let create = || fs::create_dir(&folder).and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o1777)));
     create().context("cannot create a temporary folder for the counts")?;
-    Destination::prepare_with_guests(&destination.profile, guest).map(drop)
+    CounterFile::prepare_with_guests(&counter_file.profile, guest).map(drop)
 }

@@ -1,4 +1,4 @@
-//! Finding out from a link command what it writes.
+//! Reading other tools' command lines: response files, and what a link command writes.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -48,7 +48,7 @@ fn split(text: &[u8]) -> Vec<OsString> {
 }
 
 /// The files that a command with these arguments may link, the likeliest first. None if it makes no finished binary.
-pub fn outputs(arguments: &[OsString]) -> Vec<PathBuf> {
+pub fn link_outputs(arguments: &[OsString]) -> Vec<PathBuf> {
     let driver = expand_response_files(arguments.iter().cloned());
     let for_linker = |index: usize| index > 0 && driver[index - 1] == "-Xlinker";
     let stops_early =
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
 
     fn outputs_of(line: &str) -> Vec<PathBuf> {
-        outputs(&split(line.as_bytes()))
+        link_outputs(&split(line.as_bytes()))
     }
 
     #[test]

@@ -11,64 +11,64 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::build::{Body, Build};
-use super::code::{Code, holes};
+use super::build::{Build, FunctionBody};
+use super::disassembly::{Disassembly, Reached};
+use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::{Decoded, Flow, Inst, Reference, Scanned, TableKind};
 use crate::names;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Likeness {
+pub enum Similarity {
     /// The same instructions in the same order.
     Same,
     Reordered,
     Different,
 }
 
-pub fn judge(builds: [&Build; 2], bodies: [&Body; 2]) -> Likeness {
+pub fn judge(builds: [&Build; 2], bodies: [&FunctionBody; 2]) -> Similarity {
     let sides = [0, 1].map(|side| (builds[side], bodies[side]));
     let is_overwritten = sides.iter().any(|(build, body)| build.is_overwritten(body));
     let [first, second] = sides.map(|(build, body)| body.regions.iter().map(|code| build.program.bytes(code.clone())));
-    let is_one_program = std::ptr::eq(builds[0].program, builds[1].program);
-    if is_one_program || (!is_overwritten && bodies[0].regions == bodies[1].regions && first.eq(second)) {
-        return Likeness::Same;
+    let is_identical = || bodies[0].regions == bodies[1].regions && first.eq(second);
+    if builds[0].shares_program_with(builds[1])
+        || !is_overwritten && (is_identical() || differs_only_in_targets(builds, bodies))
+    {
+        return Similarity::Same;
     }
-    if !is_overwritten && differs_only_in_targets(builds, bodies) {
-        return Likeness::Same;
-    }
-    let mut codes = sides.map(|(build, body)| Code::of(build, body));
+    let mut codes = sides.map(|(build, body)| Disassembly::of(build, body));
     if is_same_in_order(codes.each_ref()) {
-        return Likeness::Same;
+        return Similarity::Same;
     }
     if is_overwritten {
-        for code in codes.iter_mut().filter(|code| code.build.is_overwritten(code.body)) {
-            *code = Code::running(code.build, code.body);
+        for code in codes.iter_mut().filter(|code| code.is_overwritten()) {
+            *code = Disassembly::running(code.build, code.body);
         }
     } else if codes[0].fingerprint() != codes[1].fingerprint() {
-        return Likeness::Different;
+        return Similarity::Different;
     }
-    if walk(codes.each_ref()).is_some() { Likeness::Reordered } else { Likeness::Different }
+    if walk(codes.each_ref()).is_some() { Similarity::Reordered } else { Similarity::Different }
 }
 
-fn has_same_shape(bodies: [&Body; 2]) -> bool {
-    let [first, second] = bodies.map(|body| body.regions.iter().map(|code| code.end - code.start));
+fn has_same_shape(bodies: [&FunctionBody; 2]) -> bool {
+    let [first, second] = bodies.map(|body| body.regions.iter().map(|code| code.size()));
     first.eq(second)
 }
 
 /// The address in the second function that is as far into it as `address` is into the first, which has its shape.
-fn counterpart([first, second]: [&Body; 2], address: u64) -> Option<u64> {
+fn counterpart([first, second]: [&FunctionBody; 2], address: OldAddr) -> Option<OldAddr> {
     let region = first.regions.iter().position(|code| code.contains(&address))?;
     Some(second.regions[region].start + (address - first.regions[region].start))
 }
 
 /// Most functions differ only where they name something that has moved. Finding that out takes a quick scan of one.
-fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
+fn differs_only_in_targets(builds: [&Build; 2], bodies: [&FunctionBody; 2]) -> bool {
     let (isa, mut scanned, mut decoded) = (builds[0].program.isa, Scanned::default(), Decoded::default());
-    let is_same_region = |(first, second): (&Range<u64>, &Range<u64>)| {
+    let is_same_region = |(first, second): (&Range<OldAddr>, &Range<OldAddr>)| {
         let bytes = [builds[0].program.bytes(first.clone()), builds[1].program.bytes(second.clone())];
         if first == second && is_only_patched(builds, bytes, first.start, &mut decoded) {
             return true;
         }
-        isa.scan(bytes[0], first.start, &(0..0), &mut scanned);
+        isa.scan(bytes[0], first.start, &Range::default(), &mut scanned);
         let mut done = 0;
         let is_same_site = |site: &Inst| {
             let own = (site.address - first.start) as usize..(site.end() - first.start) as usize;
@@ -78,8 +78,8 @@ fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
             }
             decoded.insts.clear();
             decoded.hashes.clear();
-            isa.decode(old, site.address, &(0..0), &mut decoded);
-            isa.decode(new, second.start + own.start as u64, &(0..0), &mut decoded);
+            isa.decode(old, site.address, &Range::default(), &mut decoded);
+            isa.decode(new, second.start + own.start as u64, &Range::default(), &mut decoded);
             let ([old, new], [old_hash, new_hash]) = (&decoded.insts[..], &decoded.hashes[..]) else { return false };
             let is_same_target = || match counterpart(bodies, old.target) {
                 Some(target) => target == new.target,
@@ -87,7 +87,7 @@ fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
             };
             let between = std::mem::replace(&mut done, own.end)..own.start;
             bytes[0].get(between.clone()) == bytes[1].get(between)
-                && (old.flow, old.form, old_hash.strict) == (new.flow, new.form, new_hash.strict)
+                && (old.flow, old_hash.strict) == (new.flow, new_hash.strict)
                 && if old.flow.is_direct() { is_same_target() } else { old.reference != Reference::None }
         };
         scanned.insts.iter().all(is_same_site) && bytes[0].get(done..) == bytes[1].get(done..)
@@ -97,15 +97,15 @@ fn differs_only_in_targets(builds: [&Build; 2], bodies: [&Body; 2]) -> bool {
 
 /// Whether every difference between two pieces of code at `address` lies in an instruction that names the entry of
 /// the same function on both sides. Other bytes do not do that by chance, so no boundaries need to be known.
-fn is_only_patched(builds: [&Build; 2], bytes: [&[u8]; 2], address: u64, decoded: &mut Decoded) -> bool {
+fn is_only_patched(builds: [&Build; 2], bytes: [&[u8]; 2], address: OldAddr, decoded: &mut Decoded) -> bool {
     const LONGEST: usize = 7;
     let mut names_entry = |side: usize, at: usize| {
         decoded.insts.clear();
         decoded.hashes.clear();
         let code = &bytes[side][at..bytes[side].len().min(at + LONGEST)];
-        builds[side].program.isa.decode(code, address + at as u64, &(0..0), decoded);
+        builds[side].program.isa.decode(code, address + at as u64, &Range::default(), decoded);
         let inst = decoded.insts.first().filter(|inst| inst.flow.is_direct())?;
-        Some((builds[side].name_of_entry(inst.target)?, inst.flow, inst.form, usize::from(inst.len)))
+        Some((builds[side].name_of_entry(inst.target)?, inst.flow, usize::from(inst.len)))
     };
     let mut done = 0;
     while let Some(offset) = bytes[0][done..].iter().zip(&bytes[1][done..]).position(|(old, new)| old != new) {
@@ -113,22 +113,20 @@ fn is_only_patched(builds: [&Build; 2], bytes: [&[u8]; 2], address: u64, decoded
         // The opcode usually comes just before the first byte that differs.
         let starts = (differing.saturating_sub(LONGEST).max(done)..differing).rev().chain([differing]);
         let mut ends =
-            starts.filter_map(|at| Some(at + names_entry(0, at).filter(|&old| Some(old) == names_entry(1, at))?.3));
+            starts.filter_map(|at| Some(at + names_entry(0, at).filter(|&old| Some(old) == names_entry(1, at))?.2));
         let Some(end) = ends.find(|&end| end > differing) else { return false };
         done = end;
     }
     bytes[0].len() == bytes[1].len()
 }
 
-fn is_same_in_order(codes: [&Code; 2]) -> bool {
+fn is_same_in_order(codes: [&Disassembly; 2]) -> bool {
     let bodies = codes.map(|code| code.body);
     if !has_same_shape(bodies) {
         return false;
     }
     let counterpart = |address| counterpart(bodies, address);
-    let is_hole = |code: &Code, address: u64| {
-        code.build.is_overwritten(code.body) && !holes(code.build, &(address..address + 1)).is_empty()
-    };
+    let is_hole = |code: &Disassembly, at| code.is_overwritten() && code.build.map.overwritten.at(at).is_some();
     let mut guess = 0;
     codes[0].insts().iter().enumerate().all(|(index, inst)| {
         let Some(address) = counterpart(inst.address) else { return false };
@@ -139,9 +137,8 @@ fn is_same_in_order(codes: [&Code; 2]) -> bool {
         let other = &codes[1].insts()[found];
         match inst.flow {
             _ if (inst.flow, inst.len) != (other.flow, other.len) => false,
-            Flow::Branch if inst.condition() != other.condition() => false,
-            Flow::Call | Flow::Jump | Flow::Branch if is_restored => true,
-            Flow::Jump | Flow::Branch => match counterpart(inst.target) {
+            flow if flow.is_direct() && is_restored => true,
+            Flow::Jump | Flow::Branch(_) => match counterpart(inst.target) {
                 Some(target) => target == other.target,
                 None => is_same_callee(codes, [inst.target, other.target]),
             },
@@ -151,7 +148,7 @@ fn is_same_in_order(codes: [&Code; 2]) -> bool {
 }
 
 /// Whether two addresses outside the functions are those of the same callee, as far as names show.
-fn is_same_place(builds: [&Build; 2], bodies: [&Body; 2], addresses: [u64; 2]) -> bool {
+fn is_same_place(builds: [&Build; 2], bodies: [&FunctionBody; 2], addresses: [OldAddr; 2]) -> bool {
     // Compilers send what cannot happen to the end of the function.
     let is_end = |side: usize| bodies[side].regions.iter().any(|code| code.end == addresses[side]);
     let [first, second] = [0, 1].map(|side| builds[side].name_at(addresses[side]));
@@ -162,14 +159,14 @@ fn is_same_place(builds: [&Build; 2], bodies: [&Body; 2], addresses: [u64; 2]) -
         || names::canonical(first) == names::canonical(second)
 }
 
-fn is_same_callee(codes: [&Code; 2], addresses: [u64; 2]) -> bool {
+fn is_same_callee(codes: [&Disassembly; 2], addresses: [OldAddr; 2]) -> bool {
     is_same_place(codes.map(|code| code.build), codes.map(|code| code.body), addresses)
 }
 
-fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
+fn is_same_instruction(codes: [&Disassembly; 2], indices: [usize; 2]) -> bool {
     let [first, second] = [0, 1].map(|side| &codes[side].insts()[indices[side]]);
-    let both = |holds: &dyn Fn(&Code, &Inst) -> bool| holds(codes[0], first) && holds(codes[1], second);
-    let text = |code: &Code, inst: &Inst| code.build.program.isa.disassemble(code.bytes(inst), 0).0;
+    let both = |holds: &dyn Fn(&Disassembly, &Inst) -> bool| holds(codes[0], first) && holds(codes[1], second);
+    let text = |code: &Disassembly, inst: &Inst| code.build.program.isa.disassemble(code.bytes(inst), 0).0;
     match first.flow {
         _ if first.flow != second.flow => false,
         Flow::Nop => true,
@@ -180,7 +177,7 @@ fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
             codes[0].bytes(first) == codes[1].bytes(second)
                 || first.len != second.len
                 || both(&|_, inst| inst.reference != Reference::None)
-                || both(&|code, inst| code.absolute_address(inst).is_some())
+                || both(&|code, inst| !code.addresses_in(inst).is_empty())
                 || text(codes[0], first) == text(codes[1], second)
         }
     }
@@ -188,11 +185,11 @@ fn is_same_instruction(codes: [&Code; 2], indices: [usize; 2]) -> bool {
 
 /// For each instruction of the second function, the address of the same one in the first. Jumps, padding and what
 /// the walk did not reach have none. `None` if the functions differ.
-pub fn walk(codes: [&Code; 2]) -> Option<Vec<Option<u64>>> {
-    let entry = |code: &Code| {
-        if code.build.is_overwritten(code.body) { code.build.live_code(code.body)[0].start } else { code.body.entry() }
+pub fn walk(codes: [&Disassembly; 2]) -> Option<Vec<Option<OldAddr>>> {
+    let entry = |code: &Disassembly| {
+        if code.is_overwritten() { code.body.live_code()[0].start } else { code.body.entry() }
     };
-    let mut walk = Walk {
+    let mut walk = Lockstep {
         codes,
         origins: vec![None; codes[1].insts().len()],
         is_reached: vec![false; codes[0].insts().len()],
@@ -207,43 +204,34 @@ pub fn walk(codes: [&Code; 2]) -> Option<Vec<Option<u64>>> {
         }
         walk.follow_tables();
     }
-    let is_doubled = codes.iter().any(|code| code.build.is_overwritten(code.body));
+    let is_doubled = codes.iter().any(|code| code.is_overwritten());
     let rest = codes[0].fingerprint_of(|index| !walk.is_reached[index]);
     (is_doubled || rest == codes[1].fingerprint_of(|index| walk.origins[index].is_none())).then_some(walk.origins)
 }
 
-#[derive(Clone, Copy)]
-enum Place {
-    Inside(usize),
-    /// Where a jump leaves the function.
-    Outside(u64),
-    /// Past the last instruction, or in an endless loop of jumps.
-    Nowhere,
-}
-
-struct Walk<'w> {
-    codes: [&'w Code<'w>; 2],
-    origins: Vec<Option<u64>>,
+struct Lockstep<'w> {
+    codes: [&'w Disassembly<'w>; 2],
+    origins: Vec<Option<OldAddr>>,
     is_reached: Vec<bool>,
-    pending: Vec<[u64; 2]>,
+    pending: Vec<[OldAddr; 2]>,
     seen: FxHashSet<[usize; 2]>,
     /// Addresses that paired instructions name, each of which may be that of a jump table.
-    named: Vec<[u64; 2]>,
+    named: Vec<[OldAddr; 2]>,
     /// Keeps the time linear when many places of one function pair with many of the other.
     steps_left: usize,
 }
 
-impl Walk<'_> {
+impl Lockstep<'_> {
     /// Compares from a pair of addresses until control leaves the straight way.
-    fn follow(&mut self, addresses: [u64; 2]) -> Option<()> {
+    fn follow(&mut self, addresses: [OldAddr; 2]) -> Option<()> {
         let codes = self.codes;
-        let mut places = [0, 1].map(|side| settle(codes[side], place_at(codes[side], addresses[side])));
+        let mut positions = [0, 1].map(|side| codes[side].settle(codes[side].position(addresses[side])));
         let mut follows_call = false;
         loop {
-            let indices = match places {
-                [Place::Inside(first), Place::Inside(second)] => [first, second],
-                [Place::Nowhere, _] | [_, Place::Nowhere] => return Some(()),
-                [Place::Outside(first), Place::Outside(second)] if is_same_callee(codes, [first, second]) => {
+            let indices = match positions {
+                [Reached::Inside(first), Reached::Inside(second)] => [first, second],
+                [Reached::Nowhere, _] | [_, Reached::Nowhere] => return Some(()),
+                [Reached::Outside(first), Reached::Outside(second)] if is_same_callee(codes, [first, second]) => {
                     return Some(());
                 }
                 // After a call that does not return comes whatever the layout put there.
@@ -255,14 +243,10 @@ impl Walk<'_> {
                 return Some(());
             }
             self.steps_left = self.steps_left.checked_sub(1)?;
-            let is_branch = insts.iter().all(|inst| inst.flow == Flow::Branch);
-            let is_flipped = is_branch && insts[0].condition() != insts[1].condition();
-            let is_alike = match is_branch {
-                true => {
-                    !is_flipped
-                        || codes[0].build.program.isa.opposite(insts[0].condition()) == Some(insts[1].condition())
-                }
-                false => is_same_instruction(codes, indices),
+            let (is_branch, is_flipped) = (insts[0].flow.is_branch(), insts[0].flow != insts[1].flow);
+            let is_alike = match insts.map(|inst| inst.flow) {
+                [Flow::Branch(old), Flow::Branch(new)] => old == new || codes[0].build.program.isa.opposite(old) == Some(new),
+                _ => is_same_instruction(codes, indices),
             };
             if !is_alike {
                 return follows_call.then_some(());
@@ -275,23 +259,14 @@ impl Walk<'_> {
                 self.pending.extend([[insts[0].target, taken], [insts[0].end(), next]]);
                 return Some(());
             }
-            self.note_address(insts);
+            let named = |side: usize| codes[side].addresses_in(insts[side]).first().copied();
+            self.named.extend(named(0).and_then(|first| Some([first, named(1)?])));
             if !insts[0].flow.falls_through() {
                 return Some(());
             }
-            follows_call = matches!(insts[0].flow, Flow::Call | Flow::IndirectCall);
-            let next = |side: usize| codes[side].index_after(indices[side]).map_or(Place::Nowhere, Place::Inside);
-            places = [0, 1].map(|side| settle(codes[side], next(side)));
+            follows_call = insts[0].flow.is_call();
+            positions = [0, 1].map(|side| codes[side].settle(codes[side].after(indices[side])));
         }
-    }
-
-    fn note_address(&mut self, insts: [&Inst; 2]) {
-        let address = |side: usize| match insts[side].reference {
-            Reference::Address => Some(insts[side].target),
-            _ if insts[side].flow == Flow::Call => None,
-            _ => self.codes[side].absolute_address(insts[side]),
-        };
-        self.named.extend(address(0).and_then(|first| Some([first, address(1)?])));
     }
 
     /// A table is taken to go on for as long as its entries name instructions of the function on both sides.
@@ -303,10 +278,9 @@ impl Walk<'_> {
         named.sort_unstable();
         named.dedup();
         let formed = self.codes[0].insts().iter().filter(|inst| inst.reference == Reference::Address);
-        let mut starts: Vec<_> = formed.map(|inst| inst.target).chain(named.iter().map(|pair| pair[0])).collect();
-        starts.sort_unstable();
+        let starts: RangeMap<_> = formed.map(|inst| inst.target).chain(named.iter().map(|pair| pair[0])).collect();
         for tables in named {
-            let end = starts.get(starts.partition_point(|&start| start <= tables[0])).map_or(u64::MAX, |&end| end);
+            let end = starts.from(tables[0].saturating_add(1)).first().map_or(OldAddr::MAX, |&end| end);
             for kind in [TableKind::Relative, TableKind::Absolute] {
                 let offsets = (0..end - tables[0]).step_by(kind.entry_size() as usize);
                 let entry = |side: usize, offset| table_entry(self.codes[side], kind, tables[side], offset);
@@ -316,36 +290,12 @@ impl Walk<'_> {
     }
 }
 
-fn table_entry(code: &Code, kind: TableKind, table: u64, offset: u64) -> Option<u64> {
-    let (program, place) = (code.build.program, table.checked_add(offset)?);
+fn table_entry(code: &Disassembly, kind: TableKind, table: OldAddr, offset: u64) -> Option<OldAddr> {
+    let (program, place) = (code.build.program, table.saturating_add(offset));
     let target = match kind {
-        TableKind::Relative => table.wrapping_add_signed(program.elf.i32_at(place)?.into()),
-        TableKind::Absolute => program.relocation_at(place).map(|found| found.addend).or(program.elf.u64_at(place))?,
+        TableKind::Relative => program.elf.relative_at(place, table)?,
+        TableKind::Absolute => program.relocation_at(place).and_then(|own| own.pointer()).or(program.elf.address_at(place))?,
         TableKind::Offsets(_) => return None,
     };
-    (!matches!(place_at(code, target), Place::Outside(_))).then_some(target)
-}
-
-fn place_at(code: &Code, address: u64) -> Place {
-    match code.index_at(address) {
-        Some(index) => Place::Inside(index),
-        None if code.body.regions.iter().any(|region| region.end == address) => Place::Nowhere,
-        // Overwritten code leads back to new code that the walk reaches by other ways.
-        None if code.body.holds(address) && code.build.is_overwritten(code.body) => Place::Nowhere,
-        None => Place::Outside(address),
-    }
-}
-
-/// Moves on past jumps and padding.
-fn settle(code: &Code, mut place: Place) -> Place {
-    const LONGEST_CHAIN: usize = 256;
-    for _ in 0..LONGEST_CHAIN {
-        let Place::Inside(index) = place else { return place };
-        place = match code.insts()[index] {
-            Inst { flow: Flow::Jump, target, .. } => place_at(code, target),
-            Inst { flow: Flow::Nop, .. } => code.index_after(index).map_or(Place::Nowhere, Place::Inside),
-            _ => return place,
-        };
-    }
-    Place::Nowhere
+    (!matches!(code.position(target), Reached::Outside(_))).then_some(target)
 }

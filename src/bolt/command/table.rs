@@ -1,7 +1,7 @@
 //! What each option of BOLT's tools means here.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Meaning {
+pub enum OptionKind {
     Output,
     Profile,
     SaveYaml,
@@ -10,12 +10,10 @@ pub enum Meaning {
     AppendPid,
     AggregateOnly,
     ProfileFormat,
-    /// A list of functions to leave alone, or with `only` the functions to move.
-    Functions {
-        only: bool,
-        in_file: bool,
-        literal: bool,
-    },
+    /// The functions to leave alone.
+    Skip(ListIn),
+    /// The functions to move.
+    Only(ListIn, NameSyntax),
     Threads,
     NoThreads,
     NoOutput,
@@ -30,15 +28,28 @@ pub enum Meaning {
     Refused(&'static str),
 }
 
-use Meaning::*;
-
-const fn functions(only: bool, in_file: bool, literal: bool) -> Meaning {
-    Functions { only, in_file, literal }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListIn {
+    Value,
+    File,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NameSyntax {
+    Patterns,
+    Literal,
+}
+
+pub struct KnownOption {
+    pub kind: OptionKind,
+    pub takes_value: bool,
+}
+
+use OptionKind::*;
 
 /// A name that ends in `=` takes a value, which may be the next word. One that ends in `*` is a prefix.
 /// The first row that fits decides.
-const TABLE: &[(Meaning, &str)] = &[
+const TABLE: &[(OptionKind, &str)] = &[
     (Output, "o="),
     (Profile, "data= b= perfdata= p="),
     (SaveYaml, "w="),
@@ -47,12 +58,12 @@ const TABLE: &[(Meaning, &str)] = &[
     (AppendPid, "instrumentation-file-append-pid"),
     (AggregateOnly, "aggregate-only"),
     (ProfileFormat, "profile-format="),
-    (functions(false, false, false), "skip-funcs="),
-    (functions(false, true, false), "skip-funcs-file="),
-    (functions(true, false, false), "funcs="),
-    (functions(true, true, false), "funcs-file="),
-    (functions(true, false, true), "funcs-no-regex="),
-    (functions(true, true, true), "funcs-file-no-regex="),
+    (Skip(ListIn::Value), "skip-funcs="),
+    (Skip(ListIn::File), "skip-funcs-file="),
+    (Only(ListIn::Value, NameSyntax::Patterns), "funcs="),
+    (Only(ListIn::File, NameSyntax::Patterns), "funcs-file="),
+    (Only(ListIn::Value, NameSyntax::Literal), "funcs-no-regex="),
+    (Only(ListIn::File, NameSyntax::Literal), "funcs-file-no-regex="),
     (Threads, "thread-count="),
     (NoThreads, "no-threads"),
     (NoOutput, "q"),
@@ -150,10 +161,10 @@ const TABLE: &[(Meaning, &str)] = &[
     ),
 ];
 
-/// The meaning of an option without its dashes, and whether it takes a value.
-pub fn look_up(option: &str) -> Option<(Meaning, bool)> {
-    let mut names = TABLE.iter().flat_map(|(meaning, names)| names.split_whitespace().map(|name| (*meaning, name)));
+/// `option` is without its dashes.
+pub fn look_up(option: &str) -> Option<KnownOption> {
+    let mut names = TABLE.iter().flat_map(|(kind, names)| names.split_whitespace().map(|name| (*kind, name)));
     let fits =
         |name: &str| name.strip_suffix('*').map_or(name.trim_end_matches('=') == option, |p| option.starts_with(p));
-    names.find(|(_, name)| fits(name)).map(|(meaning, name)| (meaning, name.ends_with('=')))
+    names.find(|(_, name)| fits(name)).map(|(kind, name)| KnownOption { kind, takes_value: name.ends_with('=') })
 }

@@ -6,7 +6,7 @@
 use std::fs;
 use std::io;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
 /// Takes out of a temporary folder what is not the job's own. Returns whether the rest may go.
-pub(super) type Rescue = Box<dyn FnOnce() -> bool + Send>;
+type Rescue = Box<dyn FnOnce() -> bool + Send>;
 
 /// Reports a job's progress and knows its temporary files. The default reports to nobody.
 #[derive(Default)]
@@ -36,7 +36,7 @@ impl Monitor {
         Self { listener: Some(Box::new(listener)), ..Self::default() }
     }
 
-    pub fn step(&self, what: &str) {
+    pub(crate) fn step(&self, what: &str) {
         if let Some(listener) = &self.listener {
             listener(what);
         }
@@ -52,7 +52,7 @@ impl Monitor {
     }
 
     /// Runs `create`, which makes a file or folder, and takes charge of removing that.
-    pub(super) fn temporary(&self, create: impl FnOnce() -> io::Result<PathBuf>) -> io::Result<Temporary<'_>> {
+    pub(crate) fn temporary(&self, create: impl FnOnce() -> io::Result<PathBuf>) -> io::Result<Temporary<'_>> {
         let mut leftovers = self.lock();
         let path = create()?;
         leftovers.paths.push((path.clone(), None));
@@ -63,20 +63,19 @@ impl Monitor {
     pub(super) fn supervise<T>(
         &self,
         command: &mut Command,
-        wait: impl FnOnce(Child, ProcessGroup) -> io::Result<T>,
+        wait: impl FnOnce(ProcessGroup) -> io::Result<T>,
     ) -> io::Result<T> {
         let mut leftovers = self.lock();
-        let child = command.spawn()?;
-        let group = ProcessGroup(child.id() as libc::pid_t);
+        let group = ProcessGroup { leader: command.spawn()?.id() as libc::pid_t };
         leftovers.groups.push(group);
         drop(leftovers);
-        let result = wait(child, group);
+        let result = wait(group);
         self.lock().groups.retain(|&other| other != group);
         result
     }
 
     /// Runs `work` with no [`Monitor::abandon`] in the middle of it.
-    pub(super) fn uninterrupted<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub(crate) fn uninterrupted<T>(&self, work: impl FnOnce() -> T) -> T {
         let _leftovers = self.lock();
         work()
     }
@@ -87,7 +86,7 @@ impl Monitor {
 }
 
 /// A file or folder that is removed when this is dropped, or the job abandoned.
-pub(super) struct Temporary<'m> {
+pub struct Temporary<'m> {
     pub monitor: &'m Monitor,
     pub path: PathBuf,
 }
@@ -121,13 +120,15 @@ fn remove((path, rescue): (PathBuf, Option<Rescue>)) {
 
 /// A command with all the processes that it has started.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct ProcessGroup(libc::pid_t);
+pub(super) struct ProcessGroup {
+    pub leader: libc::pid_t,
+}
 
 impl ProcessGroup {
     /// Returns whether any process was there.
     pub fn signal(self, signal: libc::c_int) -> bool {
         // SAFETY: no pointers are involved.
-        unsafe { libc::killpg(self.0, signal) == 0 }
+        unsafe { libc::killpg(self.leader, signal) == 0 }
     }
 
     /// Gives the processes a moment to clean up, and then kills them.

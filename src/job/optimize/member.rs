@@ -1,0 +1,180 @@
+//! One binary of the set, on its way from the input to a verified draft.
+
+use std::borrow::Cow;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use object::elf as abi;
+
+use super::options::Optimize;
+use super::summary::OptimizeSummary;
+use crate::address::{NewAddr, OldAddr};
+use crate::dwarf::{self, Companion, DebugOutput, LinkChecksum};
+use crate::elf::{MappedFile, Section};
+use crate::job::binary::Binary;
+use crate::job::draft::{Draft, Replace};
+use crate::job::overlap::ensure_apart;
+use crate::job::profiles::Profile;
+use crate::map::AddressMap;
+use crate::matching::Matching;
+use crate::optimize::{Optimized, Scopes, Settings, optimize};
+use crate::program::{Pin, Pins, Program};
+use crate::run::Monitor;
+use crate::verify::{Failure, verify_files};
+
+/// Each round mends all findings that have shown so far, so further ones are rare.
+const MOST_ROUNDS: usize = 8;
+/// More functions than this are only counted.
+const MOST_NAMED: usize = 5;
+
+pub struct Member<'a> {
+    job: &'a Optimize,
+    monitor: &'a Monitor,
+    pub binary: &'a Binary<'a>,
+    pub program: &'a Program<'a>,
+    /// Grows as bisection and verification find functions that must stay.
+    pub pins: Pins,
+    scopes: Scopes,
+    /// The job's, or its own from training.
+    pub profile: Cow<'a, Profile>,
+    pub matching: Matching,
+    output: &'a Path,
+    pub draft: Draft<'a>,
+    /// What belongs beside the draft.
+    debug: DebugOutput,
+    pub summary: OptimizeSummary,
+}
+
+impl<'a> Member<'a> {
+    pub fn new(
+        job: &'a Optimize,
+        binary: &'a Binary<'a>,
+        (program, pins): &'a (Program<'a>, Pins),
+        profile: &'a Profile,
+        output: &'a Path,
+        monitor: &'a Monitor,
+    ) -> Result<Self> {
+        let draft = Draft::create(output, job.delivery.replace, monitor)?;
+        let summary = OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() };
+        let (profile, matching, debug) = (Cow::Borrowed(profile), Matching::default(), Default::default());
+        let may_inline = job.settings.inlines && program.isa.shortcuts().is_some();
+let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
+binary.file.release();
+Ok(Self { job, monitor, binary, program, pins: pins.clone(), scopes, profile, matching, output, draft, debug, summary })
+    }
+
+    pub fn can_move_anything(&self) -> bool {
+        self.program.function_ids().any(|id| self.program.cfg(id, &self.pins).is_ok())
+    }
+
+    pub fn match_profile(&self) -> Result<Matching> {
+        if self.job.assume_hot {
+            return Ok(Matching::assume_hot(self.program, &self.pins));
+        }
+        self.monitor.step("matching the profile");
+        let profiled = self.job.profiled.as_deref().filter(|_| self.binary.path == self.job.binary);
+        self.binary.matching(self.program, &self.pins, &self.profile, profiled)
+    }
+
+    pub fn set_matching(&mut self, mut matching: Matching) {
+        self.summary.profile_share_matched = matching.share_matched;
+        self.summary.warnings.extend_from_slice(&matching.report.warnings);
+        self.summary.matching = std::mem::take(&mut matching.report);
+        self.matching = matching;
+    }
+
+    /// Writes the draft until it passes verification. A function that does not is left alone.
+    pub fn write(&mut self, mut matching: Matching, settings: &Settings) -> Result<()> {
+        for round in 1.. {
+            let map = self.write_unverified(matching, settings)?;
+            self.monitor.step("verifying");
+            let written = MappedFile::open(self.draft.path())?;
+            self.summary.file_size_after = written.len() as u64;
+            let Err(error) = verify_files(&self.binary.file, &written) else { break };
+            if !error.downcast_ref().is_some_and(|failure| round < MOST_ROUNDS && self.pin_findings(failure, &map)) {
+                return self
+                    .binary
+                    .blame(Err(error.context("nothing was written, since the rewrite failed its verification")));
+            }
+            // Matching anew, this seldom, is cheaper than keeping a copy every time.
+            matching = self.match_profile()?;
+        }
+        Ok(())
+    }
+
+    pub fn optimize<'p>(&'p self, pins: &'p Pins, matching: Matching, settings: &Settings) -> Result<Optimized<'p>> {
+        self.binary.blame(optimize(self.program, pins, matching, settings, &self.scopes))
+    }
+
+    fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<AddressMap> {
+        self.monitor.step("optimizing");
+        let Optimized { mut output, map, effects } = self.optimize(&self.pins, matching, settings)?;
+        self.binary.file.release();
+        if let Some(name) = self.job.marker {
+            output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
+        }
+        let (program, is_just_linked) = (self.program, self.job.is_just_linked);
+        let paths = dwarf::Paths { input: self.binary.path, output: self.output, is_just_linked };
+        let mut debug = self.binary.blame(dwarf::update(program, &map, paths, &mut output))?;
+        self.draft.write(|file| {
+            output.write(file)?;
+            let checksum = debug.make_debug_file(program, &map, paths, &MappedFile::open(self.draft.path())?)?;
+            Ok(checksum.map_or(Ok(()), |LinkChecksum { offset, bytes }| file.write_all_at(&bytes, offset.get()))?)
+        })?;
+        self.binary.file.release();
+        self.debug = debug;
+        self.summary.set_effects(program, &effects);
+        Ok(map)
+    }
+
+    /// Returns whether any function is newly pinned.
+    fn pin_findings(&mut self, failure: &Failure, map: &AddressMap) -> bool {
+        let mut warnings = Vec::new();
+        for finding in &failure.findings {
+            // What a finding in new code names of the original may be a callee.
+            let copied = map.parts.at(NewAddr::new(finding.address)).map(|part| part.function);
+            if let Some(id) = copied.or(finding.original.map(OldAddr::new)).and_then(|address| self.program.function_containing(address))
+                && self.pins[id].replace(Pin::Unverified) != Some(Pin::Unverified)
+            {
+                let name = self.program.function(id).label();
+                warnings.push(format!("{name} stays, since its copy failed verification: {}", finding.flaw));
+            }
+        }
+        if warnings.len() > MOST_NAMED {
+            let more = warnings.drain(MOST_NAMED..).len();
+            warnings.push(format!("{more} more functions stay for that reason"));
+        }
+        self.summary.warnings.extend_from_slice(&warnings);
+        !warnings.is_empty()
+    }
+
+    /// Adds the output and what belongs beside it to the files to commit.
+    pub fn finish(mut self, drafts: &mut Vec<Draft<'a>>) -> Result<OptimizeSummary> {
+        if self.summary.functions_moved == 0 && self.summary.culprits.is_empty() && !self.can_move_anything() {
+            self.summary
+                .explain_pins(self.program.function_ids().filter_map(|id| self.program.cfg(id, &self.pins).err()));
+        }
+        let Self { job, monitor, output, mut draft, debug, mut summary, .. } = self;
+        ensure_apart(output, "a file of debug information", debug.companions.iter().map(|file| &file.source))?;
+        draft.take_after(self.binary.path, job.delivery.added_mode)?;
+        summary.warnings.extend(debug.warnings);
+        // Nothing belongs beside a device such as /dev/null.
+        let companions = debug.companions.iter().filter(|_| output.is_file() || !output.exists());
+        for Companion { path, source, bytes } in companions {
+            let folder = path.parent().unwrap_or(path);
+            fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+            // The old file alone explains the cores and recordings of the original.
+            drafts.extend(Draft::keeping(source, path, &mut summary.warnings, monitor)?);
+            let mut companion = Draft::create(path, Replace::Name, monitor)?;
+            companion.write(|file| Ok(file.write_all(bytes)?))?;
+            companion.take_after(source, 0)?;
+            drafts.push(companion);
+            summary.debug_files.push(path.display().to_string());
+        }
+        drafts.push(draft);
+        Ok(summary)
+    }
+}
