@@ -144,7 +144,8 @@ impl<'a> Build<'a> {
         let new_code = self.elf.section(".text").map_or(OldAddr::MAX, |section| section.address);
         let (program, has_names) = (self.program, self.has_symbols);
         let copy_of = |body: &FunctionBody| {
-            let jump = program.inst_at(body.entry() + program.isa.landing_marker(program.bytes(body.regions[0].clone())))?;
+            let jump =
+                program.inst_at(body.entry() + program.isa.landing_marker(program.bytes(body.regions[0].clone())))?;
             (jump.flow == Flow::Jump && jump.target >= new_code).then_some(jump.target)
         };
         let mut homes = FxHashMap::default();

@@ -120,7 +120,11 @@ impl<'a> Diff<'a> {
         let figures = |side: usize, id: BodyId| {
             let code = self.builds[side].bodies[id].live_code();
             let size = code.iter().map(AddrRange::size).sum();
-            FunctionFigures { address: code[0].start.get(), size, counts: counts[side].as_ref().map(|counts| counts[id]) }
+            FunctionFigures {
+                address: code[0].start.get(),
+                size,
+                counts: counts[side].as_ref().map(|counts| counts[id]),
+            }
         };
         let describe = |(ids, status): ([Option<BodyId>; 2], ChangeStatus)| {
             let mut bodies = (0..2).filter_map(|side| Some(&self.builds[side].bodies[ids[side]?]));

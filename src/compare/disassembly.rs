@@ -110,7 +110,9 @@ impl<'b> Disassembly<'b> {
 
     pub fn bytes(&self, inst: &Inst) -> &[u8] {
         let piece = self.pieces.floor(inst.address);
-        piece.and_then(|&(start, bytes)| bytes.get((inst.address - start) as usize..(inst.end() - start) as usize)).unwrap_or_default()
+        piece
+            .and_then(|&(start, bytes)| bytes.get((inst.address - start) as usize..(inst.end() - start) as usize))
+            .unwrap_or_default()
     }
 
     /// The addresses that the instruction forms, or holds as numbers.

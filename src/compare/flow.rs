@@ -104,7 +104,8 @@ impl<'p> OldBlock<'p> {
     /// How often its branch is taken, and how often not.
     fn branch_counts(self) -> [u64; 2] {
         let (block, count) = (self.block(), self.count());
-        let [taken, next] = [block.taken(), block.next].map(|to| to.map_or(0, |to| self.function.edge(self.id, to).min(count)));
+        let [taken, next] =
+            [block.taken(), block.next].map(|to| to.map_or(0, |to| self.function.edge(self.id, to).min(count)));
         match (block.taken(), block.next) {
             (to, next) if to == next => [0, count],
             (None, _) => [count - next, next],
@@ -226,8 +227,7 @@ impl<'p> NewFunction<'p> {
             };
             let (last, is_inlined) = (self.blocks.last(), matches!(origin, StandsFor::Inlined(_)));
             let current = last.filter(|last| last.is_inlined == is_inlined).and_then(|last| last.old);
-            let same =
-                current.filter(|old| address.is_some_and(|at| old.block().code().contains(&at)));
+            let same = current.filter(|old| address.is_some_and(|at| old.block().code().contains(&at)));
             let old = same.or_else(|| self.profiled.block_at(address?, self.function));
             let is_head = old.map(OldBlock::block).is_some_and(|block| {
                 // An inlined block has no need of a landing marker.
@@ -308,7 +308,8 @@ impl<'p> NewFunction<'p> {
         let mut old_inflows = function.cfg.map(|_| 0.0);
         for (block, inflow) in self.blocks.iter_mut().zip(&mut inflows) {
             block.counted.count = 0.0;
-            *inflow += if block.counted.address == self.entry { not_inlined(BlockId::ENTRY, function.entries) } else { 0.0 };
+            *inflow +=
+                if block.counted.address == self.entry { not_inlined(BlockId::ENTRY, function.entries) } else { 0.0 };
             if let Some(id) = block.own_block() {
                 *inflow += std::mem::take(&mut arrivals[id]);
                 old_inflows[id] += if block.is_head { *inflow } else { 0.0 };
@@ -350,7 +351,8 @@ impl<'p> NewFunction<'p> {
             let Some(old) = self.blocks[at].old.filter(|_| self.blocks[at].counted.count > 0.0) else { continue };
             let is_jump = old.function.cfg.terminator(old.id).is_some_and(|last| last.address == site);
             let edges = old.edges().filter(|_| is_jump).map(|edge| (old.function.cfg.block(edge.to), edge.count));
-            let labels = edges.filter(|edge| edge.0.arrivals.contains(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
+            let labels =
+                edges.filter(|edge| edge.0.arrivals.contains(Arrivals::HELD)).map(|edge| (edge.0.address, edge.1));
             let targets = self.profiled.callees(old, site).chain(labels);
             let (guarded, others): (Vec<_>, Vec<_>) =
                 targets.partition(|target| self.guards.contains(&(site, target.0)));

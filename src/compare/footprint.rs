@@ -39,7 +39,10 @@ fn busy(units: &[(u64, f64)]) -> u64 {
 }
 
 pub fn measure(execution: &Execution) -> Footprint {
-    let mut lines: Vec<_> = execution.blocks().flat_map(|own| spread(own.address.get(), own.len.into(), own.executed(), CACHE_LINE)).collect();
+    let mut lines: Vec<_> = execution
+        .blocks()
+        .flat_map(|own| spread(own.address.get(), own.len.into(), own.executed(), CACHE_LINE))
+        .collect();
     lines.par_sort_by_key(|line| line.0);
     let lines = coarsen(&lines, 1);
     let pages = coarsen(&lines, PAGE / CACHE_LINE);
@@ -77,12 +80,17 @@ pub fn by_function(build: &Build, execution: &Execution) -> IndexVec<BodyId, Pre
 #[cfg(test)]
 mod tests {
     use super::*;
- use crate::address::OldAddr;
+    use crate::address::OldAddr;
 
     #[test]
     fn code_counts_in_every_line_and_page_that_it_touches() {
-        let block =
-            |address, len, count| CountedBlock { address: OldAddr::new(address), len, count, instructions: 2, ..CountedBlock::default() };
+        let block = |address, len, count| CountedBlock {
+            address: OldAddr::new(address),
+            len,
+            count,
+            instructions: 2,
+            ..CountedBlock::default()
+        };
         let execution = Execution(index_vec![Some(vec![block(4090, 10, 1.0), block(4100, 60, 1000.0)]), None]);
         let found = measure(&execution);
         assert_eq!((found.hot_bytes, found.hot_cache_lines, found.hot_pages, found.hot_huge_pages), (70, 2, 2, 1));

@@ -245,7 +245,9 @@ impl Lockstep<'_> {
             self.steps_left = self.steps_left.checked_sub(1)?;
             let (is_branch, is_flipped) = (insts[0].flow.is_branch(), insts[0].flow != insts[1].flow);
             let is_alike = match insts.map(|inst| inst.flow) {
-                [Flow::Branch(old), Flow::Branch(new)] => old == new || codes[0].build.program.isa.opposite(old) == Some(new),
+                [Flow::Branch(old), Flow::Branch(new)] => {
+                    old == new || codes[0].build.program.isa.opposite(old) == Some(new)
+                }
                 _ => is_same_instruction(codes, indices),
             };
             if !is_alike {
@@ -294,7 +296,9 @@ fn table_entry(code: &Disassembly, kind: TableKind, table: OldAddr, offset: u64)
     let (program, place) = (code.build.program, table.saturating_add(offset));
     let target = match kind {
         TableKind::Relative => program.elf.relative_at(place, table)?,
-        TableKind::Absolute => program.relocation_at(place).and_then(|own| own.pointer()).or(program.elf.address_at(place))?,
+        TableKind::Absolute => {
+            program.relocation_at(place).and_then(|own| own.pointer()).or(program.elf.address_at(place))?
+        }
         TableKind::Offsets(_) => return None,
     };
     (!matches!(code.position(target), Reached::Outside(_))).then_some(target)

@@ -66,7 +66,9 @@ impl Compare {
         let profile = (!self.profiles.is_empty()).then(|| profiles::merge(&self.profiles)).transpose()?;
         let mut html = page.is_some().then(String::new);
         let matcher = profile.as_ref().map(|profile| {
-            move |program: &Program, profiled: Option<&Program>| Matching::new(program, &Pins::find(program), profile, profiled)
+            move |program: &Program, profiled: Option<&Program>| {
+                Matching::new(program, &Pins::find(program), profile, profiled)
+            }
         });
         let comparison = compare(&files, matcher.as_ref().map(|matcher| matcher as _), timing, html.as_mut())?;
         if let Some((page, html)) = page.as_ref().zip(html) {

@@ -42,8 +42,9 @@ fn share_of_whole(matching: &Matching, main: Option<&Annotated>) -> f64 {
 fn fits_a_build(program: &Program, profile: &Profile, matching: &Matching, main: Option<&Annotated>) -> bool {
     let matched = matching.functions.iter().map(|function| &program.function(function.cfg.function).name);
     let matched: FxHashSet<_> = matched.map(|name| names::canonical(name)).collect();
-    let in_main: FxHashSet<_> = main.iter().flat_map(|main| &main.cfg.blocks).map(|block| block.hash.loose).collect();
-    let weight = |block: &BlockProfile| block.count as f64 * f64::from(block.instructions);
+    let in_main: FxHashSet<_> =
+        main.iter().flat_map(|main| main.cfg.blocks.iter()).map(|block| block.hash.loose).collect();
+    let weight = BlockProfile::executed_instructions;
     let found = |function: &FunctionProfile| -> f64 {
         match function.identity.name.as_str() {
             "main" => function.blocks.iter().filter(|block| in_main.contains(&block.hash.loose)).map(weight).sum(),
@@ -52,7 +53,7 @@ fn fits_a_build(program: &Program, profile: &Profile, matching: &Matching, main:
             _ => 0.0,
         }
     };
-    profile.functions.chunk_by(|a, b| a.build == b.build).any(|build| {
+    profile.functions.raw.chunk_by(|a, b| a.build == b.build).any(|build| {
         let total: f64 = build.iter().flat_map(|function| &function.blocks).map(weight).sum();
         build.iter().map(found).sum::<f64>() > LEAST_SHARE * total
     })

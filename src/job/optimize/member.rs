@@ -61,9 +61,22 @@ impl<'a> Member<'a> {
         let summary = OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() };
         let (profile, matching, debug) = (Cow::Borrowed(profile), Matching::default(), Default::default());
         let may_inline = job.settings.inlines && program.isa.shortcuts().is_some();
-let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
-binary.file.release();
-Ok(Self { job, monitor, binary, program, pins: pins.clone(), scopes, profile, matching, output, draft, debug, summary })
+        let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
+        binary.file.release();
+        Ok(Self {
+            job,
+            monitor,
+            binary,
+            program,
+            pins: pins.clone(),
+            scopes,
+            profile,
+            matching,
+            output,
+            draft,
+            debug,
+            summary,
+        })
     }
 
     pub fn can_move_anything(&self) -> bool {
@@ -136,7 +149,9 @@ Ok(Self { job, monitor, binary, program, pins: pins.clone(), scopes, profile, ma
         for finding in &failure.findings {
             // What a finding in new code names of the original may be a callee.
             let copied = map.parts.at(NewAddr::new(finding.address)).map(|part| part.function);
-            if let Some(id) = copied.or(finding.original.map(OldAddr::new)).and_then(|address| self.program.function_containing(address))
+            if let Some(id) = copied
+                .or(finding.original.map(OldAddr::new))
+                .and_then(|address| self.program.function_containing(address))
                 && self.pins[id].replace(Pin::Unverified) != Some(Pin::Unverified)
             {
                 let name = self.program.function(id).label();

@@ -32,7 +32,8 @@ impl Optimize {
         let (programs, profile): (Vec<_>, _) = with_profiles(&self.profiles, load)?;
         // The outputs are opened now, so that a bad path fails before a long training.
         let members = binaries.iter().zip(&programs).zip(outputs);
-        let members = members.map(|((binary, loaded), output)| Member::new(self, binary, loaded, &profile, output, monitor));
+        let members =
+            members.map(|((binary, loaded), output)| Member::new(self, binary, loaded, &profile, output, monitor));
         let mut set = Set::new(self, members.collect::<Result<_>>()?, monitor)?;
         let Some(command) = &self.command else {
             set.match_profiles()?;
@@ -66,9 +67,9 @@ impl Optimize {
     pub(super) fn run_matched(
         &self,
         binary: &Binary,
- loaded: &(Program, Pins),
- profile: &Profile,
- matching: Matching,
+        loaded: &(Program, Pins),
+        profile: &Profile,
+        matching: Matching,
         monitor: &Monitor,
     ) -> Result<OptimizeSummary> {
         let mut member = Member::new(self, binary, loaded, profile, &self.output, monitor)?;

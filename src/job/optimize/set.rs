@@ -9,6 +9,7 @@ use crate::dwarf;
 use crate::job::draft::{self, Draft, Replace};
 use crate::job::profiles::{self, Format, Profile};
 use crate::optimize::Settings;
+use crate::profile::Sum;
 use crate::program::{FunctionId, Pin, Pins};
 use crate::run::{Monitor, Staging, Symptom};
 
@@ -58,11 +59,11 @@ impl<'a> Set<'a> {
                 }
             }
             if self.saved_profile.is_some() {
-                let counts = match job.profiles.is_empty() {
+                let mut counts = match job.profiles.is_empty() {
                     true => member.profile.as_ref().clone(),
                     false => profiles::export(&member.matching, member.program, Format::Native)?,
                 };
-                sum.get_or_insert_default().append(counts);
+                sum.get_or_insert_default().absorb(&mut counts);
             }
         }
         if !errors.is_empty() && !has_matched && !job.accepts_foreign_profile {

@@ -52,17 +52,11 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
 }
 
 /// Returns the functions that got counters.
-fn stage_counting(
-    set: &Set,
-    files: &[CounterFile],
-    staging: &Staging,
-    held: &[Suspect],
-) -> Result<Vec<Suspect>> {
+fn stage_counting(set: &Set, files: &[CounterFile], staging: &Staging, held: &[Suspect]) -> Result<Vec<Suspect>> {
     let increment = if set.job.atomic { Increment::Atomic } else { Increment::Plain };
     let mut counted = Vec::new();
     for (member, (own, pins)) in set.members.iter().zip(set.pins_holding(held)).enumerate() {
-        let instrumented =
-            own.binary.blame(instrument(own.program, &pins, &files[member], increment))?;
+        let instrumented = own.binary.blame(instrument(own.program, &pins, &files[member], increment))?;
         staging.write(member, |file| instrumented.output.write(file))?;
         start_profile(&files[member])?;
         counted.extend(instrumented.functions.into_iter().map(|function| Suspect { member, function }));
