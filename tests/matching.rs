@@ -2,16 +2,16 @@
 
 #[macro_use]
 mod common;
+mod native;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use common::*;
-use relayout::elf::{Elf, MappedFile};
-use relayout::map::AddressMap;
-use relayout::matching::{Annotated, Matching, Stage};
-use relayout::profile::{self, Format, Profile, Recording, Sample, Span};
-use relayout::program::Program;
+use iced_x86::{Decoder, FlowControl};
+use native::Function;
+use relayout::{Format, Input, Merge, Monitor};
+use serde_json::{Value, json};
 
 const SOURCES: [&str; 3] = ["main.cpp", "left.cpp", "right.cpp"];
 const RELINKED: [&str; 3] = ["main.cpp", "right.cpp", "left.cpp"];
@@ -22,14 +22,21 @@ const STEP: &str = "_ZL4stepjj";
 
 struct Binary {
     path: PathBuf,
-    program: &'static Program<'static>,
+    /// As `inspect` lists them.
+    functions: Vec<Value>,
+}
+
+/// The counts that profiles put on a binary, and what `inspect` reports of that.
+struct Matching {
+    functions: Vec<Function>,
+    report: Value,
+    share_matched: f64,
 }
 
 impl Binary {
     fn open(path: PathBuf) -> Binary {
-        let file = Box::leak(Box::new(MappedFile::open(&path).unwrap()));
-        let elf = Box::leak(Box::new(Elf::parse(file).unwrap()));
-        Binary { path, program: Box::leak(Box::new(Program::load(elf).unwrap())) }
+        let functions = relayout!["inspect", &path, "--json"].json()["functions"].as_array().unwrap().clone();
+        Binary { path, functions }
     }
 
     /// Runs `compiler` in a copy of `testbins/profiles/CASE`, with a statement added to the sample if `is_edited`.
@@ -59,8 +66,8 @@ impl Binary {
         Binary::open(path)
     }
 
-    fn train(&self) -> Profile {
-        profile::read(&train(&self.path, &[])).unwrap()
+    fn train(&self) -> PathBuf {
+        train(&self.path, &[])
     }
 
     /// The path of BOLT's own counts.
@@ -78,30 +85,68 @@ impl Binary {
         outcome.to_string()
     }
 
-    fn matched(&self, profile: &Profile) -> Matching {
-        Matching::new(self.program, profile, None).unwrap()
+    /// Writes a file beside the binary.
+    fn file(&self, suffix: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = with_suffix(&self.path, suffix);
+        fs::write(&path, content).unwrap();
+        path
     }
 
-    /// The profile converted to a format by way of this binary, and written to a file.
-    fn convert(&self, profile: &Profile, format: Format) -> PathBuf {
-        let path = with_suffix(&self.path, &format!(".our-{format}"));
-        let converted = self.matched(profile).export(self.program, format).unwrap();
-        profile::write(&converted, format, fs::File::create(&path).unwrap()).unwrap();
-        path
+    /// The sum of the inputs, converted to a format by way of this binary.
+    fn export(&self, inputs: Vec<Input>, profiled: Option<&Binary>, format: Format) -> Result<Vec<u8>, String> {
+        let mut job = Merge::new(inputs, with_suffix(&self.path, ".exported"));
+        (job.binary, job.format) = (Some(self.path.clone()), format);
+        job.profiled = profiled.map(|profiled| profiled.path.clone());
+        job.run(&Monitor::default()).map(|()| fs::read(&job.output).unwrap()).map_err(|error| format!("{error:#}"))
+    }
+
+    fn convert(&self, profile: &Path, format: Format) -> PathBuf {
+        self.file(&format!(".our-{format}"), self.export(vec![Input::new(profile)], None, format).unwrap())
+    }
+
+    fn error(&self, profile: impl AsRef<[u8]>) -> String {
+        self.export(vec![Input::new(self.file(".bad", profile))], None, Format::Native).unwrap_err()
+    }
+
+    fn matched(&self, profile: &Path) -> Matching {
+        self.matched_from(&[profile], None)
+    }
+
+    fn matched_from(&self, profiles: &[&Path], profiled: Option<&Binary>) -> Matching {
+        let exported = self.export(profiles.iter().map(Input::new).collect(), profiled, Format::Native).unwrap();
+        let mut inspect = relayout!["inspect", &self.path, "--json"];
+        inspect.args(profiles.iter().flat_map(|profile| [Path::new("-p"), profile]));
+        inspect.args(profiled.iter().flat_map(|profiled| [Path::new("--profiled"), &profiled.path]));
+        let mut inspection = inspect.json();
+        let share_matched = inspection["profile_share_matched"].as_f64().unwrap();
+        Matching { functions: native::graphs(&exported), report: inspection["matching"].take(), share_matched }
     }
 
     /// The function called `NAME` or `FILE:NAME`.
     fn address(&self, name: &str) -> u64 {
-        let is_it = |function: &&relayout::program::Function| {
-            function.name == name || format!("{}:{}", function.file, function.name) == name
-        };
-        let found: Vec<_> = self.program.functions.iter().filter(is_it).collect();
-        assert_eq!(found.len(), 1, "{name}");
-        found[0].address
+        let (file, name) = name.split_once(':').map_or((None, name), |(file, name)| (Some(file), name));
+        let is_it = |function: &&Value| function["name"] == name && file.is_none_or(|file| function["file"] == file);
+        let [found] = self.functions.iter().filter(is_it).collect::<Vec<_>>()[..] else { panic!("not one {name}") };
+        found["address"].as_u64().unwrap()
     }
 
-    fn counts<'a>(&self, matching: &'a Matching, name: &str) -> Option<&'a Annotated> {
-        matching.functions.iter().find(|function| function.cfg.blocks[0].address == self.address(name))
+    /// The instructions of each block.
+    fn code(&self, function: &Function) -> Vec<Vec<iced_x86::Instruction>> {
+        let own = self.functions.iter().find(|own| own["address"] == function.address).unwrap();
+        let regions = [own].into_iter().chain(own["fragments"].as_array().unwrap());
+        let addresses =
+            regions.flat_map(|it| (it["address"].as_u64().unwrap()..).take(it["size"].as_u64().unwrap() as _));
+        let (addresses, image) = (addresses.collect::<Vec<_>>(), Image::read(&self.path));
+        let decode = |block: &native::Block| {
+            let address = addresses[block.offset as usize];
+            let code = &image.bytes[image.offsets(&(address..address + 1)).start..];
+            Decoder::with_ip(64, code, address, 0).into_iter().take(block.instructions as usize).collect()
+        };
+        function.blocks.iter().map(decode).collect()
+    }
+
+    fn counts<'a>(&self, matching: &'a Matching, name: &str) -> Option<&'a Function> {
+        matching.functions.iter().find(|function| function.address == self.address(name))
     }
 
     fn entries(&self, matching: &Matching, name: &str) -> u64 {
@@ -111,8 +156,8 @@ impl Binary {
     fn calls(&self, matching: &Matching, caller: &str, callee: &str) -> u64 {
         let calls = self.counts(matching, caller).unwrap().calls.iter();
         calls
-            .filter(|call| self.program.function(call.callee).address == self.address(callee))
-            .map(|call| call.count)
+            .filter(|call| matching.functions.get(call.2).is_some_and(|it| it.address == self.address(callee)))
+            .map(|call| call.3)
             .sum()
     }
 
@@ -132,16 +177,8 @@ impl Binary {
     }
 }
 
-fn read(path: &Path) -> Profile {
-    profile::read(path).unwrap()
-}
-
-fn text(text: &str) -> Profile {
-    profile::parse(text.as_bytes()).unwrap()
-}
-
-fn stages(matching: &Matching) -> Vec<Stage> {
-    matching.report.stages.iter().map(|share| share.stage).collect()
+fn stages(matching: &Matching) -> Vec<&str> {
+    matching.report["stages"].as_array().unwrap().iter().map(|share| share["stage"].as_str().unwrap()).collect()
 }
 
 #[test]
@@ -151,22 +188,22 @@ fn bolts_counts_equal_ours_once_its_cold_parts_are_repaired() {
     let (ours, fdata) = (binary.matched(&binary.train()), binary.train_with_bolt());
     assert!(fs::read_to_string(&fdata).unwrap().contains(".cold/"));
     assert_eq!(binary.steps(&ours), [1_000_000, 500_000]);
-    binary.assert_same_counts(&binary.matched(&read(&fdata)), &ours);
-    assert_eq!(binary.calls(&binary.matched(&read(&fdata)), "main", "_Z8run_leftj"), 1);
+    binary.assert_same_counts(&binary.matched(&fdata), &ours);
+    assert_eq!(binary.calls(&binary.matched(&fdata), "main", "_Z8run_leftj"), 1);
 
     let yaml = dir.join("yaml");
     for order in ["-profile-use-dfs=0", "-profile-use-dfs=1"] {
         binary.bolt(&["-data", fdata.to_str().unwrap(), "-w", yaml.to_str().unwrap(), order, "-o", "/dev/null"]);
         // BOLT has worked its two wrong returns from each cold part into the edges by now.
-        let matching = binary.matched(&read(&yaml));
+        let matching = binary.matched(&yaml);
         assert_eq!(binary.steps(&matching), [1_000_002, 500_002]);
         let edges = |matching: &Matching| binary.counts(matching, "_Z4spinjj").unwrap().edges.clone();
         assert_eq!(edges(&matching), edges(&ours));
     }
     // BOLT's hashes carry the edited function's loop over.
     let edited = Binary::edited_sample(dir.join("b"), GCC);
-    let stale = edited.matched(&read(&yaml));
-    assert_eq!(stale.report.functions_changed, 1);
+    let stale = edited.matched(&yaml);
+    assert_eq!(stale.report["functions_changed"], 1);
     assert_eq!(edited.calls(&stale, "_Z8run_leftj", &format!("left.cpp:{STEP}")), 1_000_000);
 }
 
@@ -177,12 +214,12 @@ fn bolt_accepts_what_we_export_and_we_read_it_back() {
     let profile = binary.train();
     for format in [Format::Native, Format::Fdata, Format::Yaml] {
         let path = binary.convert(&profile, format);
-        binary.assert_same_counts(&binary.matched(&read(&path)), &binary.matched(&profile));
+        binary.assert_same_counts(&binary.matched(&path), &binary.matched(&profile));
         if format != Format::Native {
             let echo = dir.join("echo");
             let log = binary.bolt(&["-data", path.to_str().unwrap(), "-w", echo.to_str().unwrap(), "-o", "/dev/null"]);
             assert!(!log.contains("stale"), "{log}");
-            binary.assert_same_counts(&binary.matched(&read(&echo)), &binary.matched(&profile));
+            binary.assert_same_counts(&binary.matched(&echo), &binary.matched(&profile));
             command![Path::new(LLVM_BIN).join("merge-fdata"), &path, &path].ok();
         }
     }
@@ -194,8 +231,8 @@ fn relinking_leaves_every_count_on_its_function() {
     let (binary, relinked) =
         (Binary::sample(dir.join("a"), GCC, SOURCES), Binary::sample(dir.join("b"), GCC, RELINKED));
     let (profile, expected) = (binary.train(), relinked.matched(&relinked.train()));
-    let converted = [Format::Fdata, Format::Yaml].map(|format| read(&binary.convert(&profile, format)));
-    for profile in converted.iter().chain([&profile, &read(&binary.train_with_bolt())]) {
+    let converted = [Format::Fdata, Format::Yaml].map(|format| binary.convert(&profile, format));
+    for profile in converted.iter().chain([&profile, &binary.train_with_bolt()]) {
         let matching = relinked.matched(profile);
         relinked.assert_same_counts(&matching, &expected);
         assert_eq!(matching.share_matched, 1.0);
@@ -211,11 +248,11 @@ fn identical_namesakes_of_one_file_are_told_apart_by_their_callers() {
     };
     let (binary, relinked) = (build("a", "first.o second.o"), build("b", "second.o first.o"));
     let profile = binary.train();
-    for profile in [&read(&binary.convert(&profile, Format::Fdata)), &profile] {
+    for profile in [&binary.convert(&profile, Format::Fdata), &profile] {
         let matching = relinked.matched(profile);
         for (caller, calls) in [("first", 300), ("second", 20)] {
-            let callee = relinked.counts(&matching, caller).unwrap().calls[0].callee;
-            assert_eq!(matching.functions.iter().find(|twin| twin.cfg.function == callee).unwrap().entries, calls);
+            let callee = relinked.counts(&matching, caller).unwrap().calls[0].2;
+            assert_eq!(matching.functions[callee].entries, calls);
         }
     }
 }
@@ -230,8 +267,8 @@ fn last_releases_profile_finds_its_functions_and_blocks() {
     let dir = Scratch::new();
     let [old, new] = versions(&dir);
     let profile = old.train();
-    let by_offset = read(&old.convert(&profile, Format::Fdata));
-    for matching in [new.matched(&profile), Matching::new(new.program, &by_offset, Some(old.program)).unwrap()] {
+    let by_offset = old.convert(&profile, Format::Fdata);
+    for matching in [new.matched(&profile), new.matched_from(&[&by_offset], Some(&old))] {
         let entries = |name| new.entries(&matching, name);
         assert_eq!([entries("edited"), entries("new_name"), entries("promoted.llvm.456")], [1000, 1000, 250]);
         assert_eq!(entries("cloned"), 1250, "no count of a clone is doubled or lost");
@@ -241,15 +278,12 @@ fn last_releases_profile_finds_its_functions_and_blocks() {
         assert_eq!(entries("added"), 1000, "a new function called from hot code is not cold");
         assert_eq!(["rare", "usual", "never"].map(|callee| new.calls(&matching, "edited", callee)), [10, 990, 0]);
 
-        assert_eq!(
-            stages(&matching),
-            [Stage::Exact, Stage::Canonical, Stage::Clone, Stage::CallGraph, Stage::BaseName]
-        );
-        assert_eq!(matching.report.hottest_unmatched[0].name, "_ZN6before3getEi");
+        assert_eq!(stages(&matching), ["exact", "canonical", "clone", "call-graph", "base-name"]);
+        assert_eq!(matching.report["hottest_unmatched"][0]["name"], "_ZN6before3getEi");
         assert!((0.9..1.0).contains(&matching.share_matched));
     }
     let without_old_binary = new.matched(&by_offset);
-    assert!(without_old_binary.report.warnings[0].contains("--profiled"));
+    assert!(without_old_binary.report["warnings"][0].to_string().contains("--profiled"));
 }
 
 #[test]
@@ -266,22 +300,20 @@ fn stripped_binaries_match_by_content() {
     let [old, new] = versions(&dir);
     let matching = new.stripped().matched(&old.stripped().train());
     assert_eq!(["edited", "new_name", "rare", "never"].map(|name| new.entries(&matching, name)), [1000, 1000, 10, 0]);
-    assert_eq!(stages(&matching), [Stage::Content, Stage::CallGraph]);
+    assert_eq!(stages(&matching), ["content", "call-graph"]);
 }
 
 #[test]
 fn profiles_of_several_builds_and_kinds_add_up() {
     let dir = Scratch::new();
     let [old, new] = versions(&dir);
-    let (mut both, mut mixed) = (old.train(), new.train());
-    both.append(mixed.clone());
-    both.tidy();
-    assert_eq!(new.entries(&new.matched(&both), "edited"), 2000);
+    let fresh = new.train();
+    assert_eq!(new.entries(&new.matched_from(&[&old.train(), &fresh], None), "edited"), 2000);
 
-    mixed.append(text("no_lbr\n1 never 0 1\n"));
-    let matching = new.matched(&mixed);
-    let all: u64 = matching.functions.iter().map(Annotated::executed_instructions).sum();
-    let sampled = new.counts(&matching, "never").unwrap().executed_instructions();
+    let matching = new.matched_from(&[&fresh, &new.file(".samples", "no_lbr\n1 never 0 1\n")], None);
+    let executed = |function: &Function| function.blocks.iter().map(|it| it.count * it.instructions).sum::<u64>();
+    let all: u64 = matching.functions.iter().map(executed).sum();
+    let sampled = executed(new.counts(&matching, "never").unwrap());
     assert!((0.49..0.51).contains(&(sampled as f64 / all as f64)), "{sampled} of {all}");
 }
 
@@ -295,11 +327,10 @@ fn a_profile_that_matches_nothing_is_an_error() {
         ("", "it holds no counts"),
         ("v1\nf main\nc 0\n", "-fbasic-block-address-map"),
     ] {
-        let error = Matching::new(binary.program, &text(profile), None).unwrap_err().to_string();
+        let error = binary.error(profile);
         assert!(error.contains(reason), "{error}");
     }
-    let error = Matching::new(binary.stripped().program, &text("main:1:1\n 1: 1\n"), None).unwrap_err();
-    assert!(error.to_string().contains("-g"));
+    assert!(binary.stripped().error("main:1:1\n 1: 1\n").contains("-g"));
 }
 
 #[test]
@@ -309,7 +340,7 @@ fn propeller_counts_go_to_clang_and_come_back_by_hash() {
     let binary = Binary::sample(dir.join("a"), &compiler, SOURCES);
     let profile = binary.train();
     let path = binary.convert(&profile, Format::Propeller);
-    binary.assert_same_counts(&binary.matched(&read(&path)), &binary.matched(&profile));
+    binary.assert_same_counts(&binary.matched(&path), &binary.matched(&profile));
 
     let split =
         Binary::sample(dir.join("b"), &format!("{CLANG} -fbasic-block-sections=list={}", path.display()), SOURCES);
@@ -317,18 +348,18 @@ fn propeller_counts_go_to_clang_and_come_back_by_hash() {
     assert_eq!(Image::read(&split.path).symbols("main.cold").len(), 1);
 
     let edited = Binary::edited_sample(dir.join("c"), &compiler);
-    let stale = edited.matched(&read(&path));
-    assert_eq!((edited.steps(&stale), stale.report.functions_changed), ([1_000_000, 500_000], 1));
+    let stale = edited.matched(&path);
+    assert_eq!((edited.steps(&stale), &stale.report["functions_changed"]), ([1_000_000, 500_000], &json!(1)));
     assert_eq!(edited.calls(&stale, "_Z8run_leftj", &format!("left.cpp:{STEP}")), 1_000_000);
 
     let listing = fs::read_to_string(&path).unwrap();
     let clusters: Vec<&str> = listing.lines().filter(|line| !line.starts_with(['g', 'h'])).collect();
     let hot = |matching: &Matching| {
-        binary.counts(matching, "main").unwrap().blocks.iter().map(|&count| count > 0).collect::<Vec<_>>()
+        binary.counts(matching, "main").unwrap().blocks.iter().map(|block| block.count > 0).collect::<Vec<_>>()
     };
     let expected = hot(&binary.matched(&profile));
     assert!(expected.contains(&false));
-    assert_eq!(hot(&binary.matched(&text(&clusters.join("\n")))), expected);
+    assert_eq!(hot(&binary.matched(&binary.file(".clusters", clusters.join("\n")))), expected);
 }
 
 /// Two clones of the left `step`, in which case 3, the inlined `mix`, is the hottest by far.
@@ -356,57 +387,39 @@ fn source_lines_of_clones_are_merged_and_follow_inline_stacks() {
     let dir = Scratch::new();
     for (folder, compiler) in [("a", GCC), ("b", CLANG), ("c", "g++ -O2 -gdwarf-4 -gz")] {
         let binary = Binary::sample(dir.join(folder), compiler, RELINKED);
-        let matching = binary.matched(&text(BY_LINE));
+        let matching = binary.matched(&binary.file(".lines", BY_LINE));
         assert_eq!(binary.steps(&matching), [1000, 0], "{compiler}");
         let step = binary.counts(&matching, &format!("left.cpp:{STEP}")).unwrap();
-        let is_mix = |block: &relayout::program::Block| {
-            let code = binary.program.bytes(block.address..block.end());
-            code.windows(4).any(|bytes| bytes == 0x2c1b3c6du32.to_le_bytes())
-        };
-        assert_eq!(step.blocks[step.cfg.blocks.iter().position(is_mix).unwrap()], 900, "{compiler}");
+        let is_mix = |block: &Vec<iced_x86::Instruction>| block.iter().any(|inst| inst.immediate32() == 0x2c1b3c6d);
+        assert_eq!(step.blocks[binary.code(step).iter().position(is_mix).unwrap()].count, 900, "{compiler}");
     }
 }
 
-/// What a perfect sampler would see of the counts: as branches and runs, or as one sample for 100 instructions.
-fn recording_of(matching: &Matching, has_branches: bool) -> Recording {
-    let mut recording = Recording::default();
+/// What a perfect sampler of branches would see of the counts, as pre-aggregated records.
+fn branch_records(binary: &Binary, matching: &Matching) -> String {
+    let mut lines = Vec::new();
     for function in &matching.functions {
-        let cfg = &function.cfg;
-        if !has_branches {
-            let sample = |(block, count): (&relayout::program::Block, &u64)| Sample {
-                at: block.address,
-                count: count * u64::from(block.instructions) / 100,
-            };
-            recording
-                .samples
-                .extend(cfg.blocks.iter().zip(&function.blocks).map(sample).filter(|sample| sample.count > 0));
-            continue;
+        let code = binary.code(function);
+        for &(from, to, count) in function.edges.iter().filter(|edge| edge.2 > 0) {
+            let (start, last, to) = (code[from][0].ip(), code[from].last().unwrap(), code[to][0].ip());
+            lines.push(match last.near_branch_target() == to || last.flow_control() == FlowControl::IndirectBranch {
+                true => format!("B {:x} {to:x} {count} 0", last.ip()),
+                false => format!("F {start:x} {to:x} {count}"),
+            });
         }
-        for edge in &function.edges {
-            let (from, to) = (cfg.block(edge.from), cfg.block(edge.to).address);
-            match cfg.terminator(edge.from).filter(|_| edge.to != from.next) {
-                Some(jump) => recording.branches.push(Span { from: jump.address, to, count: edge.count }),
-                None => recording.runs.push(Span { from: from.address, to, count: edge.count }),
-            }
+        for &(block, offset, callee, count) in &function.calls {
+            let (site, callee) = (code[block][0].ip() + offset, matching.functions.get(callee));
+            lines.extend(callee.map(|callee| format!("B {site:x} {:x} {count} 0", callee.address)));
         }
-        let entry = |callee| {
-            matching
-                .functions
-                .iter()
-                .find(|other| other.cfg.function == callee)
-                .map(|other| other.cfg.blocks[0].address)
-        };
-        let calls = function
-            .calls
-            .iter()
-            .filter_map(|call| Some(Span { from: call.site, to: entry(call.callee)?, count: call.count }));
-        recording.branches.extend(calls);
     }
-    recording
+    lines.join("\n")
 }
 
-fn only(recording: Recording) -> Profile {
-    Profile { recordings: vec![recording], ..Profile::default() }
+/// Likewise one sample for 100 instructions.
+fn sample_records(binary: &Binary, matching: &Matching) -> String {
+    let blocks = matching.functions.iter().flat_map(|function| binary.code(function).into_iter().zip(&function.blocks));
+    let samples = blocks.map(|(code, block)| (code[0].ip(), block.count * block.instructions / 100));
+    samples.filter(|&(_, count)| count > 0).map(|(at, count)| format!("S {at:x} {count}\n")).collect()
 }
 
 #[test]
@@ -414,14 +427,14 @@ fn branch_records_and_samples_become_edge_counts() {
     let dir = Scratch::new();
     let binary = Binary::sample(dir.join("a"), GCC, SOURCES);
     let exact = binary.matched(&binary.train());
-    binary.assert_same_counts(&binary.matched(&only(recording_of(&exact, true))), &exact);
+    binary.assert_same_counts(&binary.matched(&binary.file(".branches", branch_records(&binary, &exact))), &exact);
 
-    let sampled = binary.matched(&only(recording_of(&exact, false)));
+    let sampled = binary.matched(&binary.file(".samples", sample_records(&binary, &exact)));
     let name = format!("right.cpp:{STEP}");
     let (found, expected) = (binary.counts(&sampled, &name).unwrap(), binary.counts(&exact, &name).unwrap());
-    for edge in &expected.edges {
-        let share = |function: &Annotated| function.edge(edge.from, edge.to) as f64 / function.blocks[0] as f64;
-        assert!((share(found) - share(expected)).abs() < 0.25, "{edge:?}: {:?}", found.edges);
+    for edge in 0..expected.edges.len() {
+        let share = |function: &Function| function.edges[edge].2 as f64 / function.blocks[0].count as f64;
+        assert!((share(found) - share(expected)).abs() < 0.25, "{:?}: {:?}", expected.edges[edge], found.edges);
     }
 }
 
@@ -430,28 +443,29 @@ fn a_recording_of_the_optimized_binary_feeds_the_next_release() {
     let dir = Scratch::new();
     let [old, new] = versions(&dir);
     optimize(&old.path, &train(&old.path, &[]), &dir.join("optimized"));
-    let optimized = Binary::open(dir.join("optimized"));
-    let (elf, map) = (optimized.program.elf, AddressMap::read(optimized.program.elf).unwrap().unwrap());
-    let sample = |name, count| {
-        let part = map.parts.iter().find(|part| part.is_entry && part.function == old.address(name)).unwrap();
-        Sample { at: elf.file_offset(part.code.start).unwrap(), count }
+    let (optimized, image) = (Binary::open(dir.join("optimized")), Image::read(&dir.join("optimized")));
+    let offset = |name| {
+        let copy = image.symbols(name).into_iter().find(|copy| image.new_code().contains(&copy.start));
+        image.offsets(&copy.unwrap()).start
     };
-    let samples = vec![sample("edited", 500), sample("old_name", 50)];
-    let recording =
-        Recording { build_id: elf.build_id().unwrap().into(), file_offsets: true, samples, ..Recording::default() };
-    let on_disk = only(Recording { path: optimized.path.to_str().unwrap().into(), ..recording.clone() });
-    let recording = only(recording);
-    assert!(Matching::new(old.program, &recording, None).is_err());
+    let note = image.section(".note.gnu.build-id").unwrap().file_range().unwrap();
+    let recording_of = |path: &Path| {
+        let samples = [[offset("edited"), 500], [offset("old_name"), 50]];
+        native::encode(json!({"recordings": [[path, image.bytes[note.start + 16..note.end], 1, samples, [], []]]}))
+    };
+    let on_disk = old.file(".on-disk", recording_of(&optimized.path));
+    let recording = old.file(".recording", recording_of(Path::new("")));
+    assert!(old.error(recording_of(Path::new(""))).contains("matches nothing"));
 
     for (binary, profile, profiled, renamed) in [
         (&old, &on_disk, None, "old_name"),
-        (&old, &recording, Some(optimized.program), "old_name"),
-        (&new, &on_disk, Some(old.program), "new_name"),
-        (&new, &recording, Some(optimized.program), "new_name"),
+        (&old, &recording, Some(&optimized), "old_name"),
+        (&new, &on_disk, Some(&old), "new_name"),
+        (&new, &recording, Some(&optimized), "new_name"),
     ] {
-        let matching = Matching::new(binary.program, profile, profiled).unwrap();
-        assert!(binary.entries(&matching, "edited") > binary.entries(&matching, renamed), "{:?}", matching.report);
-        assert!(binary.entries(&matching, renamed) > 0, "{:?}", matching.report);
+        let matching = binary.matched_from(&[profile], profiled);
+        assert!(binary.entries(&matching, "edited") > binary.entries(&matching, renamed), "{}", matching.report);
+        assert!(binary.entries(&matching, renamed) > 0, "{}", matching.report);
     }
 }
 
@@ -468,8 +482,8 @@ fn hashes_ignore_addresses_and_registers_and_never_change() {
         fs::write(&source, code).unwrap();
         command!["gcc", "-z", "noexecstack", source, "-o", &path].ok();
         let binary = Binary::open(path);
-        let cfg = binary.program.cfg(binary.program.function_at(binary.address("main")).unwrap()).unwrap();
-        (cfg.hash, cfg.blocks.iter().map(|block| block.hash.bits()).collect::<Vec<_>>())
+        let main = binary.matched(&binary.file(".samples", "no_lbr\n1 main 0 1\n")).functions.remove(0);
+        (main.hash, main.blocks.iter().map(|block| block.hash).collect::<Vec<_>>())
     };
     assert_eq!(hashes(16, ["rax", "rdi"]), hashes(5000, ["r9", "rbp"]));
     // Stored profiles depend on these.
@@ -488,14 +502,7 @@ fn nonsense_counts_never_panic_and_leave_the_result_consistent() {
     let formats = [Format::Fdata, Format::Yaml, Format::Propeller];
     let mut texts = formats.map(|format| fs::read_to_string(binary.convert(&profile, format)).unwrap()).to_vec();
     texts.push(BY_LINE.into());
-    let records = recording_of(&binary.matched(&profile), true);
-    let lines = |kind, spans: &[Span], rest| {
-        spans
-            .iter()
-            .map(|span| format!("{kind} {:x} {:x} {}{rest}\n", span.from, span.to, span.count))
-            .collect::<String>()
-    };
-    texts.push(lines("B", &records.branches, " 0") + &lines("F", &records.runs, ""));
+    texts.push(branch_records(&binary, &binary.matched(&profile)));
     let numbers = regex::Regex::new(r"\b[0-9][0-9a-f]*\b").unwrap();
     let mut random = fastrand::Rng::with_seed(5);
     let mut matched = 0;
@@ -506,20 +513,18 @@ fn nonsense_counts_never_panic_and_leave_the_result_consistent() {
             0 => random.choice(["0", "1", "7", "33", "4294967295", "18446744073709551615"]).unwrap().to_owned(),
             _ => found[0].to_owned(),
         });
-        let Ok(mut damaged) = profile::parse(damaged.as_bytes()) else { continue };
-        damaged.append(profile.clone());
-        damaged.multiply(if round % 7 == 0 { u64::MAX } else { 1 });
-        let profiled = random.bool().then_some(binary.program);
-        let matching = Matching::new(edited.program, &damaged, profiled).unwrap();
-        for function in &matching.functions {
-            assert!(function.blocks[0] > 0 && function.edges.is_sorted_by(|a, b| (a.from, a.to) < (b.from, b.to)));
-            assert!(
-                function.edges.iter().all(|edge| function.blocks[edge.from as usize]
-                    .min(function.blocks[edge.to as usize])
-                    >= edge.count)
-            );
+        let weight = if round % 7 == 0 { u64::MAX } else { 1 };
+        let inputs = [binary.file(".damaged", &*damaged), profile.clone()].map(|path| Input { path, weight });
+        let profiled = random.bool().then_some(&binary);
+        let exported = match edited.export(inputs.to_vec(), profiled, Format::Native) {
+            Err(error) if error.contains("cannot read the profile") => continue,
+            exported => exported.unwrap(),
+        };
+        for Function { blocks, edges, .. } in native::graphs(&exported) {
+            assert!(blocks.first().is_none_or(|entry| entry.count > 0));
+            assert!(edges.iter().all(|&(from, to, count)| blocks[from].count.min(blocks[to].count) >= count));
         }
-        matching.export(edited.program, formats[round % 3]).unwrap();
+        edited.export(inputs.to_vec(), profiled, formats[round % 3]).unwrap();
         matched += 1;
     }
     assert!(matched > 200);

@@ -2,11 +2,15 @@
 
 #[macro_use]
 mod common;
+mod native;
 
 use std::fs;
 
 use common::*;
-use relayout::profile::*;
+use relayout::{Format, Input, Merge, Monitor};
+use serde_json::{Value, json};
+
+const OUTSIDE: u64 = u64::MAX;
 
 const TEXT_FILES: [&str; 7] = [
     "branches.fdata",
@@ -22,138 +26,127 @@ fn fixture(name: &str) -> Vec<u8> {
     fs::read(testbin("profiles/formats").join(name)).unwrap()
 }
 
-fn parsed(name: &str) -> Profile {
-    parse(&fixture(name)).unwrap()
+fn merge(inputs: Vec<Input>, format: Format) -> Result<Vec<u8>, String> {
+    let dir = Scratch::new();
+    let mut job = Merge::new(inputs, dir.join("sum"));
+    job.format = format;
+    job.run(&Monitor::default()).map(|()| fs::read(dir.join("sum")).unwrap()).map_err(|error| format!("{error:#}"))
 }
 
-fn written(profile: &Profile, format: Format) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    write(profile, format, &mut bytes).unwrap();
-    bytes
-}
-
-fn text(profile: &Profile, format: Format) -> String {
-    String::from_utf8(written(profile, format)).unwrap()
-}
-
-fn error(bytes: &[u8]) -> String {
-    format!("{:#}", parse(bytes).unwrap_err())
-}
-
-fn merged(inputs: &[(&[u8], u64)]) -> Profile {
+/// Sums the contents of some files, each with its weight.
+fn try_sum(inputs: &[(&[u8], u64)], format: Format) -> Result<Vec<u8>, String> {
     let dir = Scratch::new();
     let input = |(index, &(bytes, weight)): (usize, &(&[u8], u64))| {
         let path = dir.join(index.to_string());
         fs::write(&path, bytes).unwrap();
         Input { path, weight }
     };
-    merge(&inputs.iter().enumerate().map(input).collect::<Vec<_>>()).unwrap()
+    merge(inputs.iter().enumerate().map(input).collect(), format)
 }
 
-fn place(line: u16, discriminator: u32) -> Place {
-    Place { line, discriminator }
+fn sum(inputs: &[(&[u8], u64)]) -> Vec<u8> {
+    try_sum(inputs, Format::Native).unwrap()
 }
 
-fn spans(spans: &[Span]) -> Vec<(u64, u64, u64)> {
-    spans.iter().map(|span| (span.from, span.to, span.count)).collect()
+fn text(inputs: &[(&[u8], u64)], format: Format) -> String {
+    String::from_utf8(try_sum(inputs, format).unwrap()).unwrap()
 }
 
-/// Two functions, of which `run` calls `step`.
-fn graphs(build: u64, count: u64) -> Profile {
-    let block = |offset, count| {
-        let hash = BlockHash { strict: 0xd000 + offset as u16, loose: 7, test: 9, anchor: build as u16 };
-        BlockProfile { offset, instructions: 3, hash, count }
-    };
-    let function = |name: &str, file: &str, address| FunctionProfile {
-        identity: Identity { name: name.into(), file: file.into(), hash: address * build, address },
-        build,
-        entries: count,
-        blocks: vec![block(0, count), block(9, 0), block(300, count)],
-        edges: vec![EdgeProfile { from: 0, to: 1, count: 0 }, EdgeProfile { from: 0, to: 2, count }],
-        ..FunctionProfile::default()
-    };
-    let calls = vec![CallProfile { block: 2, offset: 4, callee: 0, count }];
-    let functions = vec![function("step", "left.c", 0x1000), FunctionProfile { calls, ..function("run", "", 0x2000) }];
-    Profile { functions, exact_emphasis: Emphasis { inputs: 1, weight: 1 }, ..Profile::default() }
+fn rewritten(name: &str, format: Format) -> String {
+    text(&[(&fixture(name), 1)], format)
+}
+
+/// All that relayout reads from a file, as the native format holds it.
+fn parse(bytes: &[u8]) -> Value {
+    native::decode(&sum(&[(bytes, 1)]))
+}
+
+fn error(bytes: &[u8]) -> String {
+    try_sum(&[(bytes, 1)], Format::Native).unwrap_err()
+}
+
+/// Two functions, of which `run` calls `step`, the first of the list from `first` on.
+fn functions(build: u64, count: u64, first: u64) -> [Value; 2] {
+    let hash = |offset: u64| (0xd000 + offset) << 48 | 7 << 32 | 9 << 16 | build;
+    let blocks = json!([[0, 3, hash(0), count], [2 * 9, 3, hash(9), 0], [2 * 291, 3, hash(300), count]]);
+    let edges = json!([[0, 2, 0], [0, 4, count]]);
+    [("step", "left.c", 0x1000, json!([])), ("run", "", 0x2000, json!([[2, 4, first, count]]))].map(
+        |(name, file, address, calls)| {
+            json!([name, file, address * build, address, build, 0, count, blocks, edges, calls])
+        },
+    )
+}
+
+fn graphs(build: u64, count: u64) -> Vec<u8> {
+    native::encode(json!({"graphs": functions(build, count, 0), "inputs": [1, 1, 0, 0]}))
 }
 
 /// One input of every kind.
 fn all_inputs() -> Vec<Vec<u8>> {
-    let binary = [written(&graphs(1, 5), Format::Native), gcov(2), perf::recording(false)];
-    TEXT_FILES.map(fixture).into_iter().chain(binary).collect()
+    TEXT_FILES.map(fixture).into_iter().chain([graphs(1, 5), gcov(2), perf::recording(false)]).collect()
 }
 
 #[test]
 fn fdata_lines_add_up_and_names_are_unescaped() {
-    let profile = parsed("branches.fdata");
-    assert_eq!(profile.offsets[0].collection, Collection::Counters);
-    assert!(profile.offsets[0].symbols.iter().any(|symbol| symbol.name == "a b\\c/1"));
+    let profile = parse(&fixture("branches.fdata"));
+    assert_eq!(profile["inputs"], json!([1, 1, 0, 0]), "the counts are exact");
+    assert_eq!(profile["fdata"][0][3][1][0], "a b\\c/1");
     let expected = "0 [unknown] 0 1 run 0 0 1\n1 a\\ b\\\\c/1 8 1 run 0 0 7\n1 run 1d 1 step/1 0 0 1024\n\
                     1 step/1 4 1 step/1 6 0 600\n1 step/1 4 1 step/1 21 0 400\n4 run 8 3 [unknown] 7f00 5\n";
-    assert_eq!(text(&profile, Format::Fdata), expected);
+    assert_eq!(rewritten("branches.fdata", Format::Fdata), expected);
     let samples = "no_lbr cpu-clock:u:\n1 run 1c 5\n1 step/left.c/1 15 6\n";
-    assert_eq!(text(&parsed("samples.fdata"), Format::Fdata), samples);
-    let other_order = parse(b"no_lbr\nboltedcollection\n1 f 0 1\n").unwrap();
-    assert!(other_order.offsets[0].translated && other_order.offsets[0].collection == Collection::Samples);
+    assert_eq!(rewritten("samples.fdata", Format::Fdata), samples);
+    let other_order = parse(b"no_lbr\nboltedcollection\n1 f 0 1\n");
+    assert_eq!(other_order["fdata"], json!([[2, 1, [], [["f", [], [[0, 1]], []]]]]));
 }
 
 #[test]
 fn yaml_keeps_blocks_edges_and_callees() {
-    let profile = parsed("blocks.yaml");
-    let [callee, caller] = &profile.bolt[0].functions[..] else { panic!("{profile:?}") };
-    assert_eq!((&*callee.name, &*caller.name), ("callee", "it's/1"));
-    assert_eq!((caller.hash, caller.entries, caller.external_entries), (0x1E65C75134F5EA9C, 4, 1));
-    assert_eq!(caller.blocks.iter().map(|block| block.hash & 0xffff).collect::<Vec<_>>(), [0, 0x3b]);
-    assert_eq!(caller.edges.iter().map(|edge| (edge.to, edge.count)).collect::<Vec<_>>(), [(1, 1), (2, 3)]);
-    let calls: Vec<_> = caller.calls.iter().map(|call| (call.offset, call.callee, call.entry)).collect();
-    assert_eq!(calls, [(8, 0, 0), (0x1b, UNKNOWN_FUNCTION, 1)]);
+    let blocks = json!([[0, 8, 0xAE00A1499F070000u64, 4, 0], [2, 1, 0x6716F5F3AF003Bu64, 0, 0]]);
+    let (edges, calls) = ([[0, 1, 1, 0], [0, 2, 3, 0]], [[0, 8, 0, 0, 4, 0], [0, 0x1b, u32::MAX, 1, 1, 0]]);
+    let caller = json!(["it's/1", 0x1E65C75134F5EA9Cu64, 3, 4, 1, blocks, edges, calls]);
+    let callee = json!(["callee", 1, 1, 4, 0, [], [], []]);
+    assert_eq!(parse(&fixture("blocks.yaml"))["yaml"], json!([[0, 0, 1, [], [callee, caller]]]));
 }
 
 #[test]
 fn yaml_survives_a_general_parser_and_its_style() {
-    let profile = parsed("blocks.yaml");
-    let documents = yaml_rust2::YamlLoader::load_from_str(&text(&profile, Format::Yaml)).unwrap();
+    let documents = yaml_rust2::YamlLoader::load_from_str(&rewritten("blocks.yaml", Format::Yaml)).unwrap();
     assert_eq!(documents[0]["functions"][1]["blocks"][0]["succ"][1]["cnt"].as_i64(), Some(3));
     let mut restyled = String::new();
     yaml_rust2::YamlEmitter::new(&mut restyled).dump(&documents[0]).unwrap();
-    assert_eq!(parse(restyled.as_bytes()).unwrap(), profile);
+    assert_eq!(parse(restyled.as_bytes()), parse(&fixture("blocks.yaml")));
 
     let unindented = b"functions:\n- blocks:\n  - succ:\n    - {bid: 1, cnt: 2}\n    bid: 5\n  name: f\nheader: {}\n";
-    let edges = &parse(unindented).unwrap().bolt[0].functions[0].edges;
-    assert_eq!(edges[..], [BoltEdge { from: 5, to: 1, count: 2, mispredicted: 0 }]);
+    assert_eq!(parse(unindented)["yaml"][0][4], json!([["f", 0, 0, 0, 0, [[5, 0, 0, 0, 0]], [[5, 1, 2, 0]], []]]));
 }
 
 #[test]
 fn preaggregated_records_stay_with_their_binary() {
-    let profile = parsed("records.preagg");
-    let [program, library] = &profile.recordings[..] else { panic!("{profile:?}") };
-    let branches = [(0x1010, 0x1040, 9), (0x1020, OUTSIDE, 4), (0x1050, 0x1000, 3), (OUTSIDE, 0x1000, 1)];
-    assert_eq!(spans(&program.branches), branches);
-    assert_eq!(spans(&program.runs), [(0x1000, 0x1010, 3), (0x1015, 0x1020, 2), (0x1040, 0x1050, 8)]);
-    assert_eq!(program.samples, [Sample { at: 0x1044, count: 6 }]);
-    assert_eq!((&library.build_id[..], spans(&library.branches)), (&[0xbe, 0xef][..], vec![(OUTSIDE, 0x500, 4)]));
+    let branches = [[0x1010, 0x1040, 9], [0x1020, OUTSIDE, 4], [0x1050, 0x1000, 3], [OUTSIDE, 0x1000, 1]];
+    let runs = [[0x1000, 0x1010, 3], [0x1015, 0x1020, 2], [0x1040, 0x1050, 8]];
+    let program = json!(["", [], 0, [[0x1044, 6]], branches, runs]);
+    let library = json!(["", [0xbe, 0xef], 0, [], [[OUTSIDE, 0x500, 4]], []]);
+    assert_eq!(parse(&fixture("records.preagg"))["recordings"], json!([program, library]));
 }
 
 #[test]
 fn propeller_is_written_as_clang_wants_it() {
     let expected = "v1\nf run\nc 0\nm left.c\nf step alias\np 0 2\nc 0 2.1 1\nc 2\nt 1,0\n\
                     g 0:9,1:1,2:8 1:1 2:8\nh 0:9cbd18e3de400000 1:c403c48d95ab0046\n";
-    assert_eq!(text(&parsed("clusters-v1.propeller"), Format::Propeller), expected);
+    assert_eq!(rewritten("clusters-v1.propeller", Format::Propeller), expected);
     let upgraded = "v1\nf run\nc 0\nm left.c\nf step alias\nc 0 1\nc 2\n";
-    assert_eq!(text(&parsed("clusters-v0.propeller"), Format::Propeller), upgraded);
-    let vote = merged(&[(b"v1\nf f\nc 0 1 2\n", 1), (b"v1\nf f\nc 0 2 1\n", 1), (b"v1\nf f\nc 0 1 2\n", 1)]);
-    assert_eq!(text(&vote, Format::Propeller), "v1\nf f\nc 0 1 2\n");
+    assert_eq!(rewritten("clusters-v0.propeller", Format::Propeller), upgraded);
+    let votes = [b"v1\nf f\nc 0 1 2\n", b"v1\nf f\nc 0 2 1\n", b"v1\nf f\nc 0 1 2\n"].map(|text| (&text[..], 1));
+    assert_eq!(text(&votes, Format::Propeller), "v1\nf f\nc 0 1 2\n");
 }
 
 #[test]
 fn llvm_samples_nest_by_indentation() {
-    let profile = parsed("lines.txt");
-    let [step] = &profile.source[..] else { panic!("{profile:?}") };
-    assert_eq!((&*step.name, step.entries, step.body.total), ("ns::step", 4, 130));
-    assert_eq!(step.body.counts, [(place(5, 1), 25), (place(6, 0), 40), (place(65524, 0), 1)].into());
-    assert_eq!(step.body.targets[&(place(6, 0), "operator new".into())], 10);
-    let mix = &step.body.inlined[&(place(9, 0), "mix".into())];
-    assert_eq!(mix.inlined[&(place(2, 0), "inner".into())].counts, [(place(0, 0), 2)].into());
+    let mix = json!([6, [[1, 0, 4]], [], [[2, 0, "inner", [2, [[0, 0, 2]], [], []]]]]);
+    let targets = json!([[6, 0, "foo", 30], [6, 0, "operator new", 10]]);
+    let body = json!([130, [[5, 1, 25], [6, 0, 40], [65524, 0, 1]], targets, [[9, 0, "mix", mix]]]);
+    assert_eq!(parse(&fixture("lines.txt"))["source"], json!([["ns::step", "", 4, body]]));
 }
 
 /// `step` has 3 entries, 20 samples that call `mix`, and 6 in an inlined `mix`.
@@ -184,9 +177,9 @@ fn every_gcov_version_reads_the_same() {
     let mut renumbered = gcov(1);
     renumbered[4] = 2;
     for (bytes, file) in [(gcov(1), ""), (gcov(0x3430372a), ""), (gcov(2), ""), (gcov(3), "left.c"), (renumbered, "")] {
-        let mut expected = parse(b"step:26:3\n 5.2: 20 mix:19\n 9: mix:6\n  1: 6\n").unwrap();
-        expected.source[0].file = file.into();
-        assert_eq!(parse(&bytes).unwrap(), expected);
+        let mut expected = parse(b"step:26:3\n 5.2: 20 mix:19\n 9: mix:6\n  1: 6\n");
+        expected["source"][0][1] = file.into();
+        assert_eq!(parse(&bytes), expected);
     }
 }
 
@@ -245,13 +238,12 @@ mod perf {
 #[test]
 fn perf_samples_follow_each_process_through_fork_and_exec() {
     for is_piped in [false, true] {
-        let profile = parse(&perf::recording(is_piped)).unwrap();
-        let [other, program] = &profile.recordings[..] else { panic!("{profile:?}") };
-        assert_eq!((&*other.path, &other.samples[..]), ("/other", &[Sample { at: 0x2010, count: 1 }][..]));
-        assert_eq!((&*program.path, &program.samples[..]), ("/prog", &[Sample { at: 0x2020, count: 2 }][..]));
-        assert_eq!(program.build_id, if is_piped { &[][..] } else { &[0xab; 2] });
-        assert_eq!(spans(&program.branches), [(0x2008, 0x2040, 1), (0x2048, OUTSIDE, 1), (OUTSIDE, 0x2000, 1)]);
-        assert_eq!(spans(&program.runs), [(0x2000, 0x2008, 1), (0x2040, 0x2048, 1)]);
+        let build_id = if is_piped { &[][..] } else { &[0xab; 2] };
+        let branches = [[0x2008, 0x2040, 1], [0x2048, OUTSIDE, 1], [OUTSIDE, 0x2000, 1]];
+        let program =
+            json!(["/prog", build_id, 1, [[0x2020, 2]], branches, [[0x2000, 0x2008, 1], [0x2040, 0x2048, 1]]]);
+        let other = json!(["/other", [], 1, [[0x2010, 1]], [], []]);
+        assert_eq!(parse(&perf::recording(is_piped))["recordings"], json!([other, program]));
     }
 }
 
@@ -267,7 +259,7 @@ fn text_reads_the_same_however_it_was_saved() {
             clean.trim_end().into(),
         ];
         for variant in variants {
-            assert_eq!(parse(variant.as_bytes()).unwrap(), parsed(name), "{variant:?}");
+            assert_eq!(parse(variant.as_bytes()), parse(clean.as_bytes()), "{variant:?}");
         }
     }
 }
@@ -289,20 +281,24 @@ fn a_bad_line_is_named() {
         (b"---\nheader: {}\nfunctions:\n  - name: f\n     exec: 1\n", "line 5: unexpected text"),
         (b"---\nname: x\n", "not a BOLT profile"),
         (b"hello\n", "line 1: \"hello\" does not start any known kind of profile"),
+        (&perf::recording(false)[..150], "the data is cut short"),
+        (&gcov(2)[..60], "the data is cut short"),
     ] {
         assert!(error(bytes).contains(message), "{}", error(bytes));
     }
     let dir = Scratch::new();
     fs::write(dir.join("bad.fdata"), "1 f 0 1 g 0 0 1\n7\n").unwrap();
-    let message = format!("{:#}", merge(&[Input::new(&*dir)]).unwrap_err());
+    let message = merge(vec![Input::new(&*dir)], Format::Native).unwrap_err();
     assert!(message.contains("bad.fdata: line 2"), "{message}");
 }
 
 #[test]
 fn damaged_files_never_panic() {
     let mut random = fastrand::Rng::with_seed(4);
-    for input in all_inputs() {
-        for _ in 0..1500 {
+    let (fdata, propeller) = ([Format::Fdata; 2], [Format::Propeller; 2]);
+    let formats = fdata.into_iter().chain([Format::Yaml, Format::Native]).chain(propeller).chain([Format::Native; 4]);
+    for (input, format) in all_inputs().into_iter().zip(formats) {
+        for _ in 0..1000 {
             let mut bytes = input.clone();
             for _ in 0..random.usize(1..4) {
                 let at = random.usize(..bytes.len());
@@ -313,106 +309,104 @@ fn damaged_files_never_panic() {
                     _ => bytes.insert(at, random.choice(*b" \n:,[]{}-'\"\\#0").unwrap()),
                 }
             }
-            if let Ok(profile) = parse(&bytes) {
-                written(&profile, Format::natural(&profile));
-            }
+            let _ = try_sum(&[(&bytes, 1)], format);
         }
     }
 }
 
-fn everything() -> Profile {
-    merged(&all_inputs().iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>())
+fn everything() -> Vec<u8> {
+    sum(&all_inputs().iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>())
 }
 
 #[test]
 fn the_native_format_holds_everything_and_notices_damage() {
-    let profile = everything();
-    let bytes = written(&profile, Format::natural(&profile));
-    assert_eq!(parse(&bytes).unwrap(), profile);
+    let bytes = everything();
+    assert!(sum(&[(&bytes, 1)]) == bytes);
     for at in 12..bytes.len() {
         let mut damaged = bytes.clone();
         damaged[at] ^= 1;
         assert!(error(&damaged).contains("checksum"));
     }
+    assert!(try_sum(&[(&bytes, 1)], Format::Fdata).unwrap_err().contains("--binary"));
     let mut newer = bytes;
     newer[8] = 9;
     assert!(error(&newer).contains("needs a newer relayout"));
-    let refusal = write(&profile, Format::Fdata, Vec::new()).unwrap_err();
-    assert!(refusal.to_string().contains("--binary"));
+    assert!(error(&native::encode(json!({"graphs": functions(1, 1, 2)}))).contains("malformed"));
 }
 
 #[test]
-fn a_version_1_file_stays_readable() {
-    assert_eq!(parsed("version-1.profile"), everything());
+fn the_first_releases_native_profile_opens_whole() {
+    let stored = fixture("version-1.profile");
+    assert_eq!(parse(&stored), native::decode(&stored));
+    assert_eq!(parse(&stored), native::decode(&everything()));
 }
 
-/// The first release made these from two runs of a program that calls `step` 300 times.
+/// It is of two runs of a program that calls `step` 300 times.
 #[test]
-fn a_version_1_counter_file_and_address_map_stay_readable() {
-    let entries = |data: &[u8]| {
-        let functions = parse(data).unwrap().functions;
-        functions.iter().find(|function| function.identity.name == "step").unwrap().entries
-    };
+fn the_first_releases_counter_file_opens_whole() {
     let stored = zstd::decode_all(&fixture("version-1.counters.zst")[..]).unwrap();
-    assert_eq!(entries(&stored), 600);
     // Its guests shared one file, at the very path of the guest record.
     let dir = Scratch::new();
     fs::write(dir.join("guest"), &stored).unwrap();
-    assert_eq!(entries(&counters::guest_record(&dir.join("guest"))), 600);
-
-    let map = relayout::map::AddressMap::decode(&fixture("version-1.map")).unwrap();
-    assert_eq!([0x5000, 0x502a].map(|new| map.to_old(new)), [Some(0x1170), Some(0x1040)]);
+    let path = dir.join("guest").into_os_string().into_encoded_bytes();
+    let header = [xxhash_rust::xxh3::xxh3_64(&path) & !3, 32 + path.len() as u64, path.len() as u64];
+    let host = [b"RLYCNTR\x01", header.map(u64::to_le_bytes).as_flattened(), &path].concat();
+    for file in [stored, host] {
+        let [main, step] = &native::graphs(&sum(&[(&file, 1)]))[..] else { panic!("two functions ran") };
+        assert_eq!((&*main.name, main.entries, &*step.name, step.entries), ("main", 2, "step", 600));
+        assert_eq!(main.edges, [(0, 1, 2), (1, 1, 598), (1, 2, 2)]);
+        assert_eq!(main.calls, [(1, 5, 1, 600)]);
+        assert_eq!(step.blocks.iter().map(|block| block.count).collect::<Vec<_>>(), [600, 400, 200]);
+        assert_eq!(step.edges, [(0, 1, 400), (0, 2, 200)]);
+    }
 }
 
 #[test]
 fn merging_is_blind_to_order_and_grouping() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut pool = all_inputs();
-    pool.extend([graphs(1, u64::MAX / 2), graphs(2, 3)].map(|profile| written(&profile, Format::Native)));
+    pool.extend([graphs(1, u64::MAX / 2), graphs(2, 3)]);
     pool.extend([b"1 run 1d 1 other 0 2 9\n".to_vec(), b"1 run 1d 1 other 0 0 9\n".to_vec(), Vec::new()]);
     for _ in 0..30 {
         let mut pick = || (&pool[random.usize(..pool.len())][..], random.u64(1..4));
         let mut inputs: Vec<_> = std::iter::repeat_with(&mut pick).take(20).collect();
-        let at_once = written(&merged(&inputs), Format::Native);
+        let at_once = sum(&inputs);
         random.shuffle(&mut inputs);
-        let shard = |inputs| written(&merged(inputs), Format::Native);
-        let shards: Vec<_> = inputs.chunks(random.usize(1..9)).map(shard).collect();
-        assert!(at_once == shard(&shards.iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>()));
+        let shards: Vec<_> = inputs.chunks(random.usize(1..9)).map(sum).collect();
+        assert!(at_once == sum(&shards.iter().map(|bytes| (&bytes[..], 1)).collect::<Vec<_>>()));
     }
 }
 
 #[test]
 fn a_weight_is_a_number_of_repeats_and_sums_saturate() {
-    let counts =
-        |profile| Profile { exact_emphasis: Emphasis::default(), sampled_emphasis: Emphasis::default(), ..profile };
+    let counts = |inputs: &[(&[u8], u64)]| {
+        let mut parts = native::decode(&sum(inputs));
+        parts["inputs"].take();
+        parts
+    };
     for input in all_inputs() {
-        assert_eq!(counts(merged(&[(&input, 3)])), counts(merged(&[(&input[..], 1); 3])));
-        assert_ne!(counts(merged(&[(&input, 3)])), counts(merged(&[(&input, 1)])));
+        assert_eq!(counts(&[(&input, 3)]), counts(&[(&input[..], 1); 3]));
+        assert_ne!(counts(&[(&input, 3)]), counts(&[(&input, 1)]));
     }
-    let big = written(&graphs(1, u64::MAX - 1), Format::Native);
-    assert_eq!(merged(&[(&big, 1), (&big, 1)]).functions, graphs(1, u64::MAX).functions);
-    let line = merged(&[(b"1 f 0 1 g 0 0 9223372036854775807\n", 5)]);
-    assert_eq!(text(&line, Format::Fdata), "1 f 0 1 g 0 0 9223372036854775807\n");
+    let big = graphs(1, u64::MAX - 1);
+    assert_eq!(counts(&[(&big, 1), (&big, 1)])["graphs"], json!(functions(1, u64::MAX, 0)));
+    let line = "1 f 0 1 g 0 0 9223372036854775807\n";
+    assert_eq!(text(&[(line.as_bytes(), 5)], Format::Fdata), line);
 }
 
 #[test]
 fn builds_are_kept_apart() {
-    let [first, again, second] =
-        [graphs(1, 5), graphs(1, 2), graphs(2, 9)].map(|graph| written(&graph, Format::Native));
-    let mut expected = graphs(1, 7);
-    expected.append(graphs(2, 9));
-    let profile = merged(&[(&first, 1), (&second, 1), (&again, 1)]);
-    assert_eq!(profile.functions, expected.functions);
-    assert_eq!(profile.functions[3].calls[0].callee, 2);
+    let profile = native::decode(&sum(&[(&graphs(1, 5), 1), (&graphs(2, 9), 1), (&graphs(1, 2), 1)]));
+    assert_eq!(profile["graphs"], json!([functions(1, 7, 0), functions(2, 9, 2)].concat()));
 }
 
 #[test]
 fn exact_counts_do_not_drown_samples() {
     let (exact, sampled) = (b"1 f 0 1 f 8 0 1000000\n", b"1 g 0 1 g 8 1 10\n");
     let equal = "1 f 0 1 f 8 0 1000000\n1 g 0 1 g 8 100000 1000000\n";
-    assert_eq!(text(&merged(&[(exact, 1), (sampled, 1)]), Format::Fdata), equal);
+    assert_eq!(text(&[(exact, 1), (sampled, 1)], Format::Fdata), equal);
     let weighted = "1 f 0 1 f 8 0 1000000\n1 g 0 1 g 8 300000 3000000\n";
-    assert_eq!(text(&merged(&[(exact, 1), (sampled, 3)]), Format::Fdata), weighted);
+    assert_eq!(text(&[(exact, 1), (sampled, 3)], Format::Fdata), weighted);
 }
 
 #[test]
@@ -422,7 +416,6 @@ fn folders_are_walked() {
     fs::write(dir.join("a/two"), "1 f 0 1 g 0 0 2\n").unwrap();
     fs::write(dir.join("a/cut-off"), "").unwrap();
     fs::write(dir.join("a/.gitignore"), "*\n").unwrap();
-    let profile = merge(&[Input { path: dir.join("a"), weight: 2 }]).unwrap();
-    assert_eq!(text(&profile, Format::Fdata), "1 f 0 1 g 0 0 6\n");
-    assert!(merge(&[Input::new(dir.folder("empty"))]).unwrap_err().to_string().contains("holds no files"));
+    assert_eq!(merge(vec![Input { path: dir.join("a"), weight: 2 }], Format::Fdata).unwrap(), b"1 f 0 1 g 0 0 6\n");
+    assert!(merge(vec![Input::new(dir.folder("empty"))], Format::Native).unwrap_err().contains("holds no files"));
 }

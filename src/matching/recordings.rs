@@ -185,3 +185,17 @@ impl<'a> Recorded<'a> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Recordings of binaries that it optimized go back through this.
+    #[test]
+    fn the_first_releases_address_map_opens_whole() {
+        let stored = std::fs::read("testbins/profiles/formats/version-1.map").unwrap();
+        let (map, content) = (AddressMap::decode(&stored).unwrap(), |map: &[u8]| zstd::decode_all(&map[8..]).unwrap());
+        assert_eq!(content(&map.encode()), content(&stored));
+        assert_eq!([0x5000, 0x502a].map(|new| map.to_old(NewAddr::new(new)).unwrap().get()), [0x1170, 0x1040]);
+    }
+}
