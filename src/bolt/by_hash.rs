@@ -3,7 +3,7 @@
 //! A function that still fits its offsets is read by them, exactly. Any other is matched block by block, with BOLT's
 //! hashes computed for the new code.
 
-use oxc_index::{IndexVec, index_vec};
+use oxc_index::index_vec;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -14,7 +14,9 @@ use super::view::{BoltView, blank_hash};
 use crate::matching::code::{callee, callee_name};
 use crate::matching::{Attached, GraphMatcher, Precision, RecordMatch, SAMPLE_WEIGHT, Target};
 use crate::names;
-use crate::profile::{BlockProfile, CallProfile, EdgeProfile, FunctionProfile, Identity, RecordId, add, total};
+use crate::profile::{
+    BlockProfile, ByBlock, ByRecord, CallProfile, EdgeProfile, FunctionProfile, Identity, RecordId, add, total,
+};
 use crate::program::{BlockHash, BlockId, Cfg, FunctionId, Program};
 
 pub fn attach<'a>(target: &Target, part: &'a YamlProfile) -> Attached<'a> {
@@ -67,7 +69,7 @@ fn samples(block: &YamlBlock) -> u64 {
 }
 
 /// The functions as fdata would have them, and after them the outside.
-fn symbols(part: &YamlProfile) -> IndexVec<RecordId, FdataSymbol> {
+fn symbols(part: &YamlProfile) -> ByRecord<FdataSymbol> {
     let (outside, line) = (part.functions.next_idx(), FdataBranch::new);
     let convert = |(index, function): (usize, &YamlFunction)| {
         let (own, offsets) = (RecordId::new(index), offsets(part, function));
@@ -92,7 +94,7 @@ fn symbols(part: &YamlProfile) -> IndexVec<RecordId, FdataSymbol> {
     let mut branches = arrivals.concat();
     if part.collection != Collection::Samples {
         // BOLT counts loops back to the first block as entries.
-        let mut unexplained: IndexVec<RecordId, u64> = part.functions.iter().map(|function| function.entries).collect();
+        let mut unexplained: ByRecord<u64> = part.functions.iter().map(|function| function.entries).collect();
         for call in symbols.iter().flat_map(|symbol| &symbol.branches).filter(|it| it.to == 0 && it.symbol != outside) {
             unexplained[call.symbol] = unexplained[call.symbol].saturating_sub(call.count);
         }
@@ -113,7 +115,7 @@ fn recut(part: &YamlProfile, hash: u64, instructions: u32, anchor: u16) -> Block
     }
 }
 
-fn hashes(program: &Program, cfg: &Cfg, part: &YamlProfile) -> IndexVec<BlockId, BlockHash> {
+fn hashes(program: &Program, cfg: &Cfg, part: &YamlProfile) -> ByBlock<BlockHash> {
     let function = program.function(cfg.function);
     let view = BoltView::new(program, cfg, function.regions[0]);
     cfg.map(|id| {
@@ -131,7 +133,7 @@ fn hashes(program: &Program, cfg: &Cfg, part: &YamlProfile) -> IndexVec<BlockId,
 /// The function as a graph. Blocks that never ran are not listed, so they have no hash and pair with nothing.
 fn graph(part: &YamlProfile, function: &YamlFunction) -> FunctionProfile {
     let listed = function.blocks.iter().map(|block| block.id);
-    let mut ids: IndexVec<BlockId, u32> = listed.chain(function.edges.iter().map(|edge| edge.to)).chain([0]).collect();
+    let mut ids: ByBlock<u32> = listed.chain(function.edges.iter().map(|edge| edge.to)).chain([0]).collect();
     ids.sort_unstable();
     ids.dedup();
     let index = |id: u32| ids.binary_search(&id).ok();

@@ -1,6 +1,6 @@
 //! Puts counts by symbol and offset onto a binary.
 
-use oxc_index::{IndexVec, index_vec};
+use oxc_index::index_vec;
 use rayon::prelude::*;
 
 use super::model::{Collection, FdataProfile, FdataSymbol};
@@ -9,7 +9,7 @@ use super::symbols::{self, Resolved, Spelling, at_offset};
 use crate::address::AddrRange;
 use crate::matching::code::instructions;
 use crate::matching::*;
-use crate::profile::RecordId;
+use crate::profile::{ByRecord, RecordId};
 use crate::program::FunctionId;
 
 pub fn attach<'a>(target: &Target, profile: &'a FdataProfile) -> Attached<'a> {
@@ -28,7 +28,7 @@ pub fn attach<'a>(target: &Target, profile: &'a FdataProfile) -> Attached<'a> {
 /// The counts with a record for each symbol, and the function that each symbol belongs to.
 pub fn attach_symbols<'a>(
     target: &Target,
-    symbols: &'a IndexVec<RecordId, FdataSymbol>,
+    symbols: &'a ByRecord<FdataSymbol>,
     collection: Collection,
     precision: Precision,
 ) -> (Attached<'a>, Vec<Option<FunctionId>>) {
@@ -47,7 +47,7 @@ pub fn attach_symbols<'a>(
     };
     let sound: Vec<bool> = symbols.raw.par_iter().zip(&found.raw).map(is_sound).collect();
     let mut observations = Observations::new(target, precision);
-    let mut weights: IndexVec<RecordId, f64> = index_vec![0.0; symbols.len()];
+    let mut weights: ByRecord<f64> = index_vec![0.0; symbols.len()];
     for ((id, symbol), &is_sound) in symbols.iter_enumerated().zip(&sound) {
         for branch in &symbol.branches {
             let from = address(id, branch.from).filter(|_| is_sound);

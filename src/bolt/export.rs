@@ -1,6 +1,5 @@
 //! Our counts on BOLT's blocks, as fdata or YAML. BOLT drops a function's whole profile for one line that does not fit.
 
-use oxc_index::IndexVec;
 use rayon::prelude::*;
 
 use super::model::*;
@@ -9,7 +8,7 @@ use super::view::{BoltView, ViewBlock};
 use crate::address::OldAddr;
 use crate::matching::code::NameIndex;
 use crate::matching::{Annotated, Matching};
-use crate::profile::{RecordId, add};
+use crate::profile::{ByRecord, RecordId, add};
 use crate::program::{BlockId, FunctionId, Program, RegionId};
 
 /// A function or fragment that ran, with everything that leaves it.
@@ -61,7 +60,7 @@ impl HotRegion {
 struct HotRegions<'a> {
     program: &'a Program<'a>,
     /// By region.
-    all: IndexVec<RecordId, HotRegion>,
+    all: ByRecord<HotRegion>,
 }
 
 impl<'a> HotRegions<'a> {
@@ -98,8 +97,8 @@ impl<'a> HotRegions<'a> {
     }
 
     /// The entries that no listed call explains.
-    fn external_entries(&self) -> IndexVec<RecordId, u64> {
-        let mut entries: IndexVec<RecordId, u64> = self.all.iter().map(|hot| hot.entries).collect();
+    fn external_entries(&self) -> ByRecord<u64> {
+        let mut entries: ByRecord<u64> = self.all.iter().map(|hot| hot.entries).collect();
         for ((callee, _), count) in self.arrivals().filter(|&((_, offset), _)| offset == 0) {
             entries[callee] = entries[callee].saturating_sub(count);
         }
@@ -107,7 +106,7 @@ impl<'a> HotRegions<'a> {
     }
 
     /// Makes a record of each region, given BOLT's name for it.
-    fn records<R: Send>(&self, record: impl Fn(RecordId, &HotRegion, String) -> R + Sync) -> IndexVec<RecordId, R> {
+    fn records<R: Send>(&self, record: impl Fn(RecordId, &HotRegion, String) -> R + Sync) -> ByRecord<R> {
         let (index, all) = (NameIndex::new(self.program), self.all.raw.par_iter().enumerate());
         let records = all.map(|(id, hot)| record(id.into(), hot, spell(self.program, &index, hot.region)));
         records.collect::<Vec<_>>().into()
@@ -136,7 +135,7 @@ pub fn fdata(program: &Program, matching: &Matching) -> FdataProfile {
 
 pub fn yaml(program: &Program, matching: &Matching) -> YamlProfile {
     let regions = HotRegions::new(program, matching);
-    let mut arrivals: IndexVec<RecordId, _> = regions.all.iter().map(|hot| vec![(0, hot.entries)]).collect();
+    let mut arrivals: ByRecord<_> = regions.all.iter().map(|hot| vec![(0, hot.entries)]).collect();
     for ((id, offset), count) in regions.arrivals().filter(|&((_, offset), _)| offset > 0) {
         arrivals[id].push((offset, count));
     }

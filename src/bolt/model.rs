@@ -3,10 +3,8 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use oxc_index::IndexVec;
-
 use crate::profile::wire::{stored_as_number, stored_by_field};
-use crate::profile::{Accuracy, Extension, Keyed, Record, RecordId, Sum, add, summed};
+use crate::profile::{Accuracy, ByRecord, Extension, Keyed, Record, RecordId, Sum, add, summed};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BoltCounts {
@@ -47,7 +45,7 @@ pub struct FdataProfile {
     pub translated: bool,
     /// The sampled events, as perf names them.
     pub events: BTreeSet<String>,
-    pub symbols: IndexVec<RecordId, FdataSymbol>,
+    pub symbols: ByRecord<FdataSymbol>,
 }
 summed!(FdataProfile { events, symbols } by |part| (part.collection, part.translated));
 
@@ -106,7 +104,7 @@ pub struct YamlProfile {
     /// Hashes are XXH3, which can be recomputed; otherwise only their offset bits are of use.
     pub xxh3: bool,
     pub events: BTreeSet<String>,
-    pub functions: IndexVec<RecordId, YamlFunction>,
+    pub functions: ByRecord<YamlFunction>,
 }
 summed!(YamlProfile { events, functions } by |part| (part.collection, part.depth_first, part.xxh3));
 

@@ -4,10 +4,8 @@
 //! that point are missing. So is the edge to a `jmp` after a `jcc`, which is no block to BOLT. An edge that BOLT cannot
 //! report follows from the flow through its source.
 
-use oxc_index::IndexVec;
-
 use crate::matching::{EdgeTally, FunctionCounts, Target, callees, static_odds};
-use crate::profile::add;
+use crate::profile::{ByBlock, add};
 use crate::program::{Arrivals, BlockId, Exit};
 
 pub fn exact_counts(target: &Target, mut tally: EdgeTally) -> FunctionCounts {
@@ -48,7 +46,7 @@ pub fn exact_counts(target: &Target, mut tally: EdgeTally) -> FunctionCounts {
 }
 
 /// The blocks into which BOLT reports no edges.
-fn unreported(tally: &EdgeTally) -> IndexVec<BlockId, bool> {
+fn unreported(tally: &EdgeTally) -> ByBlock<bool> {
     let (cfg, program) = (tally.graph.cfg, tally.graph.program);
     let is_side_entry = |id| id != BlockId::ENTRY && cfg.block(id).arrivals.contains(Arrivals::ENTERED);
     let mut unreported = cfg.map(|id| tally.is_lone_jump(id) || is_side_entry(id));

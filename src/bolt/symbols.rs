@@ -4,7 +4,7 @@
 //! only the last resort: a call from a function that is already placed shows which `step` it reaches, and otherwise
 //! the offsets have to fit the code.
 
-use oxc_index::{IndexVec, index_vec};
+use oxc_index::index_vec;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -15,7 +15,7 @@ use crate::arch::{Flow, Inst};
 use crate::matching::code::{NameIndex, callee_name, instructions};
 use crate::matching::{MatchStage, Target};
 use crate::names;
-use crate::profile::RecordId;
+use crate::profile::{ByRecord, RecordId};
 use crate::program::{CodeSymbol, Program, RegionId};
 
 const UNNAMED: &str = "__BOLT_FDE_FUNCat";
@@ -61,7 +61,7 @@ pub struct Resolved {
     has_rank: bool,
 }
 
-pub fn resolve(target: &Target, symbols: &IndexVec<RecordId, FdataSymbol>) -> IndexVec<RecordId, Option<Resolved>> {
+pub fn resolve(target: &Target, symbols: &ByRecord<FdataSymbol>) -> ByRecord<Option<Resolved>> {
     let index = target.name_index();
     let choices = symbols.raw.par_iter().map(|symbol| choices(target, index, &Spelling::parse(&symbol.name)));
     let (choices, found) = (choices.collect::<Vec<_>>().into(), index_vec![None; symbols.len()]);
@@ -80,9 +80,9 @@ pub fn resolve(target: &Target, symbols: &IndexVec<RecordId, FdataSymbol>) -> In
 
 struct SymbolResolver<'a> {
     program: &'a Program<'a>,
-    symbols: &'a IndexVec<RecordId, FdataSymbol>,
-    choices: IndexVec<RecordId, SmallVec<[Resolved; 1]>>,
-    found: IndexVec<RecordId, Option<Resolved>>,
+    symbols: &'a ByRecord<FdataSymbol>,
+    choices: ByRecord<SmallVec<[Resolved; 1]>>,
+    found: ByRecord<Option<Resolved>>,
     taken: FxHashSet<RegionId>,
 }
 

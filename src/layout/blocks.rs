@@ -63,14 +63,14 @@ type Direction = fn(&ChainedBlock) -> Option<NodeIndex>;
 
 /// Blocks from `first` to `last`, along their `next` fields.
 #[derive(Clone, Copy)]
-struct Stretch {
+struct BlockRun {
     first: NodeIndex,
     last: NodeIndex,
 }
 
 #[derive(Clone, Copy)]
 struct Chain {
-    run: Stretch,
+    run: BlockRun,
     /// Zero once the chain is part of another.
     blocks: u32,
     size: i64,
@@ -143,7 +143,7 @@ impl<'a> BlockLayout<'a> {
             fall_in: 0.0,
         };
         let chain = |(id, node): (NodeIndex, &Node)| Chain {
-            run: Stretch { first: id, last: id },
+            run: BlockRun { first: id, last: id },
             blocks: 1,
             size: node.bytes(),
             count: node.count.max(u64::from(id == ENTRY)) as f64,
@@ -202,13 +202,13 @@ impl<'a> BlockLayout<'a> {
         self.blocks[run.last].chain = front;
     }
 
-    fn connect(&mut self, front: Stretch, back: Stretch) -> Stretch {
+    fn connect(&mut self, front: BlockRun, back: BlockRun) -> BlockRun {
         self.blocks[front.last].next = Some(back.first);
         self.blocks[back.first].previous = Some(front.last);
-        Stretch { first: front.first, last: back.last }
+        BlockRun { first: front.first, last: back.last }
     }
 
-    fn absorb(&mut self, kept: NodeIndex, gone: NodeIndex, run: Stretch) {
+    fn absorb(&mut self, kept: NodeIndex, gone: NodeIndex, run: BlockRun) {
         let other = self.chains[gone];
         self.chains[gone].blocks = 0;
         let chain = &mut self.chains[kept];
@@ -346,12 +346,12 @@ impl<'a> BlockLayout<'a> {
     }
 
     /// Links the blocks of both chains in the planned order.
-    fn rearrange(&mut self, plan: Splice) -> Stretch {
+    fn rearrange(&mut self, plan: Splice) -> BlockRun {
         let (host, guest) = (self.chains[plan.host].run, self.chains[plan.guest].run);
         let Some(cut) = plan.cut else { return self.connect(host, guest) };
         let last = self.blocks[cut].previous.take().expect("no cut is before a chain's first block");
         (self.blocks[last].next, self.blocks[cut].fall_in) = (None, 0.0);
-        let (front, back) = (Stretch { last, ..host }, Stretch { first: cut, ..host });
+        let (front, back) = (BlockRun { last, ..host }, BlockRun { first: cut, ..host });
         let [first, second, third] = match plan.arrangement {
             Arrangement::FrontGuestBack => [front, guest, back],
             Arrangement::BackFrontGuest => [back, front, guest],

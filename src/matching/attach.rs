@@ -2,13 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::attached::{Attached, RecordMatch};
-use super::export::export_graphs;
-use super::graphs::{self, GraphMatcher};
-use super::report::MatchReport;
-use super::result::Matching;
-use super::target::Target;
-use super::{block_map, propeller, recordings, source};
+use super::graphs::{self};
+use super::{
+    Attached, GraphMatcher, MatchReport, Matching, RecordMatch, Target, block_map, export_graphs, propeller,
+    recordings, source,
+};
 use crate::profile::{Accuracy, Extension, Profile};
 use crate::program::{Pins, Program};
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::counts::FunctionCounts;
+use super::FunctionCounts;
 use crate::profile::Accuracy;
 
 /// About how many instructions run for each transfer that a profile counts.

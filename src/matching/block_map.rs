@@ -12,6 +12,7 @@ use oxc_index::IndexVec;
 
 use crate::address::{Bytes, OldAddr, RangeMap, bytes};
 use crate::elf::Elf;
+use crate::profile::ByBlock;
 use crate::profile::wire::in_plain_words;
 use crate::program::{BlockId, Cfg};
 
@@ -36,14 +37,14 @@ pub struct CompilerBlock {
 }
 
 /// Each function's entry address and blocks, the entry first.
-pub type BlockMap = RangeMap<(OldAddr, IndexVec<BlockId, CompilerBlock>)>;
+pub type BlockMap = RangeMap<(OldAddr, ByBlock<CompilerBlock>)>;
 
 /// A function in the compiler's blocks.
 ///
 /// They are not ours: it ends one after a call that may throw, and not between a `jcc` and a `jmp`. So its graph is
 /// derived from ours, and counts pass along the edges that both have.
 pub struct CompilerGraph<'a> {
-    pub blocks: &'a IndexVec<BlockId, CompilerBlock>,
+    pub blocks: &'a ByBlock<CompilerBlock>,
     pub edges: Vec<CompilerEdge>,
 }
 
@@ -101,7 +102,7 @@ pub fn read(elf: &Elf) -> Result<BlockMap> {
     Ok(RangeMap::new(functions))
 }
 
-fn function(input: &mut Bytes) -> Result<(OldAddr, IndexVec<BlockId, CompilerBlock>)> {
+fn function(input: &mut Bytes) -> Result<(OldAddr, ByBlock<CompilerBlock>)> {
     let version = input.read_u8()?;
     ensure!((2..=5).contains(&version), "version {version} is unknown; 2 to 5 can be read");
     let features = if version < 5 { input.read_u8()?.into() } else { input.read_u16()? };

@@ -7,9 +7,8 @@
 
 use std::collections::BinaryHeap;
 
-use oxc_index::IndexVec;
-
 use super::graph::Digraph;
+use crate::profile::ByBlock;
 use crate::program::{BlockHash, BlockId};
 
 /// With more neighbours than this, trying every pair of them would be quadratic.
@@ -50,7 +49,7 @@ const ROUNDS: [(Seeds, i32); 6] = [
 /// One version of a function.
 pub struct HashedGraph {
     /// The hash of each block, and how many instructions it has.
-    blocks: IndexVec<BlockId, (BlockHash, u32)>,
+    blocks: ByBlock<(BlockHash, u32)>,
     /// Edges keep their numbers, but lead past blocks that only jump: compilers add and drop those freely.
     pub graph: Digraph,
 }
@@ -60,7 +59,7 @@ impl HashedGraph {
         blocks: impl Iterator<Item = (BlockHash, u32)>,
         edges: impl Iterator<Item = (BlockId, BlockId)> + Clone,
     ) -> Self {
-        let blocks: IndexVec<BlockId, _> = blocks.collect();
+        let blocks: ByBlock<_> = blocks.collect();
         let graph = Digraph::new(blocks.len(), edges);
         let past_jump = |block: BlockId| match graph.successors(block) {
             &[next] if blocks[block].0 == BlockHash::default() => next,
@@ -96,8 +95,8 @@ impl HashedGraph {
 pub struct BlockPairs<'a> {
     old: &'a HashedGraph,
     new: &'a HashedGraph,
-    pub to_old: IndexVec<BlockId, Option<BlockId>>,
-    pub to_new: IndexVec<BlockId, Option<BlockId>>,
+    pub to_old: ByBlock<Option<BlockId>>,
+    pub to_new: ByBlock<Option<BlockId>>,
     /// Score, then closeness in position, then the two blocks.
     candidates: BinaryHeap<(i32, i32, BlockId, BlockId)>,
 }

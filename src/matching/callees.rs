@@ -7,11 +7,9 @@ use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::attached::Attached;
-use super::counts::FunctionCounts;
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
-use super::target::Target;
+use super::{Attached, FunctionCounts, Target};
 use crate::profile::add;
 use crate::program::FunctionId;
 

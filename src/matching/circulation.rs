@@ -42,14 +42,14 @@ impl ArcCost {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct FlowArc {
+pub struct PricedArc {
     pub from: u32,
     pub to: u32,
     pub cost: ArcCost,
 }
 
 /// The flow on each arc. The sum of all targets must fit in 62 bits.
-pub fn circulate(nodes: usize, arcs: &[FlowArc]) -> Vec<i64> {
+pub fn circulate(nodes: usize, arcs: &[PricedArc]) -> Vec<i64> {
     let mut network = Network::new(nodes, arcs);
     for node in 0..nodes as u32 {
         while network.nodes[node as usize].surplus > 0 && network.work_left > 0 {
@@ -76,7 +76,7 @@ struct Vertex {
 type Residual = u32;
 
 struct Network<'a> {
-    arcs: &'a [FlowArc],
+    arcs: &'a [PricedArc],
     flows: Vec<i64>,
     nodes: Vec<Vertex>,
     moves: Groups<Residual>,
@@ -87,7 +87,7 @@ struct Network<'a> {
 }
 
 impl<'a> Network<'a> {
-    fn new(node_count: usize, arcs: &'a [FlowArc]) -> Self {
+    fn new(node_count: usize, arcs: &'a [PricedArc]) -> Self {
         let mut nodes = vec![Vertex::default(); node_count];
         for arc in arcs {
             nodes[arc.from as usize].surplus -= arc.cost.target;
@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     /// A flow is the cheapest one exactly if no cycle of moves has a negative price.
-    fn has_negative_cycle(nodes: usize, arcs: &[FlowArc], flows: &[i64]) -> bool {
+    fn has_negative_cycle(nodes: usize, arcs: &[PricedArc], flows: &[i64]) -> bool {
         let mut distances = vec![0; nodes];
         (0..=nodes).all(|_| {
             let before = distances.clone();
@@ -197,9 +197,9 @@ mod tests {
             let mut random_arc = || {
                 let [raise, lower] = [(); 2].map(|()| random.i32(0..9)).map(|first| [first, first + random.i32(0..9)]);
                 let cost = ArcCost { target: random.i64(0..100), slack: random.i64(0..60), raise, lower };
-                FlowArc { from: random.u32(..nodes), to: random.u32(..nodes), cost }
+                PricedArc { from: random.u32(..nodes), to: random.u32(..nodes), cost }
             };
-            let arcs: Vec<FlowArc> = std::iter::repeat_with(&mut random_arc).take(25).collect();
+            let arcs: Vec<PricedArc> = std::iter::repeat_with(&mut random_arc).take(25).collect();
             let flows = circulate(nodes as usize, &arcs);
             let mut balance = vec![0; nodes as usize];
             for (arc, &flow) in arcs.iter().zip(&flows) {

@@ -1,12 +1,10 @@
 //! Counts on one function of the target, while they are being gathered.
 
-use oxc_index::IndexVec;
-
+use super::Target;
 use super::code::{callee, is_transfer};
 use super::graph::FunctionGraph;
-use super::target::Target;
 use crate::address::{OldAddr, located};
-use crate::profile::{EdgeProfile, Sum, scaled, summed};
+use crate::profile::{ByBlock, EdgeProfile, Sum, scaled, summed};
 use crate::program::{BlockId, Exit, FunctionId};
 
 /// A call or tail call, direct or not, of a function of this binary.
@@ -26,7 +24,7 @@ pub struct FunctionCounts {
     pub function: FunctionId,
     pub entries: u64,
     /// Empty for a pinned function.
-    pub blocks: IndexVec<BlockId, u64>,
+    pub blocks: ByBlock<u64>,
     pub edges: Vec<EdgeProfile>,
     pub calls: Vec<CallCount>,
     /// What a pinned function executed; 0 if unknown.
@@ -43,7 +41,7 @@ impl FunctionCounts {
     }
 
     /// From a count for each block and each edge of the graph. Direct calls run as often as their blocks.
-    pub fn new(graph: &FunctionGraph, entries: u64, blocks: IndexVec<BlockId, u64>, edges: &[u64]) -> Self {
+    pub fn new(graph: &FunctionGraph, entries: u64, blocks: ByBlock<u64>, edges: &[u64]) -> Self {
         let mut counts = Self { is_estimate: true, ..Self::pinned(graph.cfg.function, entries, 0) };
         for block in blocks.indices().filter(|&block| blocks[block] > 0) {
             let mut leaving = blocks[block];

@@ -6,10 +6,9 @@ use rayon::prelude::*;
 
 use super::block_map::{self, CompilerBlock, CompilerEdge, CompilerGraph};
 use super::code::NameIndex;
-use super::counts::CallCount;
 use super::graph::edges_of;
-use super::result::{Annotated, Matching};
 use super::source::unit_names;
+use super::{Annotated, CallCount, Matching};
 use crate::address::AddrRange;
 use crate::layout::{self, NodeIndex};
 use crate::names;
@@ -17,10 +16,10 @@ use crate::profile::*;
 use crate::program::{BlockId, FunctionId, Program};
 
 /// With graphs and hashes, which any build can use. The result is tidy.
-pub fn export_graphs(program: &Program, matching: &Matching) -> IndexVec<RecordId, FunctionProfile> {
+pub fn export_graphs(program: &Program, matching: &Matching) -> ByRecord<FunctionProfile> {
     let movable = matching.functions.iter().map(|function| (function.cfg.function, function.entries, Some(function)));
     let pinned = matching.pinned.iter().map(|pinned| (pinned.function, pinned.entries, None));
-    let mut all: IndexVec<RecordId, _> = movable.chain(pinned).collect();
+    let mut all: ByRecord<_> = movable.chain(pinned).collect();
     all.sort_by_key(|function| function.0);
     let (build, accuracy) = (program.build(), if matching.is_sampled { Accuracy::Sampled } else { Accuracy::Exact });
     let graph = |&(id, entries, annotated): &(FunctionId, u64, Option<&Annotated>)| {

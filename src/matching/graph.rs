@@ -3,8 +3,9 @@
 use std::mem::replace;
 use std::ops::{Deref, Range};
 
-use oxc_index::{IndexVec, index_vec};
+use oxc_index::index_vec;
 
+use crate::profile::ByBlock;
 use crate::program::{BlockId, Cfg, Program};
 
 /// A list of items for each of some owners.
@@ -61,7 +62,7 @@ impl Digraph {
         (0..self.block_count()).map(BlockId::new)
     }
 
-    pub fn for_each_block<T: Clone>(&self, value: T) -> IndexVec<BlockId, T> {
+    pub fn for_each_block<T: Clone>(&self, value: T) -> ByBlock<T> {
         index_vec![value; self.block_count()]
     }
 

@@ -1,19 +1,16 @@
 //! Profiles that carry their own graphs and hashes, and so apply to any build.
 
-use oxc_index::{IndexSlice, IndexVec};
+use oxc_index::IndexSlice;
 use rayon::prelude::*;
 
-use super::attached::{Attached, MatchStage, RecordMatch};
-use super::callees;
 use super::code::{callee, transfer_near};
-use super::counts::{CallCount, FunctionCounts};
 use super::functions::{FunctionMatcher, FunctionPair, Pairs, ProfiledFunction, RecordScope};
 use super::graph::FunctionGraph;
 use super::odds::BranchPredictor;
 use super::stale::{Stale, similarity};
-use super::target::Target;
-use crate::profile::{Accuracy, BlockProfile, CallProfile, FunctionProfile, Identity, RecordId};
-use crate::program::{BlockHash, BlockId, Cfg, FunctionId};
+use super::{Attached, CallCount, FunctionCounts, MatchStage, RecordMatch, Target, callees};
+use crate::profile::{Accuracy, BlockProfile, ByBlock, ByRecord, CallProfile, FunctionProfile, Identity, RecordId};
+use crate::program::{BlockHash, Cfg, FunctionId};
 
 /// The exact and the sampled functions. Each build is matched on its own, one to one.
 pub fn attach<'a>(target: &Target, functions: &'a [FunctionProfile]) -> [Attached<'a>; 2] {
@@ -41,7 +38,7 @@ pub fn attach<'a>(target: &Target, functions: &'a [FunctionProfile]) -> [Attache
 }
 
 /// Computes another tool's hashes for a function of the binary.
-type ForeignHashes<'a> = &'a (dyn Fn(&Cfg) -> IndexVec<BlockId, BlockHash> + Sync);
+type ForeignHashes<'a> = &'a (dyn Fn(&Cfg) -> ByBlock<BlockHash> + Sync);
 
 /// Matches the functions of one build.
 pub struct GraphMatcher<'a, 't> {
@@ -84,7 +81,7 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         part
     }
 
-    fn pair_by_address(&self) -> Option<IndexVec<RecordId, Pairs>> {
+    fn pair_by_address(&self) -> Option<ByRecord<Pairs>> {
         let pair = |profile: &FunctionProfile| {
             let function = self.target.function_at(profile.identity.address);
             function.map(|function| FunctionPair::whole(function, MatchStage::Exact)).into_iter().collect()
@@ -92,7 +89,7 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         (self.functions.first()?.build == self.target.build).then(|| self.functions.iter().map(pair).collect())
     }
 
-    fn pair_by_stages(&self, taken: &[FunctionId]) -> IndexVec<RecordId, Pairs> {
+    fn pair_by_stages(&self, taken: &[FunctionId]) -> ByRecord<Pairs> {
         let record = |profile: &'a FunctionProfile| ProfiledFunction {
             code: Some(profile).filter(|_| self.foreign_hashes.is_none()),
             callees: profile.calls.iter().filter_map(|call| self.callee(call)).collect(),
@@ -111,7 +108,7 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         FunctionMatcher::new(self.target, &records, &likeness, taken).run(RecordScope::Symbol)
     }
 
-    fn hashes(&self, cfg: &Cfg) -> IndexVec<BlockId, BlockHash> {
+    fn hashes(&self, cfg: &Cfg) -> ByBlock<BlockHash> {
         self.foreign_hashes.map_or_else(|| cfg.map(|id| cfg.block(id).hash), |hashes| hashes(cfg))
     }
 
@@ -127,7 +124,7 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         &self,
         profile: &FunctionProfile,
         pair: &FunctionPair,
-        pairs: &IndexVec<RecordId, Pairs>,
+        pairs: &ByRecord<Pairs>,
         predictor: &BranchPredictor,
     ) -> FunctionCounts {
         let paired = |call: &CallProfile| pairs[self.callee(call)?].first().map(|pair| pair.function);

@@ -4,13 +4,10 @@
 //! cold. So the known counts are first pushed through such regions by the odds of each branch, and the estimates
 //! become targets that are cheap to miss, beside the costly ones of what was observed.
 
-use oxc_index::IndexVec;
-
-use super::attached::SAMPLE_WEIGHT;
-use super::circulation::{ArcCost, FlowArc, circulate};
-use super::counts::FunctionCounts;
+use super::circulation::{ArcCost, PricedArc, circulate};
 use super::graph::FunctionGraph;
-use super::odds::static_odds;
+use super::{FunctionCounts, SAMPLE_WEIGHT, static_odds};
+use crate::profile::ByBlock;
 use crate::program::{Arrivals, BlockId, Exit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +31,7 @@ impl Known {
 pub struct Evidence<'a> {
     graph: &'a FunctionGraph<'a>,
     pub entries: Known,
-    pub blocks: IndexVec<BlockId, Known>,
+    pub blocks: ByBlock<Known>,
     /// By the graph's edge numbers, as are the odds.
     pub edges: Vec<Known>,
     odds: Vec<f32>,
@@ -42,7 +39,7 @@ pub struct Evidence<'a> {
 
 struct Estimates {
     entries: f64,
-    blocks: IndexVec<BlockId, f64>,
+    blocks: ByBlock<f64>,
     edges: Vec<f64>,
 }
 
@@ -139,11 +136,11 @@ impl<'a> Evidence<'a> {
 
     /// The arcs of the blocks, then those of the edges, then the entry's, then other ways in and out. Each block leads
     /// from a node of its own to another.
-    fn network(&self, estimates: &Estimates, costs: Costs) -> Vec<FlowArc> {
+    fn network(&self, estimates: &Estimates, costs: Costs) -> Vec<PricedArc> {
         let (graph, outside) = (self.graph, 2 * self.blocks.len() as u32);
         let (start, end) = (|block: BlockId| 2 * block.index() as u32, |block: BlockId| 2 * block.index() as u32 + 1);
         let mut arcs = Vec::with_capacity(2 * self.blocks.len() + self.edges.len());
-        let mut add = |from, to, cost| arcs.push(FlowArc { from, to, cost });
+        let mut add = |from, to, cost| arcs.push(PricedArc { from, to, cost });
         for id in graph.blocks() {
             add(start(id), end(id), costs.block(self.blocks[id], estimates.blocks[id], self.time(id)));
         }
@@ -168,10 +165,10 @@ impl<'a> Evidence<'a> {
     }
 
     /// An unknown block is not a cold one: whatever the flow could plausibly reach gets a count of 1.
-    fn keep_unknown_warm(&self, order: &[BlockId], blocks: &mut IndexVec<BlockId, u64>, edges: &mut [u64]) {
+    fn keep_unknown_warm(&self, order: &[BlockId], blocks: &mut ByBlock<u64>, edges: &mut [u64]) {
         const PLAUSIBLE: f32 = 0.01;
         let least = if self.is_sampled() { 20.0 } else { 1.0 };
-        let mut reach: IndexVec<BlockId, f64> = blocks.iter().map(|&count| count as f64).collect();
+        let mut reach: ByBlock<f64> = blocks.iter().map(|&count| count as f64).collect();
         for &block in order {
             for (edge, to) in self.graph.edges_from(block).filter(|&(edge, _)| self.odds[edge] > PLAUSIBLE) {
                 let flow = reach[block] * f64::from(self.odds[edge]);

@@ -3,14 +3,11 @@
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::attached::{INSTRUCTIONS_PER_BRANCH, SAMPLE_WEIGHT};
-use super::callees;
-use super::counts::FunctionCounts;
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known};
-use super::odds::static_odds;
-use super::tally::{EdgeTally, Precision};
-use super::target::Target;
+use super::{
+    EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, Precision, SAMPLE_WEIGHT, Target, callees, static_odds,
+};
 use crate::address::OldAddr;
 use crate::profile::{add, total};
 use crate::program::FunctionId;

@@ -3,21 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use oxc_index::IndexVec;
 use rayon::prelude::*;
 
-use super::attached::{Attached, INSTRUCTIONS_PER_BRANCH, RecordMatch};
 use super::block_map::{self, BlockMap, CompilerGraph};
 use super::blocks::{BlockPairs, HashedGraph};
-use super::callees;
-use super::counts::FunctionCounts;
 use super::functions::{FunctionMatcher, FunctionPair, ProfiledFunction, RecordScope};
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
-use super::odds::static_odds;
-use super::target::Target;
+use super::{Attached, FunctionCounts, INSTRUCTIONS_PER_BRANCH, RecordMatch, Target, callees, static_odds};
 use crate::names;
-use crate::profile::{Accuracy, PropellerFunction, RecordId, add};
+use crate::profile::{Accuracy, ByBlock, ByRecord, PropellerFunction, RecordId, add};
 use crate::program::{BlockHash, BlockId, Cfg};
 
 /// The count of a block that a cluster lists, in a profile without counts.
@@ -25,7 +20,7 @@ const LISTED: u64 = 1000;
 
 pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result<Attached<'a>> {
     let (map, index) = (block_map::read(target.elf)?, target.name_index());
-    let counts: IndexVec<RecordId, _> = functions.par_iter().map(BaseCounts::new).collect::<Vec<_>>().into();
+    let counts: ByRecord<_> = functions.par_iter().map(BaseCounts::new).collect::<Vec<_>>().into();
     let record = |counts: &BaseCounts<'a>| {
         let PropellerFunction { names, module, .. } = counts.profile;
         let is_known = |name: &&String| index.family(target, &names::canonical(name)).next().is_some();
@@ -88,12 +83,12 @@ impl<'a> BaseCounts<'a> {
     }
 
     /// The profile's base id of each block of the code.
-    fn old_ids(&self, code: &CompilerGraph) -> IndexVec<BlockId, Option<u32>> {
+    fn old_ids(&self, code: &CompilerGraph) -> ByBlock<Option<u32>> {
         if self.is_same(code) {
             return code.blocks.iter().map(|block| Some(block.id)).collect();
         }
         // A hash starts with the number of instructions before the block, which restores their order.
-        let mut ids: IndexVec<BlockId, u32> = self.profile.hashes.keys().copied().collect();
+        let mut ids: ByBlock<u32> = self.profile.hashes.keys().copied().collect();
         ids.sort_by_key(|id| self.profile.hashes[id] & 0xffff);
         let blocks: BTreeMap<u32, BlockId> = ids.iter_enumerated().map(|(block, &id)| (id, block)).collect();
         let recut = |hash: u64| {

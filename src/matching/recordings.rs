@@ -4,13 +4,12 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::attached::{Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, RecordMatch, SAMPLE_WEIGHT};
-use super::callees;
 use super::code::instructions;
-use super::observations::{Fitted, Observations};
-use super::odds::static_odds;
-use super::tally::Precision;
-use super::target::Target;
+use super::observations::Fitted;
+use super::{
+    Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, Observations, Precision, RecordMatch, SAMPLE_WEIGHT, Target,
+    callees, static_odds,
+};
 use crate::address::{FileOffset, NewAddr, OldAddr};
 use crate::elf::{Elf, MappedFile};
 use crate::map::{AddressMap, SpanKind};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::attached::{Attached, MatchStage};
+use super::{Attached, MatchStage};
 use crate::names;
 use crate::profile::{Recording, total};
 

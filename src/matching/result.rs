@@ -1,15 +1,11 @@
 //! A profile's counts on a program, as the optimizer takes them.
 
-use oxc_index::IndexVec;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
-use super::counts::CallCount;
-use super::counts::FunctionCounts;
 use super::graph::edges_of;
-use super::report::MatchReport;
-use super::target::Target;
-use crate::profile::{Accuracy, EdgeProfile, Sum, total};
+use super::{CallCount, FunctionCounts, MatchReport, Target};
+use crate::profile::{Accuracy, ByBlock, EdgeProfile, Sum, total};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
 
 /// A function that ran. A block with a count of 0 is taken for cold.
@@ -17,7 +13,7 @@ use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
 pub struct Annotated {
     pub cfg: Cfg,
     pub entries: u64,
-    pub blocks: IndexVec<BlockId, u64>,
+    pub blocks: ByBlock<u64>,
     /// Sorted, each pair of blocks at most once; also those of indirect jumps. Edges that never ran may be left out.
     pub edges: Vec<EdgeProfile>,
     /// By block, then site.

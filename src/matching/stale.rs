@@ -1,15 +1,14 @@
 //! Carries the counts of one version of a function over to another.
 
-use oxc_index::IndexVec;
 use rustc_hash::FxHashMap;
 
 use super::blocks::{BlockPairs, HashedGraph};
 use super::code::{callee, transfer_near};
-use super::counts::{CallCount, FunctionCounts};
 use super::graph::{Digraph, FunctionGraph};
 use super::inference::{Evidence, Known, SURE};
 use super::odds::BranchPredictor;
-use crate::profile::{CallProfile, EdgeProfile, FunctionProfile};
+use super::{CallCount, FunctionCounts};
+use crate::profile::{ByBlock, CallProfile, EdgeProfile, FunctionProfile};
 use crate::program::{Arrivals, BlockHash, BlockId, Exit, FunctionId};
 
 /// The score of a pair of blocks that may well be wrong.
@@ -22,7 +21,7 @@ const CLEAR_LEAD: i32 = 6;
 pub struct Stale<'a> {
     pub graph: FunctionGraph<'a>,
     /// Of the same kind as the profile's.
-    pub hashes: IndexVec<BlockId, BlockHash>,
+    pub hashes: ByBlock<BlockHash>,
     pub profile: &'a FunctionProfile,
     /// One of the two is only a piece, such as `f.part.0`. It was never a call of the other, and only adds to the
     /// blocks that they share.

@@ -4,16 +4,15 @@
 //! `.cold` part may be another function. So a direct jump is believed to go where its instruction says, and a
 //! transfer may stand for a short row of our edges.
 
-use oxc_index::IndexVec;
 use smallvec::SmallVec;
 
 use super::code::{callee, is_transfer};
-use super::counts::{CallCount, FunctionCounts};
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
+use super::{CallCount, FunctionCounts};
 use crate::address::{OldAddr, RangeMap};
 use crate::arch::{Flow, Inst};
-use crate::profile::{EdgeProfile, add, total};
+use crate::profile::{ByBlock, EdgeProfile, add, total};
 use crate::program::{Arrivals, BlockId, Exit};
 
 /// How closely the addresses of a profile follow the code.
@@ -37,9 +36,9 @@ pub struct EdgeTally<'a> {
     /// By the graph's edge numbers.
     pub edges: Vec<u64>,
     /// What each block is known to have run at least, apart from its edges.
-    pub floors: IndexVec<BlockId, u64>,
+    pub floors: ByBlock<u64>,
     /// What leaves the function from each block's end.
-    pub leaving: IndexVec<BlockId, u64>,
+    pub leaving: ByBlock<u64>,
     /// Those of indirect jumps, which the graph lacks.
     pub jumps: Vec<EdgeProfile>,
     calls: Vec<CallCount>,

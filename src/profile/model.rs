@@ -7,16 +7,14 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use oxc_index::IndexVec;
-
-use super::sum::{Keyed, Record, RecordId, Sum, add, summed};
+use super::sum::{ByBlock, ByRecord, Keyed, Record, RecordId, Sum, add, summed};
 use super::wire::Wire;
 use crate::address::OldAddr;
 use crate::program::{Block, BlockHash, BlockId, Function};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Profile<X> {
-    pub functions: IndexVec<RecordId, FunctionProfile>,
+    pub functions: ByRecord<FunctionProfile>,
     pub extension: X,
     pub recordings: Vec<Recording>,
     pub propeller: Vec<PropellerFunction>,
@@ -95,7 +93,7 @@ pub struct FunctionProfile {
     pub accuracy: Accuracy,
     pub entries: u64,
     /// Every block, also those that never ran.
-    pub blocks: IndexVec<BlockId, BlockProfile>,
+    pub blocks: ByBlock<BlockProfile>,
     /// Every direct edge, also those never taken, and the indirect ones that were.
     pub edges: Vec<EdgeProfile>,
     pub calls: Vec<CallProfile>,

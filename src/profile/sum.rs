@@ -21,6 +21,9 @@ oxc_index::define_nonmax_u32_index_type! {
     pub struct RecordId;
 }
 
+pub type ByRecord<T> = IndexVec<RecordId, T>;
+pub type ByBlock<T> = IndexVec<BlockId, T>;
+
 /// Adds to a count; sums saturate everywhere.
 pub fn add(sum: &mut u64, count: u64) {
     *sum = sum.saturating_add(count);
@@ -133,7 +136,7 @@ impl<T: Keyed> Sum for Vec<T> {
 }
 
 /// Block by block.
-impl<T: Sum + Default> Sum for IndexVec<BlockId, T> {
+impl<T: Sum + Default> Sum for ByBlock<T> {
     fn absorb(&mut self, other: &mut Self) {
         self.resize_with(self.len().max(other.len()), T::default);
         self.iter_mut().zip(other).for_each(|(sum, block)| sum.absorb(block));
@@ -145,7 +148,7 @@ impl<T: Sum + Default> Sum for IndexVec<BlockId, T> {
 }
 
 /// Like any list, but references follow the records as they move.
-impl<R: Record> Sum for IndexVec<RecordId, R> {
+impl<R: Record> Sum for ByRecord<R> {
     fn absorb(&mut self, other: &mut Self) {
         if !self.is_empty() {
             other.iter_mut().flat_map(R::references).for_each(|id| *id += self.len());
@@ -160,7 +163,7 @@ impl<R: Record> Sum for IndexVec<RecordId, R> {
     fn tidy(&mut self) {
         let mut order: Vec<RecordId> = self.indices().collect();
         order.sort_by(|&a, &b| self[a].compare_keys(&self[b]));
-        let (mut folded, mut new_ids) = (Self::new(), self.indices().collect::<IndexVec<RecordId, _>>());
+        let (mut folded, mut new_ids) = (Self::new(), self.indices().collect::<ByRecord<_>>());
         for id in order {
             let mut record = take(&mut self[id]);
             match folded.last_mut() {

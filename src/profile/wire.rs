@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow, ensure};
 use gimli::Reader;
-use oxc_index::{Idx, IndexVec};
+use oxc_index::Idx;
 
-use super::sum::{Record, RecordId};
+use super::sum::{ByRecord, Record, RecordId};
 use crate::address::{Bytes, OldAddr, push_uleb};
 use crate::program::{BlockId, FunctionId};
 
@@ -123,7 +123,7 @@ impl<K: Wire + Ord, V: Wire> Wire for BTreeMap<K, V> {
     }
 }
 
-impl<R: Wire + Record> Wire for IndexVec<RecordId, R> {
+impl<R: Wire + Record> Wire for ByRecord<R> {
     fn put(&self, out: &mut Vec<u8>) {
         self.raw.put(out);
     }
@@ -133,7 +133,7 @@ impl<R: Wire + Record> Wire for IndexVec<RecordId, R> {
     }
 }
 
-pub fn checked_records<R: Record>(mut records: Vec<R>) -> Result<IndexVec<RecordId, R>> {
+pub fn checked_records<R: Record>(mut records: Vec<R>) -> Result<ByRecord<R>> {
     let count = records.len();
     ensure!(records.iter_mut().flat_map(R::references).all(|id| *id < count), "the profile is malformed");
     Ok(records.into())

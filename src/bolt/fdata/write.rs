@@ -3,10 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
-use oxc_index::IndexVec;
 
 use crate::bolt::model::{BoltCounts, Collection, FdataProfile};
-use crate::profile::{Accuracy, Profile, RecordId, Sum, scaled};
+use crate::profile::{Accuracy, ByRecord, Profile, RecordId, Sum, scaled};
 
 /// Whether the parts fit in one file, which holds either branches or samples.
 pub fn can_hold(parts: &[FdataProfile]) -> bool {
@@ -23,7 +22,7 @@ pub fn write(profile: &Profile<BoltCounts>, out: &mut impl Write) -> Result<()> 
     } else if part.translated {
         writeln!(out, "boltedcollection")?;
     }
-    let names: IndexVec<RecordId, String> = part.symbols.iter().map(|symbol| spelled(&symbol.name)).collect();
+    let names: ByRecord<String> = part.symbols.iter().map(|symbol| spelled(&symbol.name)).collect();
     let mut line = |kinds: [&[u8]; 2], locations: &[(RecordId, u64)], counts: &[u64]| {
         for &(symbol, offset) in locations {
             out.write_all(kinds[usize::from(!names[symbol].is_empty())])?;

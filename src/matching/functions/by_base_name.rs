@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::by_name::is_same_kind;
 use super::matcher::FunctionMatcher;
-use crate::matching::attached::MatchStage;
+use crate::matching::MatchStage;
 use crate::names;
 use crate::profile::RecordId;
 use crate::program::FunctionId;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::matcher::{FunctionMatcher, Proposal, nearby};
 use crate::address::AddrRange;
-use crate::matching::attached::MatchStage;
+use crate::matching::MatchStage;
 use crate::profile::RecordId;
 use crate::program::FunctionId;
 

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::matcher::{FunctionMatcher, Proposal, file_name, nearby};
-use crate::matching::attached::MatchStage;
+use crate::matching::MatchStage;
 use crate::matching::code::function_of;
 use crate::names::{self, Lineage};
 use crate::profile::RecordId;

@@ -2,7 +2,7 @@
 
 use super::by_name::Family;
 use super::matcher::{FunctionMatcher, FunctionPair, RecordScope};
-use crate::matching::attached::MatchStage;
+use crate::matching::MatchStage;
 use crate::names::{self, Lineage};
 use crate::profile::RecordId;
 use crate::program::{CodeSymbol, FunctionId};

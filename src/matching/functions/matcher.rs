@@ -5,10 +5,9 @@ use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::matching::attached::MatchStage;
 use crate::matching::code::{callee, is_transfer};
-use crate::matching::target::Target;
-use crate::profile::{FunctionProfile, RecordId};
+use crate::matching::{MatchStage, Target};
+use crate::profile::{ByRecord, FunctionProfile, RecordId};
 use crate::program::{Cfg, FunctionId};
 
 /// One function of a profile.
@@ -56,15 +55,15 @@ impl FunctionPair {
 pub type Pairs = SmallVec<[FunctionPair; 1]>;
 
 /// How well a record fits a function's code, from 0 to 1.
-pub type Likeness<'a> = &'a (dyn Fn(RecordId, &Cfg) -> f32 + Sync);
+pub type Similarity<'a> = &'a (dyn Fn(RecordId, &Cfg) -> f32 + Sync);
 
 pub struct FunctionMatcher<'a> {
     pub(super) target: &'a Target<'a>,
-    pub(super) records: &'a IndexVec<RecordId, ProfiledFunction<'a>>,
-    pub(super) likeness: Likeness<'a>,
+    pub(super) records: &'a ByRecord<ProfiledFunction<'a>>,
+    pub(super) likeness: Similarity<'a>,
     /// The names of the binary's source files.
     pub(super) files: FxHashSet<&'a [u8]>,
-    pub(super) pairs: IndexVec<RecordId, Pairs>,
+    pub(super) pairs: ByRecord<Pairs>,
     pub(super) is_taken: IndexVec<FunctionId, bool>,
 }
 
@@ -86,8 +85,8 @@ pub fn file_name(path: &[u8]) -> &[u8] {
 impl<'a> FunctionMatcher<'a> {
     pub fn new(
         target: &'a Target<'a>,
-        records: &'a IndexVec<RecordId, ProfiledFunction<'a>>,
-        likeness: Likeness<'a>,
+        records: &'a ByRecord<ProfiledFunction<'a>>,
+        likeness: Similarity<'a>,
         taken: &[FunctionId],
     ) -> Self {
         let mut is_taken = index_vec![false; target.functions.len()];

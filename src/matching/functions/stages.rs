@@ -1,13 +1,11 @@
 //! The order of the stages.
 
-use oxc_index::IndexVec;
-
 use super::by_content::{CLOSE, REMOTE};
 use super::matcher::{FunctionMatcher, Pairs, RecordScope};
-use crate::profile::RecordId;
+use crate::profile::ByRecord;
 
 impl FunctionMatcher<'_> {
-    pub fn run(mut self, scope: RecordScope) -> IndexVec<RecordId, Pairs> {
+    pub fn run(mut self, scope: RecordScope) -> ByRecord<Pairs> {
         let families = self.families();
         self.pair_unique_names(&families);
         self.pair_namesakes_by_caller(&families);

@@ -3,28 +3,23 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use oxc_index::IndexVec;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lines::{ScopeId, SourceMap, SourceRow, has_lines};
-use crate::matching::attached::{Attached, MatchStage, RecordMatch};
-use crate::matching::callees;
 use crate::matching::code::{NameIndex, callee, function_of, is_transfer};
-use crate::matching::counts::{CallCount, FunctionCounts};
 use crate::matching::functions::{FunctionMatcher, FunctionPair, ProfiledFunction, RecordScope};
 use crate::matching::graph::FunctionGraph;
 use crate::matching::inference::{Evidence, Known, SURE};
-use crate::matching::odds::static_odds;
-use crate::matching::target::Target;
+use crate::matching::{Attached, CallCount, FunctionCounts, MatchStage, RecordMatch, Target, callees, static_odds};
 use crate::names;
-use crate::profile::{Accuracy, RecordId, SourceBody, SourceFunction, SourceLine, Sum, add, scaled};
+use crate::profile::{Accuracy, ByRecord, RecordId, SourceBody, SourceFunction, SourceLine, Sum, add, scaled};
 use crate::program::{Cfg, FunctionId};
 
 pub fn attach<'a>(target: &Target, functions: &'a [SourceFunction]) -> Result<Attached<'a>> {
     ensure!(has_lines(target.elf), "an AutoFDO profile counts by source line, so the binary has to be built with -g");
     let records = functions.iter().map(|it| ProfiledFunction::new(&it.name, &it.file, it.body.total as f64));
-    let (records, index): (IndexVec<RecordId, _>, _) = (records.collect(), target.name_index());
+    let (records, index): (ByRecord<_>, _) = (records.collect(), target.name_index());
     let namesakes =
         functions.iter().flat_map(|it| index.family(target, &names::canonical(&it.name)).collect::<Vec<_>>());
     let read = |addresses| SourceMap::read(target.elf, &addresses).context("cannot read the debug information");

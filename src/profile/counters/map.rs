@@ -9,7 +9,7 @@ use oxc_index::IndexVec;
 
 use crate::address::{Bytes, NewAddr, OldAddr, bytes, push_sleb};
 use crate::profile::wire::{Wire, get_list, put_list, stored_as_number, stored_by_field};
-use crate::profile::{BlockProfile, Identity};
+use crate::profile::{BlockProfile, ByBlock, Identity};
 use crate::program::{BlockHash, BlockId, FunctionId};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,7 +69,7 @@ pub struct LabelPlan {
 #[derive(Clone, Debug, Default)]
 pub struct FunctionMap {
     pub identity: Identity,
-    pub blocks: IndexVec<BlockId, BlockProfile>,
+    pub blocks: ByBlock<BlockProfile>,
     /// The first enters the function.
     pub arcs: Vec<Arc>,
     pub calls: Vec<CallPlan>,

@@ -4,13 +4,12 @@
 //! with a single unknown edge, whose count follows from the others.
 
 use anyhow::{Result, ensure};
-use oxc_index::IndexVec;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::map::{Arc, FunctionMap, MapIndex, decode_map};
 use crate::address::{NewAddr, RangeMap, located};
-use crate::profile::{CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
+use crate::profile::{ByRecord, CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
 use crate::program::{BlockId, FunctionId};
 
 /// Where the table of indirect transfers starts in a slot. The edge counters follow it.
@@ -26,7 +25,7 @@ struct IndirectCount {
 located!(IndirectCount, NewAddr, |pair| at pair.site);
 
 /// The functions that ran, from the sum of all slots.
-pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<IndexVec<RecordId, FunctionProfile>> {
+pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<ByRecord<FunctionProfile>> {
     let (header, index) = decode_map(map)?;
     let slots: Vec<&[[u8; 8]]> =
         slots.iter().map(|slot| slot.get(PAIRS_OFFSET as usize..).unwrap_or_default().as_chunks().0).collect();
@@ -48,7 +47,7 @@ pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<IndexVec<RecordId, Funct
         Ok(Some(solve_function(FunctionMap::decode(function)?, new_address, counters, &pairs, &index)))
     });
     // Until the functions that did not run are dropped, a record's id is that of its function.
-    let mut solved: IndexVec<RecordId, _> = solved.collect::<Result<Vec<_>>>()?.into();
+    let mut solved: ByRecord<_> = solved.collect::<Result<Vec<_>>>()?.into();
 
     // A function without counters is known by the calls that reach it.
     let calls = solved.iter().flatten().flat_map(|function| &function.calls);
@@ -65,8 +64,8 @@ pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<IndexVec<RecordId, Funct
         add(&mut function.entries, count);
     }
     let mut listed = (0..).map(RecordId::new);
-    let ids: IndexVec<RecordId, _> = solved.iter().map(|ran| ran.as_ref().and_then(|_| listed.next())).collect();
-    let mut functions: IndexVec<RecordId, _> = solved.into_iter().flatten().collect();
+    let ids: ByRecord<_> = solved.iter().map(|ran| ran.as_ref().and_then(|_| listed.next())).collect();
+    let mut functions: ByRecord<_> = solved.into_iter().flatten().collect();
     for function in &mut functions {
         function.build = header.build;
         function.calls.iter_mut().for_each(|call| call.callee = call.callee.and_then(|callee| *ids.get(callee)?));

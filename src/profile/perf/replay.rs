@@ -37,7 +37,7 @@ pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
         }
     }
     let recording = |((path, build_id), index): ((&[u8], &[u8]), usize)| {
-        let Hits { samples, branches, runs } = std::mem::take(&mut replay.binaries[index]);
+        let RecordingSums { samples, branches, runs } = std::mem::take(&mut replay.binaries[index]);
         (!samples.is_empty() || !branches.is_empty()).then(|| Recording {
             path: text::string(path.strip_suffix(b" (deleted)").unwrap_or(path)),
             build_id: build_id.to_vec(),
@@ -55,29 +55,29 @@ pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
 #[derive(Default)]
 struct Replay<'a> {
     /// Each one's code by its start. Shared between a parent and its children until one of them maps something.
-    processes: FxHashMap<u32, Rc<BTreeMap<RunningAddr, Mapping>>>,
-    binaries: Vec<Hits>,
+    processes: FxHashMap<u32, Rc<BTreeMap<RunningAddr, MappedCode>>>,
+    binaries: Vec<RecordingSums>,
     /// By path and build id.
     binary_indices: FxHashMap<(&'a [u8], &'a [u8]), usize>,
 }
 
 /// The counts of a [`Recording`], in maps that are quicker to add to.
 #[derive(Default)]
-struct Hits {
+struct RecordingSums {
     samples: FxHashMap<Position, u64>,
     branches: FxHashMap<(Position, Position), u64>,
     runs: FxHashMap<(Position, Position), u64>,
 }
 
 #[derive(Clone, Copy)]
-struct Mapping {
+struct MappedCode {
     start: RunningAddr,
     end: RunningAddr,
     offset: FileOffset,
     binary: usize,
 }
 
-impl Mapping {
+impl MappedCode {
     fn offset_of(&self, address: RunningAddr) -> FileOffset {
         self.offset.offset(address.distance_from(self.start))
     }
@@ -99,7 +99,7 @@ impl<'a> Replay<'a> {
         }
         let build_id = build_id.or_else(|| file.build_ids.get(path).copied()).unwrap_or_default();
         let binary = *self.binary_indices.entry((path, build_id)).or_insert(self.binaries.len());
-        self.binaries.resize_with(self.binary_indices.len(), Hits::default);
+        self.binaries.resize_with(self.binary_indices.len(), RecordingSums::default);
 
         let space = Rc::make_mut(self.processes.entry(process).or_default());
         let replaced: Vec<_> =
@@ -107,13 +107,13 @@ impl<'a> Replay<'a> {
         for old in replaced {
             space.remove(&old.start);
             if old.start < start {
-                space.insert(old.start, Mapping { end: start, ..old });
+                space.insert(old.start, MappedCode { end: start, ..old });
             }
             if old.end > end {
-                space.insert(end, Mapping { start: end, offset: old.offset_of(end), ..old });
+                space.insert(end, MappedCode { start: end, offset: old.offset_of(end), ..old });
             }
         }
-        space.insert(start, Mapping { start, end, offset, binary });
+        space.insert(start, MappedCode { start, end, offset, binary });
         Ok(())
     }
 
@@ -127,9 +127,9 @@ impl<'a> Replay<'a> {
 
     fn sample(&mut self, sample: &PerfSample) {
         let Some(space) = self.processes.get(&sample.process) else { return };
-        let mut recent: Option<&Mapping> = None;
+        let mut recent: Option<&MappedCode> = None;
         let mut locate = |address: RunningAddr| {
-            let holds = |mapping: &&Mapping| (mapping.start..mapping.end).contains(&address);
+            let holds = |mapping: &&MappedCode| (mapping.start..mapping.end).contains(&address);
             let mapping =
                 recent.filter(holds).or_else(|| Some(space.range(..=address).next_back()?.1).filter(holds))?;
             recent = Some(mapping);
