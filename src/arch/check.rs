@@ -214,6 +214,10 @@ pub trait Disassemble<S: Space>: Sync {
     /// Replaces `out` with the instructions that start in `addresses`. `code` starts with the first.
     fn sweep(&self, code: &[u8], addresses: Range<Addr<S>>, out: &mut Sweep<S>);
 
+    fn indirect(&self, _code: &[u8], _address: Addr<S>) -> Option<Indirect> {
+        None
+    }
+
     /// Instructions that jump far at the price of a register, as one jump. Its operation is for
     /// [`Checker::admits_veneer`].
     fn veneer(&self, _code: &[u8], _address: Addr<S>) -> Option<Step<S>> {
@@ -239,10 +243,6 @@ pub trait Checker: Disassemble<Old> + Disassemble<New> {
     /// Whether `code` neither uses the stack pointer nor changes a register that a callee has to keep.
     fn is_frameless(&self, _code: &[u8]) -> bool {
         false
-    }
-
-    fn indirect(&self, _code: &[u8]) -> Option<Indirect> {
-        None
     }
 
     fn guard(&self, _code: &[u8], _address: NewAddr) -> Option<Guard> {

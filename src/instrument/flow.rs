@@ -138,7 +138,8 @@ impl FlowGraph {
 fn shares(cfg: &Cfg, id: BlockId) -> impl Iterator<Item = (BlockId, f32)> {
     let block = cfg.block(id);
     let count = cfg.successors(id).count() as f32;
-    let is_in_fragment = |id: BlockId| cfg.block(id).address.distance_from(cfg.entry()) != cfg.block(id).offset.into();
+    let is_in_fragment =
+        |id: BlockId| cfg.block(id).address.distance_from(cfg.entry()) != i64::from(cfg.block(id).offset);
     let taken = match block.taken() {
         Some(to) if is_in_fragment(to) && !is_in_fragment(id) => 0.01,
         Some(to) if to <= id => 0.7,

@@ -51,7 +51,7 @@ pub struct Reserved<'a> {
     section: usize,
 }
 
-pub struct Linked<'a> {
+pub struct Finished<'a> {
     pub output: Output<'a>,
     /// Not stored in the output. It has no spans for the functions that have forgotten their origins.
     pub map: AddressMap,
@@ -117,7 +117,7 @@ impl<'a> Reserved<'a> {
         self.placed.resolver.variables
     }
 
-    pub fn link(self, extras: Extras<'a>, old_calls: OldCalls) -> Result<Linked<'a>> {
+    pub fn link(self, extras: Extras<'a>, old_calls: OldCalls) -> Result<Finished<'a>> {
         let Placed { placement, mut resolver, wrappers, pins, mut output, .. } = self.placed;
         let (program, runtime) = (placement.program, PlacedCode { address: resolver.runtime, code: extras.runtime });
         output.start_read_only_segment();
@@ -140,7 +140,7 @@ impl<'a> Reserved<'a> {
         }
         symbols::update(program, &map, self.section, &mut output);
         probes::update(program.elf, &map, &mut output);
-        Ok(Linked { output, map })
+        Ok(Finished { output, map })
     }
 }
 

@@ -3,8 +3,8 @@
 //! 1. A [`Body`] lists a function's new code in order, with labels in place of addresses.
 //! 2. [`Assembled`] is that as bytes, with its unwind rows. Functions get here in parallel.
 //! 3. [`Placed`] has an address for all code.
-//! 4. [`Reserved`] has room for the added routines and variables too.
-//! 5. [`Linked`] has all references filled in, and the old image redirected.
+//! 4. `Reserved` has room for the added routines and variables too.
+//! 5. [`Finished`] has all references filled in, and the old image redirected.
 
 mod assemble;
 mod assembled;
@@ -26,5 +26,5 @@ mod wrappers;
 
 pub use assembled::{Assembled, EntryKind};
 pub use body::{Body, Destination, Label, Likelier};
-pub use linker::{Extras, Linked, Placed, Reserved, Segments};
+pub use linker::{Extras, Finished, Placed, Segments};
 pub use redirect::OldCalls;

@@ -22,7 +22,10 @@ pub struct Rewritten {
     pub instructions: u64,
     pub taken_before: u64,
     pub taken_after: u64,
-    pub calls_inlined: u64,
+    /// The part of `taken_after` for each entry that an inlined call runs in its caller instead.
+    pub taken_per_inlined_call: f64,
+    /// The callee and the count of each call that was inlined.
+    pub inlined: Vec<(FunctionId, u64)>,
     /// The callee, the offset in the new code and the count of each call.
     pub calls: Vec<(FunctionId, u32, u64)>,
 }
@@ -43,7 +46,8 @@ pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annot
     }
     let cold = order::of_cold_blocks(context, function)?;
     let body = write::body(context, cfg, &graph, &hot, &cold);
-    let called_blocks = paths.get(cfg.entry()).map_or(&[][..], |path| &path.called_blocks);
+    let path = paths.get(cfg.entry());
+    let called_blocks = path.map_or(&[][..], |path| &path.called_blocks);
     let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| id.into())?;
     code.take_over_slots(context.slots.get(&cfg.function).map_or(&[], Vec::as_slice));
     if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
@@ -66,13 +70,19 @@ pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annot
     let is_indirect = |id| matches!(cfg.block(id).exit, Exit::Table(_) | Exit::Indirect);
     let taken =
         function.edges.iter().filter(|edge| Some(edge.to) != cfg.block(edge.from).next || is_indirect(edge.from));
+    let taken_on_path = path.map_or(0, |path| {
+        let is_on_path =
+            |id: NodeId| path.blocks.iter().any(|&own| cfg.block(own).code().contains(&graph.nodes[id].code.start));
+        taken_branches(&graph, &hot, |id| graph.nodes[id].call.is_none() && is_on_path(id))
+    });
     Ok(Rewritten {
         code,
         entries: function.entries,
         instructions,
         taken_before: sum(taken.map(|edge| edge.count)),
-        taken_after: taken_branches(&graph, &hot),
-        calls_inlined: sum(graph.inlined.iter().map(|call| call.2)),
+        taken_after: taken_branches(&graph, &hot, |_| true),
+        taken_per_inlined_call: taken_on_path as f64 / function.entries.max(1) as f64,
+        inlined: graph.inlined.iter().map(|&(_, callee, count)| (callee, count)).collect(),
         calls: kept.chain(late).collect(),
     })
 }
@@ -81,10 +91,11 @@ fn sum(counts: impl Iterator<Item = u64>) -> u64 {
     counts.fold(0, u64::saturating_add)
 }
 
-fn taken_branches(graph: &Graph, order: &[NodeId]) -> u64 {
-    let direct = order.iter().enumerate().flat_map(|(at, &id)| {
+fn taken_branches(graph: &Graph, order: &[NodeId], is_counted: impl Fn(NodeId) -> bool) -> u64 {
+    let direct = order.iter().enumerate().filter(|&(_, &id)| is_counted(id)).flat_map(|(at, &id)| {
         let (node, follower) = (&graph.nodes[id], order.get(at + 1).copied());
         node.end.ways(node.count).filter(move |way| matches!(way.to, To::Node(to) if Some(to) != follower))
     });
-    sum(direct.map(|way| way.count).chain(graph.indirect.iter().map(|edge| edge.1.count)))
+    let indirect = graph.indirect.iter().filter(|edge| is_counted(edge.0.into())).map(|edge| edge.1);
+    sum(direct.chain(indirect).map(|way| way.count))
 }

@@ -59,6 +59,7 @@ pub struct FastPath<'a> {
     /// The taken transfers that inlining saves on an average call.
     gain: f64,
     bytes: u32,
+    pub blocks: Vec<BlockId>,
     /// The blocks that late calls go to.
     pub called_blocks: Vec<BlockId>,
 }
@@ -139,7 +140,15 @@ impl<'a> FastPath<'a> {
     fn new(context: &Context, function: &'a Annotated, blocks: &[BlockId]) -> Option<Self> {
         let (program, cfg, entries) = (context.program, &function.cfg, function.entries);
         let nodes = index_vec![Node::empty(Origin::at(cfg.entry()), 0, End::jump(BEHIND_CALL)); 1 + blocks.len()];
-        let mut path = Self { function: cfg.function, nodes, entries, gain: 0.0, bytes: 0, called_blocks: Vec::new() };
+        let mut path = Self {
+            function: cfg.function,
+            nodes,
+            entries,
+            gain: 0.0,
+            bytes: 0,
+            blocks: blocks.into(),
+            called_blocks: Vec::new(),
+        };
         for (&id, node) in blocks.iter().zip((1..).map(NodeId::new)) {
             let (block, count, (sites, code)) = (cfg.block(id), function.blocks[id], cfg.body(id));
             let mut way = |to, count| Way { to: path.onward(function, blocks, id, to, count), count };

@@ -30,7 +30,7 @@ pub use settings::Settings;
 
 use crate::elf::Output;
 use crate::layout::{self, NodeIndex};
-use crate::link::{Assembled, Extras, Linked, OldCalls, Placed, Segments};
+use crate::link::{Assembled, Extras, Finished, OldCalls, Placed, Segments};
 use crate::map::{self, AddressMap};
 use crate::matching::{Annotated, Matching, PinnedHot};
 use crate::program::{FunctionId, Pins, Program};
@@ -90,7 +90,7 @@ pub fn optimize<'a>(
     let placed = Placed::new(program, pins, in_order(rewritten), segments)?;
     let (code, old_calls) = (placed.code(), if is_complete { OldCalls::Needed } else { OldCalls::All });
     let runtime = huge_pages.as_ref().map(|pages| pages.routine(&code)).unwrap_or_default();
-    let Linked { mut output, map } =
+    let Finished { mut output, map } =
         placed.reserve(runtime.offset()).link(Extras { runtime, ..Extras::default() }, old_calls)?;
     huge_pages.into_iter().for_each(|pages| pages.hook(code.end, &mut output));
     let map = AddressMap { is_advice_requested: settings.allows_madvise, ..map };
@@ -133,8 +133,14 @@ impl Effects {
         let sum = |of: fn(&Rewritten) -> u64| functions.iter().map(of).fold(0, u64::saturating_add);
         self.moved = functions.iter().map(|function| function.code.function).collect();
         self.taken_branches_before = sum(|function| function.taken_before);
-        self.taken_branches_after = sum(|function| function.taken_after);
-        self.calls_inlined = sum(|function| function.calls_inlined);
+        // A callee keeps all its counts, also those of the calls that no longer reach it.
+        let per_call: FxHashMap<_, _> =
+            functions.iter().map(|own| (own.code.function, own.taken_per_inlined_call)).collect();
+        let inlined = functions.iter().flat_map(|function| &function.inlined);
+        let doubled: f64 =
+            inlined.clone().filter_map(|(callee, count)| Some(per_call.get(callee)? * *count as f64)).sum();
+        self.taken_branches_after = sum(|function| function.taken_after).saturating_sub(doubled as u64);
+        self.calls_inlined = inlined.map(|call| call.1).fold(0, u64::saturating_add);
         self.hot_bytes = sum(|function| function.code.hot_size().into());
         self.pinned.sort_by_key(|pinned| (std::cmp::Reverse(pinned.instructions), pinned.function));
         let moved = sum(|function| function.instructions) as f64;

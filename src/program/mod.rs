@@ -4,7 +4,7 @@
 //! Loading makes one quick pass over all code and data. The control-flow graph of a function is built only on
 //! request, since most functions of a large program are never moved.
 //!
-//! Each step is a value that later ones only read: [`Loaded`], [`Program`], [`Pins`], and a [`Cfg`] for each function.
+//! Each step is a value that later ones only read: `Loaded`, [`Program`], [`Pins`], and a [`Cfg`] for each function.
 
 mod address_set;
 mod arguments;
@@ -37,11 +37,10 @@ mod tables;
 #[cfg(test)]
 pub mod tests;
 
-pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, JumpTable, TableId};
-pub use functions::{Fragment, Function, FunctionId, ParentRule};
+pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, TableId};
+pub use functions::{Function, FunctionId};
 pub use imports::{Callee, Import};
 pub use load::Program;
-pub use loaded::Loaded;
 pub use pin::Pin;
 pub use pins::Pins;
 pub use proofs::Overwrite;

@@ -124,7 +124,7 @@ impl<'a> Claims<'a> {
     }
 
     pub fn indirect_at(&self, address: OldAddr) -> Option<Indirect> {
-        self.checker.indirect(self.before.bytes_from(address))
+        self.before.decoder.indirect(self.before.bytes_from(address), address)
     }
 
     pub fn has_marker(&self, address: OldAddr) -> bool {

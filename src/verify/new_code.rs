@@ -197,7 +197,9 @@ impl SpanCheck<'_> {
 
     /// Whether the span is one indirect call, where the inlined callee jumps through the same operand.
     fn is_call_for_jump(&self) -> bool {
-        let both = || self.claims.checker.indirect(self.code).zip(self.claims.indirect_at(self.origin.at));
+        let both = || {
+            self.claims.after.decoder.indirect(self.code, self.span.new).zip(self.claims.indirect_at(self.origin.at))
+        };
         self.origin.call.is_some()
             && both().is_some_and(|(new, old)| {
                 (new.is_call, new.len, new.operand, new.needs_marker)

@@ -51,6 +51,10 @@ impl<S: Space> Disassemble<S> for X86 {
         }
         out.end = address + decoder.position() as u64;
     }
+
+    fn indirect(&self, code: &[u8], address: Addr<S>) -> Option<Indirect> {
+        shortcuts::indirect(&decoder(code, address).decode())
+    }
 }
 
 impl Checker for X86 {
@@ -73,10 +77,6 @@ impl Checker for X86 {
 
     fn is_frameless(&self, code: &[u8]) -> bool {
         shortcuts::is_frameless(code)
-    }
-
-    fn indirect(&self, code: &[u8]) -> Option<Indirect> {
-        shortcuts::indirect(code)
     }
 
     fn guard(&self, code: &[u8], address: NewAddr) -> Option<Guard> {

@@ -6,7 +6,7 @@ use iced_x86::{
 
 use crate::address::NewAddr;
 use crate::arch::check::{Guard, Indirect, Operand, Routine, SelectionCode, SelectionSource as Source};
-use crate::arch::x86::instructions::{decoder, first, instructions};
+use crate::arch::x86::instructions::{decoder, instructions};
 
 const KEPT_FOR_CALLER: [Register; 6] =
     [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
@@ -40,12 +40,11 @@ fn memory_operand(instruction: &Instruction) -> Operand {
     Operand(form << 64 | u128::from(instruction.memory_displacement64()))
 }
 
-pub fn indirect(code: &[u8]) -> Option<Indirect> {
-    let instruction = first(code);
+pub fn indirect(instruction: &Instruction) -> Option<Indirect> {
     matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64).then(|| Indirect {
         len: instruction.len(),
         is_call: instruction.code() == Code::Call_rm64,
-        operand: first_operand(&instruction),
+        operand: first_operand(instruction),
         needs_marker: instruction.segment_prefix() != Register::DS,
     })
 }
