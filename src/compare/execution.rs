@@ -118,7 +118,14 @@ impl Execution {
             if let Some(blocks) = self.0[body].as_mut().filter(|_| !has_moved(original, &slots, build.elf, address)) {
                 let len = (jump.end - address).min(marker + u64::from(build.program.isa.abi().jump_size)) as u32;
                 let instructions = 1 + u32::from(marker > 0);
-                blocks.push(CountedBlock { address, count, left: count, len, instructions, ..CountedBlock::default() });
+                blocks.push(CountedBlock {
+                    address,
+                    count,
+                    taken_out: count,
+                    len,
+                    instructions,
+                    ..CountedBlock::default()
+                });
             }
         }
     }

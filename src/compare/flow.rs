@@ -28,7 +28,7 @@ pub struct CountedBlock {
     /// How often the jump or branch at its end was taken to a block of the same function.
     pub taken: f64,
     /// How often it was taken out of the function.
-    pub left: f64,
+    pub taken_out: f64,
     pub len: u32,
     pub instructions: u32,
     pub calls: u32,
@@ -78,7 +78,7 @@ impl<'p> Profiled<'p> {
         })
     }
 
-    /// The usual targets of the indirect call or jump at `site`, with their counts.
+    /// The targets of the indirect call or jump at `site`, with their counts.
     fn callees(self, from: OldBlock, site: OldAddr) -> impl Iterator<Item = (OldAddr, u64)> {
         let calls = &from.function.calls;
         let later = &calls[calls.partition_point(|call| (call.block, call.site) < (from.id, site))..];
@@ -132,9 +132,10 @@ impl<'p> OldBlock<'p> {
             Exit::Jump { .. } | Exit::Table(_) | Exit::Indirect => self.count(),
             _ => 0,
         };
-        let [count, taken, left] = [self.count(), self.taken(), jumps.saturating_sub(self.taken())].map(|n| n as f64);
+        let [count, taken, taken_out] =
+            [self.count(), self.taken(), jumps.saturating_sub(self.taken())].map(|n| n as f64);
         let calls = self.function.cfg.sites(self.id).iter().filter(|site| site.flow.is_call()).count() as u32;
-        CountedBlock { address, origin: Some(address), count, taken, left, len, instructions, calls }
+        CountedBlock { address, origin: Some(address), count, taken, taken_out, len, instructions, calls }
     }
 }
 
@@ -191,9 +192,9 @@ pub struct NewFunction<'p> {
     function: &'p Annotated,
     entry: OldAddr,
     blocks: Vec<NewBlock<'p>>,
-    /// Each indirect call or jump: the index of its block, and its old address.
+    /// The old address of each indirect call or jump, by the index of its block.
     indirect: Vec<(usize, OldAddr)>,
-    /// For each guard, the old addresses of its transfer and of the target that it tests for.
+    /// The targets that guards test for, by the old address of their transfer.
     guards: Vec<(OldAddr, OldAddr)>,
 }
 
@@ -239,20 +240,13 @@ impl<'p> NewFunction<'p> {
                 let origin = old.map(|old| old.block().address);
                 let counted = CountedBlock { address: inst.address, origin, ..CountedBlock::default() };
                 // Other copies of a jump may have been dropped, so its count cannot be shared out.
-                let (is_head, outflow) = (is_head && inst.flow != Flow::Jump, Outflow::Shares([0.0; 2]));
-                self.blocks.push(NewBlock {
-                    counted,
-                    old,
-                    is_inlined,
-                    is_head,
-                    last: *inst,
-                    outflow,
-                    successors: [None; 2],
-                });
+                let is_head = is_head && inst.flow != Flow::Jump;
+                let (last, outflow, successors) = (*inst, Outflow::Shares([0.0; 2]), [None; 2]);
+                self.blocks.push(NewBlock { counted, old, is_inlined, is_head, last, outflow, successors });
             }
             let outflow = match (inst.flow, old.zip(address)) {
                 (Flow::Branch(_), Some((old, site))) if origin == StandsFor::Ahead(site) => {
-                    self.guard(code, origins, index, old)
+                    self.guard(code, origins, index, old, site)
                 }
                 (Flow::Branch(_), Some((old, _))) => {
                     let [taken, next] = old.branch_counts().map(|count| old.share(count));
@@ -264,9 +258,9 @@ impl<'p> NewFunction<'p> {
                 (flow, _) => Outflow::Shares([0.0, f64::from(u8::from(flow.falls_through()))]),
             };
             let at = self.blocks.len() - 1;
-            self.indirect.extend(
-                address.filter(|_| matches!(inst.flow, Flow::IndirectCall | Flow::IndirectJump)).map(|site| (at, site)),
-            );
+            if let (Flow::IndirectCall | Flow::IndirectJump, Some(site)) = (inst.flow, address) {
+                self.indirect.push((at, site));
+            }
             let block = &mut self.blocks[at];
             (block.last, block.outflow) = (*inst, outflow);
             block.counted.len += u32::from(inst.len);
@@ -275,21 +269,18 @@ impl<'p> NewFunction<'p> {
         }
     }
 
-    /// Reads the guard that ends with the branch at `index`. Its comparison names the target, and where it misses the
+    /// Reads the guard that ends with the branch `at` that index. Its comparison names the target, and where it misses the
     /// indirect transfer is still to come.
-    fn guard(&mut self, code: &Disassembly, origins: &[StandsFor], index: usize, old: OldBlock) -> Outflow {
-        let (insts, StandsFor::Ahead(site)) = (code.insts(), origins[index]) else {
-            return Outflow::Shares([0.0, 1.0]);
-        };
-        let comparison =
-            (0..index).rev().take_while(|&at| origins[at] == origins[index] && insts[at].flow == Flow::Next);
-        let named: Vec<_> = comparison.flat_map(|at| code.addresses_in(&insts[at])).collect();
-        let (target, hits) =
-            self.profiled.callees(old, site).find(|callee| named.contains(&callee.0)).unwrap_or_default();
+    fn guard(&mut self, code: &Disassembly, origins: &[StandsFor], at: usize, old: OldBlock, site: OldAddr) -> Outflow {
+        let is_ahead = |index: usize| origins[index] == StandsFor::Ahead(site);
+        let comparison = (0..at).rev().take_while(|&index| is_ahead(index) && code.insts()[index].flow == Flow::Next);
+        let named: Vec<_> = comparison.flat_map(|index| code.addresses_in(&code.insts()[index])).collect();
+        let tested = self.profiled.callees(old, site).find(|(callee, _)| named.contains(callee));
+        let (target, hits) = tested.unwrap_or_default();
         self.guards.push((site, target));
-        let jumps_on_miss = matches!(code.settle(code.position(insts[index].target)), Reached::Inside(at)
-            if origins[at] == StandsFor::Ahead(site) || origins[at] == StandsFor::Own(site) && insts[at].flow != Flow::Call);
-        Outflow::Guard { hits: hits as f64, jumps_on_hit: !jumps_on_miss }
+        let is_miss = |to| is_ahead(to) || origins[to] == StandsFor::Own(site) && code.insts()[to].flow != Flow::Call;
+        let taken = code.settle(code.position(code.insts()[at].target));
+        Outflow::Guard { hits: hits as f64, jumps_on_hit: !matches!(taken, Reached::Inside(to) if is_miss(to)) }
     }
 
     /// Finds all counts. `inlined` says, by its address, how often a block ran inside other functions.
@@ -383,7 +374,7 @@ impl<'p> NewFunction<'p> {
                 (Flow::IndirectJump, Some(old)) => old.share(old.taken()).min(1.0),
                 _ => f64::from(u8::from(block.successors[0].is_some())),
             };
-            CountedBlock { taken: jumps * share_within, left: jumps * (1.0 - share_within), ..block.counted }
+            CountedBlock { taken: jumps * share_within, taken_out: jumps * (1.0 - share_within), ..block.counted }
         })
     }
 }

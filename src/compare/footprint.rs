@@ -50,7 +50,7 @@ pub fn measure(execution: &Execution) -> Footprint {
     Footprint {
         executed_instructions: sum(CountedBlock::executed),
         taken_branches: sum(|block| block.taken),
-        jumps_between_functions: sum(|block| block.left),
+        jumps_between_functions: sum(|block| block.taken_out),
         calls: sum(|block| block.count * f64::from(block.calls)),
         hot_bytes: sum(|block| block.len.into()),
         hot_cache_lines: lines.len() as u64,

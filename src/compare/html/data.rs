@@ -181,7 +181,7 @@ fn list(build: &Build, block: &CountedBlock) -> ListedBlock {
         len: block.len,
         origin: block.origin.map(OldAddr::get),
         count: (block.count.round() as u64).max(1),
-        taken: (block.taken + block.left).round() as u64,
+        taken: (block.taken + block.taken_out).round() as u64,
         from: block.origin.filter(|_| is_copied).and_then(foreign_name),
         lines: decoded.insts.iter().map(line).collect(),
     }

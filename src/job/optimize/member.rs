@@ -11,9 +11,9 @@ use object::elf as abi;
 
 use super::options::Optimize;
 use super::summary::OptimizeSummary;
-use crate::address::{NewAddr, OldAddr};
+use crate::address::{New, NewAddr, OldAddr};
 use crate::dwarf::{self, Companion, DebugOutput, LinkChecksum};
-use crate::elf::{MappedFile, Section};
+use crate::elf::{Elf, MappedFile, Section};
 use crate::job::binary::Binary;
 use crate::job::draft::{Draft, Replace};
 use crate::job::overlap::ensure_apart;
@@ -59,24 +59,11 @@ impl<'a> Member<'a> {
     ) -> Result<Self> {
         let draft = Draft::create(output, job.delivery.replace, monitor)?;
         let summary = OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() };
-        let (profile, matching, debug) = (Cow::Borrowed(profile), Matching::default(), Default::default());
+        let (pins, profile, (matching, debug)) = (pins.clone(), Cow::Borrowed(profile), Default::default());
         let may_inline = job.settings.inlines && program.isa.shortcuts().is_some();
         let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
         binary.file.release();
-        Ok(Self {
-            job,
-            monitor,
-            binary,
-            program,
-            pins: pins.clone(),
-            scopes,
-            profile,
-            matching,
-            output,
-            draft,
-            debug,
-            summary,
-        })
+        Ok(Self { job, monitor, binary, program, pins, scopes, profile, matching, output, draft, debug, summary })
     }
 
     pub fn can_move_anything(&self) -> bool {
@@ -102,15 +89,15 @@ impl<'a> Member<'a> {
     /// Writes the draft until it passes verification. A function that does not is left alone.
     pub fn write(&mut self, mut matching: Matching, settings: &Settings) -> Result<()> {
         for round in 1.. {
-            let map = self.write_unverified(matching, settings)?;
+            self.write_unverified(matching, settings)?;
             self.monitor.step("verifying");
             let written = MappedFile::open(self.draft.path())?;
             self.summary.file_size_after = written.len() as u64;
             let Err(error) = verify_files(&self.binary.file, &written) else { break };
+            let map = Elf::<New>::parse(&written).ok().and_then(|elf| AddressMap::read(&elf).ok()?).unwrap_or_default();
             if !error.downcast_ref().is_some_and(|failure| round < MOST_ROUNDS && self.pin_findings(failure, &map)) {
-                return self
-                    .binary
-                    .blame(Err(error.context("nothing was written, since the rewrite failed its verification")));
+                let error = error.context("nothing was written, since the rewrite failed its verification");
+                return self.binary.blame(Err(error));
             }
             // Matching anew, this seldom, is cheaper than keeping a copy every time.
             matching = self.match_profile()?;
@@ -122,7 +109,7 @@ impl<'a> Member<'a> {
         self.binary.blame(optimize(self.program, pins, matching, settings, &self.scopes))
     }
 
-    fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<AddressMap> {
+    fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<()> {
         self.monitor.step("optimizing");
         let Optimized { mut output, map, effects } = self.optimize(&self.pins, matching, settings)?;
         self.binary.file.release();
@@ -140,7 +127,7 @@ impl<'a> Member<'a> {
         self.binary.file.release();
         self.debug = debug;
         self.summary.set_effects(program, &effects);
-        Ok(map)
+        Ok(())
     }
 
     /// Returns whether any function is newly pinned.
@@ -149,9 +136,8 @@ impl<'a> Member<'a> {
         for finding in &failure.findings {
             // What a finding in new code names of the original may be a callee.
             let copied = map.parts.at(NewAddr::new(finding.address)).map(|part| part.function);
-            if let Some(id) = copied
-                .or(finding.original.map(OldAddr::new))
-                .and_then(|address| self.program.function_containing(address))
+            let address = copied.or(finding.original.map(OldAddr::new));
+            if let Some(id) = address.and_then(|address| self.program.function_containing(address))
                 && self.pins[id].replace(Pin::Unverified) != Some(Pin::Unverified)
             {
                 let name = self.program.function(id).label();
@@ -169,8 +155,8 @@ impl<'a> Member<'a> {
     /// Adds the output and what belongs beside it to the files to commit.
     pub fn finish(mut self, drafts: &mut Vec<Draft<'a>>) -> Result<OptimizeSummary> {
         if self.summary.functions_moved == 0 && self.summary.culprits.is_empty() && !self.can_move_anything() {
-            self.summary
-                .explain_pins(self.program.function_ids().filter_map(|id| self.program.cfg(id, &self.pins).err()));
+            let reasons = self.program.function_ids().filter_map(|id| self.program.cfg(id, &self.pins).err());
+            self.summary.explain_pins(reasons);
         }
         let Self { job, monitor, output, mut draft, debug, mut summary, .. } = self;
         ensure_apart(output, "a file of debug information", debug.companions.iter().map(|file| &file.source))?;

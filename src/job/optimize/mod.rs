@@ -15,6 +15,7 @@ use super::profiles::Profile;
 use crate::matching::Matching;
 use crate::program::{Pins, Program};
 use crate::run::{Check, Monitor, Staging, Workload};
+use check::write_until_it_passes;
 use member::Member;
 pub use options::Optimize;
 use set::Set;
@@ -35,32 +36,30 @@ impl Optimize {
         let members =
             members.map(|((binary, loaded), output)| Member::new(self, binary, loaded, &profile, output, monitor));
         let mut set = Set::new(self, members.collect::<Result<_>>()?, monitor)?;
-        let Some(command) = &self.command else {
-            set.match_profiles()?;
-            return set.write_once()?.deliver();
-        };
+        match &self.command {
+            Some(command) => {
+                let workload = Workload { command, input: self.input.as_deref(), monitor };
+                self.write_with(&mut set, Check::new(workload, Staging::new(&inputs, monitor)?))?;
+            }
+            None => set.match_profiles().and_then(|()| set.write_once())?,
+        }
+        set.deliver()
+    }
 
-        let workload = Workload { command, input: self.input.as_deref(), monitor };
-        let mut check = Check::new(workload, Staging::new(&inputs, monitor)?);
+    fn write_with(&self, set: &mut Set, mut check: Check) -> Result<()> {
         if self.checks {
             check.run_originals()?;
         }
         if self.profiles.is_empty() && !self.assume_hot && set.members.iter().any(Member::can_move_anything) {
-            training::train(&mut set, &mut check)?;
+            training::train(set, &mut check)?;
         }
         set.match_profiles()?;
-        if self.checks {
-            check::write_until_it_passes(&mut set, &mut check)?;
-        } else {
-            set = set.write_once()?;
-        }
-        if let Some(budget) = self.tune
-            && tune::tune(&mut set, &mut check, budget)?
-        {
-            check::write_until_it_passes(&mut set, &mut check)?;
+        if self.checks { write_until_it_passes(set, &mut check) } else { set.write_once() }?;
+        if self.tune.map_or(Ok(false), |budget| tune::tune(set, &mut check, budget))? {
+            write_until_it_passes(set, &mut check)?;
         }
         set.summary().add_check(check);
-        set.deliver()
+        Ok(())
     }
 
     /// Optimizes one binary, onto which a profile has been put already.
@@ -74,6 +73,8 @@ impl Optimize {
     ) -> Result<OptimizeSummary> {
         let mut member = Member::new(self, binary, loaded, profile, &self.output, monitor)?;
         member.set_matching(matching);
-        Set::new(self, vec![member], monitor)?.write_once()?.deliver()
+        let mut set = Set::new(self, vec![member], monitor)?;
+        set.write_once()?;
+        set.deliver()
     }
 }

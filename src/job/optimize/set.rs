@@ -75,12 +75,12 @@ impl<'a> Set<'a> {
     }
 
     /// Writes the drafts for good, which lets the passes free the counts as they go.
-    pub fn write_once(mut self) -> Result<Self> {
+    pub fn write_once(&mut self) -> Result<()> {
         for member in &mut self.members {
             let matching = std::mem::take(&mut member.matching);
             member.write(matching, &self.settings)?;
         }
-        Ok(self)
+        Ok(())
     }
 
     /// The pins of each binary, with the functions `held` among them.
