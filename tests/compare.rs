@@ -247,6 +247,12 @@ fn two_optimized_builds_are_compared_through_their_original() {
     }
     let nameless = relayout!["compare", stripped(&original), stripped(&bolt), "-p", profile, "--json"].json();
     assert_eq!(nameless["after"]["taken_branches"], report["before"]["taken_branches"], "{nameless}");
+    let other = dir.join("other");
+    relayout!["optimize", original, "-o", other, "--assume-hot"].ok();
+    for [first, second] in [[&bolt, &ours], [&ours, &other], [&other, &ours]] {
+        let estimated = relayout!["compare", first, second, "-p", profile, "--json"].json();
+        assert!(estimated["warnings"].to_string().contains("counts are estimates"), "{estimated}");
+    }
     let without = relayout!["compare", bolt, ours, "--json"].json();
     assert_eq!(tally(&without, &["added", "removed"]), [0; 2], "{without}");
     // With only reordered forms to go by, a function that has had callees inlined counts as changed.

@@ -230,6 +230,9 @@ impl<'p> NewFunction<'p> {
             let current = last.filter(|last| last.is_inlined == is_inlined).and_then(|last| last.old);
             let same = current.filter(|old| address.is_some_and(|at| old.block().code().contains(&at)));
             let old = same.or_else(|| self.profiled.block_at(address?, self.function));
+            // In a file that is optimized itself, one body may span several functions of the profile.
+            let is_inlined =
+                is_inlined || old.is_some_and(|old| old.function.cfg.function != self.function.cfg.function);
             let is_head = old.map(OldBlock::block).is_some_and(|block| {
                 // An inlined block has no need of a landing marker.
                 let marker = || program.isa.landing_marker(program.bytes(block.code()));
