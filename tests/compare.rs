@@ -252,6 +252,9 @@ fn two_optimized_builds_are_compared_through_their_original() {
     for [first, second] in [[&bolt, &ours], [&ours, &other], [&other, &ours]] {
         let estimated = relayout!["compare", first, second, "-p", profile, "--json"].json();
         assert!(estimated["warnings"].to_string().contains("counts are estimates"), "{estimated}");
+        let [before, after] =
+            ["before", "after"].map(|side| estimated[side]["executed_instructions"].as_f64().unwrap());
+        assert!((0.5..2.0).contains(&(after / before)), "{estimated}");
     }
     let without = relayout!["compare", bolt, ours, "--json"].json();
     assert_eq!(tally(&without, &["added", "removed"]), [0; 2], "{without}");

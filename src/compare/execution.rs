@@ -168,7 +168,9 @@ fn follow<'p>(
 ) -> Option<NewFunction<'p>> {
     let bodies = [0, 1].map(|side| &builds[side].bodies[bodies[side]]);
     let code = Disassembly::live(builds[1], bodies[1]);
-    let origins = if bodies[0].regions == bodies[1].regions && similarity::judge(builds, bodies) == Similarity::Same {
+    // Without its original, a copied function has its counts in the copy, to which no address map leads.
+    let is_in_place = bodies[0].regions == bodies[1].regions && !builds[0].is_overwritten(bodies[0]);
+    let origins = if is_in_place && similarity::judge(builds, bodies) == Similarity::Same {
         origins_by_map(&code)
     } else if bodies.iter().all(|body| body.parts.is_empty()) {
         let origins = similarity::walk([&Disassembly::of(builds[0], bodies[0]), &code])?;
