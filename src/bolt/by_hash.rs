@@ -19,38 +19,31 @@ use crate::profile::{
 };
 use crate::program::{BlockHash, BlockId, Cfg, FunctionId, Program};
 
-pub fn attach<'a>(target: &Target, part: &'a YamlProfile) -> Attached<'a> {
-    let symbols = symbols(part);
-    let (Attached { accuracy, mut counts, records, .. }, functions) =
-        attach_symbols(target, &symbols, part.collection, Precision::Block);
+pub fn attach(target: &Target, part: &YamlProfile) -> Attached {
+    let (mut fresh, functions) = attach_symbols(target, &symbols(part), part.collection, Precision::Block);
+    fresh.records.truncate(part.functions.len());
+    let all = fresh.records.iter().zip(&functions);
     let is_stale = |record: &RecordMatch| record.stage.is_none() && record.weight > 0.0;
-    let stale = records.iter().zip(&functions).filter(|(record, _)| is_stale(record));
-    let stale: FxHashSet<FunctionId> = stale.filter_map(|(_, &id)| id).collect();
-    counts.retain(|counts| !stale.contains(&counts.function));
-    let is_redone = |index: usize| {
-        (is_stale(&records[index]) || functions[index].is_some_and(|id| stale.contains(&id)))
-            && names::fragment_parent(&records[index].name).is_none()
+    let stale: FxHashSet<FunctionId> = all.clone().filter_map(|(record, id)| id.filter(|_| is_stale(record))).collect();
+    fresh.counts.retain(|counts| !stale.contains(&counts.function));
+    let is_redone = |(record, id): (&RecordMatch, &Option<_>)| {
+        (is_stale(record) || id.is_some_and(|id| stale.contains(&id))) && names::fragment_parent(&record.name).is_none()
     };
+    let is_redone: Vec<bool> = all.map(is_redone).collect();
 
     // Fresh functions stay in the list, without a name, so that calls can keep their indices.
-    let graph = |(index, function)| if is_redone(index) { graph(part, function) } else { FunctionProfile::default() };
-    let graphs: Vec<FunctionProfile> = part.functions.raw.par_iter().enumerate().map(graph).collect();
-    let taken: Vec<FunctionId> = counts.iter().map(|counts| counts.function).collect();
+    let graph = |(function, &is_redone)| if is_redone { graph(part, function) } else { FunctionProfile::default() };
+    let graphs: Vec<FunctionProfile> = part.functions.raw.par_iter().zip(&is_redone).map(graph).collect();
+    let taken: Vec<FunctionId> = fresh.counts.iter().map(|counts| counts.function).collect();
     let (hashes, mut matcher) = (|cfg: &Cfg| hashes(target, cfg, part), GraphMatcher::new(target, &graphs));
     matcher.foreign_hashes = Some(&hashes);
     let redone = matcher.attach(&taken);
 
-    let record = |(index, function): (usize, &'a YamlFunction)| {
-        let fresh = RecordMatch { name: Spelling::parse(&function.name).name.into(), ..records[index] };
-        if is_redone(index) {
-            RecordMatch { stage: redone.records[index].stage, has_changed: true, ..fresh }
-        } else {
-            fresh
-        }
-    };
-    let records = part.functions.iter().enumerate().map(record).collect();
-    counts.extend(redone.counts);
-    Attached { inferred: redone.inferred, ..Attached::new(accuracy, counts, records) }
+    for (index, record) in fresh.records.iter_mut().enumerate().filter(|&(index, _)| is_redone[index]) {
+        (record.stage, record.has_changed) = (redone.records[index].stage, true);
+    }
+    fresh.counts.extend(redone.counts);
+    Attached { inferred: redone.inferred, ..fresh }
 }
 
 /// The offset of each listed block. A hash has only the low 16 bits, but in address order they can be carried.

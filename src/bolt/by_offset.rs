@@ -12,7 +12,7 @@ use crate::matching::*;
 use crate::profile::{ByRecord, RecordId};
 use crate::program::FunctionId;
 
-pub fn attach<'a>(target: &Target, profile: &'a FdataProfile) -> Attached<'a> {
+pub fn attach(target: &Target, profile: &FdataProfile) -> Attached {
     let precision = if profile.translated { Precision::Translated } else { Precision::Instruction };
     let (mut part, _) = attach_symbols(target, &profile.symbols, profile.collection, precision);
     let changed = part.records.iter().filter(|record| record.has_changed).count();
@@ -26,12 +26,12 @@ pub fn attach<'a>(target: &Target, profile: &'a FdataProfile) -> Attached<'a> {
 }
 
 /// The counts with a record for each symbol, and the function that each symbol belongs to.
-pub fn attach_symbols<'a>(
+pub fn attach_symbols(
     target: &Target,
-    symbols: &'a ByRecord<FdataSymbol>,
+    symbols: &ByRecord<FdataSymbol>,
     collection: Collection,
     precision: Precision,
-) -> (Attached<'a>, Vec<Option<FunctionId>>) {
+) -> (Attached, Vec<Option<FunctionId>>) {
     let found = symbols::resolve(target, symbols);
     let address = |symbol: RecordId, offset: u64| {
         let code = &target.region(found[symbol]?.region).code;
@@ -63,7 +63,7 @@ pub fn attach_symbols<'a>(
     let fitted = observations.fit(|tally| if is_exact { exact_counts(target, tally) } else { tally.infer() });
     let functions: Vec<_> = found.iter().map(|found| found.map(|found| target.owner(found.region))).collect();
     let misfits = |id| fitted.binary_search_by_key(&id, |it| it.counts.function).is_ok_and(|at| fitted[at].has_changed);
-    let record = |(id, symbol): (RecordId, &'a FdataSymbol)| {
+    let record = |(id, symbol): (RecordId, &FdataSymbol)| {
         let spelling = Spelling::parse(&symbol.name);
         let has_changed = functions[id.index()].is_some_and(|function| !sound[id.index()] || misfits(function));
         let stage = found[id].map(|found| found.stage).filter(|_| !has_changed);

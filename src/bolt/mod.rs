@@ -16,7 +16,7 @@ use crate::matching::{Attach, Attached, Target};
 pub use model::BoltCounts;
 
 impl Attach for BoltCounts {
-    fn attach<'a>(&'a self, target: &Target) -> Vec<Attached<'a>> {
+    fn attach(&self, target: &Target) -> Vec<Attached> {
         let fdata = self.fdata.iter().map(|part| by_offset::attach(target, part));
         fdata.chain(self.yaml.iter().map(|part| by_hash::attach(target, part))).collect()
     }

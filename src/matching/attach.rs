@@ -2,17 +2,16 @@
 
 use anyhow::{Result, ensure};
 
-use super::graphs::{self};
 use super::{
-    Attached, GraphMatcher, MatchReport, Matching, RecordMatch, Target, block_map, export_graphs, propeller,
-    recordings, source,
+    Attached, GraphMatcher, MatchReport, Matching, Target, block_map, export_graphs, graphs, propeller, recordings,
+    source,
 };
 use crate::profile::{Accuracy, Extension, Profile};
 use crate::program::{Pins, Program};
 
 /// Another tool's parts of a profile know their own way onto the binary that they were taken on.
 pub trait Attach: Extension {
-    fn attach<'a>(&'a self, target: &Target) -> Vec<Attached<'a>>;
+    fn attach(&self, target: &Target) -> Vec<Attached>;
 }
 
 impl Matching {
@@ -30,19 +29,15 @@ impl Matching {
         let (share_matched, report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
         let accuracy = accuracies.min().unwrap_or_default();
-        let matching =
-            Self::from_counts(&mut target, parts.into_iter().flat_map(|part| part.counts).collect(), accuracy);
+        let counts = parts.into_iter().flat_map(|part| part.counts).collect();
+        let matching = Self::from_counts(&mut target, counts, accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
         ensure!(has_counts && share_matched > 0.0, "{}", report.failure(&profile.recordings));
         Ok(Self { share_matched, report, ..matching })
     }
 }
 
-fn attach<'a>(
-    target: &Target,
-    profile: &'a Profile<impl Attach>,
-    profiled: Option<Target>,
-) -> Result<Vec<Attached<'a>>> {
+fn attach(target: &Target, profile: &Profile<impl Attach>, profiled: Option<Target>) -> Result<Vec<Attached>> {
     let origin = profiled.as_ref().unwrap_or(target);
     let mut on_target = Vec::from(graphs::attach(target, &profile.functions.raw));
     let mut on_origin = profile.extension.attach(origin);
@@ -59,38 +54,27 @@ fn attach<'a>(
         functions => on_target.push(source::attach(target, functions)?),
     }
     let binaries: Vec<&Target> = [target].into_iter().chain(&profiled).collect();
-    for (recorded, parts) in
-        recordings::sort(&profile.recordings, &binaries)?.into_iter().zip([&mut on_target, &mut on_origin])
-    {
-        parts.extend(recorded.attach());
-    }
+    let mut recorded = recordings::sort(&profile.recordings, &binaries)?.into_iter().map(|binary| binary.attach());
+    on_target.extend(recorded.next().into_iter().flatten());
+    on_origin.extend(recorded.flatten());
 
-    match profiled {
-        None => on_target.extend(on_origin),
-        Some(mut profiled) => {
-            on_target.extend(on_origin.into_iter().map(|part| carry_over(part, &mut profiled, target)))
-        }
+    if let Some(mut profiled) = profiled {
+        on_origin.iter_mut().for_each(|part| carry_over(part, &mut profiled, target));
     }
+    on_target.extend(on_origin);
     on_target.retain(|part| !part.records.is_empty() || !part.warnings.is_empty());
     Ok(on_target)
 }
 
 /// Turns counts on the profiled binary into counts on the target.
-fn carry_over<'a>(mut old: Attached<'a>, profiled: &mut Target, target: &Target) -> Attached<'a> {
-    let matching = Matching::from_counts(profiled, std::mem::take(&mut old.counts), old.accuracy);
-    let graphs = export_graphs(profiled, &matching);
-    let new = GraphMatcher::new(target, &graphs.raw).attach(&[]);
-
-    let scale = old.matched_weight() / new.weight().max(1.0);
-    old.records.retain(|record| record.stage.is_none());
-    for record in new.records {
-        old.records.push(RecordMatch {
-            name: record.name.into_owned().into(),
-            weight: record.weight * scale,
-            ..record
-        });
-    }
-    Attached { counts: new.counts, inferred: new.inferred, ..old }
+fn carry_over(part: &mut Attached, profiled: &mut Target, target: &Target) {
+    let matching = Matching::from_counts(profiled, std::mem::take(&mut part.counts), part.accuracy);
+    let mut new = GraphMatcher::new(target, &export_graphs(profiled, &matching).raw).attach(&[]);
+    let scale = part.matched_weight() / new.weight().max(1.0);
+    new.records.iter_mut().for_each(|record| record.weight *= scale);
+    part.records.retain(|record| record.stage.is_none());
+    part.records.extend(new.records);
+    (part.counts, part.inferred) = (new.counts, new.inferred);
 }
 
 /// Brings all counts to one scale: each kind of sample has an equal say, and together as much as the exact counts.

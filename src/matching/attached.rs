@@ -1,6 +1,5 @@
 //! What every part of a profile becomes: counts on the target's functions, and an account of what was matched.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use serde::Serialize;
@@ -15,17 +14,17 @@ pub const SAMPLE_WEIGHT: f64 = 4096.0;
 
 /// What came of a part of the profile whose counts are all on one scale.
 #[derive(Debug, Default)]
-pub struct Attached<'a> {
+pub struct Attached {
     pub accuracy: Accuracy,
     pub counts: Vec<FunctionCounts>,
-    pub records: Vec<RecordMatch<'a>>,
+    pub records: Vec<RecordMatch>,
     /// How many functions have counts only because others call them.
     pub inferred: usize,
     pub warnings: Vec<String>,
 }
 
-impl<'a> Attached<'a> {
-    pub fn new(accuracy: Accuracy, counts: Vec<FunctionCounts>, records: Vec<RecordMatch<'a>>) -> Self {
+impl Attached {
+    pub fn new(accuracy: Accuracy, counts: Vec<FunctionCounts>, records: Vec<RecordMatch>) -> Self {
         Self { accuracy, counts, records, ..Self::default() }
     }
 
@@ -40,8 +39,8 @@ impl<'a> Attached<'a> {
 
 /// How one of the profile's functions was matched.
 #[derive(Clone, Debug, Default)]
-pub struct RecordMatch<'a> {
-    pub name: Cow<'a, str>,
+pub struct RecordMatch {
+    pub name: String,
     /// About how many instructions it executed.
     pub weight: f64,
     /// `None` if it was not.

@@ -7,13 +7,13 @@ use super::code::{callee, transfer_near};
 use super::functions::{FunctionMatcher, FunctionPair, Pairs, ProfiledFunction, RecordScope};
 use super::graph::FunctionGraph;
 use super::odds::BranchPredictor;
-use super::stale::{Stale, similarity};
+use super::stale::{PairedCallee, Stale, similarity};
 use super::{Attached, CallCount, FunctionCounts, MatchStage, RecordMatch, Target, callees};
 use crate::profile::{Accuracy, BlockProfile, ByBlock, ByRecord, CallProfile, FunctionProfile, Identity, RecordId};
 use crate::program::{BlockHash, Cfg, FunctionId};
 
 /// The exact and the sampled functions. Each build is matched on its own, one to one.
-pub fn attach<'a>(target: &Target, functions: &'a [FunctionProfile]) -> [Attached<'a>; 2] {
+pub fn attach(target: &Target, functions: &[FunctionProfile]) -> [Attached; 2] {
     /// Another program shares `main`, `_init` and little else.
     const FOREIGN: f64 = 0.05;
     let (mut builds, mut first) = (Vec::new(), 0);
@@ -41,27 +41,27 @@ pub fn attach<'a>(target: &Target, functions: &'a [FunctionProfile]) -> [Attache
 type ForeignHashes<'a> = &'a (dyn Fn(&Cfg) -> ByBlock<BlockHash> + Sync);
 
 /// Matches the functions of one build.
-pub struct GraphMatcher<'a, 't> {
-    target: &'t Target<'t>,
+pub struct GraphMatcher<'a> {
+    target: &'a Target<'a>,
     functions: &'a IndexSlice<RecordId, [FunctionProfile]>,
     /// How many records of other builds come before them, which their calls count in.
     first: usize,
     /// `None` if the profile has our own hashes.
-    pub foreign_hashes: Option<ForeignHashes<'t>>,
+    pub foreign_hashes: Option<ForeignHashes<'a>>,
 }
 
-impl<'a, 't> GraphMatcher<'a, 't> {
-    pub fn new(target: &'t Target<'t>, functions: &'a [FunctionProfile]) -> Self {
+impl<'a> GraphMatcher<'a> {
+    pub fn new(target: &'a Target<'a>, functions: &'a [FunctionProfile]) -> Self {
         Self { target, functions: functions.into(), first: 0, foreign_hashes: None }
     }
 
     /// `taken` are functions that other records of the same profile already have.
-    pub fn attach(&self, taken: &[FunctionId]) -> Attached<'a> {
+    pub fn attach(&self, taken: &[FunctionId]) -> Attached {
         let pairs = self.pair_by_address().unwrap_or_else(|| self.pair_by_stages(taken));
         let all = self.functions.raw.par_iter().zip(&pairs.raw);
         let record = |(profile, pairs): (&'a FunctionProfile, &Pairs)| {
             let Identity { name, address, .. } = &profile.identity;
-            let name = if name.is_empty() { address.to_string().into() } else { name.into() };
+            let name = if name.is_empty() { address.to_string() } else { name.clone() };
             let mut cfgs = pairs.iter().flat_map(|pair| self.target.cfg(pair.function));
             let has_changed = cfgs.any(|cfg| !self.is_same(profile, cfg));
             RecordMatch { name, weight: weight(profile), stage: pairs.first().map(|pair| pair.stage), has_changed }
@@ -70,8 +70,21 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         let is_stale = (records.iter().zip(self.functions))
             .any(|(record, profile)| record.has_changed || (record.stage.is_none() && profile.entries > 0));
         let predictor = if is_stale { BranchPredictor::learn(&self.functions.raw) } else { BranchPredictor::default() };
-        let counts =
-            all.flat_map_iter(|(profile, own)| own.iter().map(|pair| self.counts(profile, pair, &pairs, &predictor)));
+        let paired = |call: &CallProfile| pairs[self.callee(call)?].first().map(|pair| pair.function);
+        let counts = |profile: &FunctionProfile, &FunctionPair { function, share, is_piece, .. }| {
+            let mut counts = match self.target.cfg(function) {
+                Err(_) if profile.blocks.is_empty() => FunctionCounts::pinned(function, profile.entries, 0),
+                Err(_) => FunctionCounts::pinned(function, profile.entries, weight(profile) as u64),
+                Ok(cfg) if self.is_same(profile, cfg) => self.copy(profile, cfg, &paired),
+                Ok(cfg) => {
+                    let (graph, hashes) = (FunctionGraph::new(self.target, cfg), self.hashes(cfg));
+                    Stale { graph, hashes, profile, is_piece }.project(&predictor, &paired)
+                }
+            };
+            counts.scale(share);
+            counts
+        };
+        let counts = all.flat_map_iter(|(profile, own)| own.iter().map(|pair| counts(profile, pair)));
         let accuracy = self.functions.first().map(|profile| profile.accuracy).unwrap_or_default();
         let mut part = Attached::new(accuracy, counts.collect(), records);
         if is_stale {
@@ -120,34 +133,8 @@ impl<'a, 't> GraphMatcher<'a, 't> {
         self.foreign_hashes.is_none() && profile.identity.hash == cfg.hash && profile.blocks.len() == cfg.blocks.len()
     }
 
-    fn counts(
-        &self,
-        profile: &FunctionProfile,
-        pair: &FunctionPair,
-        pairs: &ByRecord<Pairs>,
-        predictor: &BranchPredictor,
-    ) -> FunctionCounts {
-        let paired = |call: &CallProfile| pairs[self.callee(call)?].first().map(|pair| pair.function);
-        let mut counts = match self.target.cfg(pair.function) {
-            Err(_) if profile.blocks.is_empty() => FunctionCounts::pinned(pair.function, profile.entries, 0),
-            Err(_) => FunctionCounts::pinned(pair.function, profile.entries, weight(profile) as u64),
-            Ok(cfg) if self.is_same(profile, cfg) => self.copy(profile, cfg, paired),
-            Ok(cfg) => {
-                let (graph, hashes) = (FunctionGraph::new(self.target, cfg), self.hashes(cfg));
-                Stale { graph, hashes, profile, is_piece: pair.is_piece }.project(predictor, paired)
-            }
-        };
-        counts.scale(pair.share);
-        counts
-    }
-
     /// The code is the same, though it may have been encoded differently and may call other functions.
-    fn copy(
-        &self,
-        profile: &FunctionProfile,
-        cfg: &Cfg,
-        paired: impl Fn(&CallProfile) -> Option<FunctionId>,
-    ) -> FunctionCounts {
+    fn copy(&self, profile: &FunctionProfile, cfg: &Cfg, paired: PairedCallee) -> FunctionCounts {
         let call = |call: &CallProfile| {
             let site = transfer_near(cfg, call.block, call.offset)?;
             let known = if profile.build == self.target.build { None } else { callee(self.target, site) };

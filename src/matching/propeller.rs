@@ -18,7 +18,7 @@ use crate::program::{BlockHash, BlockId, Cfg};
 /// The count of a block that a cluster lists, in a profile without counts.
 const LISTED: u64 = 1000;
 
-pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result<Attached<'a>> {
+pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result<Attached> {
     let (map, index) = (block_map::read(target.elf)?, target.name_index());
     let counts: ByRecord<_> = functions.par_iter().map(BaseCounts::new).collect::<Vec<_>>().into();
     let record = |counts: &BaseCounts<'a>| {
@@ -28,14 +28,13 @@ pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result
         ProfiledFunction::new(name, module, counts.weight())
     };
     let records = counts.iter().map(record).collect();
-    let likeness =
-        |record: RecordId, cfg: &Cfg| CompilerGraph::new(&map, cfg).map_or(0.0, |it| counts[record].likeness(&it));
+    let likeness = |id: RecordId, cfg: &Cfg| CompilerGraph::new(&map, cfg).map_or(0.0, |code| counts[id].fit(&code));
     let pairs = FunctionMatcher::new(target, &records, &likeness, &[]).run(RecordScope::Symbol);
 
     let place = |record: RecordId| {
         let whole = pairs[record].iter().filter(|pair| !pair.is_piece);
-        let (counts, changed): (Vec<_>, Vec<_>) =
-            whole.filter_map(|pair| counts[record].place(target, &map, pair)).unzip();
+        let placed = whole.filter_map(|pair| counts[record].place(target, &map, pair));
+        let (counts, changed): (Vec<_>, Vec<_>) = placed.unzip();
         let stage = pairs[record].first().map(|pair| pair.stage).filter(|_| !counts.is_empty());
         let ProfiledFunction { name, weight, .. } = records[record];
         (counts, RecordMatch { name: name.into(), weight, stage, has_changed: changed.contains(&true) })
@@ -102,7 +101,7 @@ impl<'a> BaseCounts<'a> {
         BlockPairs::new(&old, &new).to_old.iter().map(|old| old.map(|old| ids[old])).collect()
     }
 
-    fn likeness(&self, code: &CompilerGraph) -> f32 {
+    fn fit(&self, code: &CompilerGraph) -> f32 {
         let found = self.old_ids(code).iter().flatten().filter(|id| self.blocks.contains_key(id)).count();
         found as f32 / self.blocks.len().max(1) as f32 * if self.is_same(code) { 1.0 } else { 0.8 }
     }

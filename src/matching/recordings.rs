@@ -166,11 +166,11 @@ impl<'a> Recorded<'a> {
         }
     }
 
-    pub fn attach(self) -> [Attached<'static>; 2] {
+    pub fn attach(self) -> [Attached; 2] {
         [(self.branches, self.stray_branches), (self.samples, self.stray_samples)].map(|(observations, weight)| {
             let target = observations.target;
             let with_record = |Fitted { counts, has_changed }| {
-                let name = target.function(counts.function).label().into_owned().into();
+                let name = target.function(counts.function).label().into_owned();
                 let (weight, stage) =
                     (counts.instructions(target).max(1.0), (!has_changed).then_some(MatchStage::Exact));
                 (counts, RecordMatch { name, weight, stage, has_changed })

@@ -75,7 +75,7 @@ impl MatchReport {
         report.functions_unmatched = unmatched.len();
         let hottest = unmatched.iter().take(10);
         report.hottest_unmatched =
-            hottest.map(|record| Unmatched { name: record.name.to_string(), share: share(record.weight) }).collect();
+            hottest.map(|record| Unmatched { name: record.name.clone(), share: share(record.weight) }).collect();
         report.functions_inferred = parts.iter().map(|part| part.inferred).sum();
         report.warnings = parts.iter().flat_map(|part| part.warnings.clone()).collect();
         (share(matched), report)

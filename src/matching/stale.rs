@@ -17,6 +17,9 @@ const DOUBTFUL: i32 = 8;
 /// By how much one way round of a branch's successors has to beat the other.
 const CLEAR_LEAD: i32 = 6;
 
+/// Says what became of the function that a call went to.
+pub type PairedCallee<'a> = &'a dyn Fn(&CallProfile) -> Option<FunctionId>;
+
 /// A function of the binary, and the tidy profile of an earlier version.
 pub struct Stale<'a> {
     pub graph: FunctionGraph<'a>,
@@ -29,12 +32,7 @@ pub struct Stale<'a> {
 }
 
 impl Stale<'_> {
-    /// `paired` says what became of the function that a call went to.
-    pub fn project(
-        &self,
-        predictor: &BranchPredictor,
-        paired: impl Fn(&CallProfile) -> Option<FunctionId>,
-    ) -> FunctionCounts {
+    pub fn project(&self, predictor: &BranchPredictor, paired: PairedCallee) -> FunctionCounts {
         let Self { graph, hashes, profile, .. } = self;
         let mut evidence = Evidence::with_odds(graph, predictor.odds(graph, hashes));
         evidence.entries = Known::Count(profile.entries, SURE);

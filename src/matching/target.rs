@@ -47,7 +47,7 @@ impl<'a> Target<'a> {
         self.cfgs[id].take().map_or_else(|| self.program.cfg(id, &self.pins), |cfg| cfg.map(|cfg| *cfg))
     }
 
-    /// To be called outside parallel work, which could otherwise wait for itself.
+    /// Must first be called outside parallel work, which could otherwise wait for itself.
     pub fn name_index(&self) -> &NameIndex {
         self.names.get_or_init(|| NameIndex::new(self.program))
     }

@@ -55,12 +55,12 @@ impl FunctionPair {
 pub type Pairs = SmallVec<[FunctionPair; 1]>;
 
 /// How well a record fits a function's code, from 0 to 1.
-pub type Similarity<'a> = &'a (dyn Fn(RecordId, &Cfg) -> f32 + Sync);
+pub type RecordFit<'a> = &'a (dyn Fn(RecordId, &Cfg) -> f32 + Sync);
 
 pub struct FunctionMatcher<'a> {
     pub(super) target: &'a Target<'a>,
     pub(super) records: &'a ByRecord<ProfiledFunction<'a>>,
-    pub(super) likeness: Similarity<'a>,
+    pub(super) likeness: RecordFit<'a>,
     /// The names of the binary's source files.
     pub(super) files: FxHashSet<&'a [u8]>,
     pub(super) pairs: ByRecord<Pairs>,
@@ -86,7 +86,7 @@ impl<'a> FunctionMatcher<'a> {
     pub fn new(
         target: &'a Target<'a>,
         records: &'a ByRecord<ProfiledFunction<'a>>,
-        likeness: Similarity<'a>,
+        likeness: RecordFit<'a>,
         taken: &[FunctionId],
     ) -> Self {
         let mut is_taken = index_vec![false; target.functions.len()];
@@ -138,9 +138,9 @@ impl<'a> FunctionMatcher<'a> {
         let (mut seen_records, mut seen_functions) = (FxHashSet::default(), FxHashSet::default());
         let records = self.records[caller].callees.iter().copied().filter(is_wanted);
         let records: Vec<_> = records.filter(|&record| self.is_open(record) && seen_records.insert(record)).collect();
-        let cfg =
-            self.pairs[caller].first().filter(|_| !records.is_empty()).and_then(|it| self.target.cfg(it.function).ok());
-        let sites = cfg.into_iter().flat_map(|cfg| cfg.ids().flat_map(|block| cfg.sites(block)));
+        let pair = self.pairs[caller].first().filter(|_| !records.is_empty());
+        let cfg = pair.into_iter().flat_map(|pair| self.target.cfg(pair.function));
+        let sites = cfg.flat_map(|cfg| cfg.ids().flat_map(|block| cfg.sites(block)));
         let functions = sites.filter(|site| is_transfer(site)).filter_map(|site| callee(self.target, site));
         (records, functions.filter(|&function| self.is_free(function) && seen_functions.insert(function)).collect())
     }

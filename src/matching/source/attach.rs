@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lines::{ScopeId, SourceMap, SourceRow, has_lines};
-use crate::matching::code::{NameIndex, callee, function_of, is_transfer};
+use crate::matching::code::{callee, function_of, is_transfer};
 use crate::matching::functions::{FunctionMatcher, FunctionPair, ProfiledFunction, RecordScope};
 use crate::matching::graph::FunctionGraph;
 use crate::matching::inference::{Evidence, Known, SURE};
@@ -16,7 +16,7 @@ use crate::names;
 use crate::profile::{Accuracy, ByRecord, RecordId, SourceBody, SourceFunction, SourceLine, Sum, add, scaled};
 use crate::program::{Cfg, FunctionId};
 
-pub fn attach<'a>(target: &Target, functions: &'a [SourceFunction]) -> Result<Attached<'a>> {
+pub fn attach(target: &Target, functions: &[SourceFunction]) -> Result<Attached> {
     ensure!(has_lines(target.elf), "an AutoFDO profile counts by source line, so the binary has to be built with -g");
     let records = functions.iter().map(|it| ProfiledFunction::new(&it.name, &it.file, it.body.total as f64));
     let (records, index): (ByRecord<_>, _) = (records.collect(), target.name_index());
@@ -31,14 +31,14 @@ pub fn attach<'a>(target: &Target, functions: &'a [SourceFunction]) -> Result<At
     for (profile, pairs) in functions.iter().zip(&pairs) {
         pairs.iter().for_each(|pair| by_function.entry(pair.function).or_default().push((profile, pair)));
         let (weight, stage) = (profile.body.total as f64, pairs.first().map(|pair| pair.stage));
-        records.push(RecordMatch { name: (&profile.name).into(), weight, stage, has_changed: false });
+        records.push(RecordMatch { name: profile.name.clone(), weight, stage, has_changed: false });
     }
     if pairs.iter().flatten().any(|pair| pair.stage > MatchStage::Clone) {
         lines = read(by_function.keys().map(|&id| target.function(id).address).collect())?;
     }
     // Timer samples are few, and inference needs room to divide them. Profiles with entries are left as they are.
     let unit = if functions.iter().all(|profile| profile.entries == 0) { 256.0 } else { 1.0 };
-    let place = |(id, clones): (_, Vec<_>)| place(target, index, &lines, id, &merge_clones(&clones, unit));
+    let place = |(id, clones): (_, Vec<_>)| place(target, &lines, id, &merge_clones(&clones, unit));
     let mut part = Attached::new(Accuracy::Sampled, by_function.into_par_iter().map(place).collect(), records);
     callees::warm(target, &mut part, &[], &static_odds);
     Ok(part)
@@ -56,13 +56,7 @@ fn merge_clones(clones: &[(&SourceFunction, &FunctionPair)], unit: f64) -> Sourc
     sum
 }
 
-fn place(
-    target: &Target,
-    index: &NameIndex,
-    lines: &SourceMap,
-    id: FunctionId,
-    profile: &SourceFunction,
-) -> FunctionCounts {
+fn place(target: &Target, lines: &SourceMap, id: FunctionId, profile: &SourceFunction) -> FunctionCounts {
     let Ok(cfg) = target.cfg(id) else { return FunctionCounts::pinned(id, profile.entries, profile.body.total) };
     let (graph, mut lookup) = (FunctionGraph::new(target, cfg), LineLookup::new(lines, &profile.body));
     let mut evidence = Evidence::new(&graph);
@@ -82,7 +76,7 @@ fn place(
         for site in indirect.filter(|site| callee(target, site).is_none()) {
             for (name, count) in lines.within(site.address.byte()).flat_map(|row| lookup.targets(row)) {
                 let canonical = names::canonical(name);
-                let mut named = index.family(target, &canonical).filter(|(_, own)| own.text == name);
+                let mut named = target.name_index().family(target, &canonical).filter(|(_, own)| own.text == name);
                 let callee = named.find_map(|(region, _)| function_of(target, region));
                 counts.calls.extend(callee.map(|callee| CallCount { block, site: site.address, callee, count }));
             }

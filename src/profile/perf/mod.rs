@@ -1,4 +1,4 @@
-//! Recordings of Linux perf. The `linux-perf-data` crate is of no use here, as it skips branch stacks.
+//! Recordings of Linux perf. The `linux-perf-data` crate skips branch stacks, and trusts the sizes in a file.
 
 mod file;
 mod record;
