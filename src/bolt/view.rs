@@ -43,11 +43,12 @@ impl BoltView {
     pub fn new(program: &Program, cfg: &Cfg, region: RegionId) -> BoltView {
         let (code, insts) = (&program.region(region).code, instructions(program, region));
         let is_local_jump = |inst: &Inst| inst.flow == Flow::Jump && code.contains(&inst.target);
-        let targets: RangeMap<_> =
-            cfg.blocks.iter().filter(|block| block.is_target).map(|block| block.address).collect();
+        let targets = cfg.blocks.iter().filter(|block| block.is_target && code.contains(&block.address));
+        let mut targets = targets.map(|block| block.address).peekable();
         let is_same_block = |before: &Inst, inst: &Inst| {
+            while targets.next_if(|&target| target < inst.address).is_some() {}
             let joins_branch = before.flow.is_branch() && code.contains(&before.target) && is_local_jump(inst);
-            (joins_branch || !before.flow.ends_block()) && !targets.has_start(inst.address)
+            (joins_branch || !before.flow.ends_block()) && targets.peek() != Some(&inst.address)
         };
         let blocks: Vec<&[Inst]> = insts.chunk_by(is_same_block).collect();
 
@@ -95,10 +96,11 @@ impl BoltView {
                 let Some(id) = cfg.block_containing(inst.address) else { continue };
                 let table =
                     if let Exit::Table(table) = cfg.block(id).exit { &cfg.tables[table].targets[..] } else { &[] };
-                let targets = table.iter().copied().chain(cfg.block(id).taken());
-                for own in targets.filter(|&own| self.blocks.has_start(cfg.block(own).address)) {
+                for own in table.iter().copied().chain(cfg.block(id).taken()) {
                     let to = self.block_containing(cfg.block(own).address);
-                    taken.push(ViewEdge { from, to, site: inst.address, own: Some((id, own)) });
+                    if self.blocks[to as usize].address == cfg.block(own).address {
+                        taken.push(ViewEdge { from, to, site: inst.address, own: Some((id, own)) });
+                    }
                 }
             }
             let last = insts[insts.len() - 1];

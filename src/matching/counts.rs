@@ -78,8 +78,9 @@ impl FunctionCounts {
         }
     }
 
-    /// Sees to it that the entry, every block with a call and both ends of every edge count as having run.
-    pub fn raise_blocks_to_transfers(&mut self) {
+    /// Tidies, and sees to it that the entry, every block with a call and both ends of every edge have run.
+    pub fn settle(&mut self) {
+        self.tidy();
         let ends = self.edges.iter().flat_map(|edge| [(edge.from, edge.count), (edge.to, edge.count)]);
         let callers = self.calls.iter().map(|call| (call.block, 1));
         for (block, least) in ends.chain(callers).chain([(BlockId::ENTRY, 1)]) {

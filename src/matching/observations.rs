@@ -42,7 +42,8 @@ impl<'a> Observations<'a> {
     }
 
     pub fn add_branch(&mut self, from: Option<OldAddr>, to: Option<OldAddr>, count: u64) {
-        let [source, target] = [from, to].map(|end| self.target.function_containing(end.filter(|_| count > 0)?));
+        let owner = |end: Option<OldAddr>| self.target.function_containing(end.filter(|_| count > 0)?);
+        let (source, target) = (owner(from), owner(to));
         if let Some((from, source)) = from.zip(source) {
             self.functions.entry(source).or_default().branches.push((from, to, count));
         }

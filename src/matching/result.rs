@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::graph::edges_of;
 use super::{CallCount, FunctionCounts, MatchReport, Target};
-use crate::profile::{Accuracy, ByBlock, EdgeProfile, Sum, total};
+use crate::profile::{Accuracy, ByBlock, EdgeProfile, fold_equal_keys, total};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
 
 /// A function that ran. A block with a count of 0 is taken for cold.
@@ -81,10 +81,10 @@ impl Matching {
     /// Sums the counts of each function that ran, and takes its graph from `target`.
     pub(super) fn from_counts(target: &mut Target, mut all: Vec<FunctionCounts>, accuracy: Accuracy) -> Self {
         all.retain(|counts| !counts.is_zero());
-        all.tidy();
+        fold_equal_keys(&mut all);
+        all.par_iter_mut().for_each(FunctionCounts::settle);
         let mut matching = Self { is_sampled: accuracy == Accuracy::Sampled, ..Self::default() };
-        for mut counts in all {
-            counts.raise_blocks_to_transfers();
+        for counts in all {
             match target.take_cfg(counts.function) {
                 Ok(cfg) => {
                     let FunctionCounts { entries, blocks, edges, calls, .. } = counts;

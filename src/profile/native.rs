@@ -102,7 +102,7 @@ fn encode_function(function: &FunctionProfile) -> Vec<u8> {
         block.count.put(out);
     });
     put_list(&function.edges, &mut out, |edge, out| {
-        let [source, target] = [edge.from, edge.to].map(|block| block.index() as u32);
+        let (source, target) = (edge.from.index() as u32, edge.to.index() as u32);
         ((difference(source, replace(&mut from, source)), difference(target, source)), edge.count).put(out);
     });
     function.calls.put(&mut out);

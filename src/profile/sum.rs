@@ -78,8 +78,10 @@ macro_rules! summed {
 
         impl $crate::profile::Keyed for $type {
             fn compare_keys(&self, other: &Self) -> std::cmp::Ordering {
-                let [own, other] = [self, other].map(|$this| $key);
-                own.cmp(&other)
+                fn key($this: &$type) -> impl Ord {
+                    $key
+                }
+                Ord::cmp(&key(self), &key(other))
             }
         }
     };
@@ -128,11 +130,16 @@ impl<T: Keyed> Sum for Vec<T> {
     }
 
     fn tidy(&mut self) {
-        // A stable sort finds the runs that tidy inputs leave, and merges them in linear time.
-        self.sort_by(T::compare_keys);
-        self.dedup_by(|item, sum| sum.compare_keys(item).is_eq().then(|| sum.absorb(item)).is_some());
+        fold_equal_keys(self);
         self.iter_mut().for_each(T::tidy);
     }
+}
+
+/// Sorts a list and folds its items, but leaves what they hold untidy.
+pub fn fold_equal_keys<T: Keyed>(list: &mut Vec<T>) {
+    // A stable sort finds the runs that tidy inputs leave, and merges them in linear time.
+    list.sort_by(T::compare_keys);
+    list.dedup_by(|item, sum| sum.compare_keys(item).is_eq().then(|| sum.absorb(item)).is_some());
 }
 
 /// Block by block.

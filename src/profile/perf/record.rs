@@ -60,9 +60,9 @@ pub struct PerfSample<'a> {
 
 impl PerfSample<'_> {
     /// The source and target of each.
-    pub fn branches_newest_first(&self) -> impl Iterator<Item = [RunningAddr; 2]> {
+    pub fn branches_newest_first(&self) -> impl Iterator<Item = (RunningAddr, RunningAddr)> {
         let (entries, _) = self.branch_stack.as_chunks::<8>().0.as_chunks::<{ BRANCH_SIZE / 8 }>();
-        entries.iter().map(|&[from, to, _flags]| [from, to].map(|end| Addr::new(u64::from_le_bytes(end))))
+        entries.iter().map(|&[from, to, _]| (Addr::new(u64::from_le_bytes(from)), Addr::new(u64::from_le_bytes(to))))
     }
 }
 

@@ -141,8 +141,8 @@ impl<'a> Replay<'a> {
             *self.binaries[binary].samples.entry(position).or_default() += 1;
         }
         let mut next_source = None;
-        for ends in sample.branches_newest_first() {
-            let [from, to] = ends.map(&mut locate);
+        for (from, to) in sample.branches_newest_first() {
+            let (from, to) = (locate(from), locate(to));
             let mut count_branch = |binary: usize, ends| *self.binaries[binary].branches.entry(ends).or_default() += 1;
             match (from, to) {
                 (Some((binary, from)), Some((target, to))) if binary == target => count_branch(binary, (from, to)),
