@@ -5,9 +5,8 @@
 
 use anyhow::{Context, Result, ensure};
 use gimli::Reader;
-use oxc_index::IndexVec;
 
-use crate::address::{Bytes, NewAddr, OldAddr, bytes, push_sleb};
+use crate::address::{Bytes, NewAddr, OldAddr, RangeMap, bytes, located, push_sleb};
 use crate::profile::wire::{Wire, get_list, put_list, stored_as_number, stored_by_field};
 use crate::profile::{BlockProfile, ByBlock, Identity};
 use crate::program::{BlockHash, BlockId, FunctionId};
@@ -29,6 +28,7 @@ pub struct IndexEntry {
     pub counters: u32,
     pub record_len: u32,
 }
+located!(IndexEntry, OldAddr, |entry| at entry.old_address);
 
 /// An edge of the flow graph. The node after the last block stands for everything outside the function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,21 +100,21 @@ pub fn encode_map(header: &MapHeader, index: &[IndexEntry]) -> Vec<u8> {
 }
 
 /// Each function's entry with its record.
-pub(super) type MapIndex<'a> = IndexVec<FunctionId, (IndexEntry, Bytes<'a>)>;
+pub(super) type MapIndex<'a> = RangeMap<(IndexEntry, Bytes<'a>)>;
 
 pub(super) fn decode_map(data: &[u8]) -> Result<(MapHeader, MapIndex<'_>)> {
     let mut data = bytes(data);
     let (build, pairs, pairs_address) = (data.read_u64()?, data.read_u64()?, NewAddr::new(data.read_u64()?));
     let count = data.read_u64()? as usize;
     let mut index = data.split(count.saturating_mul(ENTRY_SIZE))?;
-    let mut functions = MapIndex::with_capacity(count);
+    let mut functions = Vec::with_capacity(count);
     while !index.is_empty() {
         let old_address = OldAddr::new(index.read_u64()?);
         let new_address = Some(index.read_u64()?).filter(|&address| address != 0).map(NewAddr::new);
         let entry = IndexEntry { old_address, new_address, counters: index.read_u32()?, record_len: index.read_u32()? };
         functions.push((entry, data.split(entry.record_len as usize)?));
     }
-    Ok((MapHeader { build, pairs, pairs_address }, functions))
+    Ok((MapHeader { build, pairs, pairs_address }, RangeMap::new(functions)))
 }
 
 impl FunctionMap {

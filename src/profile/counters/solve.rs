@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::map::{Arc, FunctionMap, MapIndex, decode_map};
 use crate::address::{NewAddr, RangeMap, located};
 use crate::profile::{ByRecord, CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
-use crate::program::{BlockId, FunctionId};
+use crate::program::BlockId;
 
 /// Where the table of indirect transfers starts in a slot. The edge counters follow it.
 pub const PAIRS_OFFSET: u64 = 64;
@@ -31,14 +31,14 @@ pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<ByRecord<FunctionProfile
         slots.iter().map(|slot| slot.get(PAIRS_OFFSET as usize..).unwrap_or_default().as_chunks().0).collect();
     let pair_words = (header.pairs as usize).saturating_mul(2);
     let (mut ranges, mut end) = (Vec::with_capacity(index.len()), pair_words);
-    for (entry, _) in &index {
+    for (entry, _) in index.iter() {
         ranges.push(end..end.saturating_add(entry.counters as usize));
         end = end.saturating_add(entry.counters as usize);
     }
     ensure!(slots.iter().all(|slot| slot.len() >= end), "a slot is too short");
     let pairs = indirect_counts(slots.iter().map(|slot| &slot[..pair_words]), header.pairs_address);
 
-    let solved = index.raw.par_iter().zip(ranges).map(|(function, range)| {
+    let solved = index.par_iter().zip(ranges).map(|(function, range)| {
         if slots.iter().all(|slot| slot[range.clone()].iter().all(|word| *word == [0; 8])) {
             return Ok(None);
         }
@@ -57,7 +57,7 @@ pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<ByRecord<FunctionProfile
         let function = match &mut solved[callee] {
             Some(function) => function,
             unseen => unseen.insert(FunctionProfile {
-                identity: FunctionMap::decode(&index[FunctionId::from_foreign(callee)])?.identity,
+                identity: FunctionMap::decode(&index[callee.index()])?.identity,
                 ..FunctionProfile::default()
             }),
         };
@@ -109,13 +109,13 @@ fn solve_function(
         [label.old_address.in_output(), new_address.offset(label.new_offset)].map(|address| (address, label.block))
     });
     let labels: FxHashMap<NewAddr, BlockId> = labels.collect();
-    let function_at = |target: NewAddr| index.binary_search_by_key(&target.in_input(), |it| it.0.old_address).ok();
+    let function_at = |entry| index.has_start(entry).then(|| RecordId::new(index.split(entry).0.len()));
     for site in sites {
         for &IndirectCount { target, count, .. } in pairs.starting_at(new_address.offset(site.new_offset)) {
             if let Some(&to) = target.and_then(|target| labels.get(&target)) {
                 edges.push(EdgeProfile { from: site.block, to, count });
             } else {
-                let callee = target.and_then(function_at).map(RecordId::from_foreign);
+                let callee = target.map(NewAddr::in_input).and_then(function_at);
                 calls.push(CallProfile { block: site.block, offset: site.offset, callee, count });
             }
         }
