@@ -15,8 +15,8 @@ struct AttributeSpec {
     name: DwAt,
     form: DwForm,
     /// The value of an implicit constant.
-    constant: Option<i64>,
-    size: Option<usize>,
+    constant: i64,
+    size: Option<u8>,
 }
 
 pub struct Abbreviation<'a> {
@@ -54,10 +54,10 @@ impl<'a> Abbreviations<'a> {
             let (tag, has_children) = (DwTag(rest.read_uleb128_u16()?), rest.read_u8()? != 0);
             while let (name, form @ DwForm(1..)) = (DwAt(rest.read_uleb128_u16()?), DwForm(rest.read_uleb128_u16()?)) {
                 let constant = (form == dw::DW_FORM_implicit_const).then(|| rest.read_sleb128()).transpose()?;
-                let size = AttributeSpecification::new(name, form, constant).size(unit);
-                specs.push(AttributeSpec { name, form, constant, size });
+                let size = AttributeSpecification::new(name, form, constant).size(unit).map(|size| size as u8);
+                specs.push(AttributeSpec { name, form, constant: constant.unwrap_or(0), size });
             }
-            let plain_size = specs[first..].iter().map(|spec| spec.size.filter(|_| is_plain(spec))).sum();
+            let plain_size = specs[first..].iter().map(|spec| is_plain(spec).then_some(usize::from(spec.size?))).sum();
             let bytes = &start[..start.len() - rest.len()];
             all.push(Abbreviation { code, bytes, tag, has_children, specs: first..specs.len(), plain_size });
         }
@@ -205,7 +205,7 @@ impl<'u> DieReader<'u> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn values(&mut self, start: usize, abbreviation: &Abbreviation, mut attributes: Vec<Attribute>) -> Result<Die> {
         attributes.clear();
         attributes.reserve(abbreviation.specs.len());
@@ -221,13 +221,13 @@ impl<'u> DieReader<'u> {
     fn value(&mut self, spec: &AttributeSpec) -> Result<u64> {
         let rest = &mut self.rest;
         let len = match (spec.size, spec.form) {
-            (Some(0), _) => return Ok(spec.constant.unwrap_or(0) as u64),
+            (Some(0), _) => return Ok(spec.constant as u64),
             (Some(1), _) => return Ok(rest.read_u8()?.into()),
             (Some(2), _) => return Ok(rest.read_u16()?.into()),
             (Some(3), _) => return Ok(rest.read_uint(3)?),
             (Some(4), _) => return Ok(rest.read_u32()?.into()),
             (Some(8), _) => return Ok(rest.read_u64()?),
-            (Some(size), _) => size as u64,
+            (Some(size), _) => size.into(),
             (_, dw::DW_FORM_sdata) => return Ok(rest.read_sleb128()? as u64),
             (_, dw::DW_FORM_udata | dw::DW_FORM_ref_udata | dw::DW_FORM_loclistx | dw::DW_FORM_rnglistx)
             | (_, dw::DW_FORM_strx | dw::DW_FORM_addrx | dw::DW_FORM_GNU_addr_index | dw::DW_FORM_GNU_str_index) => {

@@ -3,9 +3,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use gimli::leb128::write::Leb128;
-use gimli::{LineEncoding, Reader, constants as dw};
+use gimli::{Reader, constants as dw};
 
-use crate::address::{Addr, Bytes, New, NewAddr, Old, OldAddr, Space, bytes, located, push_sleb, push_uleb};
+use crate::address::{Addr, Bytes, New, NewAddr, Old, OldAddr, Space, located, push_sleb, push_uleb};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,19 +37,29 @@ located!(LineRow<Old>, OldAddr, |row| at row.address);
 /// What the header of a table says about its opcodes.
 #[derive(Clone, Copy)]
 pub struct LineHeader<'a> {
-    encoding: LineEncoding,
+    instruction_size: u64,
+    first_flags: LineFlags,
+    line_base: i8,
+    line_range: u8,
     /// The number of operands of each standard opcode.
     operand_counts: &'a [u8],
 }
 
 impl<'a> LineHeader<'a> {
-    /// Returns also the opcodes, which reach to the end of the table.
-    pub fn read(section: &'a [u8], offset: usize) -> Result<(Self, Bytes<'a>)> {
-        let program = gimli::DebugLine::from(bytes(section)).program(gimli::DebugLineOffset(offset), 8, None, None)?;
-        let header = program.header();
-        let operand_counts = header.standard_opcode_lengths().slice();
-        ensure!(operand_counts.len() >= 9, "its line table has a bad header");
-        Ok((Self { encoding: header.line_encoding(), operand_counts }, header.raw_program_buf()))
+    /// Leaves `table` at the first opcode. The names of files are passed over, so no fault in them matters.
+    pub fn read(table: &mut Bytes<'a>, offset_size: usize) -> Result<Self> {
+        let version = table.read_u16()?;
+        ensure!((2..=5).contains(&version), "its line table has the unknown version {version}");
+        table.skip(if version == 5 { 2 } else { 0 })?;
+        let len = table.read_uint(offset_size)?;
+        let mut fields = table.split(len as usize)?;
+        let instruction_size = fields.read_u8()?.into();
+        fields.skip(usize::from(version >= 4))?;
+        let [is_statement, line_base, line_range, first_special] = fields.read_u8_array()?;
+        ensure!(instruction_size > 0 && line_range > 0 && first_special > 9, "its line table has a bad header");
+        let first_flags = if is_statement == 0 { LineFlags::empty() } else { LineFlags::STATEMENT };
+        let operand_counts = fields.split(usize::from(first_special) - 1)?.slice();
+        Ok(Self { instruction_size, first_flags, line_base: line_base as i8, line_range, operand_counts })
     }
 
     fn first_special(&self) -> u8 {
@@ -57,15 +67,14 @@ impl<'a> LineHeader<'a> {
     }
 
     fn initial_row<S: Space>(&self, address: Addr<S>) -> LineRow<S> {
-        let flags = if self.encoding.default_is_stmt { LineFlags::STATEMENT } else { LineFlags::empty() };
-        LineRow { address, place: SourcePlace { file: 1, line: 1, ..SourcePlace::default() }, flags }
+        LineRow { address, place: SourcePlace { file: 1, line: 1, ..SourcePlace::default() }, flags: self.first_flags }
     }
 
     /// Returns the address at which the sequence ends.
     pub fn read_sequence(&self, program: &mut Bytes, rows: &mut Vec<LineRow<Old>>) -> Result<OldAddr> {
-        let LineEncoding { minimum_instruction_length: step, line_base, line_range, .. } = self.encoding;
+        let Self { instruction_size, line_base, line_range, .. } = *self;
         let mut row = self.initial_row(OldAddr::ZERO);
-        let advance = |from: OldAddr, steps: u64| from.offset(steps.wrapping_mul(step.into()) as i64);
+        let advance = |from: OldAddr, steps: u64| from.offset(steps.wrapping_mul(instruction_size) as i64);
         let mut emit = |row: &mut LineRow<Old>| {
             rows.push(*row);
             row.flags &= LineFlags::STATEMENT;
@@ -126,7 +135,7 @@ impl<'a> SequenceWriter<'a> {
 
     fn standard(&mut self, opcode: dw::DwLns, operand: u64) {
         self.out.push(opcode.0);
-        push_uleb(&mut self.out, operand);
+        if operand < 0x80 { self.out.push(operand as u8) } else { push_uleb(&mut self.out, operand) }
     }
 
     fn extended(&mut self, opcode: dw::DwLne, operands: &[u8]) {
@@ -135,7 +144,7 @@ impl<'a> SequenceWriter<'a> {
     }
 
     fn steps(&self, from: NewAddr, to: NewAddr) -> u64 {
-        (to.max(from) - from) / u64::from(self.header.encoding.minimum_instruction_length)
+        (to.max(from) - from) / self.header.instruction_size
     }
 
     pub fn push(&mut self, address: NewAddr, place: SourcePlace, flags: LineFlags) {
@@ -168,7 +177,7 @@ impl<'a> SequenceWriter<'a> {
 
     /// Moves on and makes a row, with one special opcode where that reaches.
     fn advance(&mut self, mut steps: u64, mut lines: i64) {
-        let LineEncoding { line_base, line_range, .. } = self.header.encoding;
+        let LineHeader { line_base, line_range, .. } = self.header;
         let first = u64::from(self.header.first_special());
         let special = |steps: u64, lines: i64| {
             let column = u64::try_from(lines - i64::from(line_base)).ok().filter(|&at| at < line_range.into())?;
@@ -195,23 +204,23 @@ impl<'a> SequenceWriter<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::address::bytes;
 
     #[test]
     fn rows_read_back_as_written_under_any_header() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
-            let encoding = LineEncoding {
-                minimum_instruction_length: [1, 4][random.usize(..2)],
-                maximum_operations_per_instruction: 1,
-                default_is_stmt: random.bool(),
+            let header = LineHeader {
+                instruction_size: [1, 4][random.usize(..2)],
+                first_flags: [LineFlags::empty(), LineFlags::STATEMENT][random.usize(..2)],
                 line_base: random.i8(-10..3),
                 line_range: random.u8(1..),
+                operand_counts: &[0, 1, 1, 1, 1, 0, 0, 0, 1, 0, 0, 1],
             };
-            let header = LineHeader { encoding, operand_counts: &[0, 1, 1, 1, 1, 0, 0, 0, 1, 0, 0, 1] };
             let (mut writer, mut address, mut written) =
                 (SequenceWriter::new(header), OldAddr::new(0x1000), Vec::new());
             for _ in 0..20 {
-                address += u64::from(encoding.minimum_instruction_length) * random.u64(..30);
+                address += header.instruction_size * random.u64(..30);
                 let [file, line, column, discriminator] = [12, 144, 12, 12].map(|limit| random.u32(..limit));
                 let (place, flags) =
                     (SourcePlace { file, line, column, discriminator }, LineFlags::from_bits_retain(random.u8(..16)));

@@ -29,7 +29,8 @@ pub struct LineChanges {
 /// With `hides_entries`, an entry jump gets no row at all. In code from GCC that has location lists, and in
 /// assembly, gdb ignores the end of the prologue if the entry has a line.
 pub fn rewrite(section: &[u8], offset: usize, hides_entries: bool, copies: &Copies) -> Result<LineChanges> {
-    let (table, (header, mut program)) = (Contribution::read(section, offset)?.0, LineHeader::read(section, offset)?);
+    let (table, mut program) = Contribution::read(section, offset)?;
+    let header = LineHeader::read(&mut program, table.offset_size)?;
     let (mut replacements, mut sequences, mut rows) = (Vec::new(), Vec::new(), Vec::new());
     while !program.is_empty() {
         rows.clear();
@@ -118,7 +119,7 @@ fn around_detours(
         }
         next = rows.split(code.end).0.len();
         if *resumes && code.end < end {
-            let own = rows.starting_at(code.end).first();
+            let own = rows.get(next).filter(|row| row.address == code.end);
             let (place, flags) =
                 own.map_or_else(|| (rows[next - 1].place, LineFlags::empty()), |own| (own.place, own.flags));
             next += usize::from(own.is_some());
