@@ -31,6 +31,9 @@ pub trait Decode {
         None
     }
 
+    /// Whether the instructions of one build are unlikely to start where those of another do.
+    fn are_starts_telling(&self) -> bool;
+
     fn is_padding(&self, code: &[u8]) -> bool;
 
     /// The first instruction of `code` as text, and its length. `address` is only for show, and may be of any file.

@@ -12,14 +12,14 @@ use super::model::*;
 use super::symbols::Spelling;
 use super::view::{BoltView, blank_hash};
 use crate::matching::code::{callee, callee_name};
-use crate::matching::{Attached, GraphMatcher, Precision, RecordMatch, SAMPLE_WEIGHT, Target};
+use crate::matching::{Attached, GraphMatcher, MatchTarget, Precision, RecordMatch, SAMPLE_WEIGHT};
 use crate::names;
 use crate::profile::{
     BlockProfile, ByBlock, ByRecord, CallProfile, EdgeProfile, FunctionProfile, Identity, RecordId, add, total,
 };
 use crate::program::{BlockHash, BlockId, Cfg, FunctionId, Program};
 
-pub fn attach(target: &Target, part: &YamlProfile) -> Attached {
+pub fn attach(target: &MatchTarget, part: &YamlProfile) -> Attached {
     let (mut fresh, functions) = attach_symbols(target, &symbols(part), part.collection, Precision::Block);
     fresh.records.truncate(part.functions.len());
     let all = fresh.records.iter().zip(&functions);

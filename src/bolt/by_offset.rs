@@ -12,7 +12,7 @@ use crate::matching::*;
 use crate::profile::{ByRecord, RecordId};
 use crate::program::FunctionId;
 
-pub fn attach(target: &Target, profile: &FdataProfile) -> Attached {
+pub fn attach(target: &MatchTarget, profile: &FdataProfile) -> Attached {
     let precision = if profile.translated { Precision::Translated } else { Precision::Instruction };
     let (mut part, _) = attach_symbols(target, &profile.symbols, profile.collection, precision);
     let changed = part.records.iter().filter(|record| record.has_changed).count();
@@ -27,7 +27,7 @@ pub fn attach(target: &Target, profile: &FdataProfile) -> Attached {
 
 /// The counts with a record for each symbol, and the function that each symbol belongs to.
 pub fn attach_symbols(
-    target: &Target,
+    target: &MatchTarget,
     symbols: &ByRecord<FdataSymbol>,
     collection: Collection,
     precision: Precision,

@@ -12,11 +12,11 @@ mod symbols;
 mod view;
 pub mod yaml;
 
-use crate::matching::{Attach, Attached, Target};
+use crate::matching::{Attach, Attached, MatchTarget};
 pub use model::BoltCounts;
 
 impl Attach for BoltCounts {
-    fn attach(&self, target: &Target) -> Vec<Attached> {
+    fn attach(&self, target: &MatchTarget) -> Vec<Attached> {
         let fdata = self.fdata.iter().map(|part| by_offset::attach(target, part));
         fdata.chain(self.yaml.iter().map(|part| by_hash::attach(target, part))).collect()
     }

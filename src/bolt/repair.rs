@@ -4,11 +4,11 @@
 //! that point are missing. So is the edge to a `jmp` after a `jcc`, which is no block to BOLT. An edge that BOLT cannot
 //! report follows from the flow through its source.
 
-use crate::matching::{EdgeTally, FunctionCounts, Target, callees, static_odds};
+use crate::matching::{EdgeTally, FunctionCounts, MatchTarget, callees, static_odds};
 use crate::profile::{ByBlock, add};
 use crate::program::{Arrivals, BlockId, Exit};
 
-pub fn exact_counts(target: &Target, mut tally: EdgeTally) -> FunctionCounts {
+pub fn exact_counts(target: &MatchTarget, mut tally: EdgeTally) -> FunctionCounts {
     const ENTRY: BlockId = BlockId::ENTRY;
     let (graph, cfg) = (tally.graph, tally.graph.cfg);
     // BOLT writes nothing from inside a function whose flow it could not work out.

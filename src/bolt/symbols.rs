@@ -13,7 +13,7 @@ use super::model::FdataSymbol;
 use crate::address::{OldAddr, RangeMap};
 use crate::arch::{Flow, Inst};
 use crate::matching::code::{NameIndex, callee_name, instructions};
-use crate::matching::{MatchStage, Target};
+use crate::matching::{MatchStage, MatchTarget};
 use crate::names;
 use crate::profile::{ByRecord, RecordId};
 use crate::program::{CodeSymbol, Program, RegionId};
@@ -61,7 +61,7 @@ pub struct Resolved {
     has_rank: bool,
 }
 
-pub fn resolve(target: &Target, symbols: &ByRecord<FdataSymbol>) -> ByRecord<Option<Resolved>> {
+pub fn resolve(target: &MatchTarget, symbols: &ByRecord<FdataSymbol>) -> ByRecord<Option<Resolved>> {
     let index = target.name_index();
     let choices = symbols.raw.par_iter().map(|symbol| choices(target, index, &Spelling::parse(&symbol.name)));
     let (choices, found) = (choices.collect::<Vec<_>>().into(), index_vec![None; symbols.len()]);

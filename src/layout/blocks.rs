@@ -15,7 +15,9 @@ use smallvec::SmallVec;
 
 use super::greedy::{self, Arcs, ChainPair, Chains, MIN_GAIN};
 use super::lists::{List, Lists};
-use super::model::{Edge, HotEdge, JUMP_WORTH, Neighbours, Node, NodeIndex, Nodes, Weights, hot_edges, neighbours};
+use super::model::{
+    Edge, HotEdge, JUMP_WORTH, Neighbours, NodeIndex, Nodes, SizedNode, Weights, hot_edges, neighbours,
+};
 
 const ENTRY: NodeIndex = NodeIndex::new(0);
 /// Chains whose counts per byte differ by a larger factor are not interleaved, so hot code stays dense.
@@ -134,7 +136,7 @@ struct BlockLayout<'a> {
 
 impl<'a> BlockLayout<'a> {
     fn new(nodes: &Nodes, jumps: &'a [HotEdge], weights: &'a Weights) -> BlockLayout<'a> {
-        let block = |(chain, node): (NodeIndex, &Node)| ChainedBlock {
+        let block = |(chain, node): (NodeIndex, &SizedNode)| ChainedBlock {
             chain,
             previous: None,
             next: None,
@@ -142,7 +144,7 @@ impl<'a> BlockLayout<'a> {
             end: node.bytes(),
             fall_in: 0.0,
         };
-        let chain = |(id, node): (NodeIndex, &Node)| Chain {
+        let chain = |(id, node): (NodeIndex, &SizedNode)| Chain {
             run: BlockRun { first: id, last: id },
             blocks: 1,
             size: node.bytes(),

@@ -14,4 +14,4 @@ mod tests;
 
 pub use blocks::order_blocks;
 pub use functions::order_functions;
-pub use model::{Call, Edge, Node, NodeIndex, Weights};
+pub use model::{Call, Edge, NodeIndex, SizedNode, Weights};

@@ -11,11 +11,11 @@ oxc_index::define_nonmax_u32_index_type! {
     pub struct NodeIndex;
 }
 
-pub type Nodes = IndexSlice<NodeIndex, [Node]>;
+pub type Nodes = IndexSlice<NodeIndex, [SizedNode]>;
 
 /// A block or a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Node {
+pub struct SizedNode {
     /// Bytes of code. Zero counts as one.
     pub size: u32,
     /// How often it was entered.
@@ -41,7 +41,7 @@ pub struct Call {
     pub count: u64,
 }
 
-impl Node {
+impl SizedNode {
     pub(super) fn bytes(&self) -> i64 {
         i64::from(self.size.max(1))
     }

@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::model::{Nodes, hot_edges};
 use super::*;
 
-fn nodes(sizes_and_counts: &[(u32, u64)]) -> Vec<Node> {
-    sizes_and_counts.iter().map(|&(size, count)| Node { size, count }).collect()
+fn nodes(sizes_and_counts: &[(u32, u64)]) -> Vec<SizedNode> {
+    sizes_and_counts.iter().map(|&(size, count)| SizedNode { size, count }).collect()
 }
 
 fn edge(from: usize, to: usize, count: u64) -> Edge {
@@ -15,23 +15,23 @@ fn edge(from: usize, to: usize, count: u64) -> Edge {
 
 fn order(blocks: usize, edges: &[(usize, usize, u64)]) -> Vec<usize> {
     let edges: Vec<Edge> = edges.iter().map(|&(from, to, count)| edge(from, to, count)).collect();
-    checked_order(&vec![Node { size: 16, count: 0 }; blocks], &edges)
+    checked_order(&vec![SizedNode { size: 16, count: 0 }; blocks], &edges)
 }
 
-fn function_order(nodes: &[Node], edges: &[Edge], offsets: impl IntoIterator<Item = u32>) -> Vec<usize> {
+fn function_order(nodes: &[SizedNode], edges: &[Edge], offsets: impl IntoIterator<Item = u32>) -> Vec<usize> {
     let calls = edges.iter().zip(offsets).map(|(&Edge { from, to, count }, offset)| Call { from, to, offset, count });
     permutation(order_functions(Nodes::new(nodes), &calls.collect::<Vec<_>>()), nodes)
 }
 
 /// The worth of `order`. Higher is better.
-fn score(nodes: &[Node], edges: &[Edge], order: &[usize]) -> f64 {
+fn score(nodes: &[SizedNode], edges: &[Edge], order: &[usize]) -> f64 {
     let start =
         |block: NodeIndex| order.iter().take_while(|&&id| id != block).map(|&id| nodes[id].bytes()).sum::<i64>();
     let distance = |from, to| start(to) - start(from) - Nodes::new(nodes)[from].bytes();
     hot_edges(nodes.len(), edges).iter().map(|edge| Weights::default().worth(edge, distance(edge.from, edge.to))).sum()
 }
 
-fn permutation(order: Vec<NodeIndex>, nodes: &[Node]) -> Vec<usize> {
+fn permutation(order: Vec<NodeIndex>, nodes: &[SizedNode]) -> Vec<usize> {
     let mut sorted = order.clone();
     sorted.sort_unstable();
     assert!(sorted.into_iter().eq(0..nodes.len()), "not a permutation of {}", nodes.len());
@@ -39,7 +39,7 @@ fn permutation(order: Vec<NodeIndex>, nodes: &[Node]) -> Vec<usize> {
 }
 
 /// Lays the graph out both ways, checks what must hold of any result, and returns the block order.
-fn checked_order(nodes: &[Node], edges: &[Edge]) -> Vec<usize> {
+fn checked_order(nodes: &[SizedNode], edges: &[Edge]) -> Vec<usize> {
     function_order(nodes, edges, repeat(4));
     let order = permutation(order_blocks(Nodes::new(nodes), edges, &Weights::default()), nodes);
     assert!(order.first().is_none_or(|&first| first == 0));
@@ -47,8 +47,8 @@ fn checked_order(nodes: &[Node], edges: &[Edge]) -> Vec<usize> {
 }
 
 /// A control-flow graph with the counts of some random walks through it.
-fn walked_graph(rng: &mut Rng, blocks: usize) -> (Vec<Node>, Vec<Edge>) {
-    let mut nodes: Vec<Node> = (0..blocks).map(|_| Node { size: rng.u32(2..60), count: 0 }).collect();
+fn walked_graph(rng: &mut Rng, blocks: usize) -> (Vec<SizedNode>, Vec<Edge>) {
+    let mut nodes: Vec<SizedNode> = (0..blocks).map(|_| SizedNode { size: rng.u32(2..60), count: 0 }).collect();
     let targets = |from| [from + 1, rng.usize(1..blocks)].map(|to| edge(from, to, 0));
     let mut edges: Vec<Edge> = (0..blocks - 1).flat_map(targets).collect();
     let bias: Vec<f32> = (0..blocks).map(|_| 0.1 + 0.8 * rng.f32()).collect();
@@ -129,7 +129,8 @@ fn any_graph_gives_the_same_permutation_each_time() {
         let blocks = rng.usize(0..60);
         let count = |rng: &mut Rng| [0, 1, rng.u64(..100), rng.u64(..), u64::MAX][rng.usize(..5)];
         let size = |rng: &mut Rng| [0, rng.u32(..50), rng.u32(..50), u32::MAX][rng.usize(..4)];
-        let nodes: Vec<Node> = (0..blocks).map(|_| Node { size: size(&mut rng), count: count(&mut rng) }).collect();
+        let nodes: Vec<SizedNode> =
+            (0..blocks).map(|_| SizedNode { size: size(&mut rng), count: count(&mut rng) }).collect();
         let edges = 0..rng.usize(0..=4 * blocks);
         let edges: Vec<Edge> = edges.map(|_| edge(rng.usize(..blocks), rng.usize(..blocks), count(&mut rng))).collect();
         assert_eq!(checked_order(&nodes, &edges), checked_order(&nodes, &edges));
@@ -142,7 +143,7 @@ fn a_huge_function_falls_through_along_its_hot_path() {
     let hot = (0..blocks - 2).step_by(2).map(|from| edge(from, from + 2, 90));
     let detours = (0..blocks - 2).map(|from| edge(from, from + 1, 10));
     let edges: Vec<Edge> = hot.chain(detours).collect();
-    let order = checked_order(&vec![Node { size: 8, count: 0 }; blocks], &edges);
+    let order = checked_order(&vec![SizedNode { size: 8, count: 0 }; blocks], &edges);
     let hot_fall_throughs = order.windows(2).filter(|pair| pair[0] % 2 == 0 && pair[1] == pair[0] + 2).count();
     assert!(hot_fall_throughs > 49_500, "{hot_fall_throughs}");
 }
@@ -152,7 +153,7 @@ fn the_hottest_of_thousands_of_cases_sits_next_to_the_dispatch() {
     let cases = 5_000;
     let round_trip = |case| [(1, case), (case, 1)].map(|(from, to)| edge(from, to, case as u64));
     let edges: Vec<Edge> = (2..=cases).flat_map(round_trip).collect();
-    let order = checked_order(&vec![Node { size: 12, count: 0 }; cases + 1], &edges);
+    let order = checked_order(&vec![SizedNode { size: 12, count: 0 }; cases + 1], &edges);
     assert!(order.windows(3).any(|run| run[1] == 1 && run[0].min(run[2]) > cases / 2));
 }
 
@@ -166,7 +167,7 @@ fn callees_sit_next_to_their_call_sites_and_cold_functions_come_last() {
 fn functions_that_call_each_other_stay_together() {
     let mut rng = Rng::with_seed(3);
     let (groups, functions) = (20, 200);
-    let nodes: Vec<Node> = (0..functions).map(|_| Node { size: rng.u32(50..150), count: 1000 }).collect();
+    let nodes: Vec<SizedNode> = (0..functions).map(|_| SizedNode { size: rng.u32(50..150), count: 1000 }).collect();
     let edges: Vec<Edge> = (groups..functions).map(|to| edge(to % groups, to, 1000)).collect();
     let order = function_order(&nodes, &edges, repeat(4));
     let borders = order.windows(2).filter(|pair| pair[0] % groups != pair[1] % groups).count();

@@ -3,15 +3,15 @@
 use anyhow::{Result, ensure};
 
 use super::{
-    Attached, GraphMatcher, MatchReport, Matching, Target, block_map, export_graphs, graphs, propeller, recordings,
-    source,
+    Attached, GraphMatcher, MatchReport, MatchTarget, Matching, block_map, export_graphs, graphs, propeller,
+    recordings, source,
 };
 use crate::profile::{Accuracy, Extension, Profile};
 use crate::program::{Pins, Program};
 
 /// Another tool's parts of a profile know their own way onto the binary that they were taken on.
 pub trait Attach: Extension {
-    fn attach(&self, target: &Target) -> Vec<Attached>;
+    fn attach(&self, target: &MatchTarget) -> Vec<Attached>;
 }
 
 impl Matching {
@@ -23,8 +23,9 @@ impl Matching {
         profile: &Profile<impl Attach>,
         profiled: Option<&Program>,
     ) -> Result<Self> {
-        let mut target = Target::new(program, pins.clone());
-        let mut parts = attach(&target, profile, profiled.map(|program| Target::new(program, Pins::find(program))))?;
+        let mut target = MatchTarget::new(program, pins.clone());
+        let mut parts =
+            attach(&target, profile, profiled.map(|program| MatchTarget::new(program, Pins::find(program))))?;
         balance(&target, profile, &mut parts);
         let (share_matched, report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
@@ -37,7 +38,11 @@ impl Matching {
     }
 }
 
-fn attach(target: &Target, profile: &Profile<impl Attach>, profiled: Option<Target>) -> Result<Vec<Attached>> {
+fn attach(
+    target: &MatchTarget,
+    profile: &Profile<impl Attach>,
+    profiled: Option<MatchTarget>,
+) -> Result<Vec<Attached>> {
     let origin = profiled.as_ref().unwrap_or(target);
     let mut on_target = Vec::from(graphs::attach(target, &profile.functions.raw));
     let mut on_origin = profile.extension.attach(origin);
@@ -53,7 +58,7 @@ fn attach(target: &Target, profile: &Profile<impl Attach>, profiled: Option<Targ
         functions if source::has_lines(origin.elf) => on_origin.push(source::attach(origin, functions)?),
         functions => on_target.push(source::attach(target, functions)?),
     }
-    let binaries: Vec<&Target> = [target].into_iter().chain(&profiled).collect();
+    let binaries: Vec<&MatchTarget> = [target].into_iter().chain(&profiled).collect();
     let mut recorded = recordings::sort(&profile.recordings, &binaries)?.into_iter().map(|binary| binary.attach());
     on_target.extend(recorded.next().into_iter().flatten());
     on_origin.extend(recorded.flatten());
@@ -67,7 +72,7 @@ fn attach(target: &Target, profile: &Profile<impl Attach>, profiled: Option<Targ
 }
 
 /// Turns counts on the profiled binary into counts on the target.
-fn carry_over(part: &mut Attached, profiled: &mut Target, target: &Target) {
+fn carry_over(part: &mut Attached, profiled: &mut MatchTarget, target: &MatchTarget) {
     let matching = Matching::from_counts(profiled, std::mem::take(&mut part.counts), part.accuracy);
     let mut new = GraphMatcher::new(target, &export_graphs(profiled, &matching).raw).attach(&[]);
     let scale = part.matched_weight() / new.weight().max(1.0);
@@ -78,7 +83,7 @@ fn carry_over(part: &mut Attached, profiled: &mut Target, target: &Target) {
 }
 
 /// Brings all counts to one scale: each kind of sample has an equal say, and together as much as the exact counts.
-fn balance(target: &Target, profile: &Profile<impl Attach>, parts: &mut [Attached]) {
+fn balance(target: &MatchTarget, profile: &Profile<impl Attach>, parts: &mut [Attached]) {
     if parts.iter().filter(|part| !part.counts.is_empty()).count() < 2 {
         return;
     }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
-use super::{Attached, FunctionCounts, Target};
+use super::{Attached, FunctionCounts, MatchTarget};
 use crate::profile::add;
 use crate::program::FunctionId;
 
@@ -23,7 +23,7 @@ const LEVELS: usize = 4;
 const NEGLIGIBLE: f64 = 1e-7;
 
 /// Gives counts to the functions that estimated code calls and that have none, here or among `taken`.
-pub fn warm(target: &Target, part: &mut Attached, taken: &[FunctionId], odds: Odds) {
+pub fn warm(target: &MatchTarget, part: &mut Attached, taken: &[FunctionId], odds: Odds) {
     let mut has_counts: IndexVec<FunctionId, _> = index_vec![false; target.functions.len()];
     let counted = part.counts.iter().filter(|counts| !counts.is_zero()).map(|counts| &counts.function);
     counted.chain(taken).for_each(|&id| has_counts[id] = true);
@@ -46,7 +46,7 @@ pub fn warm(target: &Target, part: &mut Attached, taken: &[FunctionId], odds: Od
 }
 
 /// Counts from the number of calls alone.
-pub fn guess(target: &Target, id: FunctionId, entries: u64, odds: Odds) -> FunctionCounts {
+pub fn guess(target: &MatchTarget, id: FunctionId, entries: u64, odds: Odds) -> FunctionCounts {
     let Ok(cfg) = target.cfg(id) else { return FunctionCounts::pinned(id, entries, 0) };
     let graph = FunctionGraph::new(target, cfg);
     let mut evidence = Evidence::with_odds(&graph, odds(&graph));

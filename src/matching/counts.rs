@@ -1,6 +1,6 @@
 //! Counts on one function of the target, while they are being gathered.
 
-use super::Target;
+use super::MatchTarget;
 use super::code::{callee, is_transfer};
 use super::graph::FunctionGraph;
 use crate::address::{OldAddr, located};
@@ -65,7 +65,7 @@ impl FunctionCounts {
         self.entries == 0 && self.pinned_instructions == 0 && self.blocks.iter().all(|&count| count == 0)
     }
 
-    pub fn instructions(&self, target: &Target) -> f64 {
+    pub fn instructions(&self, target: &MatchTarget) -> f64 {
         let blocks = target.cfg(self.function).map_or(&[][..], |cfg| &cfg.blocks).iter().zip(&self.blocks);
         let executed = blocks.map(|(block, &count)| f64::from(block.instructions) * count as f64);
         executed.sum::<f64>() + self.pinned_instructions as f64

@@ -69,7 +69,7 @@ pub fn export_propeller(program: &Program, matching: &Matching) -> Result<Vec<Pr
 fn counts_by_id(code: &CompilerGraph, function: &Annotated) -> PropellerFunction {
     let node = |CompilerBlock { code, .. }: &CompilerBlock| {
         let count = function.cfg.block_containing(code.start).map_or(0, |own| function.blocks[own]);
-        layout::Node { size: code.size() as u32, count }
+        layout::SizedNode { size: code.size() as u32, count }
     };
     let nodes: IndexVec<NodeIndex, _> = code.blocks.iter().map(node).collect();
     let edge = |edge: &CompilerEdge| {

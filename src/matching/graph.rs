@@ -128,7 +128,7 @@ impl<'a> FunctionGraph<'a> {
 }
 
 impl Deref for FunctionGraph<'_> {
-    type Target = Digraph;
+    type MatchTarget = Digraph;
 
     fn deref(&self) -> &Digraph {
         &self.graph

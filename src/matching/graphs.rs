@@ -8,12 +8,12 @@ use super::functions::{FunctionMatcher, FunctionPair, Pairs, ProfiledFunction, R
 use super::graph::FunctionGraph;
 use super::odds::BranchPredictor;
 use super::stale::{PairedCallee, Stale, similarity};
-use super::{Attached, CallCount, FunctionCounts, MatchStage, RecordMatch, Target, callees};
+use super::{Attached, CallCount, FunctionCounts, MatchStage, MatchTarget, RecordMatch, callees};
 use crate::profile::{Accuracy, BlockProfile, ByBlock, ByRecord, CallProfile, FunctionProfile, Identity, RecordId};
 use crate::program::{BlockHash, Cfg, FunctionId};
 
 /// The exact and the sampled functions. Each build is matched on its own, one to one.
-pub fn attach(target: &Target, functions: &[FunctionProfile]) -> [Attached; 2] {
+pub fn attach(target: &MatchTarget, functions: &[FunctionProfile]) -> [Attached; 2] {
     /// Another program shares `main`, `_init` and little else.
     const FOREIGN: f64 = 0.05;
     let (mut builds, mut first) = (Vec::new(), 0);
@@ -42,7 +42,7 @@ type ForeignHashes<'a> = &'a (dyn Fn(&Cfg) -> ByBlock<BlockHash> + Sync);
 
 /// Matches the functions of one build.
 pub struct GraphMatcher<'a> {
-    target: &'a Target<'a>,
+    target: &'a MatchTarget<'a>,
     functions: &'a IndexSlice<RecordId, [FunctionProfile]>,
     /// How many records of other builds come before them, which their calls count in.
     first: usize,
@@ -51,7 +51,7 @@ pub struct GraphMatcher<'a> {
 }
 
 impl<'a> GraphMatcher<'a> {
-    pub fn new(target: &'a Target<'a>, functions: &'a [FunctionProfile]) -> Self {
+    pub fn new(target: &'a MatchTarget<'a>, functions: &'a [FunctionProfile]) -> Self {
         Self { target, functions: functions.into(), first: 0, foreign_hashes: None }
     }
 

@@ -38,4 +38,4 @@ pub use odds::static_odds;
 pub use report::{MatchReport, StageShare, Unmatched};
 pub use result::{Annotated, Matching, PinnedHot};
 pub use tally::{EdgeTally, Precision};
-pub use target::Target;
+pub use target::MatchTarget;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known};
 use super::{
-    EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, Precision, SAMPLE_WEIGHT, Target, callees, static_odds,
+    EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, MatchTarget, Precision, SAMPLE_WEIGHT, callees, static_odds,
 };
 use crate::address::OldAddr;
 use crate::profile::{add, total};
@@ -14,7 +14,7 @@ use crate::program::FunctionId;
 
 /// An address is `None` where it lies outside the binary.
 pub struct Observations<'a> {
-    pub target: &'a Target<'a>,
+    pub target: &'a MatchTarget<'a>,
     pub precision: Precision,
     functions: FxHashMap<FunctionId, Observed>,
 }
@@ -37,7 +37,7 @@ pub struct Fitted {
 }
 
 impl<'a> Observations<'a> {
-    pub fn new(target: &'a Target<'a>, precision: Precision) -> Self {
+    pub fn new(target: &'a MatchTarget<'a>, precision: Precision) -> Self {
         Self { target, precision, functions: FxHashMap::default() }
     }
 

@@ -10,7 +10,7 @@ use super::blocks::{BlockPairs, HashedGraph};
 use super::functions::{FunctionMatcher, FunctionPair, ProfiledFunction, RecordScope};
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
-use super::{Attached, FunctionCounts, INSTRUCTIONS_PER_BRANCH, RecordMatch, Target, callees, static_odds};
+use super::{Attached, FunctionCounts, INSTRUCTIONS_PER_BRANCH, MatchTarget, RecordMatch, callees, static_odds};
 use crate::names;
 use crate::profile::{Accuracy, ByBlock, ByRecord, PropellerFunction, RecordId, add};
 use crate::program::{BlockHash, BlockId, Cfg};
@@ -18,7 +18,7 @@ use crate::program::{BlockHash, BlockId, Cfg};
 /// The count of a block that a cluster lists, in a profile without counts.
 const LISTED: u64 = 1000;
 
-pub fn attach<'a>(target: &Target, functions: &'a [PropellerFunction]) -> Result<Attached> {
+pub fn attach<'a>(target: &MatchTarget, functions: &'a [PropellerFunction]) -> Result<Attached> {
     let (map, index) = (block_map::read(target.elf)?, target.name_index());
     let counts: ByRecord<_> = functions.par_iter().map(BaseCounts::new).collect::<Vec<_>>().into();
     let record = |counts: &BaseCounts<'a>| {
@@ -107,7 +107,7 @@ impl<'a> BaseCounts<'a> {
     }
 
     /// The counts, and whether the function has changed.
-    fn place(&self, target: &Target, map: &BlockMap, pair: &FunctionPair) -> Option<(FunctionCounts, bool)> {
+    fn place(&self, target: &MatchTarget, map: &BlockMap, pair: &FunctionPair) -> Option<(FunctionCounts, bool)> {
         let count_of = |id| self.blocks.get(&id).copied().unwrap_or(0);
         let Ok(cfg) = target.cfg(pair.function) else {
             return Some((FunctionCounts::pinned(pair.function, count_of(0), self.weight() as u64), false));

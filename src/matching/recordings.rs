@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::code::instructions;
 use super::observations::Fitted;
 use super::{
-    Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, Observations, Precision, RecordMatch, SAMPLE_WEIGHT, Target,
+    Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, MatchTarget, Observations, Precision, RecordMatch, SAMPLE_WEIGHT,
     callees, static_odds,
 };
 use crate::address::{FileOffset, NewAddr, OldAddr};
@@ -27,7 +27,7 @@ pub struct Recorded<'a> {
 
 /// Sorts the recordings onto the binaries that they belong to, and drops those of other programs and libraries.
 /// The last target is the one that records without any identity are meant for.
-pub fn sort<'a>(recordings: &[Recording], targets: &[&'a Target]) -> Result<Vec<Recorded<'a>>> {
+pub fn sort<'a>(recordings: &[Recording], targets: &[&'a MatchTarget]) -> Result<Vec<Recorded<'a>>> {
     let mut sorted: Vec<Recorded> = targets.iter().map(|target| Recorded::new(target)).collect();
     for recording in recordings {
         let file = MappedFile::open(Path::new(&recording.path)).ok();
@@ -53,14 +53,14 @@ fn has_id(elf: &Elf, id: &[u8]) -> bool {
     })
 }
 
-fn is_original(map: &AddressMap, target: &Target) -> bool {
+fn is_original(map: &AddressMap, target: &MatchTarget) -> bool {
     let starts_region = |address| target.region_at(address).is_some_and(|id| target.region(id).code.start == address);
     target.elf.build_id().unwrap_or_default() == map.original_build_id
         && target.elf.section(crate::map::SECTION).is_none()
         && map.parts.iter().all(|part| starts_region(part.function))
 }
 
-fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &Target) -> bool {
+fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &MatchTarget) -> bool {
     /// With fewer positions than this, the wrong binary could fit by chance.
     const CONVINCING: usize = 16;
     let elf = target.elf;
@@ -80,8 +80,7 @@ fn is_of(recording: &Recording, on_disk: Option<&Elf>, target: &Target) -> bool 
     };
     let fits: Vec<bool> = tried.map(|address| address.map(NewAddr::in_input).is_some_and(is_instruction)).collect();
     let is_same_file = |other: &Elf| other.data == elf.data || other.build_id().is_some_and(|id| has_id(elf, id));
-    // Where instructions are aligned, any address is at one.
-    let is_convincing = fits.len() >= CONVINCING && target.isa.abi().instruction_align == 1;
+    let is_convincing = fits.len() >= CONVINCING && target.isa.are_starts_telling();
     10 * fits.iter().filter(|&&fits| fits).count() >= 9 * fits.len()
         && (is_convincing || on_disk.is_none_or(is_same_file))
 }
@@ -97,7 +96,7 @@ fn address_of(recording: &Recording, ran: &Elf, position: Position) -> Option<Ne
 }
 
 impl<'a> Recorded<'a> {
-    fn new(target: &'a Target) -> Self {
+    fn new(target: &'a MatchTarget) -> Self {
         let [branches, samples] = [(); 2].map(|()| Observations::new(target, Precision::Instruction));
         Self { branches, samples, stray_branches: 0.0, stray_samples: 0.0 }
     }

@@ -4,7 +4,7 @@ use rayon::iter::Either;
 use rayon::prelude::*;
 
 use super::graph::edges_of;
-use super::{CallCount, FunctionCounts, MatchReport, Target};
+use super::{CallCount, FunctionCounts, MatchReport, MatchTarget};
 use crate::profile::{Accuracy, ByBlock, EdgeProfile, fold_equal_keys, total};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
 
@@ -79,7 +79,7 @@ impl Matching {
     }
 
     /// Sums the counts of each function that ran, and takes its graph from `target`.
-    pub(super) fn from_counts(target: &mut Target, mut all: Vec<FunctionCounts>, accuracy: Accuracy) -> Self {
+    pub(super) fn from_counts(target: &mut MatchTarget, mut all: Vec<FunctionCounts>, accuracy: Accuracy) -> Self {
         all.retain(|counts| !counts.is_zero());
         fold_equal_keys(&mut all);
         all.par_iter_mut().for_each(FunctionCounts::settle);

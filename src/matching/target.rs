@@ -9,7 +9,7 @@ use oxc_index::IndexVec;
 use super::code::NameIndex;
 use crate::program::{Cfg, FunctionId, Pin, Pins, Program};
 
-pub struct Target<'a> {
+pub struct MatchTarget<'a> {
     program: &'a Program<'a>,
     pins: Pins,
     pub build: u64,
@@ -17,18 +17,18 @@ pub struct Target<'a> {
     names: OnceLock<NameIndex>,
 }
 
-impl<'a> Deref for Target<'a> {
-    type Target = Program<'a>;
+impl<'a> Deref for MatchTarget<'a> {
+    type MatchTarget = Program<'a>;
 
     fn deref(&self) -> &Program<'a> {
         self.program
     }
 }
 
-impl<'a> Target<'a> {
+impl<'a> MatchTarget<'a> {
     pub fn new(program: &'a Program<'a>, pins: Pins) -> Self {
         let cfgs = program.function_ids().map(|_| OnceLock::new()).collect();
-        Target { program, pins, build: program.build(), cfgs, names: OnceLock::new() }
+        MatchTarget { program, pins, build: program.build(), cfgs, names: OnceLock::new() }
     }
 
     pub fn cfg(&self, id: FunctionId) -> Result<&Cfg, Pin> {

@@ -120,7 +120,7 @@ fn in_order(functions: Vec<Rewritten>) -> Vec<Assembled> {
         functions.iter_enumerated().map(|(index, function)| (function.code.function, index)).collect();
     let (mut nodes, mut calls) = (IndexVec::new(), Vec::new());
     for function in &functions {
-        let from = nodes.push(layout::Node { size: function.code.hot_size(), count: function.entries });
+        let from = nodes.push(layout::SizedNode { size: function.code.hot_size(), count: function.entries });
         let call = |&(callee, offset, count)| Some(layout::Call { from, to: *indices.get(&callee)?, offset, count });
         calls.extend(function.calls.iter().filter_map(call));
     }

@@ -28,7 +28,7 @@ pub fn of_hot_nodes(graph: &Graph, weights: &Weights) -> Vec<NodeId> {
     hot.iter_enumerated().for_each(|(index, &id)| indices[id] = Some(index));
     let (mut nodes, mut edges) = (IndexVec::with_capacity(hot.len()), Vec::with_capacity(2 * hot.len()));
     for node in hot.iter().map(|&id| &graph.nodes[id]) {
-        let from = nodes.push(layout::Node { size: node.code.size() as u32 + BRANCH_SIZE, count: node.count });
+        let from = nodes.push(layout::SizedNode { size: node.code.size() as u32 + BRANCH_SIZE, count: node.count });
         let indirect = if let End::Final(block) = node.end { graph.indirect.starting_at(block) } else { &[] };
         edges.extend(node.end.ways(node.count).chain(indirect.iter().map(|edge| edge.1)).filter_map(
             |way| match way.to {

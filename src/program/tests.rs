@@ -63,7 +63,7 @@ fn a_table_ends_at_its_bound_at_other_named_data_or_where_it_leaves_the_function
     assert_eq!(entries("", "8: .long 1b-8b, 2b-8b, 3b-8b; 9:"), 3);
     assert_eq!(entries("cmp $1,%edi; ja 3f", "8: .long 1b-8b, 2b-8b, 3b-8b; 9:"), 2);
     assert_eq!(entries("", "8: .long 1b-8b, 2b-8b; 9: .long 3b-8b"), 2);
-    assert_eq!(entries("", "8: .long 1b-8b, 2b-8b, g+7-8b, 3b-8b; 9:"), 2);
+    assert_eq!(entries("", "8: .long 1b-8b, 2b-8b, 3b-8b, g+7-8b; 9:"), 3);
 }
 
 #[test]

@@ -113,6 +113,10 @@ impl Decode for AArch64 {
         Some(Stub { slot: words.target(first).offset(offset as i64), is_pure: false })
     }
 
+    fn are_starts_telling(&self) -> bool {
+        false
+    }
+
     fn is_padding(&self, code: &[u8]) -> bool {
         // lld fills gaps with a byte that makes no instruction.
         let is_filler = |word: &[u8]| word == NOP.0.to_le_bytes() || word.iter().all(|&byte| byte == 0 || byte == 0xd4);

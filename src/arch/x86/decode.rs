@@ -160,6 +160,10 @@ impl Decode for X86 {
         None
     }
 
+    fn are_starts_telling(&self) -> bool {
+        true
+    }
+
     fn is_padding(&self, code: &[u8]) -> bool {
         let is_filler = |instruction: Instruction| matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
         code.iter().all(|&byte| byte == 0xcc) || instructions(code).all(is_filler)

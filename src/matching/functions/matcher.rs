@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::matching::code::{callee, is_transfer};
-use crate::matching::{MatchStage, Target};
+use crate::matching::{MatchStage, MatchTarget};
 use crate::profile::{ByRecord, FunctionProfile, RecordId};
 use crate::program::{Cfg, FunctionId};
 
@@ -58,7 +58,7 @@ pub type Pairs = SmallVec<[FunctionPair; 1]>;
 pub type RecordFit<'a> = &'a (dyn Fn(RecordId, &Cfg) -> f32 + Sync);
 
 pub struct FunctionMatcher<'a> {
-    pub(super) target: &'a Target<'a>,
+    pub(super) target: &'a MatchTarget<'a>,
     pub(super) records: &'a ByRecord<ProfiledFunction<'a>>,
     pub(super) likeness: RecordFit<'a>,
     /// The names of the binary's source files.
@@ -84,7 +84,7 @@ pub fn file_name(path: &[u8]) -> &[u8] {
 
 impl<'a> FunctionMatcher<'a> {
     pub fn new(
-        target: &'a Target<'a>,
+        target: &'a MatchTarget<'a>,
         records: &'a ByRecord<ProfiledFunction<'a>>,
         likeness: RecordFit<'a>,
         taken: &[FunctionId],

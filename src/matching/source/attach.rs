@@ -11,12 +11,14 @@ use crate::matching::code::{callee, function_of, is_transfer};
 use crate::matching::functions::{FunctionMatcher, FunctionPair, ProfiledFunction, RecordScope};
 use crate::matching::graph::FunctionGraph;
 use crate::matching::inference::{Evidence, Known, SURE};
-use crate::matching::{Attached, CallCount, FunctionCounts, MatchStage, RecordMatch, Target, callees, static_odds};
+use crate::matching::{
+    Attached, CallCount, FunctionCounts, MatchStage, MatchTarget, RecordMatch, callees, static_odds,
+};
 use crate::names;
 use crate::profile::{Accuracy, ByRecord, RecordId, SourceBody, SourceFunction, SourceLine, Sum, add, scaled};
 use crate::program::{Cfg, FunctionId};
 
-pub fn attach(target: &Target, functions: &[SourceFunction]) -> Result<Attached> {
+pub fn attach(target: &MatchTarget, functions: &[SourceFunction]) -> Result<Attached> {
     ensure!(has_lines(target.elf), "an AutoFDO profile counts by source line, so the binary has to be built with -g");
     let records = functions.iter().map(|it| ProfiledFunction::new(&it.name, &it.file, it.body.total as f64));
     let (records, index): (ByRecord<_>, _) = (records.collect(), target.name_index());
@@ -56,7 +58,7 @@ fn merge_clones(clones: &[(&SourceFunction, &FunctionPair)], unit: f64) -> Sourc
     sum
 }
 
-fn place(target: &Target, lines: &SourceMap, id: FunctionId, profile: &SourceFunction) -> FunctionCounts {
+fn place(target: &MatchTarget, lines: &SourceMap, id: FunctionId, profile: &SourceFunction) -> FunctionCounts {
     let Ok(cfg) = target.cfg(id) else { return FunctionCounts::pinned(id, profile.entries, profile.body.total) };
     let (graph, mut lookup) = (FunctionGraph::new(target, cfg), LineLookup::new(lines, &profile.body));
     let mut evidence = Evidence::new(&graph);
