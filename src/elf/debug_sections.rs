@@ -19,6 +19,9 @@ use crate::address::{FileOffset, New, Space};
 
 type CompressionHeader = abi::CompressionHeader64<LE>;
 
+/// Bytes that are to be stored one after another.
+type Pieces<'a> = Vec<Cow<'a, [u8]>>;
+
 /// Stretches of this size are compressed side by side.
 const CHUNK_SIZE: usize = 1 << 20;
 
@@ -50,7 +53,7 @@ pub fn read_unloaded(data: &[u8]) -> Result<(&Header, Vec<Section<'_>>)> {
 pub fn write_unloaded(
     mut header: Header,
     segments: &[abi::ProgramHeader64<LE>],
-    sections: Vec<(Section<New>, Vec<Cow<[u8]>>)>,
+    sections: Vec<(Section<New>, Pieces)>,
 ) -> Vec<u8> {
     const HEADER_SIZE: usize = size_of::<Header>();
     let size: usize = sections.iter().flat_map(|section| &section.1).map(|piece| piece.len()).sum();
@@ -123,7 +126,7 @@ impl<'a, S: Space> Section<'a, S> {
     }
 
     /// Stores new content the way that this section stores its own.
-    pub fn in_kind<'p>(&self, pieces: Vec<Cow<'p, [u8]>>) -> Result<Vec<Cow<'p, [u8]>>> {
+    pub fn in_kind<'p>(&self, pieces: Pieces<'p>) -> Result<Pieces<'p>> {
         let Some((method, ..)) = self.compression()? else { return Ok(pieces) };
         let data = pieces.concat();
         drop(pieces);

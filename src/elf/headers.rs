@@ -87,7 +87,7 @@ impl<'a> Section<'a> {
 
 impl<S: Space> Section<'_, S> {
     /// The header as it is stored, with the name at this offset.
-    pub fn to_raw(&self, name: u32) -> abi::SectionHeader64<LE> {
+    pub fn to_raw(self, name: u32) -> abi::SectionHeader64<LE> {
         abi::SectionHeader64 {
             sh_name: name.into(),
             sh_type: self.kind.into(),

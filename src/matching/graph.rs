@@ -128,7 +128,7 @@ impl<'a> FunctionGraph<'a> {
 }
 
 impl Deref for FunctionGraph<'_> {
-    type MatchTarget = Digraph;
+    type Target = Digraph;
 
     fn deref(&self) -> &Digraph {
         &self.graph

@@ -18,7 +18,7 @@ pub struct MatchTarget<'a> {
 }
 
 impl<'a> Deref for MatchTarget<'a> {
-    type MatchTarget = Program<'a>;
+    type Target = Program<'a>;
 
     fn deref(&self) -> &Program<'a> {
         self.program

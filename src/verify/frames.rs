@@ -115,9 +115,9 @@ impl<'a, S: Space> FrameRecords<'a, S> {
             } else {
                 last_record = offset;
                 let context = || format!("unreadable record at offset {offset:#x} of .eh_frame");
-                if let Some((record, lsda)) = frames.read_record(offset, len).with_context(context)? {
+                if let Some((record, has_handlers)) = frames.read_record(offset, len).with_context(context)? {
                     records.push(record);
-                    with_handlers.extend(lsda.map(|_| record));
+                    with_handlers.extend(has_handlers.then_some(record));
                 }
             }
         }
@@ -132,8 +132,8 @@ impl<'a, S: Space> FrameRecords<'a, S> {
         (cie.return_address_register().0, [b'S', b'B', b'G'].map(has))
     }
 
-    /// Keeps a CIE. Returns any other record that describes code, with the address of its exception table.
-    fn read_record(&mut self, offset: usize, len: usize) -> Result<Option<(FrameRecord<S>, Option<Addr<S>>)>> {
+    /// Keeps a CIE. Returns any other record that describes code, and whether it has an exception table.
+    fn read_record(&mut self, offset: usize, len: usize) -> Result<Option<(FrameRecord<S>, bool)>> {
         let body = self.data[offset + 4..].get(..len).context("it is cut short")?;
         if body.starts_with(&[0; 4]) {
             let cie = self.section.cie_from_offset(&self.bases, EhFrameOffset(offset))?;
@@ -156,7 +156,7 @@ impl<'a, S: Space> FrameRecords<'a, S> {
             xxh3_64_with_seed(instructions, self.cies[&cie.offset()].1.wrapping_add(lsda.map_or(0, Addr::get)));
         let len = fde.len().try_into().ok().filter(|&len: &u32| start.get().checked_add(len.into()).is_some());
         let record = FrameRecord { start, offset: offset as u32, len: len.context("its code is too long")?, digest };
-        Ok(Some((record, lsda)))
+        Ok(Some((record, lsda.is_some())))
     }
 
     fn cie_digest(&self, cie: &GimliCie) -> Result<u64> {

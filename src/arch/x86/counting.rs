@@ -53,7 +53,10 @@ fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
     asm.cmp(ptr(rcx), rdx)?;
     asm.jne(probe)?;
     asm.place(found)?;
-    if table.increment == Increment::Atomic { asm.lock() } else { &mut **asm }.inc(qword_ptr(rcx + 8))?;
+    match table.increment {
+        Increment::Atomic => asm.lock().inc(qword_ptr(rcx + 8))?,
+        Increment::Plain => asm.inc(qword_ptr(rcx + 8))?,
+    }
     asm.place(done)?;
     asm.restore(&[rax, rcx, rdx])?;
     asm.ret()?;
