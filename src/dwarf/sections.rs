@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use gimli::Reader;
 use object::elf as abi;
 
-use super::splice::Pieces;
 use crate::address::{Bytes, New, Space, bytes};
 use crate::elf::Section;
+use crate::elf::debug_sections::Pieces;
 
 /// The sections that are read or changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,8 +12,8 @@ use object::read::elf::FileHeader;
 
 use super::files::{FoundFile, Paths};
 use super::sections::{SectionEdit, has_dwarf, new_section};
-use super::splice::Pieces;
 use crate::address::{FileOffset, New};
+use crate::elf::debug_sections::Pieces;
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
 use crate::elf::{Elf, Output, Section, Symbol, SymbolTable};
 use crate::link::symbols::{self, NewSymbols};

@@ -4,11 +4,10 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::address::RangeMap;
+use crate::elf::debug_sections::Pieces;
 
 /// Changed bytes cost a copy of a page of this size.
 const PAGE: usize = 1 << 14;
-
-pub type Pieces<'a> = Vec<Cow<'a, [u8]>>;
 
 /// All positions are those of the old content.
 #[derive(Default)]

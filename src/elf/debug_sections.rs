@@ -20,7 +20,7 @@ use crate::address::{FileOffset, New, Space};
 type CompressionHeader = abi::CompressionHeader64<LE>;
 
 /// Bytes that are to be stored one after another.
-type Pieces<'a> = Vec<Cow<'a, [u8]>>;
+pub type Pieces<'a> = Vec<Cow<'a, [u8]>>;
 
 /// Stretches of this size are compressed side by side.
 const CHUNK_SIZE: usize = 1 << 20;

@@ -71,20 +71,8 @@ pub struct FastPaths<'a> {
 
 impl<'a> FastPaths<'a> {
     pub fn find(context: &Context, functions: &'a [Annotated], scopes: &'a Scopes) -> Self {
-        let Some(shortcuts) = context.shortcuts.filter(|_| context.settings.inlines) else {
-            return Self { by_address: FxHashMap::default(), scopes };
-        };
-        let program = context.program;
-        let candidates = functions.par_iter().filter(|function| {
-            context.is_frequent(function.entries as f64, context.settings.price_of_byte)
-                && function.cfg.handlers.is_none()
-                && context.pins[function.cfg.function].is_none()
-                && program.starts_like_function(program.function(function.cfg.function).regions[0])
-        });
-        let paths = candidates.filter_map(|function| {
-            let path = FastPath::new(context, function, &choose_blocks(program, shortcuts, function))?;
-            Some((function.cfg.entry(), path))
-        });
+        let paths =
+            functions.par_iter().filter_map(|function| Some((function.cfg.entry(), FastPath::of(context, function)?)));
         Self { by_address: paths.collect(), scopes }
     }
 
@@ -137,6 +125,18 @@ fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annota
 }
 
 impl<'a> FastPath<'a> {
+    pub fn of(context: &Context, function: &'a Annotated) -> Option<Self> {
+        let (program, id) = (context.program, function.cfg.function);
+        let is_candidate = context.settings.inlines
+            && context.is_frequent(function.entries as f64, context.settings.price_of_byte)
+            && function.cfg.handlers.is_none()
+            && context.pins[id].is_none();
+        let shortcuts = context
+            .shortcuts
+            .filter(|_| is_candidate && program.starts_like_function(program.function(id).regions[0]))?;
+        Self::new(context, function, &choose_blocks(program, shortcuts, function))
+    }
+
     fn new(context: &Context, function: &'a Annotated, blocks: &[BlockId]) -> Option<Self> {
         let (program, cfg, entries) = (context.program, &function.cfg, function.entries);
         let nodes = index_vec![Node::empty(Origin::at(cfg.entry()), 0, End::jump(BEHIND_CALL)); 1 + blocks.len()];

@@ -37,7 +37,7 @@ use crate::program::{FunctionId, Pins, Program};
 use context::Context;
 use function::Rewritten;
 use huge_pages::HugePages;
-use inline::FastPaths;
+use inline::{FastPath, FastPaths};
 
 /// A profile of which this much has matched is taken to know all code that runs.
 const COMPLETE_SHARE: f64 = 0.99;
@@ -77,13 +77,8 @@ pub fn optimize<'a>(
     // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
     let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE;
     let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
-    let rewritten = rewrite_all(
-        &Context::new(program, pins, settings, &matching.functions),
-        &matching.functions,
-        scopes,
-        &mut effects,
-    );
-    drop(matching.functions);
+    let context = Context::new(program, pins, settings, &matching.functions);
+    let rewritten = rewrite_all(context, matching.functions, scopes, &mut effects);
 
     let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
     let segments = Segments { code_align: huge_pages.as_ref().map_or(0, HugePages::code_align), variables: None };
@@ -98,17 +93,23 @@ pub fn optimize<'a>(
     Ok(Optimized { output, map, effects })
 }
 
-fn rewrite_all(context: &Context, functions: &[Annotated], scopes: &Scopes, effects: &mut Effects) -> Vec<Rewritten> {
-    let paths = FastPaths::find(context, functions, scopes);
-    let (rewritten, pinned): (Vec<_>, Vec<_>) = functions.par_iter().partition_map(|function| {
+fn rewrite_all(context: Context, functions: Vec<Annotated>, scopes: &Scopes, effects: &mut Effects) -> Vec<Rewritten> {
+    // Callers borrow from the callees that they inline. Every other graph is freed as soon as it has been rewritten.
+    let (callees, others): (Vec<_>, Vec<_>) =
+        functions.into_par_iter().partition(|function| FastPath::of(&context, function).is_some());
+    let paths = FastPaths::find(&context, &callees, scopes);
+    let rewrite = |function: &Annotated| {
         let (id, entries) = (function.cfg.function, function.entries);
-        match context.pins[id].map_or_else(|| function::rewrite(context, &paths, function), Err) {
+        match context.pins[id].map_or_else(|| function::rewrite(&context, &paths, function), Err) {
             Ok(rewritten) => Either::Left(rewritten),
             Err(pin) => {
                 Either::Right(PinnedHot { function: id, pin, entries, instructions: function.executed_instructions() })
             }
         }
-    });
+    };
+    let all = others.into_par_iter().map(|function| rewrite(&function)).chain(callees.par_iter().map(rewrite));
+    let (mut rewritten, pinned): (Vec<_>, Vec<_>) = all.partition_map(|outcome| outcome);
+    rewritten.sort_by_cached_key(|function| function.code.function);
     effects.pinned.extend(pinned);
     effects.add(&rewritten);
     rewritten

@@ -11,7 +11,7 @@ use crate::address::OldAddr;
 use crate::arch::{Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, Stub};
 
 /// `code` ends with the instruction.
-#[inline]
+#[inline(always)]
 fn flow(instruction: &Instruction, code: &[u8]) -> Flow {
     use iced_x86::Code::*;
     match instruction.flow_control() {
@@ -35,7 +35,7 @@ fn flow(instruction: &Instruction, code: &[u8]) -> Flow {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn describe(decoder: &Decoder, instruction: &Instruction, flow: Flow) -> Inst {
     let mut inst = Inst::new(OldAddr::new(instruction.ip()), instruction.len() as u8, flow);
     if flow.is_direct() || (flow == Flow::Unsupported && instruction.mnemonic() == Mnemonic::Xbegin) {
