@@ -1,6 +1,5 @@
 //! A section with some bytes changed, some stretches replaced and more appended. The rest stays borrowed.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::address::RangeMap;

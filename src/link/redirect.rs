@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use oxc_index::{IndexVec, index_vec};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::assembled::{Assembled, EntryKind, Redirect};
@@ -12,7 +12,7 @@ use super::placement::{Home, PlacedCode, Placement, Resolver, is_within_reach};
 use crate::address::{AddrRange, NewAddr, OldAddr, RangeMap};
 use crate::arch::{Code, Flow, Landing, Local, TableKind, Target};
 use crate::elf::Patch;
-use crate::program::{BlockId, Cfg, FunctionId, Overwrite, Pins, Program};
+use crate::program::{BlockId, Cfg, Overwrite, Pins, Program};
 
 /// Which direct calls in old code are made to go straight to a copy.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,11 +69,14 @@ pub fn apply(
     let program = placement.program;
     let mut patcher = Patcher { program, resolver, patches: Vec::new() };
     let mut overwritten = Vec::new();
-    let mut callees: IndexVec<FunctionId, _> = index_vec![None; program.functions.len()];
+    // The new entries of the functions whose calls are to change.
+    let mut entries = FxHashMap::default();
     for (function, home) in &placement.functions {
         let has_jump =
             function.redirects.iter().any(|redirect| matches!(redirect, Redirect::Jump { is_entry: true, .. }));
-        callees[function.function] = (calls == OldCalls::All || !has_jump).then(|| home.entry());
+        if calls == OldCalls::All || !has_jump {
+            entries.insert(program.function(function.function).regions[0], home.entry());
+        }
         for redirect in &function.redirects {
             overwritten.extend(patcher.apply(redirect, function, home)?);
         }
@@ -81,7 +84,7 @@ pub fn apply(
     let overwritten = RangeMap::new(overwritten);
     for call in program.direct_calls() {
         let address = program.elf.image().start + u64::from(call.offset);
-        if let Some(entry) = callees[program.owner(call.callee)]
+        if let Some(&entry) = entries.get(&call.callee)
             && let Some(inst) = program.inst_at(address).filter(|inst| inst.flow == Flow::Call)
             && program.may_patch_operands(call.caller, pins)
             && is_within_reach(program, address, entry)

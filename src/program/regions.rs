@@ -107,6 +107,7 @@ impl<'a> Regions<'a> {
         (0..self.regions.len()).into_par_iter().map(RegionId::new)
     }
 
+    #[inline]
     pub fn at(&self, address: OldAddr) -> Option<RegionId> {
         let first = *self.index.get(address.distance_from(self.span.start) as usize / INDEX_STEP as usize)? as usize;
         let mut later = self.regions[first..].iter().zip(first..);
@@ -120,6 +121,7 @@ impl<'a> Regions<'a> {
     }
 
     /// The region that starts at `address`.
+    #[inline]
     pub fn starting_at(&self, address: OldAddr) -> Option<RegionId> {
         self.at(address).filter(|id| self.regions[id.index()].code.start == address)
     }

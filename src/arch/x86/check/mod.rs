@@ -239,8 +239,9 @@ fn find_near(code: &[u8], address: OldAddr, watched: &WatchList, out: &mut Vec<C
         let window = range.start.saturating_sub(REACH).max(address)..(range.end + REACH).min(end);
         let bytes = &code[(window.start - address) as usize..(window.end - address) as usize];
         for (pair, at) in bytes.windows(2).zip(window.every(1)) {
+            // One comparison, since which side a target misses on cannot be predicted.
             let target = (at + 2).offset(pair[1] as i8);
-            if range.contains(&target) && is_branch(pair[0]) {
+            if (target.distance_from(range.start) as u64) < range.size() && is_branch(pair[0]) {
                 out.push(Candidate { target, at });
             }
         }
