@@ -129,11 +129,7 @@ fn other_readers_find_nothing_wrong() {
             for reader in READERS {
                 let read =
                     |image: &Image| complaints(&command![reader[0]].args(&reader[1..]).arg(&image.path).outcome());
-                let mut new = &read(version) - &read(&package.original);
-                if version.path == package.rewritten[0].path {
-                    // eu-elflint says this of any segment that holds only zero-filled sections, as the counters are.
-                    new.remove("loadable segment _ is writable but contains no writable sections");
-                }
+                let new = &read(version) - &read(&package.original);
                 assert!(new.is_empty(), "{reader:?} on {}: {new:#?}", version.path.display());
             }
             check_segments(&package.original.elf(), &version.elf());
