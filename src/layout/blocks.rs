@@ -8,7 +8,7 @@
 //! guest fall through, and the *seams* (places that nothing falls through) nearest to such an edge. Most of these are
 //! ruled out by the fall-through that they would break, before the host's own edges are looked at.
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 
 use oxc_index::IndexVec;
 use smallvec::SmallVec;
@@ -123,6 +123,15 @@ impl Shifts {
         let in_host = if block.start < self.cut_offset { self.front_shift } else { self.back_shift };
         if block.chain == self.guest { self.guest_shift } else { in_host }
     }
+}
+
+/// A jump within a chain, as that is now.
+struct InnerJump<'a> {
+    jump: &'a HotEdge,
+    /// Of the source and the target.
+    starts: [i64; 2],
+    distance: i64,
+    worth: f64,
 }
 
 struct BlockLayout<'a> {
@@ -274,16 +283,25 @@ impl<'a> BlockLayout<'a> {
         between.iter().map(earned).sum()
     }
 
-    /// How much more the host's own jumps earn; usually less than nothing.
-    fn change_within(&self, shifts: &Shifts, host: &Chain) -> f64 {
-        self.visits_left.set(self.visits_left.get().saturating_sub(host.inner.len as usize));
-        let mut change = 0.0;
-        for jump in self.inner_jumps.iter(host.inner).map(|id| &self.jumps[id as usize]) {
+    /// The host's own jumps side by side, since every cut looks at them all.
+    fn inner_jumps_of(&self, host: &Chain) -> Vec<InnerJump<'a>> {
+        let place = |id: u32| {
+            let jump = &self.jumps[id as usize];
             let (from, to) = (&self.blocks[jump.from], &self.blocks[jump.to]);
-            if (from.start < shifts.cut_offset) != (to.start < shifts.cut_offset) {
-                let distance = to.start - from.end;
-                let stretch = shifts.shift(to) - shifts.shift(from);
-                change += self.weights.worth(jump, distance + stretch) - self.weights.worth(jump, distance);
+            let distance = to.start - from.end;
+            InnerJump { jump, starts: [from.start, to.start], distance, worth: self.weights.worth(jump, distance) }
+        };
+        self.inner_jumps.iter(host.inner).map(place).collect()
+    }
+
+    /// How much more the host's own jumps earn; usually less than nothing.
+    fn change_within(&self, shifts: &Shifts, jumps: &[InnerJump]) -> f64 {
+        self.visits_left.set(self.visits_left.get().saturating_sub(jumps.len()));
+        let (mut change, stretch) = (0.0, shifts.back_shift - shifts.front_shift);
+        for &InnerJump { jump, starts, distance, worth } in jumps {
+            let [leaves_front, enters_front] = starts.map(|start| start < shifts.cut_offset);
+            if leaves_front != enters_front {
+                change += self.weights.worth(jump, distance + if leaves_front { stretch } else { -stretch }) - worth;
             }
         }
         change
@@ -330,6 +348,7 @@ impl<'a> BlockLayout<'a> {
             (_, true) => &[Arrangement::GuestBackFront],
             _ => &[Arrangement::FrontGuestBack, Arrangement::BackFrontGuest, Arrangement::GuestBackFront],
         };
+        let inner_jumps = LazyCell::new(|| self.inner_jumps_of(host));
         for cut in self.cuts(host_id, guest, &between[..between.len().min(MAX_ANCHORS)]) {
             let least_loss = self.blocks[cut].fall_in * (1.0 - JUMP_WORTH);
             for &arrangement in arrangements {
@@ -338,7 +357,7 @@ impl<'a> BlockLayout<'a> {
                 let earned = self.earned_between(&shifts, between);
                 let regained = if arrangement == Arrangement::FrontGuestBack { 0.0 } else { host.wrap };
                 if earned + regained - least_loss > best.0 {
-                    let gain = earned + self.change_within(&shifts, host);
+                    let gain = earned + self.change_within(&shifts, &inner_jumps);
                     if gain > best.0 {
                         *best = (gain, Some(plan));
                     }
