@@ -33,6 +33,7 @@ pub fn flags_read(instruction: &Instruction) -> Flags {
     groups(read & RflagsBits::CF != 0, read & OTHER_BITS != 0)
 }
 
+#[inline]
 pub fn flags_written(instruction: &Instruction) -> Flags {
     let written = instruction.rflags_modified();
     if written == 0 {
