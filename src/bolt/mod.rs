@@ -20,4 +20,10 @@ impl Attach for BoltCounts {
         let fdata = self.fdata.iter().map(|part| by_offset::attach(target, part));
         fdata.chain(self.yaml.iter().map(|part| by_hash::attach(target, part))).collect()
     }
+
+    fn function_names(&self) -> impl Iterator<Item = &str> {
+        let fdata = self.fdata.iter().flat_map(|part| &part.symbols).map(|symbol| &symbol.name);
+        let yaml = self.yaml.iter().flat_map(|part| &part.functions).map(|function| &function.name);
+        fdata.chain(yaml).map(|name| symbols::Spelling::parse(name).name)
+    }
 }

@@ -12,6 +12,7 @@ use crate::program::{Pins, Program};
 /// Another tool's parts of a profile know their own way onto the binary that they were taken on.
 pub trait Attach: Extension {
     fn attach(&self, target: &MatchTarget) -> Vec<Attached>;
+    fn function_names(&self) -> impl Iterator<Item = &str>;
 }
 
 impl Matching {
@@ -33,7 +34,7 @@ impl Matching {
         let counts = parts.into_iter().flat_map(|part| part.counts).collect();
         let matching = Self::from_counts(&mut target, counts, accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
-        ensure!(has_counts && share_matched > 0.0, "{}", report.failure(&profile.recordings));
+        ensure!(has_counts && share_matched > 0.0, "{}", report.failure(profile));
         Ok(Self { share_matched, report, ..matching })
     }
 }

@@ -6,35 +6,48 @@ use rayon::prelude::*;
 use super::code::{callee, transfer_near};
 use super::functions::{FunctionMatcher, FunctionPair, Pairs, ProfiledFunction, RecordScope};
 use super::graph::FunctionGraph;
+use super::kinship::{Kinship, LEAST_SHARE, ProfiledBuild};
 use super::odds::BranchPredictor;
 use super::stale::{PairedCallee, Stale, similarity};
 use super::{Attached, CallCount, FunctionCounts, MatchStage, MatchTarget, RecordMatch, callees};
+use crate::names;
 use crate::profile::{Accuracy, BlockProfile, ByBlock, ByRecord, CallProfile, FunctionProfile, Identity, RecordId};
 use crate::program::{BlockHash, Cfg, FunctionId};
 
-/// The exact and the sampled functions. Each build is matched on its own, one to one.
+/// The exact and the sampled functions. Each build is matched on its own, one to one, and those of other binaries are
+/// left out.
 pub fn attach(target: &MatchTarget, functions: &[FunctionProfile]) -> [Attached; 2] {
-    /// Another program shares `main`, `_init` and little else.
-    const FOREIGN: f64 = 0.05;
-    let (mut builds, mut first) = (Vec::new(), 0);
-    for build in functions.chunk_by(|a, b| (a.build, a.accuracy) == (b.build, b.accuracy)) {
-        builds.push(GraphMatcher { first, ..GraphMatcher::new(target, build) }.attach(&[]));
-        first += build.len();
-    }
-    let share = |build: &Attached| build.matched_weight() / build.weight().max(1.0);
-    let best = builds.iter().map(share).fold(0.0, f64::max);
     let mut parts = [Accuracy::Exact, Accuracy::Sampled].map(|accuracy| Attached { accuracy, ..Attached::default() });
-    for mut build in builds {
-        if share(&build) < FOREIGN * best {
-            build.counts.clear();
-            build.records.iter_mut().for_each(|record| record.stage = None);
-        }
+    for (matcher, pairs) in own_builds(target, &ProfiledBuild::all(functions)) {
+        let build = matcher.attach_pairs(&pairs, &[]);
         let part = &mut parts[build.accuracy as usize];
         part.counts.extend(build.counts);
         part.records.extend(build.records);
         part.inferred += build.inferred;
     }
     parts
+}
+
+/// A profile of one build is taken to be meant for the target, however little they share.
+fn own_builds<'a>(target: &'a MatchTarget, builds: &[ProfiledBuild<'a>]) -> Vec<(GraphMatcher<'a>, ByRecord<Pairs>)> {
+    let is_shared = builds.iter().any(|build| build.id() != builds[0].id());
+    let has_name = |name: &str| target.name_index().family(target, &names::canonical(name)).next().is_some();
+    let is_possible = |build: &&ProfiledBuild| match is_shared {
+        _ if build.id() == target.build => true,
+        true => !build.ways_in().are_missing(target.elf, has_name),
+        false => !build.ways_in().is_other_module(target.elf, has_name),
+    };
+    let matchers = builds.iter().filter(is_possible).map(|&build| GraphMatcher::of(target, build));
+    let paired = matchers.map(|matcher| (matcher.pair(&[]), matcher)).map(|(pairs, matcher)| (matcher, pairs));
+    if !is_shared {
+        return paired.collect();
+    }
+    let mut judged: Vec<_> = paired.map(|(matcher, pairs)| (matcher.kinship(&pairs), (matcher, pairs))).collect();
+    judged.retain(|(kinship, _)| kinship.share >= LEAST_SHARE);
+    if judged.iter().any(|(kinship, _)| kinship.has_same_main == Some(true)) {
+        judged.retain(|(kinship, _)| kinship.has_same_main != Some(false));
+    }
+    judged.into_iter().map(|(_, build)| build).collect()
 }
 
 /// Computes another tool's hashes for a function of the binary.
@@ -55,15 +68,50 @@ impl<'a> GraphMatcher<'a> {
         Self { target, functions: functions.into(), first: 0, foreign_hashes: None }
     }
 
+    pub(super) fn of(target: &'a MatchTarget<'a>, build: ProfiledBuild<'a>) -> Self {
+        Self { first: build.first, ..Self::new(target, build.functions) }
+    }
+
     /// `taken` are functions that other records of the same profile already have.
     pub fn attach(&self, taken: &[FunctionId]) -> Attached {
-        let pairs = self.pair_by_address().unwrap_or_else(|| self.pair_by_stages(taken));
+        self.attach_pairs(&self.pair(taken), taken)
+    }
+
+    pub(super) fn pair(&self, taken: &[FunctionId]) -> ByRecord<Pairs> {
+        self.pair_by_address().unwrap_or_else(|| self.pair_by_stages(taken))
+    }
+
+    pub(super) fn kinship(&self, pairs: &ByRecord<Pairs>) -> Kinship {
+        /// A long function says more than a short one, up to this many instructions.
+        const TELLING: u64 = 200;
+        const SAME_MAIN: f64 = 0.6;
+        let judge = |(profile, pairs): (&'a FunctionProfile, &Pairs)| {
+            let name = profile.identity.name.as_str();
+            let likeness = pairs.first().map_or(0.0, |pair| {
+                let code = self.target.cfg(pair.function).map_or(1.0, |cfg| f64::from(self.likeness(profile, cfg)));
+                if pair.stage <= MatchStage::Clone && name != "main" { 0.5 + code / 2.0 } else { code }
+            });
+            let size = profile.blocks.iter().map(|block| u64::from(block.instructions)).sum::<u64>().clamp(1, TELLING);
+            (name.is_empty() || names::is_telling(name)).then_some((name, size as f64, likeness))
+        };
+        let judged: Vec<_> = self.functions.raw.par_iter().zip(&pairs.raw).filter_map(judge).collect();
+        let (found, all) = judged.iter().fold((0.0, 0.0), |(found, all), it| (found + it.1 * it.2, all + it.1));
+        let has_same_main = judged.iter().find(|it| it.0 == "main").map(|it| it.2 >= SAME_MAIN);
+        Kinship { share: if self.is_same_build() { 1.0 } else { found / f64::max(all, 1.0) }, has_same_main }
+    }
+
+    fn is_same_build(&self) -> bool {
+        self.functions.first().is_some_and(|profile| profile.build == self.target.build)
+    }
+
+    fn attach_pairs(&self, pairs: &ByRecord<Pairs>, taken: &[FunctionId]) -> Attached {
         let all = self.functions.raw.par_iter().zip(&pairs.raw);
         let record = |(profile, pairs): (&'a FunctionProfile, &Pairs)| {
             let Identity { name, address, .. } = &profile.identity;
             let name = if name.is_empty() { address.to_string() } else { name.clone() };
             let mut cfgs = pairs.iter().flat_map(|pair| self.target.cfg(pair.function));
-            let has_changed = cfgs.any(|cfg| !self.is_same(profile, cfg));
+            // A record without blocks is known only by the calls that were to reach it.
+            let has_changed = !profile.blocks.is_empty() && cfgs.any(|cfg| !self.is_same(profile, cfg));
             RecordMatch { name, weight: weight(profile), stage: pairs.first().map(|pair| pair.stage), has_changed }
         };
         let records: Vec<RecordMatch> = all.clone().map(record).collect();
@@ -99,7 +147,7 @@ impl<'a> GraphMatcher<'a> {
             let function = self.target.function_at(profile.identity.address);
             function.map(|function| FunctionPair::whole(function, MatchStage::Exact)).into_iter().collect()
         };
-        (self.functions.first()?.build == self.target.build).then(|| self.functions.iter().map(pair).collect())
+        self.is_same_build().then(|| self.functions.iter().map(pair).collect())
     }
 
     fn pair_by_stages(&self, taken: &[FunctionId]) -> ByRecord<Pairs> {
@@ -108,17 +156,20 @@ impl<'a> GraphMatcher<'a> {
             callees: profile.calls.iter().filter_map(|call| self.callee(call)).collect(),
             ..ProfiledFunction::new(&profile.identity.name, &profile.identity.file, weight(profile))
         };
-        let likeness = |record: RecordId, cfg: &Cfg| {
-            let (profile, sizes) = (&self.functions[record], cfg.blocks.iter().map(|block| block.instructions));
-            let likeness = || 0.9 * similarity(profile, self.hashes(cfg).into_iter().zip(sizes));
-            match self.is_same(profile, cfg) {
-                true if profile.blocks.iter().zip(cfg.blocks.iter()).all(|(a, b)| a.hash == b.hash) => 1.0,
-                true => 0.5 + likeness() / 2.0,
-                false => likeness(),
-            }
-        };
+        let likeness = |record: RecordId, cfg: &Cfg| self.likeness(&self.functions[record], cfg);
         let records = self.functions.iter().map(record).collect();
         FunctionMatcher::new(self.target, &records, &likeness, taken).run(RecordScope::Symbol)
+    }
+
+    /// From 0 to 1.
+    fn likeness(&self, profile: &FunctionProfile, cfg: &Cfg) -> f32 {
+        let sizes = cfg.blocks.iter().map(|block| block.instructions);
+        let likeness = || 0.9 * similarity(profile, self.hashes(cfg).into_iter().zip(sizes));
+        match self.is_same(profile, cfg) {
+            true if profile.blocks.iter().zip(cfg.blocks.iter()).all(|(a, b)| a.hash == b.hash) => 1.0,
+            true => 0.5 + likeness() / 2.0,
+            false => likeness(),
+        }
     }
 
     fn hashes(&self, cfg: &Cfg) -> ByBlock<BlockHash> {
@@ -150,6 +201,7 @@ impl<'a> GraphMatcher<'a> {
     }
 }
 
-fn weight(profile: &FunctionProfile) -> f64 {
+/// About how many instructions it executed.
+pub fn weight(profile: &FunctionProfile) -> f64 {
     profile.blocks.iter().map(BlockProfile::executed_instructions).sum::<f64>().max(profile.entries as f64)
 }

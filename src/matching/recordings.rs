@@ -13,7 +13,7 @@ use super::{
 use crate::address::{FileOffset, NewAddr, OldAddr};
 use crate::elf::{Elf, MappedFile};
 use crate::map::{AddressMap, SpanKind};
-use crate::profile::{Accuracy, Position, Recording};
+use crate::profile::{Accuracy, Position, Recording, total};
 use crate::program::Callee;
 
 /// What was recorded of one binary: branches, and plain samples, which are on another scale.
@@ -30,9 +30,8 @@ pub struct Recorded<'a> {
 pub fn sort<'a>(recordings: &[Recording], targets: &[&'a MatchTarget]) -> Result<Vec<Recorded<'a>>> {
     let mut sorted: Vec<Recorded> = targets.iter().map(|target| Recorded::new(target)).collect();
     for recording in recordings {
-        let file = MappedFile::open(Path::new(&recording.path)).ok();
-        let on_disk = file.as_deref().and_then(|file| Elf::parse(file).ok());
-        let on_disk = on_disk.filter(|elf| recording.build_id.is_empty() || has_id(elf, &recording.build_id));
+        let file = OnDisk::open(recording);
+        let on_disk = file.elf(recording);
         let own = targets.iter().rposition(|target| is_of(recording, on_disk.as_ref(), target));
         let ran = own.map(|index| targets[index].elf).or(on_disk.as_ref());
         let map = ran.map(AddressMap::read).transpose()?.flatten();
@@ -46,8 +45,40 @@ pub fn sort<'a>(recordings: &[Recording], targets: &[&'a MatchTarget]) -> Result
     Ok(sorted)
 }
 
+/// Whatever lies at the path of a recording now.
+pub struct OnDisk(Option<MappedFile>);
+
+impl OnDisk {
+    pub fn open(recording: &Recording) -> Self {
+        Self(MappedFile::open(Path::new(&recording.path)).ok())
+    }
+
+    /// The binary that ran, unless it is known to have been replaced.
+    pub fn elf(&self, recording: &Recording) -> Option<Elf<'_>> {
+        let elf = Elf::parse(self.0.as_deref()?).ok()?;
+        (recording.build_id.is_empty() || has_id(&elf, &recording.build_id)).then_some(elf)
+    }
+}
+
+/// About how many instructions it stands for.
+pub fn weight(recording: &Recording) -> f64 {
+    let branches = recording.branches.iter().filter(|((from, _), _)| *from != Position::OUTSIDE);
+    let branches = total(branches.map(|(_, &count)| count)) as f64 * INSTRUCTIONS_PER_BRANCH;
+    if has_plain_samples(recording) {
+        total(recording.samples.values().copied()) as f64 * SAMPLE_WEIGHT
+    } else {
+        branches
+    }
+}
+
+/// A recording with whole branch stacks has a few samples too, whose stack was empty.
+fn has_plain_samples(recording: &Recording) -> bool {
+    let is_mostly_plain = recording.runs.is_empty() || recording.branches.len() <= recording.samples.len();
+    !recording.samples.is_empty() && (is_mostly_plain || !recording.file_offsets)
+}
+
 /// perf pads short ids with zeros and cuts long ones.
-fn has_id(elf: &Elf, id: &[u8]) -> bool {
+pub fn has_id(elf: &Elf, id: &[u8]) -> bool {
     elf.build_id().is_some_and(|own| {
         id.starts_with(own) && id[own.len()..].iter().all(|&byte| byte == 0) || (id.len() == 20 && own.starts_with(id))
     })
@@ -117,8 +148,7 @@ impl<'a> Recorded<'a> {
         let address = |position| address_of(recording, ran, position);
         let span_at = |address: Option<NewAddr>| map?.spans.at(address?);
         let old = |address: NewAddr| map.and_then(|map| map.to_old(address)).unwrap_or(address.in_input());
-        // A recording with branch stacks has a few samples whose stack was empty.
-        if recording.branches.len() <= recording.samples.len() || !recording.file_offsets {
+        if has_plain_samples(recording) {
             for (at, count) in recording.samples.iter().filter_map(|(&at, &count)| Some((old(address(at)?), count))) {
                 self.samples.add_sample(at, count);
                 self.stray_samples += if self.is_stray(at) { count as f64 * SAMPLE_WEIGHT } else { 0.0 };

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Attached, MatchStage};
 use crate::names;
-use crate::profile::{Recording, total};
+use crate::profile::{Extension, Profile, Recording, total};
 
 /// How much of a profile one stage matched.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -82,15 +82,16 @@ impl MatchReport {
     }
 
     /// Why nothing matched.
-    pub(super) fn failure(&self, recordings: &[Recording]) -> String {
+    pub(super) fn failure(&self, profile: &Profile<impl Extension>) -> String {
         let events = |it: &&Recording| total(it.samples.values().chain(it.branches.values()).copied());
-        let busiest = recordings.iter().filter(|recording| !recording.path.is_empty()).max_by_key(events);
+        let busiest = profile.recordings.iter().filter(|recording| !recording.path.is_empty()).max_by_key(events);
         let reason = match (self.warnings.first(), self.hottest_unmatched.first(), busiest) {
             (Some(warning), ..) => warning.clone(),
             (_, Some(hottest), _) => format!("its hottest function is {}", names::demangle(&hottest.name)),
             (.., Some(Recording { path, .. })) => {
                 format!("it is mostly of {path}; if that is another build of this binary, name it with --profiled")
             }
+            _ if !profile.functions.is_empty() => "it is of other binaries, and this one never ran".into(),
             _ => "it holds no counts".into(),
         };
         format!("the profile matches nothing in the binary: {reason}")

@@ -44,6 +44,26 @@ pub fn is_external(name: &str) -> bool {
         && !memchr::memchr_iter(b'L', name.as_bytes()).any(marks_static)
 }
 
+/// Whether having a function of this name says anything about a binary: the start-up files give some to all.
+pub fn is_telling(name: &str) -> bool {
+    const START_UP: [&str; 8] = [
+        "_start",
+        "_init",
+        "_fini",
+        "call_weak_fn",
+        "frame_dummy",
+        "register_tm_clones",
+        "deregister_tm_clones",
+        "__do_global_dtors_aux",
+    ];
+    !name.is_empty() && !START_UP.contains(&name)
+}
+
+/// Whether Python, Lua, Ruby, Perl or R would look a module's entry up by this name, which then holds the module's.
+pub fn is_module_entry(name: &str) -> bool {
+    ["PyInit_", "PyModExport_", "luaopen_", "Init_", "boot_", "R_init_"].iter().any(|start| name.starts_with(start))
+}
+
 fn without_rust_hashes(stem: &str) -> Cow<'_, str> {
     if stem.starts_with("_R") {
         // Back-references in v0 names are byte positions, which shift with the length of a crate's hash.
