@@ -24,6 +24,11 @@ pub struct Loaded<'a> {
     pub(super) imports: Imports<'a>,
 }
 
+/// What [`Loaded::build`] gives for a file with this build id.
+pub fn build_of_id(id: &[u8]) -> u64 {
+    xxh3_64_with_seed(id, 0).max(1)
+}
+
 impl<'a> Loaded<'a> {
     pub(super) fn new(elf: &'a Elf<'a>) -> Result<Self> {
         let isa = arch::for_machine(elf.machine())?;
@@ -76,7 +81,7 @@ impl<'a> Loaded<'a> {
     /// A number that tells this build from any other, and that stripping does not change.
     pub fn build(&self) -> u64 {
         let code = || self.code.sections.iter().fold(0, |seed, code| xxh3_64_with_seed(self.bytes(code.clone()), seed));
-        self.elf.build_id().map_or_else(code, |id| xxh3_64_with_seed(id, 0)).max(1)
+        self.elf.build_id().map_or_else(|| code().max(1), build_of_id)
     }
 
     /// The numbers that may be addresses without a relocation saying so.

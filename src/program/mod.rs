@@ -41,6 +41,7 @@ pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, TableId};
 pub use functions::{Function, FunctionId};
 pub use imports::{Callee, Import};
 pub use load::Program;
+pub use loaded::build_of_id;
 pub use pin::Pin;
 pub use pins::Pins;
 pub use proofs::Overwrite;
