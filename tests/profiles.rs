@@ -131,6 +131,30 @@ fn preaggregated_records_stay_with_their_binary() {
 }
 
 #[test]
+fn preaggregated_traces_may_lack_a_range_or_touch_the_kernel() {
+    for end in ["-1", "ffffffffffffffff", "0xFFFFFFFFFFFFFFFF"] {
+        let records = format!("T 10 20 {end} 5\nT ffffffff81000000 24 30 2\nB 28 ffffffff81000000 2 0\n");
+        assert_eq!(
+            parse(records.as_bytes())["recordings"],
+            json!([["", [], 0, [], [[0x10, 0x20, 5]], [[0x24, 0x30, 2]]]])
+        );
+    }
+}
+
+#[test]
+fn branches_without_mispredictions_are_exact_only_if_they_add_up() {
+    for (left, inputs) in [(900, [1, 1, 0, 0]), (893, [0, 0, 1, 1])] {
+        let fdata = format!("1 f 4 1 f 10 0 900\n1 f 18 1 f 20 0 {}\n1 f 18 1 f 1a 0 100\n", left - 100);
+        let yaml = format!(
+            "header: {{}}\nfunctions:\n- name: f\n  blocks:\n  - {{bid: 0, succ: [{{bid: 1, cnt: 900}}]}}\n  \
+             - {{bid: 1, succ: [{{bid: 2, cnt: {left}}}]}}\n"
+        );
+        assert_eq!(parse(fdata.as_bytes())["inputs"], json!(inputs));
+        assert_eq!(parse(yaml.as_bytes())["inputs"], json!(inputs));
+    }
+}
+
+#[test]
 fn propeller_is_written_as_clang_wants_it() {
     let expected = "v1\nf run\nc 0\nm left.c\nf step alias\np 0 2\nc 0 2.1 1\nc 2\nt 1,0\n\
                     g 0:9,1:1,2:8 1:1 2:8\nh 0:9cbd18e3de400000 1:c403c48d95ab0046\n";
@@ -184,48 +208,29 @@ fn every_gcov_version_reads_the_same() {
 }
 
 mod perf {
-    fn words(words: &[u64]) -> Vec<u8> {
-        words.iter().flat_map(|word| word.to_le_bytes()).collect()
-    }
-
-    fn record(kind: u32, flags: u16, body: &[u8]) -> Vec<u8> {
-        [&kind.to_le_bytes()[..], &flags.to_le_bytes(), &(body.len() as u16 + 8).to_le_bytes(), body].concat()
-    }
-
-    fn map(time: u64, process: u64, start: u64, path: &[u8; 8]) -> Vec<u8> {
-        let fields = words(&[process, start, 0x1000, 0x2000, 0, 0, 0, 5]);
-        record(10, 0, &[&fields[..], path, &words(&[process, time])].concat())
-    }
-
-    fn sample(time: u64, process: u64, address: u64, branches: &[(u64, u64)]) -> Vec<u8> {
-        let mut fields = vec![address, process, time, 2, 0xca11, 0xca11, branches.len() as u64];
-        fields.extend(branches.iter().flat_map(|&(from, to)| [from, to, 0]));
-        record(9, 0, &words(&fields))
-    }
+    use crate::native::perf::*;
 
     /// Process 1 forks 2, which executes another program; 3 runs the first one elsewhere. Records are out of order.
     pub fn recording(is_piped: bool) -> Vec<u8> {
         let data = [
             sample(9, 2, 0x50010, &[]),
             sample(4, 2, 0x50020, &[]),
-            map(1, 1, 0x50000, b"/prog\0\0\0"),
+            map(1, 1, [0x50000, 0x2000], "/prog"),
             record(7, 0, &words(&[2 | 1 << 32, 2 | 1 << 32, 2, 2, 2])),
             record(3, 1 << 13, &words(&[2, 0, 2, 5])),
             sample(6, 2, 0x50030, &[]),
-            map(7, 2, 0x50000, b"/other\0\0"),
-            map(1, 3, 0x90000, b"/prog\0\0\0"),
-            map(2, 3, 0x90000, b"//anon\0\0"),
+            map(7, 2, [0x50000, 0x2000], "/other"),
+            map(1, 3, [0x90000, 0x2000], "/prog"),
+            map(2, 3, [0x90000, 0x2000], "//anon"),
             sample(8, 3, 0x90020, &[]),
-            sample(8, 3, 0x90000, &[(0x90048, 0x777), (0x90008, 0x90040), (0x777, 0x90000)]),
+            sample(8, 3, 0x90000, &[[0x90048, 0x777, 0], [0x90008, 0x90040, 0], [0x777, 0x90000, 0]]),
         ]
         .concat();
-        // Samples have an address, a process, a time, a call chain and a branch stack.
-        let event = words(&[80 << 32, 0, 0, 0b1000_0010_0111, 0, 1 << 18, 0, 0, 0, 0]);
+        let event = event(0);
         if is_piped {
             let compressed = zstd::bulk::compress(&data, 1).unwrap();
             let (first, second) = compressed.split_at(20);
-            let records = [record(64, 0, &event), record(81, 0, first), record(81, 0, second)].concat();
-            return [&b"PERFILE2"[..], &words(&[16]), &records].concat();
+            return piped(&event, &[record(81, 0, first), record(81, 0, second)].concat());
         }
         let size = data.len() as u64;
         let header = words(&[104, 96, 104, 96, 200, size, 0, 0, 1 << 2, 0, 0, 0]);

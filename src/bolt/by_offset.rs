@@ -60,7 +60,7 @@ pub fn attach_symbols(
         }
     }
     let is_exact = collection == Collection::Counters;
-    let fitted = observations.fit(|tally| if is_exact { exact_counts(target, tally) } else { tally.infer() });
+    let fitted = observations.fit(|tally| if is_exact { exact_counts(target, tally) } else { tally.sampled() });
     let functions: Vec<_> = found.iter().map(|found| found.map(|found| target.owner(found.region))).collect();
     let misfits = |id| fitted.binary_search_by_key(&id, |it| it.counts.function).is_ok_and(|at| fitted[at].has_changed);
     let record = |(id, symbol): (RecordId, &FdataSymbol)| {

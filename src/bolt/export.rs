@@ -128,9 +128,15 @@ pub fn fdata(program: &Program, matching: &Matching) -> FdataProfile {
         FdataSymbol { name, branches, ..FdataSymbol::default() }
     });
     let entries = regions.external_entries().into_iter_enumerated().filter(|&(_, count)| count > 0);
-    let branches = entries.map(|(id, count)| line(0, id, 0, count)).collect();
+    let mut branches: Vec<_> = entries.map(|(id, count)| line(0, id, 0, count)).collect();
+    // All that can mark fdata as sampled is a misprediction. BOLT keeps a line between unknown places, and ignores it.
+    branches.extend(matching.is_sampled.then(|| FdataBranch { mispredicted: 1, ..line(0, symbols.next_idx(), 0, 1) }));
     symbols.push(FdataSymbol { branches, ..FdataSymbol::default() });
-    FdataProfile { symbols, ..FdataProfile::default() }
+    FdataProfile { collection: collection(matching), symbols, ..FdataProfile::default() }
+}
+
+fn collection(matching: &Matching) -> Collection {
+    if matching.is_sampled { Collection::BranchStacks } else { Collection::Counters }
 }
 
 pub fn yaml(program: &Program, matching: &Matching) -> YamlProfile {
@@ -162,7 +168,7 @@ pub fn yaml(program: &Program, matching: &Matching) -> YamlProfile {
         }
         drop_cold_blocks(function)
     });
-    YamlProfile { xxh3: true, functions, ..YamlProfile::default() }
+    YamlProfile { collection: collection(matching), xxh3: true, functions, ..YamlProfile::default() }
 }
 
 fn drop_cold_blocks(mut function: YamlFunction) -> YamlFunction {

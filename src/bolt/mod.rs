@@ -8,6 +8,7 @@ pub mod fdata;
 mod model;
 pub mod preaggregated;
 mod repair;
+mod sampling;
 mod symbols;
 mod view;
 pub mod yaml;

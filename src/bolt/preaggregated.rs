@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 
 use crate::profile::text::{self, decimal, hex};
-use crate::profile::{Extension, Position, Profile, Recording, add};
+use crate::profile::{Extension, Position, Profile, Recording, add, perf};
 
 pub fn recognises(data: &[u8]) -> bool {
     matches!(text::words(text::first_line(data)).next(), Some([b'E' | b'S' | b'B' | b'F' | b'f' | b'r' | b'T' | b'R']))
@@ -27,6 +27,13 @@ struct QualifiedAddress {
     /// A build id, empty if none is given; `None` for an unknown object.
     binary: Option<Vec<u8>>,
     position: Position,
+}
+
+impl QualifiedAddress {
+    /// Also true of the small negative numbers that stand for no address.
+    fn is_in_kernel(&self) -> bool {
+        self.position.inside().is_none_or(perf::is_in_kernel)
+    }
 }
 
 impl ByBuildId {
@@ -51,7 +58,7 @@ impl ByBuildId {
                 if kind == b"T" {
                     self.branch(&from, &to, count);
                 }
-                // A trace that is only a branch has -1 for its end.
+                // A trace that is only a branch has -1 for its end, or the same in hex, where no run can end.
                 if end != b"-1" {
                     self.run(&to, &address(end)?, count);
                 }
@@ -68,6 +75,9 @@ impl ByBuildId {
     }
 
     fn branch(&mut self, from: &QualifiedAddress, to: &QualifiedAddress, count: u64) {
+        if from.is_in_kernel() || to.is_in_kernel() {
+            return;
+        }
         let mut record = |binary: &QualifiedAddress, from, to| {
             if let Some(recording) = self.recording(binary) {
                 add(recording.branches.entry((from, to)).or_default(), count);
@@ -82,7 +92,10 @@ impl ByBuildId {
     }
 
     fn run(&mut self, start: &QualifiedAddress, end: &QualifiedAddress, count: u64) {
-        if let Some(recording) = self.recording(start).filter(|_| start.binary == end.binary) {
+        if start.binary == end.binary
+            && !(start.is_in_kernel() || end.is_in_kernel())
+            && let Some(recording) = self.recording(start)
+        {
             add(recording.runs.entry((start.position, end.position)).or_default(), count);
         }
     }

@@ -16,12 +16,7 @@ pub fn exact_counts(target: &MatchTarget, mut tally: EdgeTally) -> FunctionCount
         return callees::guess(target, cfg.function, tally.entries, &static_odds);
     }
     let unreported = unreported(&tally);
-    let (mut inflow, mut outflow) = (graph.for_each_block(0), tally.leaving.clone());
-    let jumps = tally.jumps.iter().map(|edge| ((edge.from, edge.to), &edge.count));
-    for ((from, to), &count) in graph.edges().zip(&tally.edges).chain(jumps) {
-        add(&mut outflow[from], count);
-        add(&mut inflow[to], count);
-    }
+    let (mut inflow, outflow) = tally.flows();
     // BOLT counts a loop back to the first instruction among the entries.
     let fresh_flow = outflow[ENTRY].saturating_sub(inflow[ENTRY]);
     let entries = if inflow[ENTRY] > 0 && fresh_flow > 0 { fresh_flow } else { tally.entries.max(fresh_flow) };

@@ -104,10 +104,11 @@ impl Bolt {
             return Merge::new(inputs, output).run(monitor);
         }
         let sum = ManuallyDrop::new(profiles::merge(&inputs)?);
-        let write = |out: &mut dyn Write| profiles::write(&sum, Format::natural(&sum), out);
+        let format = Format::natural(&sum);
+        let write = |out: &mut dyn Write| profiles::write(&sum, format, out);
         match &self.options.output {
             Some(output) => Draft::write_whole(output, monitor, |file| write(file)),
-            None if self.options.has_no_output => Ok(()),
+            None if self.options.hides_yaml && format == Format::Yaml => Ok(()),
             None => write(out),
         }
     }

@@ -24,9 +24,17 @@ impl Matching {
         profile: &Profile<impl Attach>,
         profiled: Option<&Program>,
     ) -> Result<Self> {
-        let mut target = MatchTarget::new(program, pins.clone());
-        let mut parts =
-            attach(&target, profile, profiled.map(|program| MatchTarget::new(program, Pins::find(program))))?;
+        let profiled = profiled.map(|program| MatchTarget::new(program, Pins::find(program)));
+        Self::onto(MatchTarget::new(program, pins.clone()), profile, profiled)
+    }
+
+    /// The same for targets that know their files.
+    pub fn onto(
+        mut target: MatchTarget,
+        profile: &Profile<impl Attach>,
+        profiled: Option<MatchTarget>,
+    ) -> Result<Self> {
+        let mut parts = attach(&target, profile, profiled)?;
         balance(&target, profile, &mut parts);
         let (share_matched, report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);

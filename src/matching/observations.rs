@@ -5,10 +5,12 @@ use rustc_hash::FxHashMap;
 
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known};
+use super::tally::Sight;
 use super::{
     EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, MatchTarget, Precision, SAMPLE_WEIGHT, callees, static_odds,
 };
 use crate::address::OldAddr;
+use crate::arch::Flow;
 use crate::profile::{add, total};
 use crate::program::FunctionId;
 
@@ -16,6 +18,7 @@ use crate::program::FunctionId;
 pub struct Observations<'a> {
     pub target: &'a MatchTarget<'a>,
     pub precision: Precision,
+    pub sight: Sight,
     functions: FxHashMap<FunctionId, Observed>,
 }
 
@@ -34,11 +37,13 @@ pub struct Fitted {
     pub counts: FunctionCounts,
     /// If so, its counts are at best a guess from its entries.
     pub has_changed: bool,
+    /// About how many instructions were observed, whether they fit or not.
+    pub weight: f64,
 }
 
 impl<'a> Observations<'a> {
     pub fn new(target: &'a MatchTarget<'a>, precision: Precision) -> Self {
-        Self { target, precision, functions: FxHashMap::default() }
+        Self { target, precision, sight: Sight::Traces, functions: FxHashMap::default() }
     }
 
     pub fn add_branch(&mut self, from: Option<OldAddr>, to: Option<OldAddr>, count: u64) {
@@ -65,6 +70,16 @@ impl<'a> Observations<'a> {
         }
     }
 
+    /// For a recording whose branches are all taken ones.
+    pub fn judge_sight(&self) -> Sight {
+        if self.functions.values().any(|own| !own.runs.is_empty()) {
+            return Sight::Traces;
+        }
+        let sources = || self.functions.values().flat_map(|own| &own.branches).map(|&(from, ..)| from);
+        let flows = || sources().filter_map(|from| self.target.inst_at(from)).map(|inst| inst.flow);
+        Sight::Transfers { branches: flows().any(Flow::is_branch), calls: flows().any(|flow| flow == Flow::Call) }
+    }
+
     /// By function id. `complete` makes the counts of a function from its transfers.
     pub fn fit(mut self, complete: impl Fn(EdgeTally) -> FunctionCounts + Sync) -> Vec<Fitted> {
         let mut functions: Vec<_> = self.functions.drain().collect();
@@ -73,7 +88,9 @@ impl<'a> Observations<'a> {
     }
 
     fn fit_function(&self, id: FunctionId, own: &Observed, complete: impl Fn(EdgeTally) -> FunctionCounts) -> Fitted {
-        let (target, unchanged) = (self.target, |counts| Fitted { counts, has_changed: false });
+        let target = self.target;
+        let unchanged =
+            |counts: FunctionCounts| Fitted { weight: counts.instructions(target), counts, has_changed: false };
         let entry = target.function(id).address;
         let entries = total(own.arrivals.iter().filter(|&&(to, _)| to == entry).map(|&(_, count)| count));
         let Ok(cfg) = target.cfg(id) else {
@@ -85,15 +102,19 @@ impl<'a> Observations<'a> {
         if !own.samples.is_empty() {
             return unchanged(from_samples(&graph, &own.samples));
         }
-        let mut tally = EdgeTally::new(&graph, self.precision, entries);
-        let misfits = own.branches.iter().filter(|&&(from, to, count)| tally.branch(from, to, count).is_none()).count()
-            + own.runs.iter().filter(|&&(from, to, count)| tally.run(from, to, count).is_none()).count();
+        let mut tally = EdgeTally::new(&graph, self.precision, self.sight, entries);
+        let mut misfits =
+            total(own.branches.iter().filter(|it| tally.branch(it.0, it.1, it.2).is_none()).map(|it| it.2));
+        add(&mut misfits, total(own.runs.iter().filter(|it| tally.run(it.0, it.1, it.2).is_none()).map(|it| it.2)));
         own.arrivals.iter().for_each(|&(to, count)| tally.arrival(to, count));
         tally.raise_floors_to_calls();
+        let [branches, runs] = [&own.branches, &own.runs].map(|all| total(all.iter().map(|it| it.2)));
+        let weight = branches.max(runs) as f64 * INSTRUCTIONS_PER_BRANCH;
+        let changed = |counts| Fitted { counts, has_changed: true, weight };
         match self.precision {
-            Precision::Block if misfits > 0 => Fitted { counts: FunctionCounts::pinned(id, 0, 0), has_changed: true },
-            Precision::Instruction if 8 * misfits > own.branches.len() + own.runs.len() => {
-                Fitted { counts: callees::guess(target, id, entries, &static_odds), has_changed: true }
+            Precision::Block if misfits > 0 => changed(FunctionCounts::pinned(id, 0, 0)),
+            Precision::Instruction if misfits > branches.saturating_add(runs) / 8 => {
+                changed(callees::guess(target, id, entries, &static_odds))
             }
             _ => unchanged(complete(tally)),
         }

@@ -195,16 +195,16 @@ impl<'a> Recorded<'a> {
         }
     }
 
-    pub fn attach(self) -> [Attached; 2] {
+    pub fn attach(mut self) -> [Attached; 2] {
+        self.branches.sight = self.branches.judge_sight();
         [(self.branches, self.stray_branches), (self.samples, self.stray_samples)].map(|(observations, weight)| {
             let target = observations.target;
-            let with_record = |Fitted { counts, has_changed }| {
+            let with_record = |Fitted { counts, has_changed, weight }| {
                 let name = target.function(counts.function).label().into_owned();
-                let (weight, stage) =
-                    (counts.instructions(target).max(1.0), (!has_changed).then_some(MatchStage::Exact));
+                let (weight, stage) = (f64::max(weight, 1.0), (!has_changed).then_some(MatchStage::Exact));
                 (counts, RecordMatch { name, weight, stage, has_changed })
             };
-            let (counts, records) = observations.fit(|tally| tally.infer()).into_iter().map(with_record).unzip();
+            let (counts, records) = observations.fit(|tally| tally.sampled()).into_iter().map(with_record).unzip();
             let mut part = Attached::new(Accuracy::Sampled, counts, records);
             let strays = RecordMatch { name: "[addresses in no function]".into(), weight, ..RecordMatch::default() };
             part.records.extend((weight > 0.0).then_some(strays));

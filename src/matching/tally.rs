@@ -27,9 +27,19 @@ pub enum Precision {
     Translated,
 }
 
+/// What a recording can show.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sight {
+    /// Every edge, whether it is taken or runs on.
+    Traces,
+    /// Only taken transfers, which may or may not include conditional branches and direct calls.
+    Transfers { branches: bool, calls: bool },
+}
+
 pub struct EdgeTally<'a> {
     pub graph: &'a FunctionGraph<'a>,
     precision: Precision,
+    sight: Sight,
     pub entries: u64,
     /// Whether any recorded branch starts in the function.
     pub has_branches: bool,
@@ -45,10 +55,21 @@ pub struct EdgeTally<'a> {
 }
 
 impl<'a> EdgeTally<'a> {
-    pub(super) fn new(graph: &'a FunctionGraph<'a>, precision: Precision, entries: u64) -> Self {
+    pub(super) fn new(graph: &'a FunctionGraph<'a>, precision: Precision, sight: Sight, entries: u64) -> Self {
         let (edges, floors) = (vec![0; graph.edge_count()], graph.for_each_block(0));
         let (jumps, calls) = Default::default();
-        Self { graph, precision, entries, has_branches: false, edges, leaving: floors.clone(), floors, jumps, calls }
+        Self {
+            graph,
+            precision,
+            sight,
+            entries,
+            has_branches: false,
+            edges,
+            leaving: floors.clone(),
+            floors,
+            jumps,
+            calls,
+        }
     }
 
     /// The block that starts at `address`, or that the padding there leads to.
@@ -170,16 +191,66 @@ impl<'a> EdgeTally<'a> {
     }
 
     /// The counts, if the transfers are only a sample.
-    pub fn infer(self) -> FunctionCounts {
-        let (graph, mut evidence) = (self.graph, Evidence::new(self.graph));
-        evidence.entries = Known::Count(self.entries, SURE / 2);
-        // An edge that was never seen may still have run, and bare branches say nothing about running on.
+    pub fn sampled(self) -> FunctionCounts {
+        match self.sight {
+            Sight::Traces => self.into_seen(),
+            Sight::Transfers { branches, calls } => self.infer(branches, calls),
+        }
+    }
+
+    /// A trace starts and ends anywhere, so flow is not conserved. Making it so would invent edges.
+    fn into_seen(mut self) -> FunctionCounts {
+        let (graph, cfg) = (self.graph, self.graph.cfg);
+        let (mut inflow, mut outflow) = self.flows();
+        let entry = BlockId::ENTRY;
+        let entries = self.entries.max(outflow[entry].max(self.floors[entry]).saturating_sub(inflow[entry]));
+        add(&mut inflow[entry], entries);
+        let count = |id: BlockId, inflow: &ByBlock<u64>, outflow: &ByBlock<u64>| {
+            inflow[id].max(outflow[id]).max(self.floors[id])
+        };
+        // The return from a call that ends its block starts a run, and so passes no edge.
+        for id in cfg.ids().filter(|&id| cfg.block(id).exit == Exit::Fall && cfg.has_call(id)) {
+            for (edge, to) in graph.edges_from(id) {
+                let unexplained = count(to, &inflow, &outflow) - inflow[to];
+                let returns = unexplained.min(count(id, &inflow, &outflow) - outflow[id]);
+                [&mut self.edges[edge], &mut inflow[to], &mut outflow[id]]
+                    .into_iter()
+                    .for_each(|sum| add(sum, returns));
+            }
+        }
+        let mut counts = FunctionCounts::new(graph, entries, cfg.map(|id| count(id, &inflow, &outflow)), &self.edges);
+        counts.calls.clear();
+        self.finish(counts)
+    }
+
+    /// What enters and what leaves each block, calls of the function aside.
+    pub fn flows(&self) -> (ByBlock<u64>, ByBlock<u64>) {
+        let (mut inflow, mut outflow) = (self.graph.for_each_block(0), self.leaving.clone());
+        let jumps = self.jumps.iter().map(|edge| ((edge.from, edge.to), &edge.count));
+        for ((from, to), &count) in self.graph.edges().zip(&self.edges).chain(jumps) {
+            add(&mut outflow[from], count);
+            add(&mut inflow[to], count);
+        }
+        (inflow, outflow)
+    }
+
+    /// A transfer that was never seen is cold only if the recording has any of its kind.
+    fn infer(self, sees_branches: bool, sees_calls: bool) -> FunctionCounts {
+        let (graph, cfg, mut evidence) = (self.graph, self.graph.cfg, Evidence::new(self.graph));
+        if self.entries > 0 {
+            evidence.entries = Known::Count(self.entries, SURE / 2);
+        }
         let known = |((from, to), &count): ((BlockId, BlockId), &u64)| match count {
-            0 if graph.cfg.block(from).next == Some(to) && self.floors[to] > 0 => Known::Nothing,
-            0 => Known::Count(0, 1),
+            0 if sees_branches && cfg.block(from).is_branch() && cfg.block(from).next != Some(to) => Known::Count(0, 1),
+            0 => Known::Nothing,
             _ => Known::Count(count, SURE),
         };
         evidence.edges = graph.edges().zip(&self.edges).map(known).collect();
+        evidence.blocks = cfg.map(|id| match self.floors[id] {
+            0 if sees_calls && cfg.sites(id).iter().any(|site| site.flow == Flow::Call) => Known::Count(0, 1),
+            1.. if cfg.has_call(id) => Known::Count(self.floors[id], SURE),
+            _ => Known::Nothing,
+        });
         let mut counts = evidence.infer();
         counts.blocks.iter_mut().zip(&self.floors).for_each(|(count, &floor)| *count = floor.max(*count));
         self.finish(counts)

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use oxc_index::IndexVec;
@@ -13,6 +14,8 @@ pub struct MatchTarget<'a> {
     program: &'a Program<'a>,
     pins: Pins,
     pub build: u64,
+    /// Of its file, beside which debug information may lie.
+    pub path: Option<&'a Path>,
     cfgs: IndexVec<FunctionId, OnceLock<Result<Box<Cfg>, Pin>>>,
     names: OnceLock<NameIndex>,
 }
@@ -28,7 +31,11 @@ impl<'a> Deref for MatchTarget<'a> {
 impl<'a> MatchTarget<'a> {
     pub fn new(program: &'a Program<'a>, pins: Pins) -> Self {
         let cfgs = program.function_ids().map(|_| OnceLock::new()).collect();
-        MatchTarget { program, pins, build: program.build(), cfgs, names: OnceLock::new() }
+        MatchTarget { program, pins, build: program.build(), path: None, cfgs, names: OnceLock::new() }
+    }
+
+    pub fn at(self, path: &'a Path) -> Self {
+        Self { path: Some(path), ..self }
     }
 
     pub fn cfg(&self, id: FunctionId) -> Result<&Cfg, Pin> {

@@ -2,6 +2,8 @@
 
 #![allow(dead_code)]
 
+pub mod perf;
+
 use gimli::{EndianSlice, LittleEndian, Reader};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;

@@ -16,7 +16,7 @@ pub enum OptionKind {
     Only(ListIn, NameSyntax),
     Threads,
     NoThreads,
-    NoOutput,
+    HideYaml,
     NoInlining,
     HugePages,
     NoHugePages,
@@ -66,7 +66,7 @@ const TABLE: &[(OptionKind, &str)] = &[
     (Only(ListIn::File, NameSyntax::Literal), "funcs-file-no-regex="),
     (Threads, "thread-count="),
     (NoThreads, "no-threads"),
-    (NoOutput, "q"),
+    (HideYaml, "q"),
     (NoInlining, "no-inline skip-inline="),
     (HugePages, "hugify"),
     (NoHugePages, "no-huge-pages"),
@@ -90,6 +90,14 @@ const TABLE: &[(OptionKind, &str)] = &[
          profile-ignore-hash profile-use-dfs stale-matching-max-func-size= stale-matching-min-matched-block= \
          equalize-bb-counts fix-block-counts fix-func-counts",
     ),
+    (
+        Hint,
+        "profile-density-cutoff-hot= profile-density-threshold= stale-matching-cost-block-dec= \
+         stale-matching-cost-block-inc= stale-matching-cost-block-unknown-inc= stale-matching-cost-jump-dec= \
+         stale-matching-cost-jump-inc= stale-matching-cost-jump-unknown-ft-inc= stale-matching-cost-jump-unknown-inc= \
+         stale-matching-even-flow-distribution stale-matching-join-islands stale-matching-rebalance-unknown \
+         stale-matching-with-pseudo-probes",
+    ),
     // Layout.
     (
         Hint,
@@ -101,7 +109,9 @@ const TABLE: &[(OptionKind, &str)] = &[
          align-functions-max-bytes= align-macro-fusion= block-alignment= preserve-blocks-alignment \
          use-compact-aligner x86-align-branch-boundary-hot-only use-old-text jump-tables= reorder-data= \
          reorder-data-algo= reorder-data-inplace reorder-data-max-bytes= reorder-data-max-symbols= reorder-symbols= \
-         reorder-skip-symbols=",
+         reorder-skip-symbols= call-power= call-scale= jump-power= cdsort-cache-entries= cdsort-max-chain-size= \
+         ext-tsp-chain-split-threshold= ext-tsp-max-chain-size= x86-align-branch= x86-align-branch-boundary= \
+         x86-branches-within-32B-boundaries",
     ),
     // Other passes.
     (
@@ -117,14 +127,21 @@ const TABLE: &[(OptionKind, &str)] = &[
          icp-calls-total-percent-threshold= icp-funcs= icp-jt-remaining-percent-threshold= icp-jt-topn= \
          icp-jt-total-percent-threshold= icp-mp-threshold= icp-top-callsites= icp-topn= icp-eliminate-loads \
          icp-inline icp-jt-targets icp-jump-tables-targets icp-old-code-sequence icp-use-mp clone-constant-island \
-         compact-code-model elim-link-veneers group-stubs",
+         compact-code-model elim-link-veneers group-stubs aarch64-relaxation cmov-conversion \
+         cmov-conversion-bias-threshold= cmov-conversion-convert-rbp-stack-mem-operand \
+         cmov-conversion-convert-stack-mem-operand cmov-conversion-misprediction-threshold= \
+         experimental-shrink-wrapping funcs-file-fop= funcs-fop= icf-dfs inline-ignore-cfi inline-ignore-leaf-cfi \
+         loop-inversion-opt three-way-branch tail-duplication-cache-backward-weight= \
+         tail-duplication-const-copy-propagation tail-duplication-max-cache-distance= \
+         tail-duplication-maximum-duplication= tail-duplication-minimum-duplication= tail-duplication-minimum-offset=",
     ),
     // How BOLT goes about its analysis.
     (
         Hint,
         "relocs strict no-scan force-patch force-data-relocations max-data-relocations= terminal-trap \
          terminal-x86-hlt check-encoding verify-cfg fail-on-invalid-padding sequential-disassembly tasks-per-thread= \
-         debug-thread-count= cu-processing-batch-size= r11-availability= retpoline-lfence bolt-info",
+         debug-thread-count= cu-processing-batch-size= r11-availability= retpoline-lfence bolt-info \
+         always-convert-to-ranges auth-traps-on-failure",
     ),
     // What BOLT prints.
     (
@@ -132,12 +149,19 @@ const TABLE: &[(OptionKind, &str)] = &[
         "v= dyno-stats dyno-stats-all dyno-stats-scale= print= print-dyno-opcode-stats= print-function-statistics= \
          print-only= print-only-file= print-pseudo-probes= print-sorted-by= print-sorted-by-order= print-* time-* \
          top-called-limit= top-functions-for-profile-quality-check= percentile-for-profile-quality-check= \
-         report-bad-layout= report-stale show-density dump-data debug-skeleton-cu dot-tooltip-code",
+         report-bad-layout= report-stale show-density dump-data debug-skeleton-cu dot-tooltip-code color \
+         never-print stats",
+    ),
+    // These shape only a comparison or a heat map, which are refused.
+    (
+        Hint,
+        "display-count= ignore-lto-suffix ignore-unchanged match-by-hash normalize-by-bin1 skip-non-simple \
+         block-size= line-size= max-address= min-address=",
     ),
     (
         Refused("writes no such file"),
         "asm-dump dump-cg= dump-dot-all dump-dot-func= generate-function-order= generate-link-sections= keep-tmp \
-         log-file= stoke",
+         log-file= stoke stoke-out=",
     ),
     (
         Refused("does not rewrite kernels"),
@@ -152,8 +176,11 @@ const TABLE: &[(OptionKind, &str)] = &[
     (Refused("always keeps an address map; drop this option, and give perf2bolt the original binary"), "enable-bat"),
     (Refused("takes no such limit; see -skip-funcs and -funcs"), "max-funcs="),
     (Refused("uses a stale profile as far as it goes; see `relayout inspect -p`"), "stale-threshold="),
-    (Refused("compares builds with `relayout compare`"), "data2="),
-    (Refused("cannot decode or filter such a recording"), "itrace= spe pid="),
+    (Refused("compares builds with `relayout compare`"), "data2= diff-only"),
+    (Refused("draws heat maps with `relayout compare --html`"), "heatmap="),
+    (Refused("adds no marks to functions"), "mark-funcs"),
+    (Refused("scans for no gadgets"), "scanners="),
+    (Refused("cannot decode or filter such a recording"), "itrace= spe pid= perf-script-events="),
     (Refused("writes no pseudo probes"), "profile-write-pseudo-probes"),
     (
         Refused("finds and writes debug files beside the binary, and adds no index"),

@@ -6,6 +6,8 @@
 //! 4 run 8 4 table 10 3               a memory read
 //! ```
 
+mod fields;
+mod header;
 mod read;
 mod write;
 

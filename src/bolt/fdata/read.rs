@@ -10,6 +10,8 @@ use anyhow::{Result, bail, ensure};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::fields::{field, is_memory, last_field, name_length, unescape};
+use super::header::header;
 use crate::bolt::model::{BoltCounts, Collection, FdataBranch, FdataLoad, FdataProfile, FdataSymbol};
 use crate::profile::text::{self, decimal, hex};
 use crate::profile::{InputWeights, Profile, RecordId, Sum, add};
@@ -47,41 +49,6 @@ impl FdataSum {
         self.profile.extension.fdata = self.parts.into_values().map(SeenLines::finish).collect();
         self.profile
     }
-}
-
-/// What kind of file this is; `None` if it has no counts.
-fn header(bytes: &[u8]) -> Option<FdataProfile> {
-    /// Counters cannot see mispredictions, and nothing else in a file says how it was made. A sampler sees one long
-    /// before this many lines.
-    const TELLING_LINES: usize = 2000;
-
-    let mut header = FdataProfile::default();
-    let mut lines = text::lines(bytes).map(|(_, line)| line).peekable();
-    loop {
-        let mut words = text::words(lines.peek()?);
-        match words.next() {
-            Some(b"boltedcollection") => header.translated = true,
-            Some(b"no_lbr") => {
-                header.collection = Collection::Samples;
-                header.events.extend(words.map(text::string));
-            }
-            _ => break,
-        }
-        lines.next();
-    }
-    let has_mispredictions = |mut line: &[u8]| {
-        last_field(&mut line);
-        !is_memory(line) && last_field(&mut line) != b"0"
-    };
-    let is_exact = header.collection == Collection::Counters;
-    if is_exact && (header.translated || lines.take(TELLING_LINES).any(has_mispredictions)) {
-        header.collection = Collection::BranchStacks;
-    }
-    Some(header)
-}
-
-fn is_memory(line: &[u8]) -> bool {
-    matches!(line, [b'3'..=b'5', ..])
 }
 
 /// The lines of all files with one kind of header.
@@ -215,37 +182,4 @@ impl SeenLines {
         }
         self.profile
     }
-}
-
-fn last_field<'a>(line: &mut &'a [u8]) -> &'a [u8] {
-    let (rest, field) = line.split_at(line.iter().rposition(u8::is_ascii_whitespace).map_or(0, |space| space + 1));
-    *line = rest.trim_ascii_end();
-    field
-}
-
-fn field<'a>(line: &mut &'a [u8]) -> &'a [u8] {
-    let (field, rest) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
-    *line = rest.trim_ascii_start();
-    field
-}
-
-fn name_length(line: &[u8]) -> usize {
-    let mut length = 0;
-    while let Some(found) = line.get(length..).and_then(|rest| memchr::memchr3(b' ', b'\t', b'\\', rest)) {
-        if line[length + found] != b'\\' {
-            return length + found;
-        }
-        length += found + 2;
-    }
-    line.len()
-}
-
-fn unescape(spelling: &[u8]) -> String {
-    if memchr::memchr(b'\\', spelling).is_none() {
-        return text::string(spelling);
-    }
-    let mut bytes = spelling.iter().copied();
-    let plain =
-        std::iter::from_fn(|| bytes.next().map(|byte| if byte == b'\\' { bytes.next().unwrap_or(byte) } else { byte }));
-    text::string(&plain.collect::<Vec<u8>>())
 }

@@ -4,8 +4,10 @@ use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::syntax::Parser;
+use super::write::SAMPLED_ORIGIN;
 use crate::bolt::model::{BoltCounts, Collection, YamlBlock, YamlCall, YamlEdge, YamlFunction, YamlProfile};
-use crate::profile::{Profile, text, wire};
+use crate::bolt::sampling::is_unbalanced;
+use crate::profile::{Profile, add, text, wire};
 
 pub fn recognises(data: &[u8]) -> bool {
     [&b"---"[..], b"%YAML", b"header:", b"functions:"].iter().any(|start| text::first_line(data).starts_with(start))
@@ -41,11 +43,26 @@ fn document(parser: &mut Parser) -> Result<YamlProfile> {
     for call in profile.functions.iter_mut().flat_map(|function| &mut function.calls) {
         call.callee = call.callee.and_then(|id| indices.get(&id.index()).copied());
     }
-    let mut edges = profile.functions.iter().flat_map(|function| &function.edges);
-    if profile.collection == Collection::Counters && edges.any(|edge| edge.mispredicted > 0) {
+    if profile.collection == Collection::Counters && is_sampled(&profile) {
         profile.collection = Collection::BranchStacks;
     }
     Ok(profile)
+}
+
+fn is_sampled(profile: &YamlProfile) -> bool {
+    let flows = |function: &YamlFunction| {
+        let mut blocks = FxHashMap::<u32, (u64, u64)>::default();
+        for edge in &function.edges {
+            add(&mut blocks.entry(edge.to).or_default().0, edge.count);
+            add(&mut blocks.entry(edge.from).or_default().1, edge.count);
+        }
+        // Calls enter the first block.
+        blocks.remove(&0);
+        blocks.into_values()
+    };
+    !profile.events.is_empty()
+        || profile.functions.iter().flat_map(|function| &function.edges).any(|edge| edge.mispredicted > 0)
+        || is_unbalanced(profile.functions.iter().flat_map(flows))
 }
 
 fn header(parser: &mut Parser, profile: &mut YamlProfile) -> Result<()> {
@@ -61,6 +78,11 @@ fn header(parser: &mut Parser, profile: &mut YamlProfile) -> Result<()> {
                 }
                 Ok(())
             })?,
+            b"profile-origin" => {
+                if [&b"perf data aggregator"[..], SAMPLED_ORIGIN.as_bytes()].contains(&&*parser.scalar()?) {
+                    profile.collection = profile.collection.max(Collection::BranchStacks);
+                }
+            }
             b"profile-events" => {
                 let events = text::string(&parser.scalar()?);
                 profile.events.extend(events.split(',').filter(|event| !event.is_empty()).map(str::to_owned));

@@ -8,6 +8,8 @@ use anyhow::Result;
 
 use crate::bolt::model::{Collection, YamlFunction, YamlProfile};
 
+pub const SAMPLED_ORIGIN: &str = "relayout from samples";
+
 /// Whether the parts fit in one file, which has one header and one build of each function.
 pub fn can_hold(parts: &[YamlProfile]) -> bool {
     parts.len() <= 1 && parts.iter().all(|part| part.functions.raw.is_sorted_by(|a, b| a.name < b.name))
@@ -18,7 +20,8 @@ pub fn write(parts: &[YamlProfile], out: &mut impl Write) -> Result<()> {
     let part = parts.first().unwrap_or(&empty);
     writeln!(out, "---\nheader:\n  profile-version: 1\n  binary-name: ''\n  binary-build-id: '<unknown>'")?;
     writeln!(out, "  profile-flags: [ {} ]", if part.collection == Collection::Samples { "sample" } else { "lbr" })?;
-    writeln!(out, "  profile-origin: relayout")?;
+    let origin = if part.collection == Collection::Counters { "relayout" } else { SAMPLED_ORIGIN };
+    writeln!(out, "  profile-origin: {origin}")?;
     // BOLT refuses a profile of more than one event.
     writeln!(out, "  profile-events: {}", quoted(part.events.first().map_or("", String::as_str)))?;
     writeln!(out, "  dfs-order: {}", part.depth_first)?;

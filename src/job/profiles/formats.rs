@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::perf_folder;
 use crate::bolt::{self, BoltCounts, fdata, preaggregated, yaml};
 use crate::matching::{self, Matching};
 use crate::profile::{Accuracy, InputWeights, Sum, counters, gcov, llvm_samples, native, perf, propeller, text, wire};
@@ -39,7 +40,7 @@ const MAX_STREAM: u64 = 2 << 30;
 
 /// Reads a profile of any format. An empty file is an empty profile, since a process may die before it writes one.
 pub fn read(path: &Path) -> Result<Profile> {
-    with_content(path, parse)
+    with_content(path, |data| parse(data, path))
 }
 
 pub(super) fn with_content<T>(path: &Path, consume: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
@@ -58,12 +59,19 @@ pub(super) fn with_content<T>(path: &Path, consume: impl FnOnce(&[u8]) -> Result
 }
 
 /// Parses the content of a profile file of any format. The result is tidy.
-pub(super) fn parse(data: &[u8]) -> Result<Profile> {
-    let Some((_, parse)) = READERS.iter().find(|(recognises, _)| recognises(data)) else {
-        let Some((number, line)) = text::lines(data).next() else { return Ok(Profile::default()) };
-        bail!("line {number}: {} does not start any known kind of profile", text::quoted(line));
+pub(super) fn parse(data: &[u8], path: &Path) -> Result<Profile> {
+    let parsed = match READERS.iter().find(|(recognises, _)| recognises(data)) {
+        _ if perf::has_shards(data) => {
+            let shards = perf_folder::shards_beside(path)?;
+            perf::parse_with_shards(data, &shards.iter().map(|shard| &**shard).collect::<Vec<_>>())
+        }
+        Some((_, parse)) => parse(data),
+        None => {
+            let Some((number, line)) = text::lines(data).next() else { return Ok(Profile::default()) };
+            bail!("line {number}: {} does not start any known kind of profile", text::quoted(line));
+        }
     };
-    let mut profile = parse(data).map_err(wire::in_plain_words)?;
+    let mut profile = parsed.map_err(wire::in_plain_words)?;
     profile.tidy();
     for accuracy in [Accuracy::Exact, Accuracy::Sampled] {
         if profile.inputs(accuracy).files == 0 && profile.accuracies().any(|own| own == accuracy) {

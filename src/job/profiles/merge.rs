@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use walkdir::{DirEntry, WalkDir};
 
 use super::formats::{Profile, parse, with_content};
+use super::perf_folder;
 use crate::bolt::fdata;
 use crate::profile::{Sum, text};
 
@@ -37,7 +38,7 @@ pub fn merge(inputs: &[Input]) -> Result<Profile> {
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(file) = files.get(index) else { return Ok(sum.finish()) };
-            if let Err(error) = with_content(&file.path, |bytes| sum.add_file(bytes, file.weight)) {
+            if let Err(error) = with_content(&file.path, |bytes| sum.add_file(bytes, file)) {
                 next.store(files.len(), Ordering::Relaxed);
                 return Err((index, error));
             }
@@ -70,10 +71,14 @@ pub fn list_files(inputs: &[Input]) -> Result<Vec<Input>> {
         let before = files.len();
         let walk = WalkDir::new(&input.path).follow_links(true).sort_by_file_name().into_iter();
         let is_hidden = |entry: &DirEntry| entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
-        for entry in walk.filter_entry(|entry| !is_hidden(entry)) {
+        let mut walk = walk.filter_entry(|entry| !is_hidden(entry));
+        while let Some(entry) = walk.next() {
             let entry = entry.with_context(|| format!("cannot list {}", input.path.display()))?;
             if entry.file_type().is_file() {
                 files.push(Input { path: entry.into_path(), weight: input.weight });
+            } else if let Some(header) = perf_folder::header_in(entry.path()) {
+                files.push(Input { path: header, weight: input.weight });
+                walk.skip_current_dir();
             }
         }
         ensure!(files.len() > before, "{}: the folder holds no files", input.path.display());
@@ -92,11 +97,11 @@ struct RunningSum {
 }
 
 impl RunningSum {
-    fn add_file(&mut self, bytes: &[u8], weight: u64) -> Result<()> {
+    fn add_file(&mut self, bytes: &[u8], &Input { ref path, weight }: &Input) -> Result<()> {
         if fdata::recognises(bytes) && !text::has_bare_cr(bytes) {
             return self.fdata.add(bytes, weight);
         }
-        let mut profile = parse(bytes)?;
+        let mut profile = parse(bytes, path)?;
         if weight > 1 {
             profile.each_count(&mut |count| *count = count.saturating_mul(weight));
         }

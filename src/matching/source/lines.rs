@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gimli::constants::*;
 use gimli::{AttributeValue, DwarfSections, Unit};
 use oxc_index::IndexVec;
 use rayon::prelude::*;
 
+use super::split::{SplitSources, open_package};
 use crate::address::{Bytes, OldAddr, RangeMap, bytes, located};
 use crate::elf::Elf;
 use crate::profile::SourceBody;
@@ -47,17 +49,21 @@ pub struct SourceMap {
     /// Parents come before their children.
     pub scopes: IndexVec<ScopeId, InlineScope>,
     rows: RangeMap<SourceRow>,
+    /// Why a split unit could not be read, if any could not.
+    pub failure: Option<String>,
 }
 
 impl SourceMap {
     /// Reads the compile units that hold any of the `addresses`.
-    pub fn read(elf: &Elf, addresses: &RangeMap<OldAddr>) -> Result<SourceMap> {
-        let sections = load(elf)?;
-        let debug = DebugUnits::new(&sections)?;
+    pub fn read(elf: &Elf, path: Option<&Path>, addresses: &RangeMap<OldAddr>) -> Result<SourceMap> {
+        let (sections, package) = (load(elf)?, open_package(path));
+        let debug = DebugUnits::new(sections.borrow(|section| bytes(section)))?;
+        let split = SplitSources::new(path, package.as_deref())?;
         let is_wanted = |unit: &&_| debug.unit_code(unit).iter().any(|code| !addresses.within(code).is_empty());
         let wanted = debug.units.par_iter().map(|(_, unit)| unit).filter(is_wanted);
-        let (mut scopes, mut rows) = (IndexVec::new(), Vec::new());
-        for unit in wanted.map(|unit| debug.lines(unit)).collect::<Result<Vec<_>>>()? {
+        let (mut scopes, mut rows, mut failure) = (IndexVec::new(), Vec::new(), None);
+        for unit in wanted.map(|unit| debug.lines(unit, &split)).collect::<Result<Vec<_>>>()? {
+            failure = failure.or(unit.failure);
             let first = scopes.len();
             let shift = |scope: Option<ScopeId>| scope.map(|scope| scope + first);
             rows.extend(unit.rows.iter().map(|&row| SourceRow { scope: shift(row.scope), ..row }));
@@ -65,7 +71,7 @@ impl SourceMap {
         }
         // The end of one sequence may be the start of another.
         rows.par_sort_by_key(|row| (row.address, row.scope.is_some()));
-        Ok(SourceMap { scopes, rows: RangeMap::new(rows) })
+        Ok(SourceMap { scopes, rows: RangeMap::new(rows), failure })
     }
 
     /// The rows that hold for some of `code`.
@@ -81,7 +87,7 @@ pub fn has_lines(elf: &Elf) -> bool {
 /// The code and name of each compile unit; nothing if they cannot be read.
 pub fn unit_names(elf: &Elf) -> RangeMap<(Range<OldAddr>, String)> {
     let Ok(sections) = load(elf) else { return RangeMap::default() };
-    let Ok(debug) = DebugUnits::new(&sections) else { return RangeMap::default() };
+    let Ok(debug) = DebugUnits::new(sections.borrow(|section| bytes(section))) else { return RangeMap::default() };
     let named = debug.units.iter().filter_map(|(_, unit)| Some((debug.unit_code(unit), unit.name?.to_string_lossy())));
     named.flat_map(|(code, name)| code.into_iter().map(move |code| (code, name.to_string()))).collect()
 }
@@ -112,8 +118,7 @@ fn number(entry: &Die, name: DwAt) -> Option<u32> {
 }
 
 impl<'a> DebugUnits<'a> {
-    fn new(sections: &'a DwarfSections<Cow<[u8]>>) -> Result<Self> {
-        let dwarf = sections.borrow(|section| bytes(section));
+    fn new(dwarf: gimli::Dwarf<Bytes<'a>>) -> Result<Self> {
         let mut headers = dwarf.units();
         let headers: Vec<_> = std::iter::from_fn(|| headers.next().transpose()).collect::<Result<_, _>>()?;
         let units: Vec<_> = headers.into_par_iter().map(|header| dwarf.unit(header)).collect::<Result<_, _>>()?;
@@ -126,8 +131,22 @@ impl<'a> DebugUnits<'a> {
         collect_ranges(self.dwarf.unit_ranges(unit))
     }
 
-    fn lines(&self, unit: &Unit<Bytes<'a>>) -> Result<SourceMap> {
-        let (mut scopes, mut rows) = (IndexVec::new(), rows(unit)?);
+    fn lines(&self, unit: &Unit<Bytes<'a>>, split: &SplitSources) -> Result<SourceMap> {
+        let Some(id) = unit.dwo_id else { return self.with_scopes(unit, rows(unit)?) };
+        let whole = split.with_half((&self.dwarf, unit), id, |dwarf| {
+            let mut half = DebugUnits::new(dwarf)?;
+            half.units.iter_mut().for_each(|(_, own)| own.copy_relocated_attributes(unit));
+            let own = half.units.iter().find(|(_, own)| own.dwo_id == Some(id));
+            half.with_scopes(&own.context("it is of another build")?.1, rows(unit)?)
+        });
+        // A skeleton may have the functions that others were inlined into.
+        whole.or_else(|error| {
+            Ok(SourceMap { failure: Some(format!("{error:#}")), ..self.with_scopes(unit, rows(unit)?)? })
+        })
+    }
+
+    fn with_scopes(&self, unit: &Unit<Bytes<'a>>, mut rows: RangeMap<SourceRow>) -> Result<SourceMap> {
+        let mut scopes = IndexVec::new();
         let mut open: Vec<(isize, ScopeId)> = Vec::new();
         let mut entries = unit.entries();
         while let Some(entry) = entries.next_dfs()? {
@@ -151,7 +170,7 @@ impl<'a> DebugUnits<'a> {
                 rows[first..].iter_mut().take_while(|row| row.address < code.end).for_each(|row| row.scope = Some(id));
             }
         }
-        Ok(SourceMap { scopes, rows })
+        Ok(SourceMap { scopes, rows, failure: None })
     }
 
     /// A function's name and first line, which an instance leaves to the entries that it refers to.

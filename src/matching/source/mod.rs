@@ -6,6 +6,8 @@
 
 mod attach;
 mod lines;
+mod lookup;
+mod split;
 
 pub use attach::attach;
 pub use lines::{has_lines, unit_names};

@@ -16,6 +16,8 @@ use crate::profile::text;
 const MAGIC: &[u8] = b"PERFILE2";
 const PIPE_HEADER_SIZE: u64 = 16;
 const FEATURE_BUILD_ID: u32 = 2;
+const FEATURE_FOLDER: u32 = 24;
+const FEATURES_OFFSET: usize = 72;
 /// The most that compressed records may expand to.
 const MAX_DECOMPRESSED: u64 = 16 << 30;
 
@@ -31,6 +33,14 @@ pub fn recognises(data: &[u8]) -> bool {
     data.starts_with(MAGIC)
 }
 
+/// Whether this is the file `data` of a folder, whose other records lie in `data.0`, `data.1` and so on.
+pub fn has_shards(data: &[u8]) -> bool {
+    let word = |offset: usize| Some(u64::from_le_bytes(*data.get(offset..)?.first_chunk()?));
+    recognises(data)
+        && word(MAGIC.len()) != Some(PIPE_HEADER_SIZE)
+        && word(FEATURES_OFFSET).is_some_and(|features| features & 1 << FEATURE_FOLDER != 0)
+}
+
 #[derive(Default)]
 pub(super) struct PerfFile<'a> {
     /// One for each recorded event.
@@ -44,15 +54,16 @@ pub(super) struct PerfFile<'a> {
 }
 
 impl<'a> PerfFile<'a> {
-    pub fn parse(data: &'a [u8], decompressed: &'a mut Vec<u8>) -> Result<Self> {
+    pub fn parse(data: &'a [u8], shards: &[&'a [u8]], decompressed: &'a mut Vec<u8>) -> Result<Self> {
         let mut file = PerfFile::default();
         let mut header = bytes(&data[MAGIC.len()..]);
         let records = if header.read_u64()? == PIPE_HEADER_SIZE { header } else { file.read_header(header, data)? };
-        file.read_records(records)?;
-        if !file.compressed.is_empty() {
+        for records in [records].into_iter().chain(shards.iter().map(|shard| bytes(shard))) {
+            file.read_records(records)?;
+            // Each file has a stream of its own.
             decompress(&std::mem::take(&mut file.compressed), decompressed)?;
-            file.read_records(bytes(decompressed))?;
         }
+        file.read_records(bytes(decompressed))?;
         file.sort_records()?;
         Ok(file)
     }
@@ -66,7 +77,10 @@ impl<'a> PerfFile<'a> {
             self.add_event(&attribute, section(&mut attributes, data)?.0)?;
         }
         let (records, mut features) = section(&mut header, data)?;
-        ensure!(!records.is_empty(), "the recording is unfinished: perf was killed before it could close the file");
+        ensure!(
+            !records.is_empty() || has_shards(data),
+            "the recording is unfinished: perf was killed before it could close the file"
+        );
         let _event_types = header.split(16)?;
         let present = header.read_u64()?;
         if present & 1 << FEATURE_BUILD_ID != 0 {
@@ -142,7 +156,7 @@ fn section<'a>(table: &mut Bytes, data: &'a [u8]) -> Result<(Bytes<'a>, Bytes<'a
 }
 
 fn decompress(stream: &[u8], out: &mut Vec<u8>) -> Result<()> {
-    match zstd::Decoder::with_buffer(stream)?.take(MAX_DECOMPRESSED).read_to_end(out) {
+    match zstd::Decoder::with_buffer(stream)?.take(MAX_DECOMPRESSED - out.len() as u64).read_to_end(out) {
         // perf flushes its stream but never ends it.
         Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => Err(error).context("cannot decompress")?,
         _ => ensure!((out.len() as u64) < MAX_DECOMPRESSED, "the records take over {} GiB", MAX_DECOMPRESSED >> 30),

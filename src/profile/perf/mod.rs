@@ -4,5 +4,6 @@ mod file;
 mod record;
 mod replay;
 
-pub use file::recognises;
-pub use replay::parse;
+pub use file::{has_shards, recognises};
+pub use record::is_in_kernel;
+pub use replay::{parse, parse_with_shards};

@@ -26,6 +26,10 @@ const RAW: u64 = 1 << 10;
 const BRANCH_STACK: u64 = 1 << 11;
 const IDENTIFIER: u64 = 1 << 16;
 
+const BRANCH_ANY: u64 = 1 << 3;
+/// Calls, returns, indirect calls, aborts, conditional branches, indirect jumps and direct calls.
+const BRANCH_KINDS: u64 = 0b11_0100_1111_0000;
+const BRANCH_IN_TRANSACTION: u64 = 1 << 8;
 const BRANCH_CALL_STACK: u64 = 1 << 11;
 const BRANCH_HW_INDEX: u64 = 1 << 17;
 const BRANCH_SIZE: usize = 24;
@@ -56,13 +60,39 @@ pub struct PerfSample<'a> {
     pub process: u32,
     pub address: RunningAddr,
     pub branch_stack: &'a [u8],
+    /// Whether the stack has every taken branch, so that control ran straight from each to the next.
+    pub is_trace: bool,
+}
+
+pub struct StackEntry {
+    pub from: RunningAddr,
+    pub to: RunningAddr,
+    /// An interrupt, a system call, the return from one or an aborted transaction, which is no edge of the program.
+    pub is_interruption: bool,
+}
+
+/// The kernel has the upper half of the address space.
+pub fn is_in_kernel(address: u64) -> bool {
+    address >> 63 == 1
 }
 
 impl PerfSample<'_> {
-    /// The source and target of each.
-    pub fn branches_newest_first(&self) -> impl Iterator<Item = (RunningAddr, RunningAddr)> {
+    /// Less those on a path that the processor only guessed at.
+    pub fn branches_newest_first(&self) -> impl Iterator<Item = StackEntry> {
+        const ABORT: u64 = 1 << 3;
+        const WRONG_PATH: u64 = 1;
+        /// System calls and their returns; returns from exceptions, interrupts and system errors.
+        const INTERRUPTIONS: [u64; 5] = [7, 8, 11, 12, 13];
         let (entries, _) = self.branch_stack.as_chunks::<8>().0.as_chunks::<{ BRANCH_SIZE / 8 }>();
-        entries.iter().map(|&[from, to, _]| (Addr::new(u64::from_le_bytes(from)), Addr::new(u64::from_le_bytes(to))))
+        entries.iter().map(|entry| entry.map(u64::from_le_bytes)).filter_map(|[from, to, flags]| {
+            let (kind, speculation) = (flags >> 20 & 0xf, flags >> 24 & 3);
+            let is_interruption = is_in_kernel(from | to) || flags & ABORT != 0 || INTERRUPTIONS.contains(&kind);
+            (speculation != WRONG_PATH).then(|| StackEntry {
+                from: Addr::new(from),
+                to: Addr::new(to),
+                is_interruption,
+            })
+        })
     }
 }
 
@@ -115,7 +145,7 @@ impl EventFormat {
         let (address, process) = (Addr::new(optional(&mut body, IP)?), optional(&mut body, TID)? as u32);
         // In call-stack mode the entries are open calls, with no straight runs between them.
         if self.fields & BRANCH_STACK == 0 || self.branch_options & BRANCH_CALL_STACK != 0 {
-            return Ok(PerfSample { process, address, branch_stack: &[] });
+            return Ok(PerfSample { process, address, branch_stack: &[], is_trace: false });
         }
         body.skip(8 * self.count(TIME | ADDR | ID | STREAM_ID | CPU | PERIOD))?;
         if self.fields & READ != 0 {
@@ -127,7 +157,13 @@ impl EventFormat {
         body.skip(raw_size as usize)?;
         let branches = body.read_u64()? as usize;
         body.skip(if self.branch_options & BRANCH_HW_INDEX != 0 { 8 } else { 0 })?;
-        Ok(PerfSample { process, address, branch_stack: body.split(branches.saturating_mul(BRANCH_SIZE))?.slice() })
+        let branch_stack = body.split(branches.saturating_mul(BRANCH_SIZE))?.slice();
+        Ok(PerfSample { process, address, branch_stack, is_trace: branches > 0 && !self.filters_branches() })
+    }
+
+    fn filters_branches(&self) -> bool {
+        let has = |options| self.branch_options & options != 0;
+        (has(BRANCH_KINDS) && !has(BRANCH_ANY)) || has(BRANCH_IN_TRANSACTION)
     }
 
     fn skip_counter_values(&self, body: &mut Bytes) -> gimli::Result<()> {

@@ -12,7 +12,7 @@ use gimli::Reader;
 use rustc_hash::FxHashMap;
 
 use super::file::PerfFile;
-use super::record::{COMM, FORK, MMAP, MMAP2, PerfRecord, PerfSample, RunningAddr, SAMPLE};
+use super::record::{COMM, FORK, MMAP, MMAP2, PerfRecord, PerfSample, RunningAddr, SAMPLE, StackEntry};
 use crate::address::FileOffset;
 use crate::profile::{Extension, Position, Profile, Recording, text};
 
@@ -23,8 +23,13 @@ const FORK_IS_SYNTHETIC: u16 = 1 << 13;
 const MMAP_HAS_BUILD_ID: u16 = 1 << 14;
 
 pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
+    parse_with_shards(data, &[])
+}
+
+/// `shards` are the files that `perf record --threads` writes beside the one with the header.
+pub fn parse_with_shards<X: Extension>(data: &[u8], shards: &[&[u8]]) -> Result<Profile<X>> {
     let mut decompressed = Vec::new();
-    let file = PerfFile::parse(data, &mut decompressed)?;
+    let file = PerfFile::parse(data, shards, &mut decompressed)?;
     let mut replay = Replay::default();
     for record in &file.records {
         let mut body = record.body;
@@ -135,16 +140,17 @@ impl<'a> Replay<'a> {
             recent = Some(mapping);
             Some((mapping.binary, Position::new(mapping.offset_of(address).get())))
         };
-        if sample.branch_stack.is_empty()
+        if !sample.is_trace
             && let Some((binary, position)) = locate(sample.address)
         {
             *self.binaries[binary].samples.entry(position).or_default() += 1;
         }
         let mut next_source = None;
-        for (from, to) in sample.branches_newest_first() {
+        for StackEntry { from, to, is_interruption } in sample.branches_newest_first() {
             let (from, to) = (locate(from), locate(to));
             let mut count_branch = |binary: usize, ends| *self.binaries[binary].branches.entry(ends).or_default() += 1;
             match (from, to) {
+                _ if is_interruption => {}
                 (Some((binary, from)), Some((target, to))) if binary == target => count_branch(binary, (from, to)),
                 _ => {
                     from.inspect(|&(binary, from)| count_branch(binary, (from, Position::OUTSIDE)));
@@ -157,7 +163,7 @@ impl<'a> Replay<'a> {
             {
                 *self.binaries[binary].runs.entry((start, end)).or_default() += 1;
             }
-            next_source = from;
+            next_source = from.filter(|_| sample.is_trace);
         }
     }
 }

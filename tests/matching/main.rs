@@ -1,181 +1,23 @@
 //! Profiles of every format put onto real binaries, of the same build and of others.
 
 #[macro_use]
+#[path = "../common/mod.rs"]
 mod common;
+mod binary;
+#[path = "../native/mod.rs"]
 mod native;
+mod recordings;
+mod source;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use binary::*;
 use common::*;
-use iced_x86::{Decoder, FlowControl};
+use iced_x86::FlowControl;
 use native::Function;
-use relayout::{Format, Input, Merge, Monitor};
-use serde_json::{Value, json};
-
-const SOURCES: [&str; 3] = ["main.cpp", "left.cpp", "right.cpp"];
-const RELINKED: [&str; 3] = ["main.cpp", "right.cpp", "left.cpp"];
-const GCC: &str = "g++ -O2 -g -Wl,--emit-relocs,--build-id";
-const CLANG: &str = "clang++-22 -O2 -g -ffunction-sections -fuse-ld=lld";
-const BLOCK_MAP: &str = "-fbasic-block-address-map -mllvm -emit-bb-hash";
-const STEP: &str = "_ZL4stepjj";
-
-struct Binary {
-    path: PathBuf,
-    /// As `inspect` lists them.
-    functions: Vec<Value>,
-}
-
-/// The counts that profiles put on a binary, and what `inspect` reports of that.
-struct Matching {
-    functions: Vec<Function>,
-    report: Value,
-    share_matched: f64,
-}
-
-impl Binary {
-    fn open(path: PathBuf) -> Binary {
-        let functions = relayout!["inspect", &path, "--json"].json()["functions"].as_array().unwrap().clone();
-        Binary { path, functions }
-    }
-
-    /// Runs `compiler` in a copy of `testbins/profiles/CASE`, with a statement added to the sample if `is_edited`.
-    fn build(folder: PathBuf, case: &str, compiler: &str, is_edited: bool) -> Binary {
-        command!["cp", "-r", testbin("profiles").join(case), &folder].ok();
-        if is_edited {
-            let text = fs::read_to_string(folder.join("left.cpp")).unwrap();
-            let edited = text.replace("// Tests put a statement here", "if (rounds == 77) complain(rounds); //");
-            assert_ne!(edited, text);
-            fs::write(folder.join("left.cpp"), edited).unwrap();
-        }
-        command!["sh", "-c", format!("{compiler} -o prog")].current_dir(&folder).ok();
-        Binary::open(folder.join("prog"))
-    }
-
-    fn sample(folder: PathBuf, compiler: &str, sources: [&str; 3]) -> Binary {
-        Binary::build(folder, "sample", &format!("{compiler} {}", sources.join(" ")), false)
-    }
-
-    fn edited_sample(folder: PathBuf, compiler: &str) -> Binary {
-        Binary::build(folder, "sample", &format!("{compiler} {}", SOURCES.join(" ")), true)
-    }
-
-    fn stripped(&self) -> Binary {
-        let path = with_suffix(&self.path, ".stripped");
-        command!["strip", &self.path, "-o", &path].ok();
-        Binary::open(path)
-    }
-
-    fn train(&self) -> PathBuf {
-        train(&self.path, &[])
-    }
-
-    /// The path of BOLT's own counts.
-    fn train_with_bolt(&self) -> PathBuf {
-        let (counting, fdata) = (with_suffix(&self.path, ".bolt"), with_suffix(&self.path, ".fdata"));
-        self.bolt(&["-instrument", "-instrumentation-file", fdata.to_str().unwrap(), "-o", counting.to_str().unwrap()]);
-        command![counting].ok();
-        fdata
-    }
-
-    /// All that BOLT printed.
-    fn bolt(&self, arguments: &[&str]) -> String {
-        let outcome = command![Path::new(LLVM_BIN).join("llvm-bolt"), &self.path].args(arguments).outcome();
-        assert!(outcome.status.success(), "{outcome}");
-        outcome.to_string()
-    }
-
-    /// Writes a file beside the binary.
-    fn file(&self, suffix: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let path = with_suffix(&self.path, suffix);
-        fs::write(&path, content).unwrap();
-        path
-    }
-
-    /// The sum of the inputs, converted to a format by way of this binary.
-    fn export(&self, inputs: Vec<Input>, profiled: Option<&Binary>, format: Format) -> Result<Vec<u8>, String> {
-        let mut job = Merge::new(inputs, with_suffix(&self.path, ".exported"));
-        (job.binary, job.format) = (Some(self.path.clone()), format);
-        job.profiled = profiled.map(|profiled| profiled.path.clone());
-        job.run(&Monitor::default()).map(|()| fs::read(&job.output).unwrap()).map_err(|error| format!("{error:#}"))
-    }
-
-    fn convert(&self, profile: &Path, format: Format) -> PathBuf {
-        self.file(&format!(".our-{format}"), self.export(vec![Input::new(profile)], None, format).unwrap())
-    }
-
-    fn error(&self, profile: impl AsRef<[u8]>) -> String {
-        self.export(vec![Input::new(self.file(".bad", profile))], None, Format::Native).unwrap_err()
-    }
-
-    fn matched(&self, profile: &Path) -> Matching {
-        self.matched_from(&[profile], None)
-    }
-
-    fn matched_from(&self, profiles: &[&Path], profiled: Option<&Binary>) -> Matching {
-        let exported = self.export(profiles.iter().map(Input::new).collect(), profiled, Format::Native).unwrap();
-        let mut inspect = relayout!["inspect", &self.path, "--json"];
-        inspect.args(profiles.iter().flat_map(|profile| [Path::new("-p"), profile]));
-        inspect.args(profiled.iter().flat_map(|profiled| [Path::new("--profiled"), &profiled.path]));
-        let mut inspection = inspect.json();
-        let share_matched = inspection["profile_share_matched"].as_f64().unwrap();
-        Matching { functions: native::graphs(&exported), report: inspection["matching"].take(), share_matched }
-    }
-
-    /// The function called `NAME` or `FILE:NAME`.
-    fn address(&self, name: &str) -> u64 {
-        let (file, name) = name.split_once(':').map_or((None, name), |(file, name)| (Some(file), name));
-        let is_it = |function: &&Value| function["name"] == name && file.is_none_or(|file| function["file"] == file);
-        let [found] = self.functions.iter().filter(is_it).collect::<Vec<_>>()[..] else { panic!("not one {name}") };
-        found["address"].as_u64().unwrap()
-    }
-
-    /// The instructions of each block.
-    fn code(&self, function: &Function) -> Vec<Vec<iced_x86::Instruction>> {
-        let own = self.functions.iter().find(|own| own["address"] == function.address).unwrap();
-        let regions = [own].into_iter().chain(own["fragments"].as_array().unwrap());
-        let addresses =
-            regions.flat_map(|it| (it["address"].as_u64().unwrap()..).take(it["size"].as_u64().unwrap() as _));
-        let (addresses, image) = (addresses.collect::<Vec<_>>(), Image::read(&self.path));
-        let decode = |block: &native::Block| {
-            let address = addresses[block.offset as usize];
-            let code = &image.bytes[image.offsets(&(address..address + 1)).start..];
-            Decoder::with_ip(64, code, address, 0).into_iter().take(block.instructions as usize).collect()
-        };
-        function.blocks.iter().map(decode).collect()
-    }
-
-    fn counts<'a>(&self, matching: &'a Matching, name: &str) -> Option<&'a Function> {
-        matching.functions.iter().find(|function| function.address == self.address(name))
-    }
-
-    fn entries(&self, matching: &Matching, name: &str) -> u64 {
-        self.counts(matching, name).map_or(0, |function| function.entries)
-    }
-
-    fn calls(&self, matching: &Matching, caller: &str, callee: &str) -> u64 {
-        let calls = self.counts(matching, caller).unwrap().calls.iter();
-        calls
-            .filter(|call| matching.functions.get(call.2).is_some_and(|it| it.address == self.address(callee)))
-            .map(|call| call.3)
-            .sum()
-    }
-
-    /// The entries of the sample's two functions called `step`.
-    fn steps(&self, matching: &Matching) -> [u64; 2] {
-        ["left.cpp", "right.cpp"].map(|file| self.entries(matching, &format!("{file}:{STEP}")))
-    }
-
-    /// Requires the same counts in the sample's hot functions.
-    #[track_caller]
-    fn assert_same_counts(&self, found: &Matching, expected: &Matching) {
-        for name in [&format!("left.cpp:{STEP}"), &format!("right.cpp:{STEP}"), "_Z8run_leftj", "_Z4spinjj", "main"] {
-            let counts = |matching| self.counts(matching, name).map(|own| (own.entries, &own.blocks, &own.edges));
-            assert!(counts(expected).is_some());
-            assert_eq!(counts(found), counts(expected), "{name}");
-        }
-    }
-}
+use relayout::{Format, Input};
+use serde_json::json;
 
 fn stages(matching: &Matching) -> Vec<&str> {
     matching.report["stages"].as_array().unwrap().iter().map(|share| share["stage"].as_str().unwrap()).collect()
@@ -362,39 +204,6 @@ fn propeller_counts_go_to_clang_and_come_back_by_hash() {
     assert_eq!(hot(&binary.matched(&binary.file(".clusters", clusters.join("\n")))), expected);
 }
 
-/// Two clones of the left `step`, in which case 3, the inlined `mix`, is the hottest by far.
-const BY_LINE: &str = "\
-_ZL4stepjj.constprop.0:3000:600
- 1: 600
- 5: 600
- 6: 60
- 9: _ZL3mixj:1620
-  1: 540
-  2: 540
-  3: 540
-_ZL4stepjj.isra.0:2000:400
- 1: 400
- 5: 400
- 6: 40
- 9: _ZL3mixj:1080
-  1: 360
-  2: 360
-  3: 360
-";
-
-#[test]
-fn source_lines_of_clones_are_merged_and_follow_inline_stacks() {
-    let dir = Scratch::new();
-    for (folder, compiler) in [("a", GCC), ("b", CLANG), ("c", "g++ -O2 -gdwarf-4 -gz")] {
-        let binary = Binary::sample(dir.join(folder), compiler, RELINKED);
-        let matching = binary.matched(&binary.file(".lines", BY_LINE));
-        assert_eq!(binary.steps(&matching), [1000, 0], "{compiler}");
-        let step = binary.counts(&matching, &format!("left.cpp:{STEP}")).unwrap();
-        let is_mix = |block: &Vec<iced_x86::Instruction>| block.iter().any(|inst| inst.immediate32() == 0x2c1b3c6d);
-        assert_eq!(step.blocks[binary.code(step).iter().position(is_mix).unwrap()].count, 900, "{compiler}");
-    }
-}
-
 /// What a perfect sampler of branches would see of the counts, as pre-aggregated records.
 fn branch_records(binary: &Binary, matching: &Matching) -> String {
     let mut lines = Vec::new();
@@ -501,7 +310,7 @@ fn nonsense_counts_never_panic_and_leave_the_result_consistent() {
     let profile = binary.train();
     let formats = [Format::Fdata, Format::Yaml, Format::Propeller];
     let mut texts = formats.map(|format| fs::read_to_string(binary.convert(&profile, format)).unwrap()).to_vec();
-    texts.push(BY_LINE.into());
+    texts.push(source::BY_LINE.into());
     texts.push(branch_records(&binary, &binary.matched(&profile)));
     let numbers = regex::Regex::new(r"\b[0-9][0-9a-f]*\b").unwrap();
     let mut random = fastrand::Rng::with_seed(5);
@@ -528,4 +337,36 @@ fn nonsense_counts_never_panic_and_leave_the_result_consistent() {
         matched += 1;
     }
     assert!(matched > 200);
+}
+
+#[test]
+fn a_fresh_profile_has_no_changed_functions() {
+    let dir = Scratch::new();
+    let binary = Binary::build(dir.join("a"), "exits", "gcc -O2 main.c", false);
+    let matching = binary.matched(&binary.train());
+    assert_eq!((matching.share_matched, &matching.report["functions_changed"]), (1.0, &json!(0)));
+}
+
+/// BOLT lists these in no help text.
+#[test]
+fn bolts_unlisted_options_are_known_and_take_the_same_words() {
+    let dir = Scratch::new();
+    relayout!["shims", &*dir].ok();
+    let names = fs::read_to_string(testbin("profiles/unlisted-options.txt")).unwrap();
+    let check = |name: &&str| {
+        let [ours, theirs] =
+            [&dir, Path::new(LLVM_BIN)].map(|it| command![it.join("llvm-bolt"), format!("-{name}")].outcome());
+        assert!(!ours.stderr.contains("unknown option") && !theirs.stderr.contains("Unknown"), "{ours}{theirs}");
+        assert_eq!(ours.stderr.contains("needs a value"), theirs.stderr.contains("requires a value"), "{ours}");
+    };
+    for_each_in_parallel(&names.lines().collect::<Vec<_>>(), |name| name.to_string(), check);
+}
+
+#[test]
+fn a_quiet_merge_hides_only_yaml() {
+    let dir = Scratch::new();
+    relayout!["shims", &*dir].ok();
+    let merged = |name| command![dir.join("merge-fdata"), "-q", testbin("profiles/formats").join(name)].ok();
+    assert!(merged("branches.fdata").contains("step/1"));
+    assert_eq!(merged("blocks.yaml"), "");
 }
