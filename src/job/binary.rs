@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::profiles::{self, Input, Profile};
 use super::skip::Skip;
 use crate::elf::{Elf, MappedFile};
-use crate::matching::Matching;
+use crate::matching::{MatchTarget, Matching};
 use crate::program::{Pins, Program};
 
 pub struct Binary<'p> {
@@ -50,10 +50,12 @@ impl<'p> Binary<'p> {
         profile: &Profile,
         profiled: Option<&Path>,
     ) -> Result<Matching> {
-        let Some(path) = profiled else { return self.blame(Matching::new(program, pins, profile, None)) };
+        let target = MatchTarget::new(program, pins.clone()).at(self.path);
+        let Some(path) = profiled else { return self.blame(Matching::onto(target, profile, None)) };
         let old = Binary::open(path)?;
         let elf = old.elf()?;
-        self.blame(Matching::new(program, pins, profile, Some(&old.blame(Program::load(&elf))?)))
+        let program = old.blame(Program::load(&elf))?;
+        self.blame(Matching::onto(target, profile, Some(MatchTarget::new(&program, Pins::find(&program)).at(path))))
     }
 }
 
