@@ -102,7 +102,9 @@ fn a_dense_recording_gets_no_edge_that_never_ran() {
     traced.assert_is_plausible(&matching);
     for function in &matching.functions {
         let starts: Vec<_> = function.blocks.iter().map(|block| function.address + block.offset).collect();
-        let taken = traced.steps.array_windows().filter_map(|[this, next]| {
+        let code = Image::read(&traced.binary.path).symbols(&function.name).remove(0);
+        let steps: Vec<_> = traced.steps.iter().filter(|inst| code.contains(&inst.ip())).collect();
+        let taken = steps.array_windows().filter_map(|[this, next]| {
             Some((starts.iter().rposition(|&start| start <= this.ip())?, starts.binary_search(&next.ip()).ok()?))
         });
         let taken: BTreeSet<_> = taken.collect();
