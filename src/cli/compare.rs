@@ -8,16 +8,18 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use relayout::{Clock, CommandTemplate, Compare, Timing, TimingPlan};
+use relayout::{Clock, Compare, Timing, TimingPlan};
 
 use super::console::{Console, has_colour};
-use super::options::Profiles;
+use super::options::{Judging, Profiles, Serving};
 
 const EXAMPLES: &str = "\
 Examples:
   relayout compare app app.fast
   relayout compare app app.fast -p app.profile --html report.html
   relayout compare app app.fast --min-speedup 1.02 -- {} --bench input.txt
+  relayout compare httpd httpd.fast --serve '{} -p 8080' --ready tcp:8080 \\
+      --metric 'Requests/sec: *([0-9.]+)' -- wrk -d 2 http://127.0.0.1:8080/
 
 In the command, {} stands for each build in turn. It runs at least 18 times.";
 
@@ -43,9 +45,13 @@ pub struct CompareArgs {
     /// The longest to go on timing; all but doubtful results take at most a third of it
     #[arg(long, value_name = "SECONDS", requires = "command", value_parser = duration, default_value = "180")]
     budget: Duration,
-    /// Judge by elapsed time on all cores: for commands that wait, or whose work a server does
-    #[arg(long, requires = "command")]
+    /// Judge by elapsed time on all cores, not by CPU time
+    #[arg(long, requires = "command", conflicts_with = "metric")]
     wall: bool,
+    #[command(flatten)]
+    serving: Serving,
+    #[command(flatten)]
+    judging: Judging,
     /// The command to time
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -63,7 +69,11 @@ fn duration(text: &str) -> Result<Duration> {
 
 pub fn run(arguments: CompareArgs, console: &Console) -> Result<ExitCode> {
     let mut job = Compare::new(arguments.before, arguments.after);
-    let command = (!arguments.command.is_empty()).then(|| CommandTemplate::new(arguments.command)).transpose();
+    let template = |words| {
+        let command = arguments.judging.apply(arguments.serving.command(words)?);
+        command.ensure_placeholder().map(|()| command)
+    };
+    let command = (!arguments.command.is_empty()).then(|| template(arguments.command)).transpose();
     let Ok(command) = command.inspect_err(|error| console.error(error)) else { return Ok(ExitCode::from(2)) };
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     (job.command, job.html) = (command, arguments.html);

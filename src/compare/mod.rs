@@ -58,6 +58,7 @@ pub fn compare(
     }
     let usage = |side: usize| timing.as_ref().map(|timing| timing.usage[side]);
     [comparison.before, comparison.after] = [0, 1].map(|side| diff.summary(side, files[side].path, usage(side)));
+    comparison.warnings.extend(timing.iter().flat_map(|timing| timing.warnings.clone()));
     comparison.timing = timing;
     let functions = diff.functions();
     comparison.add_functions(functions.iter().map(|paired| &paired.function));

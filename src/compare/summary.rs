@@ -78,6 +78,11 @@ fn seconds(value: f64) -> String {
     if value < 1.0 { format!("{:.2} ms", value * 1e3) } else { format!("{value:.3} s") }
 }
 
+/// With four digits or more.
+fn significant(value: f64) -> String {
+    if value >= 1e3 { count(value.round()) } else { format!("{value:.*}", (3.0 - value.log10().floor()) as usize) }
+}
+
 impl Figure {
     /// For a figure of which less is better.
     fn new(label: &str, values: [Option<f64>; 2], show: fn(f64) -> String) -> Self {
@@ -132,9 +137,13 @@ impl CompareSummary {
             _ if before != 0 => (Tone::Bad, format!("{speed}, but the command fails")),
             _ => (tone, speed),
         };
-        let clock = if timing.clock == Clock::Cpu { "CPU" } else { "wall" };
+        let clock = match timing.clock {
+            Clock::Cpu => "CPU time",
+            Clock::Wall => "wall time",
+            Clock::Metric => "by the metric",
+        };
         let mut details = vec![format!(
-            "Speed-up {:.3}, with {:.0}% confidence between {:.3} and {:.3} ({clock} time, {} pairs of runs).",
+            "Speed-up {:.3}, with {:.0}% confidence between {:.3} and {:.3} ({clock}, {} pairs of runs).",
             timing.speedup,
             100.0 * timing.confidence,
             timing.speedup_low,
@@ -204,12 +213,15 @@ impl CompareSummary {
         let (Some(before), Some(after)) = (self.before.usage, self.after.usage) else { return Vec::new() };
         let line = |label, of: fn(Usage) -> f64, show| Figure::new(label, [before, after].map(of).map(Some), show);
         // Only the interval may say whether a time is better.
-        vec![
+        let metrics = [before.metric, after.metric];
+        let metric = before.metric.map(|_| Figure::new("metric", metrics, significant).neutral().key());
+        let lines = [
             line("CPU time", |usage| usage.cpu_seconds, seconds).neutral(),
             line("wall time", |usage| usage.wall_seconds, seconds).neutral(),
             line("peak memory", |usage| usage.peak_memory as f64, bytes).key(),
             line("page faults", |usage| usage.page_faults as f64, count),
-        ]
+        ];
+        metric.into_iter().chain(lines).collect()
     }
 
     fn hot_code(&self) -> Vec<Figure> {

@@ -47,6 +47,7 @@ impl Compare {
 
     /// Builds that behave differently are a result, and no error.
     pub fn run(&self, monitor: &Monitor) -> Result<CompareSummary> {
+        self.command.iter().try_for_each(CommandTemplate::ensure_placeholder)?;
         let paths: Vec<_> = [&self.before, &self.after].into_iter().chain(&self.profiled).collect();
         let binaries = paths.iter().map(|path| Binary::open(path)).collect::<Result<Vec<_>>>()?;
         let elves = binaries.iter().map(Binary::elf).collect::<Result<Vec<_>>>()?;
@@ -60,7 +61,7 @@ impl Compare {
         let page = self.html.as_ref().map(|path| Draft::create(path, Replace::Name, monitor)).transpose()?;
 
         // A child's peak memory starts from its parent's, so the runs come before anything large is read.
-        let workload = self.command.as_ref().map(|command| Workload { command, input: None, monitor });
+        let workload = self.command.as_ref().map(|command| Workload::new(command, monitor));
         let timing = workload.map(|workload| self.time(workload)).transpose()?;
         monitor.step("comparing the code");
         let profile = (!self.profiles.is_empty()).then(|| profiles::merge(&self.profiles)).transpose()?;

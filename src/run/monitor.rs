@@ -16,6 +16,8 @@ type Listener = Box<dyn Fn(&str) + Send + Sync>;
 /// Takes out of a temporary folder what is not the job's own. Returns whether the rest may go.
 type Rescue = Box<dyn FnOnce() -> bool + Send>;
 
+type Ending = fn(ProcessGroup);
+
 /// Reports a job's progress and knows its temporary files. The default reports to nobody.
 #[derive(Default)]
 pub struct Monitor {
@@ -27,7 +29,8 @@ pub struct Monitor {
 struct Leftovers {
     /// Each with what has to be done before it is removed.
     paths: Vec<(PathBuf, Option<Rescue>)>,
-    groups: Vec<ProcessGroup>,
+    /// Each with the way to end it. A server comes before its load.
+    groups: Vec<(ProcessGroup, Ending)>,
 }
 
 impl Monitor {
@@ -46,7 +49,7 @@ impl Monitor {
     /// returns, the job can neither make a file nor replace its output. Call this from a thread that waits for signals.
     pub fn abandon(&self, end: impl FnOnce()) {
         let mut leftovers = self.lock();
-        leftovers.groups.drain(..).for_each(ProcessGroup::end);
+        leftovers.groups.drain(..).rev().for_each(|(group, end)| end(group));
         leftovers.paths.drain(..).for_each(remove);
         end();
     }
@@ -65,13 +68,23 @@ impl Monitor {
         command: &mut Command,
         wait: impl FnOnce(ProcessGroup) -> io::Result<T>,
     ) -> io::Result<T> {
+        self.supervise_with(command, ProcessGroup::end, wait)?
+    }
+
+    /// The same for a command that is ended in another way.
+    pub(super) fn supervise_with<T>(
+        &self,
+        command: &mut Command,
+        end: Ending,
+        wait: impl FnOnce(ProcessGroup) -> T,
+    ) -> io::Result<T> {
         let mut leftovers = self.lock();
         let group = ProcessGroup { leader: command.spawn()?.id() as libc::pid_t };
-        leftovers.groups.push(group);
+        leftovers.groups.push((group, end));
         drop(leftovers);
         let result = wait(group);
-        self.lock().groups.retain(|&other| other != group);
-        result
+        self.lock().groups.retain(|&(other, _)| other != group);
+        Ok(result)
     }
 
     /// Runs `work` with no [`Monitor::abandon`] in the middle of it.

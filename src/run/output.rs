@@ -1,4 +1,4 @@
-//! The one rule for "same output": the same bytes, but for timings and the folder that the binary ran in.
+//! The one rule for "same output": the same bytes, but for timings, the metric and the binary's folder.
 
 use std::io::{self, Read};
 use std::sync::LazyLock;
@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use bstr::ByteSlice;
 use regex::bytes::Regex;
 use xxhash_rust::xxh3::Xxh3;
+
+use super::metric::Metric;
 
 const PIECE: usize = 1 << 20;
 
@@ -19,7 +21,7 @@ static TIMING: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// A hash that is equal for the same output. The text may be larger than memory.
-pub fn digest(mut text: impl Read, folder: &[u8]) -> io::Result<u64> {
+pub fn digest(mut text: impl Read, folder: &[u8], metric: Option<&Metric>) -> io::Result<u64> {
     let (mut hash, mut pending) = (Xxh3::new(), Vec::new());
     loop {
         let is_last = text.by_ref().take(PIECE as u64).read_to_end(&mut pending)? < PIECE;
@@ -27,7 +29,14 @@ pub fn digest(mut text: impl Read, folder: &[u8]) -> io::Result<u64> {
         // The last bytes may be the start of the folder, and the last line that of a timing.
         let certain = pending.len().saturating_sub(folder.len());
         let end = if is_last { pending.len() } else { pending[..certain].rfind_byte(b'\n').unwrap_or(certain) };
-        TIMING.split(&pending[..end]).for_each(|part| hash.update(part));
+        // A digit stands in for the metric, so that its unit still reads as part of a timing.
+        let (mut text, mut copied) = (Vec::with_capacity(end), 0);
+        for place in metric.iter().flat_map(|metric| metric.places(&pending[..end])) {
+            text.extend(pending[copied..place.start].iter().chain(b"0"));
+            copied = place.end;
+        }
+        text.extend_from_slice(&pending[copied..end]);
+        TIMING.split(&text).for_each(|part| hash.update(part));
         pending.drain(..end);
         if is_last {
             return Ok(hash.digest());
@@ -42,7 +51,7 @@ mod tests {
     /// Whether two runs differ that print `line` with their own folder for `@` and their own number for `#`.
     fn differs(line: &str) -> bool {
         let of_run = |folder, number| {
-            digest(line.replace('@', folder).replace('#', number).as_bytes(), folder.as_bytes()).unwrap()
+            digest(line.replace('@', folder).replace('#', number).as_bytes(), folder.as_bytes(), None).unwrap()
         };
         of_run("/tmp/a", "9") != of_run("/tmp/b", "12")
     }

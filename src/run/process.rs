@@ -1,23 +1,25 @@
 //! One run of the user's command, which may crash, hang or print without end.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::mem::zeroed;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::command::CommandTemplate;
+use super::capture::Capture;
+use super::command::{CommandTemplate, Server};
+use super::keeper::{Keeper, Kept, dismiss};
 use super::monitor::{Monitor, ProcessGroup};
-use super::output::digest;
-use super::staging::Staging;
+use super::server::{PATIENCE, StartUp, await_ready};
+use super::stage::Stage;
+use super::watcher::{Watcher, watched};
 
 /// What the user has given to exercise a program with.
 #[derive(Clone, Copy)]
@@ -25,6 +27,7 @@ pub struct Workload<'w> {
     pub command: &'w CommandTemplate,
     /// The file that each run reads from its start.
     pub input: Option<&'w Path>,
+    pub watcher: Option<&'w dyn Watcher>,
     pub monitor: &'w Monitor,
 }
 
@@ -38,6 +41,8 @@ pub struct Conditions {
     pub hindered_for: Duration,
     /// The one core to run on.
     pub core: Option<usize>,
+    /// The command reads and prints where we do, and the run knows nothing of its output.
+    pub shares_streams: bool,
 }
 
 /// What a command does with one build and not with another.
@@ -46,6 +51,9 @@ pub enum Symptom {
     Status(ExitStatus),
     Hang,
     Output,
+    /// It ended before it was ready, or failed later.
+    Server(ExitStatus),
+    NeverReady,
 }
 
 impl fmt::Display for Symptom {
@@ -54,11 +62,13 @@ impl fmt::Display for Symptom {
             Self::Status(status) => write!(out, "fails ({status})"),
             Self::Hang => out.write_str("hangs"),
             Self::Output => out.write_str("prints something else"),
+            Self::Server(status) => write!(out, "loses its server ({status})"),
+            Self::NeverReady => out.write_str("waits in vain for its server to accept"),
         }
     }
 }
 
-/// What one run takes; of many, the median.
+/// What one run takes; of many, the median. With a server under test, time on the CPU and memory are the server's.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Usage {
     /// User and system time of the command and of the processes that it waits for.
@@ -71,6 +81,9 @@ pub struct Usage {
     pub page_faults: u64,
     /// As a shell reports it: 128 plus the number for a signal. Of many runs, the highest.
     pub exit_status: i32,
+    /// The number that the command printed, if it has a metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metric: Option<f64>,
 }
 
 #[derive(Default)]
@@ -79,38 +92,126 @@ pub struct Run {
     pub failure: Option<Symptom>,
     pub usage: Usage,
     pub output_size: u64,
-    /// The [`digest`] of each stream, unless it hung.
+    /// The digest of each stream, unless it hung.
     pub stdout: u64,
     pub stderr: u64,
-    /// The last lines of standard error, or else of standard output.
+    /// The last lines of standard error, or else of standard output. They are the server's if that failed.
     pub last_lines: String,
+    /// Whether the server may have had workers whose CPU time nobody collected.
+    pub may_lack_workers: bool,
 }
 
-impl Workload<'_> {
-    /// Runs the command on what is staged.
-    pub fn run(&self, staging: &Staging, conditions: Conditions) -> Result<Run> {
-        let input = self.input.map(File::open).transpose().context("cannot open the command's input")?;
-        // Files, because a pipe would need a reader that competes with the command, and a server would keep it open.
-        let create = || tempfile::tempfile().context("cannot create a temporary file for the command's output");
-        let (mut stdout, mut stderr) = (create()?, create()?);
-        let mut command = self.command.command(staging.path());
-        command.stdin(input.map_or(Stdio::null(), Stdio::from)).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-        // SAFETY: `isolate` only makes system calls, which is allowed between fork and exec.
-        unsafe { command.pre_exec(move || isolate(conditions.core)) };
+impl Run {
+    /// To follow an error message.
+    pub fn quoted_lines(&self) -> String {
+        self.last_lines.lines().map(|line| format!("\n  | {line}")).collect()
+    }
+}
 
-        let output_size = || [&stdout, &stderr].into_iter().flat_map(File::metadata).map(|file| file.len()).sum();
-        let start = Instant::now();
-        let ended = self.monitor.supervise(&mut command, |group| wait_within(group, start, conditions, output_size));
-        let mut run = ended.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        run.output_size = output_size();
-        let lines = [last_lines(&mut stderr)?, last_lines(&mut stdout)?];
-        run.last_lines = lines.into_iter().find(|lines| !lines.is_empty()).unwrap_or_default();
+impl<'w> Workload<'w> {
+    pub fn new(command: &'w CommandTemplate, monitor: &'w Monitor) -> Self {
+        Self { command, input: None, watcher: None, monitor }
+    }
+
+    /// Runs the command on what is staged, against its server if it has one.
+    pub fn run(&self, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
+        match &self.command.server {
+            Some(server) => self.serve(server, stage, conditions),
+            None => self.run_command(stage, conditions),
+        }
+    }
+
+    /// Fails if the command has a metric and `run` did not print it.
+    pub fn ensure_metric(&self, run: &Run) -> Result<()> {
+        let Some(metric) = self.command.metric.as_ref().filter(|_| run.usage.metric.is_none()) else { return Ok(()) };
+        let failure = run.failure.map(|symptom| format!("{symptom} and ")).unwrap_or_default();
+        let (command, lines) = (self.command, run.quoted_lines());
+        bail!("the command `{command}` {failure}prints no number above 0 that the metric `{metric}` captures{lines}")
+    }
+
+    fn run_command(&self, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
+        let input = self.input.map(File::open).transpose().context("cannot open the command's input")?;
+        let (mut command, output) = set_up(self.command, stage, conditions)?;
+        command.stdin(input.map_or(Stdio::null(), Stdio::from));
+        if conditions.shares_streams {
+            command.stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
+        }
+        let is_under_test = !self.command.tests_server();
+        let watcher = self.watcher.filter(|_| is_under_test);
+        let keeper = watcher.map(|_| Keeper::attach(&mut command, Kept::Command)).transpose()?;
+        if is_under_test {
+            stage.prepare(&mut command)?;
+        }
+        let mut run = watched(watcher.zip(keeper.as_ref()), |watching| {
+            let start = Instant::now();
+            let ended = self.monitor.supervise(&mut command, |group| {
+                watching.begin();
+                wait_within(group, start, conditions, || output.size())
+            });
+            ended.with_context(|| format!("cannot run {}", command.get_program().display()))
+        })?;
+        if let Some(status) = keeper.and_then(|keeper| keeper.failure()).filter(|_| run.failure.is_none()) {
+            (run.failure, run.usage.exit_status) = (Some(Symptom::Status(status)), shell_status(status));
+        }
+        (run.output_size, run.last_lines) = (output.size(), output.last_lines()?);
         if run.failure != Some(Symptom::Hang) {
-            let folder = staging.folder().as_os_str().as_bytes();
-            (run.stdout, run.stderr) = (digest(stdout, folder)?, digest(stderr, folder)?);
+            let metric = self.command.metric.as_ref();
+            (run.stdout, run.stderr) = output.digests(stage.folder().as_os_str().as_bytes(), metric)?;
+            run.usage.metric = metric.map_or(Ok(None), |metric| output.read(metric))?;
         }
         Ok(run)
     }
+
+    fn serve(&self, server: &Server, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
+        let _claim = server.ready.claim()?;
+        let (mut command, output) = set_up(&server.command, stage, conditions)?;
+        let keeper = Keeper::attach(command.stdin(Stdio::null()), Kept::Server)?;
+        let is_under_test = self.command.tests_server();
+        if is_under_test {
+            stage.prepare(&mut command)?;
+        }
+        // Returns the CPU time of the server before and after the load, too.
+        let load = |begin: &dyn Fn()| {
+            let unloaded = |symptom| Ok((Run { failure: Some(symptom), ..Run::default() }, [Duration::ZERO; 2]));
+            match await_ready(&keeper, &server.ready, PATIENCE) {
+                StartUp::Ended => return unloaded(Symptom::Server(ExitStatus::default())),
+                StartUp::Late => return unloaded(Symptom::NeverReady),
+                StartUp::Accepts => begin(),
+            }
+            let before = keeper.cpu_time();
+            let run = self.run_command(stage, conditions)?;
+            let may_lack_workers = is_under_test && keeper.members().iter().any(|member| member.ignores_children);
+            anyhow::Ok((Run { may_lack_workers, ..run }, [before, keeper.cpu_time()]))
+        };
+        let watcher = self.watcher.filter(|_| is_under_test);
+        let ((mut run, [before, after]), whole) = watched(watcher.zip(Some(&keeper)), |watching| {
+            let served = self.monitor.supervise_with(&mut command, dismiss, |group| {
+                let (loaded, watch) = (load(&|| watching.begin()), watching.finish());
+                dismiss(group);
+                let whole = wait(group, Instant::now())?.usage;
+                watch.and(loaded).map(|loaded| (loaded, whole))
+            });
+            served.with_context(|| format!("cannot run {}", command.get_program().display()))?
+        })?;
+        ensure!(keeper.is_empty(), "cannot stop all processes of the server `{}`", server.command);
+        if is_under_test {
+            // Only the total is exact for workers that end with the load, but it lacks those that nobody waits for.
+            run.usage.cpu_seconds = keeper.cpu_time().max(after).saturating_sub(before).as_secs_f64();
+            (run.usage.peak_memory, run.usage.page_faults) = (whole.peak_memory, whole.page_faults);
+        }
+        run.failure = keeper.failure().map(Symptom::Server).or(run.failure);
+        if let Some(Symptom::Server(_) | Symptom::NeverReady) = run.failure {
+            (run.usage.exit_status, run.last_lines) = (keeper.failure().map_or(1, shell_status), output.last_lines()?);
+        }
+        Ok(run)
+    }
+}
+
+fn set_up(template: &CommandTemplate, stage: &dyn Stage, conditions: Conditions) -> Result<(Command, Capture)> {
+    let mut command = template.command(stage.path());
+    // SAFETY: `isolate` only makes system calls, which is allowed between fork and exec.
+    let output = Capture::of(unsafe { command.pre_exec(move || isolate(conditions.core)) })?;
+    Ok((command, output))
 }
 
 fn isolate(core: Option<usize>) -> io::Result<()> {
@@ -188,20 +289,12 @@ fn wait(group: ProcessGroup, start: Instant) -> io::Result<Run> {
         cpu_seconds: seconds(used.ru_utime) + seconds(used.ru_stime),
         peak_memory: used.ru_maxrss as u64 * 1024,
         page_faults: (used.ru_minflt + used.ru_majflt) as u64,
-        exit_status: status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)),
+        exit_status: shell_status(status),
+        metric: None,
     };
     Ok(Run { failure: (!status.success()).then_some(Symptom::Status(status)), usage, ..Run::default() })
 }
 
-/// Leaves the file at its start.
-fn last_lines(file: &mut File) -> io::Result<String> {
-    const BYTES: u64 = 2000;
-    const LINES: usize = 12;
-    let mut bytes = Vec::new();
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(BYTES)))?;
-    file.take(BYTES).read_to_end(&mut bytes)?;
-    file.rewind()?;
-    let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.trim_end().lines().collect();
-    Ok(lines[lines.len().saturating_sub(LINES)..].join("\n"))
+fn shell_status(status: ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }

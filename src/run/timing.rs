@@ -17,19 +17,21 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::process::{Conditions, Run, Usage, Workload};
-use super::staging::Staging;
+use super::process::{Conditions, Run, Symptom, Usage, Workload};
+use super::stage::Stage;
 use super::statistics::{self, CONFIDENCE, Interval, MAX_SAMPLES, MIN_SAMPLES, median};
 
 /// An interval that is no wider than this, as a share of the time, answers every question.
 const NARROW: f64 = 0.015;
 /// The pairs that run between one loading of the files and the next.
 const PAIRS_PER_LOAD: usize = 8;
-/// Short runs are grouped until a sample takes about this many seconds.
-const SAMPLE_SECONDS: f64 = 0.15;
+/// Short runs are grouped until a sample has taken this long.
+const SAMPLE_TIME: Duration = Duration::from_millis(100);
+/// Elapsed times that stray by less than this share are set by a timer.
+const STEADY: f64 = 0.002;
 /// A command that keeps more cores busy than this is not confined to one.
 const PARALLEL: f64 = 1.15;
 
@@ -37,11 +39,13 @@ const PARALLEL: f64 = 1.15;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Clock {
-    /// User and system time of the command and of the processes that it waits for.
+    /// User and system time of the command and of the processes that it waits for, or of its server alone.
     #[default]
     Cpu,
     /// Elapsed time, with all cores in use.
     Wall,
+    /// No time, but the number that the command prints. A command that has a metric is always judged by it.
+    Metric,
 }
 
 /// How to time two builds.
@@ -78,7 +82,7 @@ pub enum Verdict {
 pub struct Timing {
     /// About the second build.
     pub verdict: Verdict,
-    /// The time before, divided by the time after.
+    /// The time before, divided by the time after; or by what factor the metric is better.
     pub speedup: f64,
     /// The low end of its confidence interval.
     pub speedup_low: f64,
@@ -103,6 +107,9 @@ pub struct Timing {
     /// Before and after.
     #[serde(skip)]
     pub usage: [Usage; 2],
+    /// Reasons to doubt that the right thing was measured.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Timing {
@@ -116,27 +123,28 @@ impl Timing {
 /// `progress` is told the pairs run so far.
 pub fn measure(
     workload: Workload,
-    builds: [&Staging; 2],
+    builds: [&dyn Stage; 2],
     plan: TimingPlan,
     progress: impl Fn(usize),
 ) -> Result<Timing> {
     let start = Instant::now();
-    let mut series = Series { workload, builds, clock: plan.clock, core: None, untimed: Vec::new(), timed: Vec::new() };
+    let clock = if workload.command.metric.is_some() { Clock::Metric } else { plan.clock };
+    ensure!(clock != Clock::Metric || workload.command.metric.is_some(), "the command has no metric to judge by");
+    let mut series = Series { workload, builds, clock, core: None, untimed: Vec::new(), timed: Vec::new() };
     series.load()?;
-    let first = series.untimed[0].each_ref().map(|run| run.usage);
-    if plan.clock == Clock::Cpu && first.iter().all(|usage| usage.cpu_seconds < PARALLEL * usage.wall_seconds) {
+    let is_serial = |run: &Run| run.usage.cpu_seconds < PARALLEL * run.usage.wall_seconds;
+    // A server and its load are meant to run side by side.
+    if clock == Clock::Cpu && workload.command.server.is_none() && series.untimed[0].iter().all(is_serial) {
         // SAFETY: no arguments. The core that the scheduler has put us on is allowed, and likely the idlest.
         series.core = usize::try_from(unsafe { libc::sched_getcpu() }).ok();
     }
-    // CPU time, because these first runs waited for the disk.
-    let group = ((SAMPLE_SECONDS / (first[0].cpu_seconds + first[1].cpu_seconds)) as usize).clamp(1, PAIRS_PER_LOAD);
     let (mut samples, mut loaded_at) = (Vec::new(), 0);
     loop {
         if series.timed.len() - loaded_at >= PAIRS_PER_LOAD {
             series.load()?;
             loaded_at = series.timed.len();
         }
-        samples.push(median((0..group).map(|_| series.time_pair()).collect::<Result<Vec<_>>>()?));
+        samples.push(series.sample()?);
         progress(series.timed.len());
         if samples.len() >= MIN_SAMPLES {
             let interval = statistics::interval(&samples);
@@ -162,7 +170,7 @@ fn is_settled(interval: Interval, threshold: Option<f64>, is_late: bool) -> bool
 /// The runs so far.
 struct Series<'a> {
     workload: Workload<'a>,
-    builds: [&'a Staging<'a>; 2],
+    builds: [&'a dyn Stage; 2],
     clock: Clock,
     core: Option<usize>,
     untimed: Vec<[Run; 2]>,
@@ -171,7 +179,7 @@ struct Series<'a> {
 
 impl Series<'_> {
     fn load(&mut self) -> Result<()> {
-        for copy in self.builds.into_iter().flat_map(Staging::copies) {
+        for copy in self.builds.into_iter().flat_map(Stage::copies) {
             drop_from_cache(&copy).with_context(|| format!("cannot read {}", copy.display()))?;
         }
         self.untimed.push(self.run_pair(self.untimed.len())?);
@@ -179,22 +187,61 @@ impl Series<'_> {
     }
 
     /// Returns the logarithm of the speed-up.
-    fn time_pair(&mut self) -> Result<f64> {
-        let pair = self.run_pair(self.timed.len())?;
-        let [before, after] = pair.each_ref().map(|run| match self.clock {
-            Clock::Cpu => run.usage.cpu_seconds.max(1e-6),
-            Clock::Wall => run.usage.wall_seconds,
-        });
-        self.timed.push(pair);
-        Ok((before / after).ln())
+    fn sample(&mut self) -> Result<f64> {
+        let (start, mut speedups) = (Instant::now(), Vec::new());
+        while speedups.is_empty() || (speedups.len() < PAIRS_PER_LOAD && start.elapsed() < SAMPLE_TIME) {
+            let pair = self.run_pair(self.timed.len())?;
+            let [before, after] = pair.each_ref().map(|run| self.cost(run.usage));
+            speedups.push(before.zip(after).map_or(0.0, |(before, after)| before.ln() - after.ln()));
+            self.timed.push(pair);
+        }
+        Ok(median(speedups))
     }
 
+    /// A build that fails may have printed no metric.
+    fn cost(&self, usage: Usage) -> Option<f64> {
+        match self.clock {
+            Clock::Cpu => Some(usage.cpu_seconds.max(1e-6)),
+            Clock::Wall => Some(usage.wall_seconds.max(1e-6)),
+            Clock::Metric => Some(self.workload.command.metric.as_ref()?.cost(usage.metric?)),
+        }
+    }
+
+    /// A second build that fails is a result. With a first one that cannot be measured there is none.
     fn run_pair(&self, number: usize) -> Result<[Run; 2]> {
         let (mut pair, conditions) = (<[Run; 2]>::default(), Conditions { core: self.core, ..Conditions::default() });
         for side in [number % 2, 1 - number % 2] {
-            pair[side] = self.workload.run(self.builds[side], conditions)?;
+            let run = self.workload.run(self.builds[side], conditions)?;
+            if let (0, Some(symptom @ Symptom::Server(_))) | (_, Some(symptom @ Symptom::NeverReady)) =
+                (side, run.failure)
+            {
+                let (command, build) = (self.workload.command, ["first", "second"][side]);
+                bail!("the command `{command}` {symptom} with the {build} build{}", run.quoted_lines());
+            }
+            if side == 0 || run.failure.is_none() {
+                self.workload.ensure_metric(&run)?;
+            }
+            pair[side] = run;
         }
         Ok(pair)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let runs = || self.timed.iter().flatten();
+        let walls = || runs().map(|run| run.usage.wall_seconds);
+        let usual = median(walls());
+        let is_fixed = usual > 0.9 && median(walls().map(|wall| (wall - usual).abs())) < STEADY * usual;
+        let doubts = [
+            (
+                is_fixed && self.workload.command.server.is_some() && self.clock != Clock::Metric,
+                "the load seems to run for a fixed time, in which a faster server does more work; judge it with --metric",
+            ),
+            (
+                self.clock == Clock::Cpu && runs().any(|run| run.may_lack_workers),
+                "the server ignores SIGCHLD, so workers that end during the load are not counted; try --metric or --wall",
+            ),
+        ];
+        doubts.into_iter().filter(|doubt| doubt.0).map(|doubt| doubt.1.into()).collect()
     }
 
     fn result(&self, samples: &[f64], interval: Interval) -> Timing {
@@ -202,7 +249,9 @@ impl Series<'_> {
         let same_status = pairs().flatten().all(|run| run.usage.exit_status == first.usage.exit_status);
         let usage = |side: usize| {
             let typical = |of: fn(&Usage) -> f64| median(self.timed.iter().map(|pair| of(&pair[side].usage)));
+            let metrics: Vec<_> = self.timed.iter().filter_map(|pair| pair[side].usage.metric).collect();
             Usage {
+                metric: (!metrics.is_empty()).then(|| median(metrics)),
                 cpu_seconds: typical(|usage| usage.cpu_seconds),
                 wall_seconds: typical(|usage| usage.wall_seconds),
                 peak_memory: typical(|usage| usage.peak_memory as f64) as u64,
@@ -228,6 +277,7 @@ impl Series<'_> {
             same_stderr: pairs().flatten().all(|run| run.stderr == first.stderr),
             repeatable_output: pairs().all(|pair| pair[0].stdout == first.stdout),
             usage: [0, 1].map(usage),
+            warnings: self.warnings(),
         }
     }
 }
