@@ -45,4 +45,4 @@ pub use layout::Weights;
 pub use matching::{MatchReport, MatchStage, StageShare, Unmatched};
 pub use optimize::Settings;
 pub use run::timing::{Clock, Timing, TimingPlan, Verdict};
-pub use run::{CommandTemplate, Monitor, Usage};
+pub use run::{CommandTemplate, Metric, Monitor, Ready, Usage};

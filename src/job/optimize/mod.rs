@@ -38,7 +38,7 @@ impl Optimize {
         let mut set = Set::new(self, members.collect::<Result<_>>()?, monitor)?;
         match &self.command {
             Some(command) => {
-                let workload = Workload { command, input: self.input.as_deref(), monitor };
+                let workload = Workload { input: self.input.as_deref(), ..Workload::new(command, monitor) };
                 self.write_with(&mut set, Check::new(workload, Staging::new(&inputs, monitor)?))?;
             }
             None => set.match_profiles().and_then(|()| set.write_once())?,
