@@ -26,4 +26,4 @@ pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;
 pub use stage::{Installed, Stage};
 pub use staging::Staging;
-pub use watcher::{Family, Watcher};
+pub use watcher::{Watched, Watcher};

@@ -17,7 +17,7 @@ use super::capture::Capture;
 use super::command::{CommandTemplate, Server};
 use super::keeper::{Keeper, Kept, dismiss};
 use super::monitor::{Monitor, ProcessGroup};
-use super::server::{PATIENCE, StartUp, await_ready};
+use super::server::{Awaited, PATIENCE, await_ready};
 use super::stage::Stage;
 use super::watcher::{Watcher, watched};
 
@@ -174,9 +174,9 @@ impl<'w> Workload<'w> {
         let load = |begin: &dyn Fn()| {
             let unloaded = |symptom| Ok((Run { failure: Some(symptom), ..Run::default() }, [Duration::ZERO; 2]));
             match await_ready(&keeper, &server.ready, PATIENCE) {
-                StartUp::Ended => return unloaded(Symptom::Server(ExitStatus::default())),
-                StartUp::Late => return unloaded(Symptom::NeverReady),
-                StartUp::Accepts => begin(),
+                Awaited::Ended => return unloaded(Symptom::Server(ExitStatus::default())),
+                Awaited::Late => return unloaded(Symptom::NeverReady),
+                Awaited::Accepts => begin(),
             }
             let before = keeper.cpu_time();
             let run = self.run_command(stage, conditions)?;

@@ -13,25 +13,25 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 const MOST_PATIENT: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StartUp {
+pub enum Awaited {
     Accepts,
     Ended,
     Late,
 }
 
-pub fn await_ready(keeper: &Keeper, ready: &Ready, patience: Duration) -> StartUp {
+pub fn await_ready(keeper: &Keeper, ready: &Ready, patience: Duration) -> Awaited {
     let (start, mut limit) = (Instant::now(), patience);
     loop {
         if keeper.is_empty() || keeper.failure().is_some() {
-            return StartUp::Ended;
+            return Awaited::Ended;
         }
         if ready.accepts() {
-            return StartUp::Accepts;
+            return Awaited::Accepts;
         }
         if start.elapsed() > limit {
             limit = (patience + keeper.cpu_time()).min(patience * MOST_PATIENT);
             if start.elapsed() > limit {
-                return StartUp::Late;
+                return Awaited::Late;
             }
         }
         thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(500), Duration::from_millis(50)));
@@ -53,8 +53,8 @@ mod tests {
         let mut command = Command::new("sh");
         let keeper = Keeper::attach(command.args(["-c", "setsid sleep 600 &"]).process_group(0), Kept::Server).unwrap();
         let mut child = command.spawn().unwrap();
-        let start_up = await_ready(&keeper, &Ready::Unix(folder.path().join("socket")), Duration::from_millis(100));
-        assert_eq!(start_up, StartUp::Late);
+        let awaited = await_ready(&keeper, &Ready::Unix(folder.path().join("socket")), Duration::from_millis(100));
+        assert_eq!(awaited, Awaited::Late);
         assert!(!keeper.members().is_empty());
         dismiss(ProcessGroup { leader: child.id() as libc::pid_t });
         assert!(keeper.is_empty() && keeper.failure().is_none() && child.wait().unwrap().success());

@@ -15,23 +15,23 @@ use super::keeper::Keeper;
 /// Those processes are children of a keeper, so a watcher may trace them and wait for them with `__WNOTHREAD`.
 pub trait Watcher: Sync {
     /// Runs on a thread of its own, from when the command has started or the server is ready. It must return once
-    /// [`Family::is_over`]; only then is a server stopped.
-    fn watch(&self, family: &Family) -> Result<()>;
+    /// [`Watched::is_over`]; only then is a server stopped.
+    fn watch(&self, processes: &Watched) -> Result<()>;
 
-    /// Whether to be called before the first `exec` instead, which then waits for [`Family::release`].
+    /// Whether to be called before the first `exec` instead, which then waits for [`Watched::release`].
     fn holds_start(&self) -> bool {
         false
     }
 }
 
 /// A process and all that it starts.
-pub struct Family<'f> {
+pub struct Watched<'f> {
     pub first: pid_t,
     keeper: &'f Keeper,
     progress: &'f RunProgress,
 }
 
-impl Family<'_> {
+impl Watched<'_> {
     /// Those that live now, daemons included.
     pub fn members(&self) -> Vec<pid_t> {
         self.keeper.members().iter().map(|member| member.pid).collect()
@@ -99,9 +99,9 @@ fn attend(watcher: &dyn Watcher, keeper: &Keeper, progress: &RunProgress) -> Res
         let is_over = progress.is_over.load(SeqCst);
         match keeper.first().filter(|_| watcher.holds_start() || progress.has_begun.load(SeqCst)) {
             Some(first) => {
-                let family = Family { first, keeper, progress };
-                let result = watcher.watch(&family);
-                family.release();
+                let processes = Watched { first, keeper, progress };
+                let result = watcher.watch(&processes);
+                processes.release();
                 return result;
             }
             None if is_over => return Ok(()),
