@@ -14,6 +14,8 @@ use common::*;
 /// Enough for processes to overlap, so that shared counters would lose increments.
 const ROUNDS: u64 = 3_000_000;
 
+const PROFILE_VARIABLE: &str = "RELAYOUT_PROFILE_FILE";
+
 /// `testbins/programs/counter`, instrumented.
 struct Counter {
     dir: Scratch,
@@ -115,10 +117,19 @@ fn the_profile_does_not_grow_with_the_number_of_runs() {
 }
 
 #[test]
-fn threads_lose_nothing_with_atomic_counters() {
-    let counter = Counter::with("", &["--atomic"]);
-    counter.command("threads").ok();
-    counter.assert_passes(5);
+fn threads_lose_nothing() {
+    for options in [&[][..], &["--atomic"]] {
+        let counter = Counter::with("", options);
+        counter.command("threads").ok();
+        counter.assert_passes(5);
+    }
+}
+
+#[test]
+fn an_entry_that_needs_its_flags_finds_its_counters_too() {
+    let dir = Scratch::new();
+    let original = Case::named("programs/flags-at-entry").build(Toolchain::DEFAULT, &dir);
+    assert_eq!(entries(&original, &train(&original, &[]), "counted"), 2 * ROUNDS);
 }
 
 #[test]
@@ -148,12 +159,77 @@ fn a_relative_profile_path_is_fixed_when_instrumenting() {
 }
 
 #[test]
-fn the_program_still_works_when_its_profile_cannot_be_opened() {
+fn a_program_that_cannot_count_says_so_once_and_works() {
     let counter = Counter::new();
+    let complains = |mut command: Command, path: &Path, reason: &str| {
+        let outcome = command.outcome();
+        assert!(outcome.status.success(), "{outcome}");
+        assert_eq!(outcome.stderr, format!("relayout: cannot count into {}: {reason}\n", path.display()));
+    };
+    let (text, zeros) = (counter.dir.join("text"), counter.dir.join("zeros"));
+    let contents = [(&text, b"notes\n".repeat(20)), (&zeros, [vec![0; 5000], vec![1]].concat())];
+    let elsewhere = |path: &Path| {
+        let mut command = counter.command("threads");
+        command.env(PROFILE_VARIABLE, path);
+        command
+    };
+    for (path, content) in contents {
+        fs::write(path, &content).unwrap();
+        complains(elsewhere(path), path, "it holds something other than counters");
+        assert_eq!(fs::read(path).unwrap(), content);
+    }
+    let missing = counter.dir.join("missing/profile");
+    complains(elsewhere(&missing), &missing, "its folder does not exist");
+    let limited = command!["prlimit", "--fsize=70000", counter.counting, "fork", "3"];
+    complains(limited, &counter.profile, "it would exceed the limit on file size");
+
     fs::remove_file(&counter.profile).unwrap();
     fs::create_dir(&counter.profile).unwrap();
-    counter.command("fork").ok();
+    complains(counter.command("fork"), &counter.profile, "it is a folder");
     assert_new_code_runs(&counter.counting, |_| counter.command("return"));
+}
+
+#[test]
+fn limits_on_files_and_memory_leave_fewer_slots() {
+    let counter = Counter::new();
+    command!["prlimit", "--fsize=1000000", "--as=100000000", counter.counting, "fork", ROUNDS.to_string()].ok();
+    counter.assert_passes(6);
+}
+
+#[test]
+fn the_environment_names_a_profile_that_describes_itself() {
+    for flags in ["", "-static"] {
+        let mut counter = Counter::with(flags, &[]);
+        let (usual, named) = (fs::read(&counter.profile).unwrap(), counter.dir.join("named"));
+        // The variable is read in pieces, and comes to lie across their borders. Its name ends that of another.
+        let paddings = [0, 8150, 8160, 8161, 8162, 8163, 16300, 100_000];
+        for padding in paddings {
+            let decoy = format!("A{PROFILE_VARIABLE}={}", "x".repeat(padding + 7));
+            let variables = [decoy, format!("{PROFILE_VARIABLE}=named")].into_iter().skip(usize::from(padding == 0));
+            let mut command = command!["env", "-i"];
+            command.args(variables).arg(&counter.counting).args(["return", &ROUNDS.to_string()]);
+            command.current_dir(&*counter.dir).ok();
+        }
+        assert_eq!(fs::read(&counter.profile).unwrap(), usual);
+        counter.command("return").env(PROFILE_VARIABLE, "").ok();
+        counter.assert_passes(1);
+
+        fs::remove_file(&counter.profile).unwrap();
+        counter.profile = counter.dir.folder("elsewhere").join("moved");
+        fs::rename(named, &counter.profile).unwrap();
+        counter.assert_passes(paddings.len() as u64);
+    }
+}
+
+#[test]
+fn a_set_id_program_ignores_the_environment() {
+    let counter = Counter::new();
+    let named = counter.dir.join("named");
+    as_root(command!["chgrp", "65534", counter.counting]).ok();
+    as_root(command!["chmod", "g+s", counter.counting]).ok();
+    counter.command("return").env(PROFILE_VARIABLE, &named).ok();
+    assert!(!named.exists());
+    counter.assert_passes(1);
 }
 
 #[test]

@@ -1,110 +1,127 @@
 //! Writing the code that an instrumented program gains.
 //!
-//! Its longer routine is written once, in a tiny portable assembly language. That runs before any library is ready and
-//! talks only to the kernel. Speed does not matter in it.
+//! Code names the *default counters*, which are private memory of the binary. Each thread adds its own *distance* to
+//! those addresses. A distance starts as 0 or as that of the thread's creator, so counting is safe at any time.
+
+mod script;
+
+use std::ops::Range;
+
+pub(crate) use script::system;
+pub use script::{
+    Cell, Comparison, Expression, Mark, Operator, RESULT, STACK_WORDS, Script, Statement, Syscall, VARIABLES, Variable,
+};
 
 use super::code::{Code, Target};
 use super::inst::{Flags, Inst};
 use crate::address::OldAddr;
+use crate::elf::Elf;
 
 pub trait Count {
-    /// Appends code that adds one to the 64-bit `counter`.
-    fn count(&self, out: &mut Code, counter: Target, live: Flags, increment: Increment);
+    /// Whether there is a register for [`DistanceHome::Register`], and this executable shows no sign of using it.
+    fn has_distance_register(&self, _elf: &Elf) -> bool {
+        false
+    }
+
+    /// Appends code that adds one to the thread's own version of the 64-bit `counter`.
+    fn count(&self, out: &mut Code, counter: Target, spot: Spot, method: Method);
 
     /// Appends code that hands the target of the indirect call or jump `inst` to the routine that
     /// [`Count::recorder`] made. Returns the offset in `out` that identifies the site, if the target can be had.
     fn record(&self, out: &mut Code, inst: &Inst, bytes: &[u8], recorder: Target, live: Flags) -> Option<u32>;
 
     /// Appends the routine that counts pairs of site and target in a hash table.
-    fn recorder(&self, out: &mut Code, table: &PairTable);
+    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method);
 
-    /// Appends a call of a routine that [`Count::guarded_routine`] made. It changes nothing but the flags.
-    fn call_routine(&self, out: &mut Code, routine: Target);
+    /// Appends a call of a routine, in a place where a function starts or has just returned.
+    fn call_routine(&self, out: &mut Code, routine: Target, live: Flags);
 
-    /// Appends a routine that runs `body` unless the word at `guard` is set, and keeps all registers.
-    fn guarded_routine(&self, out: &mut Code, guard: Target, body: &[Statement]);
+    /// Appends a routine that goes on at the routine `otherwise` unless the byte at `guard` is set.
+    fn check_guard(&self, out: &mut Code, guard: Target, otherwise: Target);
+
+    /// Appends a routine that goes on at the routine `otherwise` unless the thread owns its counters.
+    fn check_owner(&self, out: &mut Code, ownership: &Ownership, home: DistanceHome, otherwise: Target);
+
+    /// Appends a routine that runs `script` and keeps all registers.
+    fn routine(&self, out: &mut Code, script: &Script, home: DistanceHome, kind: RoutineKind);
+
+    /// Appends an entry for the loader that calls a routine and goes on in old code.
+    fn start_up(&self, out: &mut Code, routine: Target, then: OldAddr);
+
+    /// The offsets from the thread pointer at which the GNU C library may keep the head of a thread's list of robust
+    /// mutexes. In every version they lie within its record of the thread.
+    fn robust_list_places(&self) -> Range<i64>;
+
+    /// The code that a signal handler returns to.
+    fn signal_return(&self) -> &'static [u8];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Increment {
     Plain,
-    /// Threads lose no counts, at several times the cost.
+    /// Even threads that have to share their counters lose no counts, at several times the cost.
     Atomic,
 }
 
-/// A 64-bit variable, held in a register. System calls return in the first and keep the others.
+/// Where a thread keeps its distance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Variable(pub u8);
-
-pub const RESULT: Variable = Variable(0);
-pub const VARIABLES: u8 = 6;
-/// How many 64-bit words of stack a routine has.
-pub const STACK_WORDS: u8 = 8;
-
-#[derive(Clone, Copy, Debug)]
-pub enum Expression {
-    Of(Variable),
-    Number(i64),
-    Address(Target),
-    /// The address of a word of the routine's stack.
-    Stack(u8),
+pub enum DistanceHome {
+    /// In a register that costs nothing to add. There is only one, so it is for the executable. The word at `features`
+    /// holds the kernel's `AT_HWCAP2`.
+    Register { features: Target },
+    /// In a table that starts a page. The number of the page with the thread pointer is the index, less its high bits.
+    Table(Target),
 }
 
-/// A comparison of signed numbers.
-#[derive(Clone, Copy, Debug)]
-pub enum Comparison {
-    Equal,
-    NotEqual,
-    Less,
-    NotLess,
+impl DistanceHome {
+    /// Few of its pages are ever touched. Two threads meet in it only if they lie a multiple of 8 GiB apart.
+    pub const TABLE_SIZE: u32 = 32 << 20;
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Syscall {
-    Close,
-    Fallocate,
-    Fchmod,
-    Fchmodat,
-    Fcntl,
-    Ftruncate,
-    Geteuid,
-    Madvise,
-    Mkdirat,
-    Mmap,
-    Mprotect,
-    Openat,
-    Pread,
-    Pwrite,
-    Sigaction,
+pub struct Method {
+    pub increment: Increment,
+    pub home: DistanceHome,
 }
 
-#[derive(Clone, Debug)]
-pub enum Statement {
-    Label(u8),
-    Goto(u8),
-    GotoIf(Variable, Comparison, Expression, u8),
-    Set(Variable, Expression),
-    Add(Variable, Expression),
-    And(Variable, Expression),
-    ShiftLeft(Variable, u8),
-    /// Loads the word at an address.
-    Load(Variable, Expression),
-    /// Stores the second value at the address that the first gives.
-    Store(Expression, Expression),
-    System(Syscall, Vec<Expression>),
+/// The place of a counter: where the program goes on, and the flags that it needs there.
+#[derive(Clone, Copy)]
+pub struct Spot<'a> {
+    pub elf: &'a Elf<'a>,
+    pub next: OldAddr,
+    pub live: Flags,
+}
+
+/// A thread owns its counters if their `owner` is its thread pointer plus `salt`, and their `lock` is not vacant.
+pub struct Ownership {
+    pub salt: Target,
+    pub owner: Target,
+    pub lock: Target,
+}
+
+impl Ownership {
+    /// The bit that the kernel sets in a robust lock when its holder ends.
+    pub const VACANT: u32 = 1 << 30;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoutineKind {
+    /// For [`Count::call_routine`].
+    Called,
+    /// A signal handler. It ends by passing its arguments on to the handler in [`RESULT`], unless that is 0.
+    Handler,
 }
 
 /// A lock-free hash table that counts where indirect transfers go.
 ///
 /// An entry is a 64-bit key and a 64-bit count. The key's high half is the site and its low half the target, each
-/// less the table's own address; a target outside the binary is 0. A pair that finds no room is not counted.
+/// less the address of the default table; a target outside the binary is 0. A pair that finds no room is not counted.
 pub struct PairTable {
     pub address: Target,
     /// A power of two. [`PairTable::PROBES`] more entries follow, so that probing never wraps around.
     pub capacity: u32,
     /// The lowest address of the binary. The table lies above all code.
     pub image_start: OldAddr,
-    pub increment: Increment,
 }
 
 impl PairTable {

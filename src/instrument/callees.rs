@@ -7,7 +7,8 @@ use oxc_index::IndexVec;
 
 use crate::address::RangeMap;
 use crate::arch::Inst;
-use crate::program::{Callee, FunctionId, Pins, Program};
+use crate::arch::count::Syscall;
+use crate::program::{Callee, FunctionId, Pin, Pins, Program, Service};
 
 /// Whether each function has some property.
 type Property = IndexVec<FunctionId, bool>;
@@ -16,6 +17,7 @@ pub struct CallEffects<'p> {
     program: &'p Program<'p>,
     may_leave: Property,
     may_fork: Property,
+    may_set_signal_action: Property,
     /// Whether some calls need to be told the old addresses of new code.
     pub names_own_frames: bool,
 }
@@ -38,7 +40,12 @@ impl<'p> CallEffects<'p> {
                 || (pins[id].is_some() && may_leave[id])
         });
         let may_fork = spread(may_fork.collect(), jumps.into_iter());
-        Self { program, may_fork, may_leave, names_own_frames: program.names_own_frames() }
+        let sets_action = |region| program.isa.may_make_system_call(program.bytes_of(region), Syscall::Sigaction);
+        let may_set_signal_action = program
+            .function_ids()
+            .map(|id| pins[id] == Some(Pin::SystemCall) && regions(id).any(sets_action))
+            .collect();
+        Self { program, may_fork, may_leave, may_set_signal_action, names_own_frames: program.names_own_frames() }
     }
 
     fn holds(&self, property: &Property, call: &Inst) -> bool {
@@ -55,6 +62,17 @@ impl<'p> CallEffects<'p> {
 
     pub fn may_fork(&self, call: &Inst) -> bool {
         self.holds(&self.may_fork, call)
+    }
+
+    /// Whether it is `sigaction` or one of its kin, which take the signal as their first argument.
+    pub fn may_set_signal_action(&self, call: &Inst) -> bool {
+        match self.program.callee(call) {
+            Callee::Known(address) => {
+                self.program.function_at(address).is_some_and(|id| self.may_set_signal_action[id])
+            }
+            Callee::Import(import) => import.service == Some(Service::InstallHandler),
+            Callee::Unknown => false,
+        }
     }
 }
 

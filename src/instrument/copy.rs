@@ -7,7 +7,7 @@ use super::callees::CallEffects;
 use super::flow::{ArcId, FlowGraph};
 use super::runtime;
 use crate::address::OldAddr;
-use crate::arch::count::Increment;
+use crate::arch::count::{Method, Spot};
 use crate::arch::{Flags, Inst, Target};
 use crate::link::{Assembled, Body, Destination, EntryKind, Label, Likelier};
 use crate::map::Origin;
@@ -37,7 +37,7 @@ struct CopyWriter<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
     callees: &'p CallEffects<'p>,
-    increment: Increment,
+    method: Method,
     graph: FlowGraph,
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
     counted_on_arrival: IndexVec<BlockId, Option<ArcId>>,
@@ -56,13 +56,13 @@ pub fn with_counters<'p>(
     program: &'p Program<'p>,
     cfg: &'p Cfg,
     callees: &'p CallEffects<'p>,
-    increment: Increment,
+    method: Method,
 ) -> Result<CountingCopy, Pin> {
     let mut writer = CopyWriter {
         program,
         cfg,
         callees,
-        increment,
+        method,
         graph: FlowGraph::new(cfg, callees),
         counted_on_arrival: cfg.map(|_| None),
         body: Body::new(program, cfg),
@@ -142,8 +142,8 @@ impl CopyWriter<'_> {
     fn count(&mut self, arc: ArcId, old: OldAddr, live: Flags) {
         // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
         if let Some(counter) = self.graph.arcs[arc].counter.filter(|_| !live.contains(Flags::RESERVATION)) {
-            self.body
-                .add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), live, self.increment));
+            let spot = Spot { elf: self.program.elf, next: old, live };
+            self.body.add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), spot, self.method));
         }
     }
 
@@ -153,19 +153,19 @@ impl CopyWriter<'_> {
         arc.counter.is_some() && arc.to.is_none_or(|to| self.counted_on_arrival[to] != Some(id))
     }
 
-    fn check_process(&mut self, old: OldAddr) {
-        self.body.add(old, |code| self.program.isa.call_routine(code, Target::Runtime(runtime::ATTACH)));
+    fn call_routine(&mut self, routine: u32, old: OldAddr, live: Flags) {
+        if !live.contains(Flags::RESERVATION) {
+            self.body.add(old, |code| self.program.isa.call_routine(code, Target::Runtime(routine), live));
+        }
     }
 
-    /// Whatever comes from old code or another binary first makes sure that the process has its counters.
+    /// Whatever comes from old code or another binary first makes sure that the thread has its counters.
     fn write_entry(&mut self) -> Label {
         let block = self.cfg.block(BlockId::ENTRY);
         let [foreign, direct] = [(); 2].map(|()| self.body.label(Origin::at(block.address)));
         self.body.place(foreign);
         self.write_marker(block.address);
-        if block.live_flags.is_empty() {
-            self.check_process(block.address);
-        }
+        self.call_routine(runtime::ENTER, block.address, block.live_flags);
         self.body.place(direct);
         self.count(ArcId::new(0), block.address, block.live_flags);
         self.entries.insert((None, BlockId::ENTRY), direct);
@@ -223,7 +223,7 @@ impl CopyWriter<'_> {
             let returns_flags =
                 || self.program.isa.prologue(self.program.elf.bytes_from(call.end()).unwrap_or_default()).reads_flags;
             if self.callees.may_fork(call) && !returns_flags() && self.marker(call.end()) == 0 {
-                self.check_process(call.end());
+                self.call_routine(runtime::RESUME, call.end(), Flags::empty());
             }
         }
         self.body.copy(done..code.end, &sites[first_site..]);
@@ -233,6 +233,9 @@ impl CopyWriter<'_> {
     /// Lists a call or jump with a known callee, and makes any other report where it goes.
     fn note_transfer(&mut self, id: BlockId, inst: &Inst, arc: Option<ArcId>, live: Flags) {
         let offset = (inst.address - self.cfg.block(id).address) as u32;
+        if !inst.flow.is_branch() && self.callees.may_set_signal_action(inst) {
+            self.call_routine(runtime::STEP_ASIDE, inst.address, live);
+        }
         match self.program.callee(inst) {
             Callee::Known(address) => {
                 let callee = self.program.function_at(address);

@@ -5,6 +5,7 @@ mod copy;
 mod destination;
 mod flow;
 mod runtime;
+mod start_up;
 #[cfg(test)]
 mod tests;
 
@@ -16,13 +17,14 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub use destination::{CounterFile, secret};
 
-use crate::arch::count::{Increment, PairTable};
+use crate::arch::count::{Increment, Method, PairTable};
 use crate::elf::Output;
 use crate::link::{Extras, OldCalls, Placed, Segments};
 use crate::profile::Identity;
-use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind};
+use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind, arena};
 use crate::program::{FunctionId, Pin, Pins, Program};
-use runtime::Runtime;
+use runtime::RuntimePlan;
+use start_up::StartUp;
 
 pub struct Instrumented<'a> {
     pub output: Output<'a>,
@@ -41,17 +43,21 @@ pub fn instrument<'a>(
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
     let callees = callees::CallEffects::find(program, pins);
+    let start_up = &StartUp::of(program.elf);
+    // Without the register, `--atomic` also serves a program whose libraries have a use for that.
+    let method = Method { increment, home: runtime::distance_home(program, start_up, increment == Increment::Plain) };
     let ids: Vec<_> = program.function_ids().collect();
     let copies = ids
         .par_iter()
-        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, increment)));
+        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, method)));
     let copies: Vec<_> = copies.collect();
 
     let pairs = copies.iter().flatten().map(|copy| copy.expected_pairs).sum::<u64>();
     let capacity = (2 * pairs).clamp(1 << 10, 1 << 22).next_power_of_two() as u32;
     let page_size = program.isa.abi().page_size;
     let entries = u64::from(capacity + PairTable::PROBES);
-    let first_counter = page_size + counters::PAIRS_OFFSET + entries * u64::from(PairTable::ENTRY_SIZE);
+    let default_slot = u64::from(runtime::default_slot(method.home));
+    let first_counter = default_slot + counters::PAIRS_OFFSET + entries * u64::from(PairTable::ENTRY_SIZE);
     let (mut functions, mut pinned, mut assembled, mut counter_count) = (Vec::new(), Vec::new(), Vec::new(), 0);
     let (mut index, mut records) = (Vec::new(), Vec::new());
     for (id, copy) in ids.into_iter().zip(copies) {
@@ -73,21 +79,24 @@ pub fn instrument<'a>(
         records.push(record);
     }
 
-    let variables = (first_counter + 8 * counter_count).next_multiple_of(page_size);
+    let variables = (first_counter + 8 * counter_count).next_multiple_of(arena::HEADER_SIZE as u64);
     let placed = Placed::new(program, pins, assembled, Segments { code_align: 0, variables: Some(variables) })?;
     functions.iter().zip(placed.entries()).for_each(|(id, entry)| index[id.index()].new_address = Some(entry));
+    let routines = placed.code().end;
     let reserved = placed.reserve(runtime::SIZE);
-    let pairs_address = reserved.variables() + page_size + counters::PAIRS_OFFSET;
+    let pairs_address = reserved.variables() + default_slot + counters::PAIRS_OFFSET;
     let header = MapHeader { build: program.build(), pairs: entries, pairs_address };
     records.insert(0, counters::encode_map(&header, &index));
     let mut checksum = Xxh3::new();
     records.iter().for_each(|record| checksum.update(record));
     let map_len = records.iter().map(|record| record.len() as u64).sum();
-    let runtime =
-        Runtime { program, destination, checksum: checksum.digest(), map_len, slot_len: variables - page_size };
-    let (code, paths) = runtime.assemble(capacity, increment);
-    let map_header = counters::record_header(RecordKind::Map.tag(runtime.checksum), map_len, page_size);
-    let constants = [map_header].into_iter().chain(records).chain([paths]).map(Cow::Owned).collect();
-    let output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
+    let (checksum, slot_size) = (checksum.digest(), (variables - default_slot) as i64);
+    let plan =
+        RuntimePlan { program, destination, start_up, method, checksum, map_len, slot_size, texts: Default::default() };
+    let code = runtime::assemble(&plan, capacity);
+    let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, page_size);
+    let constants = [map_header].into_iter().chain(records).chain([plan.texts.take()]).map(Cow::Owned).collect();
+    let mut output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
+    start_up.divert(routines + u64::from(runtime::START_UP), &mut output);
     Ok(Instrumented { output, functions, pinned, counters: counter_count })
 }

@@ -4,12 +4,16 @@
 //! `bl` would overwrite a return address that the function's unwind rows still expect in the link register. So the
 //! added routines return through `x17` instead, and `x16` is free for a veneer on the way there.
 
+use std::ops::Range;
+
 use super::assemble::{
     B, BR_X17, BRANCH_26, BTI_C, BTI_J, address, branch_ahead, branch_back, land, number, pop, push, put, put_naming,
 };
+use super::routine::{add, load, load_distance, own_address, thread_pointer};
 use super::word::{STACK, Word};
 use super::{AArch64, RETURN_REGISTER, routine};
-use crate::arch::count::{Count, Increment, PairTable, Statement};
+use crate::address::OldAddr;
+use crate::arch::count::{Count, DistanceHome, Increment, Method, Ownership, PairTable, RoutineKind, Script, Spot};
 use crate::arch::{Code, Flags, Inst, Target};
 
 /// Adds one to the word at `pointer`. `status` serves only if that is to be atomic. The atomic instructions of
@@ -42,11 +46,19 @@ fn call_with(out: &mut Code, routine: Target, argument: Option<u32>) -> u32 {
     site
 }
 
+/// Ends a routine, which goes on at `otherwise` if the branch is taken.
+fn return_unless(out: &mut Code, branch: u32, otherwise: Target) {
+    let taken = branch_ahead(out, branch);
+    put(out, BR_X17);
+    land(out, taken);
+    put_naming(out, B, BRANCH_26, otherwise);
+}
+
 impl Count for AArch64 {
-    fn count(&self, out: &mut Code, counter: Target, _: Flags, increment: Increment) {
+    fn count(&self, out: &mut Code, counter: Target, _: Spot, Method { increment, home }: Method) {
         let saved = &[[16, 17], [14, 15]][..1 + usize::from(increment == Increment::Atomic)];
         saved.iter().for_each(|&pair| push(out, pair, 16));
-        address(out, 16, counter);
+        own_address(out, [16, 17], counter, home);
         add_one(out, [16, 17, 15], increment);
         saved.iter().rev().for_each(|&pair| pop(out, pair, 16));
     }
@@ -56,7 +68,7 @@ impl Count for AArch64 {
     }
 
     /// The routine's return address is the site. It compares with `eor` and `cbz`, which spare the flags.
-    fn recorder(&self, out: &mut Code, table: &PairTable) {
+    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method) {
         put(out, BTI_C);
         push(out, [0, 1], 16);
         push(out, [2, 3], 16);
@@ -74,6 +86,8 @@ impl Count for AArch64 {
         put(out, 0x9b01_7c01); // mul x1, x0, x1
         put(out, 0xd360_0021 | (31 + table.capacity.ilog2()) << 10); // ubfx x1, x1, #32, #bits
         put(out, 0x8b01_1210); // add x16, x16, x1, lsl #4
+        load_distance(out, [1, 2], method.home);
+        add(out, 16, 1);
         number(out, 3, PairTable::PROBES.into());
 
         let probe = out.offset();
@@ -92,18 +106,60 @@ impl Count for AArch64 {
         let is_full = branch_ahead(out, 0xb400_0003); // cbz x3, done: always
         land(out, is_found);
         put(out, 0x9100_2210); // add x16, x16, #8
-        add_one(out, [16, 1, 2], table.increment);
+        add_one(out, [16, 1, 2], method.increment);
         land(out, is_full);
         pop(out, [2, 3], 16);
         pop(out, [0, 1], 16);
         put(out, BR_X17);
     }
 
-    fn call_routine(&self, out: &mut Code, routine: Target) {
+    fn call_routine(&self, out: &mut Code, routine: Target, _: Flags) {
         call_with(out, routine, None);
     }
 
-    fn guarded_routine(&self, out: &mut Code, guard: Target, body: &[Statement]) {
-        routine::assemble(out, guard, body);
+    fn check_guard(&self, out: &mut Code, guard: Target, otherwise: Target) {
+        put(out, BTI_C);
+        address(out, 16, guard);
+        load(out, 16, 16);
+        return_unless(out, 0xb400_0010, otherwise); // cbz x16
+    }
+
+    fn check_owner(&self, out: &mut Code, ownership: &Ownership, home: DistanceHome, otherwise: Target) {
+        put(out, BTI_C);
+        push(out, [0, 1], 16);
+        load_distance(out, [1, 0], home);
+        address(out, 16, ownership.salt);
+        load(out, 16, 16);
+        thread_pointer(out, 0);
+        add(out, 16, 0);
+        address(out, 0, ownership.owner);
+        put(out, 0xf861_6800); // ldr x0, [x0, x1]
+        put(out, 0xca00_0210); // eor x16, x16, x0
+        address(out, 0, ownership.lock);
+        put(out, 0xf861_6800); // ldr x0, [x0, x1]
+        number(out, 1, Ownership::VACANT.into());
+        put(out, 0x8a01_0000); // and x0, x0, x1
+        put(out, 0xaa00_0210); // orr x16, x16, x0
+        pop(out, [0, 1], 16);
+        return_unless(out, 0xb500_0010, otherwise); // cbnz x16
+    }
+
+    fn routine(&self, out: &mut Code, script: &Script, home: DistanceHome, kind: RoutineKind) {
+        out.append(&routine::assemble(script, home, kind));
+    }
+
+    fn start_up(&self, out: &mut Code, routine: Target, then: OldAddr) {
+        put(out, BTI_C);
+        call_with(out, routine, None);
+        address(out, 16, Target::Old(then));
+        put(out, 0xd61f_0200); // br x16
+    }
+
+    fn robust_list_places(&self) -> Range<i64> {
+        -0x6d0..-0x400
+    }
+
+    fn signal_return(&self) -> &'static [u8] {
+        b"\x68\x11\x80\xd2\x01\x00\x00\xd4" // mov x8, #139; svc #0
     }
 }

@@ -13,8 +13,8 @@ pub type Assembly = Result<(), IcedError>;
 /// An assembler that also notes what the linker needs: the targets, and the changes to the stack pointer.
 pub struct Assembler {
     inner: CodeAssembler,
-    /// Stands in for every target until the linker fills in the true one.
-    start: CodeLabel,
+    /// It also stands in for every target until the linker fills in the true one.
+    pub start: CodeLabel,
     /// Each with the index of its instruction.
     targets: Vec<(usize, Target)>,
     /// Each with the index of the instruction that follows.

@@ -3,17 +3,25 @@
 //! A leaf function may keep values in the 128 bytes below the stack pointer, so whatever pushes anywhere but at a
 //! call steps over that red zone first.
 
+use std::ops::Range;
+
 use iced_x86::Register;
 use iced_x86::code_asm::*;
+use memchr::memmem;
 
 use super::assembler::{self, Assembler, Assembly};
 use super::encode::with_rel32;
 use super::instructions::first;
-use super::{X86, indirect, routine};
-use crate::arch::count::{Count, Increment, PairTable, Statement};
+use super::routine::{ARCH_PRCTL, ARCH_SET_GS, TABLE_MASK, load_distance};
+use super::{ENDBR64, X86, dead_registers, indirect, routine};
+use crate::address::OldAddr;
+use crate::arch::count::{Count, DistanceHome, Increment, Method, Ownership, PairTable, RoutineKind, Script, Spot};
 use crate::arch::{Code, Flags, Flow, Inst, Target};
+use crate::elf::Elf;
 
 const LOCK: u8 = 0xf0;
+const FS: u8 = 0x64;
+const GS: u8 = 0x65;
 
 /// Appends an instruction that lowers the stack pointer by `bytes`.
 fn stack(out: &mut Code, instruction: &[u8], bytes: i32) {
@@ -33,11 +41,19 @@ fn keeping_flags(out: &mut Code, body: impl FnOnce(&mut Code)) {
     stack(out, b"\x9d", -8); // popf
 }
 
+/// The memory at an address that has had the distance added, unless that is left to the processor.
+fn own(operand: AsmMemoryOperand, home: DistanceHome) -> AsmMemoryOperand {
+    if matches!(home, DistanceHome::Register { .. }) { operand.gs() } else { operand }
+}
+
 /// The routine's return address is the site, and the target lies above it on the stack.
-fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
-    let (site, target) = (ptr(rsp + 24), ptr(rsp + 32));
+fn write_recorder(asm: &mut Assembler, table: &PairTable, Method { increment, home }: Method) -> Assembly {
+    let saved = &[rax, rcx, rdx, rsi][..3 + usize::from(matches!(home, DistanceHome::Table(_)))];
+    let depth = 8 * saved.len() as i32;
+    let (site, target) = (ptr(rsp + depth), ptr(rsp + depth + 8));
+    let (key, count) = (own(ptr(rcx), home), own(qword_ptr(rcx + 8), home));
     let [look_up, found, done, probe, outside, inside, again, occupied] = asm.labels();
-    asm.save(&[rax, rcx, rdx])?;
+    asm.save(saved)?;
     asm.load_address(rax, table.address)?;
     asm.place(look_up)?;
     asm.mov(edx, target)?;
@@ -50,17 +66,21 @@ fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
     asm.shr(rcx, 28)?;
     asm.and(ecx, (table.capacity - 1) * PairTable::ENTRY_SIZE)?;
     asm.add(rcx, rax)?;
-    asm.cmp(ptr(rcx), rdx)?;
+    if let DistanceHome::Table(distances) = home {
+        load_distance(asm, rsi, distances)?;
+        asm.add(rcx, rsi)?;
+    }
+    asm.cmp(key, rdx)?;
     asm.jne(probe)?;
     asm.place(found)?;
-    match table.increment {
-        Increment::Atomic => asm.lock().inc(qword_ptr(rcx + 8))?,
-        Increment::Plain => asm.inc(qword_ptr(rcx + 8))?,
+    match increment {
+        Increment::Atomic => asm.lock().inc(count)?,
+        Increment::Plain => asm.inc(count)?,
     }
     asm.place(done)?;
-    asm.restore(&[rax, rcx, rdx])?;
+    asm.restore(saved)?;
     asm.ret()?;
-    asm.pushed(24);
+    asm.pushed(depth);
 
     // A target outside the binary is never found at once. It is looked up again as 0.
     asm.place(probe)?;
@@ -81,10 +101,10 @@ fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
     asm.lea(rax, ptr(rcx + PairTable::PROBES * PairTable::ENTRY_SIZE))?;
     asm.mov(target, rax)?;
     asm.place(again)?;
-    asm.mov(rax, ptr(rcx))?;
+    asm.mov(rax, key)?;
     asm.test(rax, rax)?;
     asm.jnz(occupied)?;
-    asm.lock().cmpxchg(ptr(rcx), rdx)?;
+    asm.lock().cmpxchg(key, rdx)?;
     asm.je(found)?;
     asm.place(occupied)?;
     asm.cmp(rax, rdx)?;
@@ -93,27 +113,118 @@ fn write_recorder(asm: &mut Assembler, table: &PairTable) -> Assembly {
     asm.cmp(rcx, target)?;
     asm.jb(again)?;
     asm.jmp(done)?;
-    asm.pushed(-24);
+    asm.pushed(-depth);
     Ok(())
 }
 
+/// Runs off its end if the check fails.
+fn write_owner_check(asm: &mut Assembler, ownership: &Ownership, home: DistanceHome) -> Assembly {
+    let saved = &[rax, rcx, rdx][..if matches!(home, DistanceHome::Table(_)) { 3 } else { 1 }];
+    let own_word = |asm: &mut Assembler, word| match home {
+        DistanceHome::Register { .. } => Ok(asm.name(word).gs()),
+        DistanceHome::Table(_) => asm.load_address(rcx, word).map(|()| ptr(rcx + rdx)),
+    };
+    let [failed] = asm.labels();
+    asm.save(saved)?;
+    if let DistanceHome::Table(table) = home {
+        load_distance(asm, rdx, table)?;
+    }
+    let salt = asm.name(ownership.salt);
+    asm.mov(rax, salt)?;
+    asm.add(rax, qword_ptr(0).fs())?;
+    let owner = own_word(asm, ownership.owner)?;
+    asm.cmp(rax, owner)?;
+    asm.jne(failed)?;
+    let lock = own_word(asm, ownership.lock)?;
+    asm.test(dword_ptr(lock), Ownership::VACANT)?;
+    asm.jnz(failed)?;
+    asm.restore(saved)?;
+    asm.ret()?;
+    asm.pushed(8 * saved.len() as i32);
+    asm.place(failed)?;
+    asm.restore(saved)
+}
+
+fn count_by_register(out: &mut Code, counter: Target, live: Flags, increment: Increment) {
+    let is_atomic = increment == Increment::Atomic;
+    let add = |out: &mut Code| with_rel32(out, &[LOCK, GS, 0x48, 0xff, 0x05][usize::from(!is_atomic)..], counter);
+    if !live.contains(Flags::OTHERS) {
+        add(out);
+    } else if is_atomic {
+        below_red_zone(out, |out| keeping_flags(out, add));
+    } else {
+        // Several times quicker than restoring the flags.
+        below_red_zone(out, |out| {
+            stack(out, b"\x50", 8); // push %rax
+            with_rel32(out, b"\x65\x48\x8b\x05", counter); // mov %gs:counter,%rax
+            out.put(b"\x48\x8d\x40\x01"); // lea 1(%rax),%rax
+            with_rel32(out, b"\x65\x48\x89\x05", counter); // mov %rax,%gs:counter
+            stack(out, b"\x58", -8); // pop %rax
+        });
+    }
+}
+
+/// Changes the flags and the two registers, which are among those that calls need not keep.
+fn add_by_table(out: &mut Code, counter: Target, table: Target, [index, base]: [u8; 2], increment: Increment) {
+    let rex = |register: u8, index: u8, base: u8| 0x40 | register >> 3 << 2 | index >> 3 << 1 | base >> 3;
+    let (index_field, base_field) = ((index & 7) << 3, (base & 7) << 3);
+    let load_base = |out: &mut Code, target| with_rel32(out, &[rex(base, 0, 0) | 8, 0x8d, base_field | 5], target);
+    let sum = index_field | base & 7;
+    out.put(&[FS]);
+    out.bytes.extend((index >= 8).then_some(rex(index, 0, 0)));
+    out.put(&[0x8b, index_field | 4, 0x25, 1, 0, 0, 0]); // mov %fs:1,index
+    out.bytes.extend((index >= 8).then_some(rex(0, 0, index)));
+    out.put(&[0x81, 0xe0 | index & 7]); // and $TABLE_MASK,index
+    out.put(&TABLE_MASK.to_le_bytes());
+    load_base(out, table);
+    out.put(&[rex(index, index, base) | 8, 0x8b, index_field | 4, sum]); // mov (base,index),index
+    load_base(out, counter);
+    out.bytes.extend((increment == Increment::Atomic).then_some(LOCK));
+    out.put(&[rex(0, index, base) | 8, 0xff, 0x04, sum]); // incq (base,index)
+}
+
+fn count_by_table(out: &mut Code, counter: Target, table: Target, spot: Spot, increment: Increment) {
+    let dead = dead_registers::at(spot.elf, spot.next, 2);
+    let is_dead = |register: &u8| dead >> register & 1 == 1;
+    let mut chosen = (0..16).filter(is_dead).chain((0..2).filter(|register| !is_dead(register)));
+    let registers = [(); 2].map(|()| chosen.next().unwrap_or_default());
+    let saved = || registers.into_iter().filter(|register| !is_dead(register));
+    let add = |out: &mut Code| {
+        saved().for_each(|register| stack(out, &[0x50 + register], 8)); // push
+        add_by_table(out, counter, table, registers, increment);
+        saved().rev().for_each(|register| stack(out, &[0x58 + register], -8)); // pop
+    };
+    match (spot.live.is_empty(), saved().count()) {
+        (true, 0) => add(out),
+        (true, _) => below_red_zone(out, add),
+        (false, _) => below_red_zone(out, |out| keeping_flags(out, add)),
+    }
+}
+
+/// Whether the bytes could be a `wrgsbase`, or the making of the system call that does the same.
+fn may_set_gs(code: &[u8], imports_call: bool) -> bool {
+    const NEARBY: usize = 64;
+    let is_instruction = |at: usize| matches!(code[at.saturating_sub(2)..], [0xf3, 0x48 | 0x49, _, _, 0xd8..=0xdf, ..]);
+    let is_call = |at: usize| {
+        let around = &code[at.saturating_sub(NEARBY)..code.len().min(at + NEARBY)];
+        imports_call || memmem::find(around, &ARCH_PRCTL.to_le_bytes()).is_some()
+    };
+    memmem::find_iter(code, b"\x0f\xae").any(is_instruction)
+        || memmem::find_iter(code, &ARCH_SET_GS.to_le_bytes()).any(is_call)
+}
+
 impl Count for X86 {
-    fn count(&self, out: &mut Code, counter: Target, live: Flags, increment: Increment) {
-        let is_atomic = increment == Increment::Atomic;
-        let increment = |out: &mut Code| with_rel32(out, &[LOCK, 0x48, 0xff, 0x05][usize::from(!is_atomic)..], counter);
-        if !live.contains(Flags::OTHERS) {
-            increment(out);
-        } else if is_atomic {
-            below_red_zone(out, |out| keeping_flags(out, increment));
-        } else {
-            // Several times quicker than restoring the flags.
-            below_red_zone(out, |out| {
-                stack(out, b"\x50", 8); // push %rax
-                with_rel32(out, b"\x48\x8b\x05", counter); // mov counter,%rax
-                out.put(b"\x48\x8d\x40\x01"); // lea 1(%rax),%rax
-                with_rel32(out, b"\x48\x89\x05", counter); // mov %rax,counter
-                stack(out, b"\x58", -8); // pop %rax
-            });
+    /// It is the base of the segment `%gs`.
+    fn has_distance_register(&self, elf: &Elf) -> bool {
+        let imports_call =
+            elf.section(".dynstr").is_some_and(|names| memmem::find(names.data, b"arch_prctl\0").is_some());
+        !elf.sections.iter().any(|section| section.is_code() && may_set_gs(section.data, imports_call))
+    }
+
+    fn count(&self, out: &mut Code, counter: Target, spot: Spot, method: Method) {
+        match method.home {
+            DistanceHome::Register { .. } => count_by_register(out, counter, spot.live, method.increment),
+            DistanceHome::Table(table) => count_by_table(out, counter, table, spot, method.increment),
         }
     }
 
@@ -138,15 +249,46 @@ impl Count for X86 {
         Some(site)
     }
 
-    fn recorder(&self, out: &mut Code, table: &PairTable) {
-        out.append(&assembler::assemble(|asm| write_recorder(asm, table)));
+    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method) {
+        out.append(&assembler::assemble(|asm| write_recorder(asm, table, method)));
     }
 
-    fn call_routine(&self, out: &mut Code, routine: Target) {
-        with_rel32(out, &[0xe8], routine);
+    fn call_routine(&self, out: &mut Code, routine: Target, live: Flags) {
+        let call = |out: &mut Code| with_rel32(out, &[0xe8], routine);
+        if live.is_empty() { call(out) } else { below_red_zone(out, |out| keeping_flags(out, call)) }
     }
 
-    fn guarded_routine(&self, out: &mut Code, guard: Target, body: &[Statement]) {
-        out.append(&routine::assemble(guard, body));
+    fn check_guard(&self, out: &mut Code, guard: Target, otherwise: Target) {
+        out.append(&assembler::assemble(|asm| {
+            let ([unset], guard) = (asm.labels(), byte_ptr(asm.name(guard)));
+            asm.cmp(guard, 0)?;
+            asm.je(unset)?;
+            asm.ret()?;
+            asm.place(unset)
+        }));
+        with_rel32(out, &[0xe9], otherwise);
+    }
+
+    fn check_owner(&self, out: &mut Code, ownership: &Ownership, home: DistanceHome, otherwise: Target) {
+        out.append(&assembler::assemble(|asm| write_owner_check(asm, ownership, home)));
+        with_rel32(out, &[0xe9], otherwise);
+    }
+
+    fn routine(&self, out: &mut Code, script: &Script, home: DistanceHome, kind: RoutineKind) {
+        out.append(&routine::assemble(script, home, kind));
+    }
+
+    fn start_up(&self, out: &mut Code, routine: Target, then: OldAddr) {
+        out.put(&ENDBR64);
+        self.call_routine(out, routine, Flags::empty());
+        with_rel32(out, &[0xe9], Target::Old(then));
+    }
+
+    fn robust_list_places(&self) -> Range<i64> {
+        0x2c0..0x400
+    }
+
+    fn signal_return(&self) -> &'static [u8] {
+        b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05" // mov $15,%rax; syscall
     }
 }

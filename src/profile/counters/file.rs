@@ -11,12 +11,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::solve;
+use super::{arena, solve};
 use crate::elf::MappedFile;
 use crate::profile::{Extension, Profile, Sum, native, wire};
 
-/// The last byte is the format's version.
+/// The last byte is the version of the format that the record has been the same since.
 pub const MAGIC: [u8; 8] = *b"RLYCNTR\x01";
+/// A record of slots with this one is an arena.
+pub const ARENA_MAGIC: [u8; 8] = *b"RLYCNTR\x02";
 
 /// Four little-endian words: the magic number, the tag, the length of the record with its padding, and the length
 /// of its content.
@@ -73,6 +75,10 @@ impl<'a> CounterRecord<'a> {
     fn is(&self, kind: RecordKind) -> bool {
         self.tag & 3 == kind as u64
     }
+
+    fn slots(&self) -> Result<Vec<&'a [u8]>> {
+        if self.bytes.starts_with(&ARENA_MAGIC) { arena::used_slots(self.bytes) } else { Ok(vec![self.bytes]) }
+    }
 }
 
 fn records(mut data: &[u8]) -> Result<Vec<CounterRecord<'_>>> {
@@ -81,7 +87,7 @@ fn records(mut data: &[u8]) -> Result<Vec<CounterRecord<'_>>> {
     while data.iter().take(8).any(|&byte| byte != 0) {
         ensure!(is_counter_file(data), "the counters are damaged");
         let header = data.first_chunk::<32>().context("the counters are truncated")?.as_chunks::<8>().0;
-        ensure!(header[0] == MAGIC, "the counters come from a later release of relayout");
+        ensure!([MAGIC, ARENA_MAGIC].contains(&header[0]), "the counters come from a later release of relayout");
         let [tag, len, content_len] = [1, 2, 3].map(|word| u64::from_le_bytes(header[word]));
         let used = content_len
             .checked_add(RECORD_HEADER_SIZE)
@@ -131,7 +137,7 @@ pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
     maps.dedup_by_key(|map| map.tag);
     for map in maps {
         let slots = all.iter().filter(|slot| slot.tag == RecordKind::Slot.tag(map.tag));
-        let slots: Vec<_> = slots.map(|slot| slot.bytes).collect();
+        let slots = slots.map(CounterRecord::slots).collect::<Result<Vec<_>>>()?.concat();
         if !slots.is_empty() {
             let functions = solve::functions(map.content(), &slots).map_err(wire::in_plain_words);
             profile.functions.absorb(&mut functions.context("the counters are damaged")?);

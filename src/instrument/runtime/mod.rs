@@ -1,0 +1,91 @@
+//! The routines that an instrumented binary gains.
+//!
+//! When the binary is loaded, it maps its arena of the profile. From then on counting needs no system call, so the
+//! program may confine itself as it likes, and there is nothing to do at exit. Wherever code is entered from outside, a
+//! check makes sure that the thread owns a slot of the arena. A forked child notices after the call that made it, by a
+//! word that the kernel has wiped.
+
+mod attach;
+mod claim;
+mod complaint;
+mod linux;
+mod plan;
+mod state;
+mod surroundings;
+mod truncation;
+
+pub use plan::RuntimePlan;
+pub use state::default_slot;
+
+use super::start_up::StartUp;
+use crate::arch::count::Comparison::Equal;
+use crate::arch::count::{DistanceHome, PairTable, RoutineKind, Script, Statement};
+use crate::arch::{Code, Target};
+use crate::profile::counters;
+use crate::program::Program;
+
+// The offsets of the routines. Functions are linked before those can be written, so their room is fixed.
+/// Counts the target of an indirect transfer.
+pub const RECORD: u32 = 0;
+/// For where code is entered from outside.
+pub const ENTER: u32 = 384;
+/// For where a call returns.
+pub const RESUME: u32 = 576;
+/// For the loader.
+pub const START_UP: u32 = 640;
+/// For before a call that sets a signal's action.
+pub const STEP_ASIDE: u32 = truncation::TEMPLATE + truncation::TEMPLATE_SIZE;
+/// Does what the checks have found wanting.
+const SETTLE: u32 = STEP_ASIDE + 1024;
+pub const SIZE: u32 = 16 << 10;
+
+pub fn distance_home(program: &Program, start_up: &StartUp, wants_register: bool) -> DistanceHome {
+    if wants_register && start_up.is_executable && program.isa.has_distance_register(program.elf) {
+        DistanceHome::Register { features: state::FEATURES_AT }
+    } else {
+        DistanceHome::Table(state::DISTANCES)
+    }
+}
+
+pub fn assemble(plan: &RuntimePlan, capacity: u32) -> Code {
+    let (isa, home, mut code) = (plan.program.isa, plan.method.home, Code::default());
+    let mut write_at = |offset: u32, write: &dyn Fn(&mut Code)| {
+        assert!(code.offset() <= offset, "a routine has outgrown its room");
+        code.bytes.resize(offset as usize, isa.abi().trap);
+        write(&mut code);
+    };
+    let address = Target::Globals(default_slot(home) + counters::PAIRS_OFFSET as u32);
+    let pairs = PairTable { address, capacity, image_start: plan.program.elf.image().start };
+    write_at(RECORD, &|out| isa.recorder(out, &pairs, plan.method));
+    write_at(ENTER, &|out| isa.check_owner(out, &state::ownership(home), home, Target::Runtime(SETTLE)));
+    write_at(RESUME, &|out| isa.check_guard(out, state::SETTLED_AT, Target::Runtime(SETTLE)));
+    if let Some(then) = plan.start_up.first_code() {
+        write_at(START_UP, &|out| isa.start_up(out, Target::Runtime(SETTLE), then));
+    }
+    write_at(truncation::TEMPLATE, &|out| {
+        out.put(&truncation::SIGNATURE);
+        isa.routine(out, &truncation::handler(), home, RoutineKind::Handler);
+    });
+    write_at(truncation::TEMPLATE + truncation::SIGNAL_RETURN, &|out| out.put(isa.signal_return()));
+    write_at(STEP_ASIDE, &|out| isa.routine(out, &truncation::step_aside(), home, RoutineKind::Called));
+    write_at(SETTLE, &|out| isa.routine(out, &settle(plan), home, RoutineKind::Called));
+    write_at(SIZE, &|_| {});
+    code
+}
+
+fn settle(plan: &RuntimePlan) -> Script {
+    let mut script = Script::default();
+    script.when(state::STARTED, Equal, 0, |script| {
+        script.block(|script, started| {
+            script.replace(state::STARTED, 0, 1, started);
+            if plan.start_up.is_static {
+                script.push(Statement::ProvideThreadPointer(state::FIRST_THREAD_BLOCK));
+            }
+            attach::attach(script, plan);
+        });
+    });
+    script.store(state::SETTLED, 1);
+    truncation::step_back(&mut script);
+    claim::claim(&mut script, plan);
+    script
+}

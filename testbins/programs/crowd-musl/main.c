@@ -1,0 +1,4 @@
+//# driver: musl-gcc
+//# flags: -static
+#define WITHOUT_FILTERS
+#include "../crowd/main.c"
