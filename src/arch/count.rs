@@ -24,14 +24,14 @@ pub trait Count {
     }
 
     /// Appends code that adds one to the thread's own version of the 64-bit `counter`.
-    fn count(&self, out: &mut Code, counter: Target, spot: Spot, method: Method);
+    fn count(&self, out: &mut Code, counter: Target, spot: Spot, technique: Technique);
 
     /// Appends code that hands the target of the indirect call or jump `inst` to the routine that
     /// [`Count::recorder`] made. Returns the offset in `out` that identifies the site, if the target can be had.
     fn record(&self, out: &mut Code, inst: &Inst, bytes: &[u8], recorder: Target, live: Flags) -> Option<u32>;
 
     /// Appends the routine that counts pairs of site and target in a hash table.
-    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method);
+    fn recorder(&self, out: &mut Code, table: &PairTable, technique: Technique);
 
     /// Appends a call of a routine, in a place where a function starts or has just returned.
     fn call_routine(&self, out: &mut Code, routine: Target, live: Flags);
@@ -79,7 +79,7 @@ impl DistanceHome {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Method {
+pub struct Technique {
     pub increment: Increment,
     pub home: DistanceHome,
 }

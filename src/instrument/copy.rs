@@ -7,7 +7,7 @@ use super::callees::CallEffects;
 use super::flow::{ArcId, FlowGraph};
 use super::runtime;
 use crate::address::OldAddr;
-use crate::arch::count::{Method, Spot};
+use crate::arch::count::{Spot, Technique};
 use crate::arch::{Flags, Inst, Target};
 use crate::link::{Assembled, Body, Destination, EntryKind, Label, Likelier};
 use crate::map::Origin;
@@ -37,7 +37,7 @@ struct CopyWriter<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
     callees: &'p CallEffects<'p>,
-    method: Method,
+    technique: Technique,
     graph: FlowGraph,
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
     counted_on_arrival: IndexVec<BlockId, Option<ArcId>>,
@@ -56,13 +56,13 @@ pub fn with_counters<'p>(
     program: &'p Program<'p>,
     cfg: &'p Cfg,
     callees: &'p CallEffects<'p>,
-    method: Method,
+    technique: Technique,
 ) -> Result<CountingCopy, Pin> {
     let mut writer = CopyWriter {
         program,
         cfg,
         callees,
-        method,
+        technique,
         graph: FlowGraph::new(cfg, callees),
         counted_on_arrival: cfg.map(|_| None),
         body: Body::new(program, cfg),
@@ -143,7 +143,8 @@ impl CopyWriter<'_> {
         // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
         if let Some(counter) = self.graph.arcs[arc].counter.filter(|_| !live.contains(Flags::RESERVATION)) {
             let spot = Spot { elf: self.program.elf, next: old, live };
-            self.body.add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), spot, self.method));
+            self.body
+                .add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), spot, self.technique));
         }
     }
 

@@ -4,8 +4,8 @@ mod callees;
 mod copy;
 mod destination;
 mod flow;
+mod loading;
 mod runtime;
-mod start_up;
 #[cfg(test)]
 mod tests;
 
@@ -17,14 +17,14 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub use destination::{CounterFile, secret};
 
-use crate::arch::count::{Increment, Method, PairTable};
+use crate::arch::count::{Increment, PairTable, Technique};
 use crate::elf::Output;
 use crate::link::{Extras, OldCalls, Placed, Segments};
 use crate::profile::Identity;
 use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind, arena};
 use crate::program::{FunctionId, Pin, Pins, Program};
+use loading::Loading;
 use runtime::RuntimePlan;
-use start_up::StartUp;
 
 pub struct Instrumented<'a> {
     pub output: Output<'a>,
@@ -43,20 +43,21 @@ pub fn instrument<'a>(
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
     let callees = callees::CallEffects::find(program, pins);
-    let start_up = &StartUp::of(program.elf);
+    let loading = &Loading::of(program.elf);
     // Without the register, `--atomic` also serves a program whose libraries have a use for that.
-    let method = Method { increment, home: runtime::distance_home(program, start_up, increment == Increment::Plain) };
+    let technique =
+        Technique { increment, home: runtime::distance_home(program, loading, increment == Increment::Plain) };
     let ids: Vec<_> = program.function_ids().collect();
     let copies = ids
         .par_iter()
-        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, method)));
+        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, technique)));
     let copies: Vec<_> = copies.collect();
 
     let pairs = copies.iter().flatten().map(|copy| copy.expected_pairs).sum::<u64>();
     let capacity = (2 * pairs).clamp(1 << 10, 1 << 22).next_power_of_two() as u32;
     let page_size = program.isa.abi().page_size;
     let entries = u64::from(capacity + PairTable::PROBES);
-    let default_slot = u64::from(runtime::default_slot(method.home));
+    let default_slot = u64::from(runtime::default_slot(technique.home));
     let first_counter = default_slot + counters::PAIRS_OFFSET + entries * u64::from(PairTable::ENTRY_SIZE);
     let (mut functions, mut pinned, mut assembled, mut counter_count) = (Vec::new(), Vec::new(), Vec::new(), 0);
     let (mut index, mut records) = (Vec::new(), Vec::new());
@@ -91,12 +92,20 @@ pub fn instrument<'a>(
     records.iter().for_each(|record| checksum.update(record));
     let map_len = records.iter().map(|record| record.len() as u64).sum();
     let (checksum, slot_size) = (checksum.digest(), (variables - default_slot) as i64);
-    let plan =
-        RuntimePlan { program, destination, start_up, method, checksum, map_len, slot_size, texts: Default::default() };
+    let plan = RuntimePlan {
+        program,
+        destination,
+        loading,
+        technique,
+        checksum,
+        map_len,
+        slot_size,
+        texts: Default::default(),
+    };
     let code = runtime::assemble(&plan, capacity);
     let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, page_size);
     let constants = [map_header].into_iter().chain(records).chain([plan.texts.take()]).map(Cow::Owned).collect();
     let mut output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
-    start_up.divert(routines + u64::from(runtime::START_UP), &mut output);
+    loading.divert(routines + u64::from(runtime::START_UP), &mut output);
     Ok(Instrumented { output, functions, pinned, counters: counter_count })
 }

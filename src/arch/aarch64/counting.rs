@@ -13,7 +13,7 @@ use super::routine::{add, load, load_distance, own_address, thread_pointer};
 use super::word::{STACK, Word};
 use super::{AArch64, RETURN_REGISTER, routine};
 use crate::address::OldAddr;
-use crate::arch::count::{Count, DistanceHome, Increment, Method, Ownership, PairTable, RoutineKind, Script, Spot};
+use crate::arch::count::{Count, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique};
 use crate::arch::{Code, Flags, Inst, Target};
 
 /// Adds one to the word at `pointer`. `status` serves only if that is to be atomic. The atomic instructions of
@@ -55,7 +55,7 @@ fn return_unless(out: &mut Code, branch: u32, otherwise: Target) {
 }
 
 impl Count for AArch64 {
-    fn count(&self, out: &mut Code, counter: Target, _: Spot, Method { increment, home }: Method) {
+    fn count(&self, out: &mut Code, counter: Target, _: Spot, Technique { increment, home }: Technique) {
         let saved = &[[16, 17], [14, 15]][..1 + usize::from(increment == Increment::Atomic)];
         saved.iter().for_each(|&pair| push(out, pair, 16));
         own_address(out, [16, 17], counter, home);
@@ -68,7 +68,7 @@ impl Count for AArch64 {
     }
 
     /// The routine's return address is the site. It compares with `eor` and `cbz`, which spare the flags.
-    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method) {
+    fn recorder(&self, out: &mut Code, table: &PairTable, technique: Technique) {
         put(out, BTI_C);
         push(out, [0, 1], 16);
         push(out, [2, 3], 16);
@@ -86,7 +86,7 @@ impl Count for AArch64 {
         put(out, 0x9b01_7c01); // mul x1, x0, x1
         put(out, 0xd360_0021 | (31 + table.capacity.ilog2()) << 10); // ubfx x1, x1, #32, #bits
         put(out, 0x8b01_1210); // add x16, x16, x1, lsl #4
-        load_distance(out, [1, 2], method.home);
+        load_distance(out, [1, 2], technique.home);
         add(out, 16, 1);
         number(out, 3, PairTable::PROBES.into());
 
@@ -106,7 +106,7 @@ impl Count for AArch64 {
         let is_full = branch_ahead(out, 0xb400_0003); // cbz x3, done: always
         land(out, is_found);
         put(out, 0x9100_2210); // add x16, x16, #8
-        add_one(out, [16, 1, 2], method.increment);
+        add_one(out, [16, 1, 2], technique.increment);
         land(out, is_full);
         pop(out, [2, 3], 16);
         pop(out, [0, 1], 16);

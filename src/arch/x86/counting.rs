@@ -15,7 +15,7 @@ use super::instructions::first;
 use super::routine::{ARCH_PRCTL, ARCH_SET_GS, TABLE_MASK, load_distance};
 use super::{ENDBR64, X86, dead_registers, indirect, routine};
 use crate::address::OldAddr;
-use crate::arch::count::{Count, DistanceHome, Increment, Method, Ownership, PairTable, RoutineKind, Script, Spot};
+use crate::arch::count::{Count, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique};
 use crate::arch::{Code, Flags, Flow, Inst, Target};
 use crate::elf::Elf;
 
@@ -47,7 +47,7 @@ fn own(operand: AsmMemoryOperand, home: DistanceHome) -> AsmMemoryOperand {
 }
 
 /// The routine's return address is the site, and the target lies above it on the stack.
-fn write_recorder(asm: &mut Assembler, table: &PairTable, Method { increment, home }: Method) -> Assembly {
+fn write_recorder(asm: &mut Assembler, table: &PairTable, Technique { increment, home }: Technique) -> Assembly {
     let saved = &[rax, rcx, rdx, rsi][..3 + usize::from(matches!(home, DistanceHome::Table(_)))];
     let depth = 8 * saved.len() as i32;
     let (site, target) = (ptr(rsp + depth), ptr(rsp + depth + 8));
@@ -221,10 +221,10 @@ impl Count for X86 {
         !elf.sections.iter().any(|section| section.is_code() && may_set_gs(section.data, imports_call))
     }
 
-    fn count(&self, out: &mut Code, counter: Target, spot: Spot, method: Method) {
-        match method.home {
-            DistanceHome::Register { .. } => count_by_register(out, counter, spot.live, method.increment),
-            DistanceHome::Table(table) => count_by_table(out, counter, table, spot, method.increment),
+    fn count(&self, out: &mut Code, counter: Target, spot: Spot, technique: Technique) {
+        match technique.home {
+            DistanceHome::Register { .. } => count_by_register(out, counter, spot.live, technique.increment),
+            DistanceHome::Table(table) => count_by_table(out, counter, table, spot, technique.increment),
         }
     }
 
@@ -249,8 +249,8 @@ impl Count for X86 {
         Some(site)
     }
 
-    fn recorder(&self, out: &mut Code, table: &PairTable, method: Method) {
-        out.append(&assembler::assemble(|asm| write_recorder(asm, table, method)));
+    fn recorder(&self, out: &mut Code, table: &PairTable, technique: Technique) {
+        out.append(&assembler::assemble(|asm| write_recorder(asm, table, technique)));
     }
 
     fn call_routine(&self, out: &mut Code, routine: Target, live: Flags) {

@@ -55,7 +55,7 @@ pub fn for_each_used_slot(
 }
 
 pub fn claim(script: &mut Script, plan: &RuntimePlan) {
-    let default_slot = Address(At(Target::Globals(state::default_slot(plan.method.home))));
+    let default_slot = Address(At(Target::Globals(state::default_slot(plan.technique.home))));
     script.block(|script, done| {
         script.set(BASE, ARENA);
         script.goto_if(BASE, Equal, 0, done);
@@ -66,7 +66,7 @@ pub fn claim(script: &mut Script, plan: &RuntimePlan) {
             script.when(SALT, Equal, 0, salt_forked_child);
             script.set_to(KEY, SALT, Operator::Add, ThreadPointer);
 
-            script.push(Statement::LoadOwn(RESULT, state::ownership(plan.method.home).owner));
+            script.push(Statement::LoadOwn(RESULT, state::ownership(plan.technique.home).owner));
             script.when(RESULT, Equal, EVERYONE, |script| {
                 let checks = Behind(BASE, arena::HEADER_SIZE as i32 + NEXT);
                 script.set_to(RESULT, checks, Operator::Add, 1);

@@ -17,7 +17,7 @@ mod truncation;
 pub use plan::RuntimePlan;
 pub use state::default_slot;
 
-use super::start_up::StartUp;
+use super::loading::Loading;
 use crate::arch::count::Comparison::Equal;
 use crate::arch::count::{DistanceHome, PairTable, RoutineKind, Script, Statement};
 use crate::arch::{Code, Target};
@@ -39,8 +39,8 @@ pub const STEP_ASIDE: u32 = truncation::TEMPLATE + truncation::TEMPLATE_SIZE;
 const SETTLE: u32 = STEP_ASIDE + 1024;
 pub const SIZE: u32 = 16 << 10;
 
-pub fn distance_home(program: &Program, start_up: &StartUp, wants_register: bool) -> DistanceHome {
-    if wants_register && start_up.is_executable && program.isa.has_distance_register(program.elf) {
+pub fn distance_home(program: &Program, loading: &Loading, wants_register: bool) -> DistanceHome {
+    if wants_register && loading.is_executable && program.isa.has_distance_register(program.elf) {
         DistanceHome::Register { features: state::FEATURES_AT }
     } else {
         DistanceHome::Table(state::DISTANCES)
@@ -48,7 +48,7 @@ pub fn distance_home(program: &Program, start_up: &StartUp, wants_register: bool
 }
 
 pub fn assemble(plan: &RuntimePlan, capacity: u32) -> Code {
-    let (isa, home, mut code) = (plan.program.isa, plan.method.home, Code::default());
+    let (isa, home, mut code) = (plan.program.isa, plan.technique.home, Code::default());
     let mut write_at = |offset: u32, write: &dyn Fn(&mut Code)| {
         assert!(code.offset() <= offset, "a routine has outgrown its room");
         code.bytes.resize(offset as usize, isa.abi().trap);
@@ -56,10 +56,10 @@ pub fn assemble(plan: &RuntimePlan, capacity: u32) -> Code {
     };
     let address = Target::Globals(default_slot(home) + counters::PAIRS_OFFSET as u32);
     let pairs = PairTable { address, capacity, image_start: plan.program.elf.image().start };
-    write_at(RECORD, &|out| isa.recorder(out, &pairs, plan.method));
+    write_at(RECORD, &|out| isa.recorder(out, &pairs, plan.technique));
     write_at(ENTER, &|out| isa.check_owner(out, &state::ownership(home), home, Target::Runtime(SETTLE)));
     write_at(RESUME, &|out| isa.check_guard(out, state::SETTLED_AT, Target::Runtime(SETTLE)));
-    if let Some(then) = plan.start_up.first_code() {
+    if let Some(then) = plan.loading.first_code() {
         write_at(START_UP, &|out| isa.start_up(out, Target::Runtime(SETTLE), then));
     }
     write_at(truncation::TEMPLATE, &|out| {
@@ -78,7 +78,7 @@ fn settle(plan: &RuntimePlan) -> Script {
     script.when(state::STARTED, Equal, 0, |script| {
         script.block(|script, started| {
             script.replace(state::STARTED, 0, 1, started);
-            if plan.start_up.is_static {
+            if plan.loading.is_static {
                 script.push(Statement::ProvideThreadPointer(state::FIRST_THREAD_BLOCK));
             }
             attach::attach(script, plan);

@@ -3,17 +3,17 @@
 use std::cell::RefCell;
 
 use crate::arch::Target;
-use crate::arch::count::{Cell, Expression, Method};
+use crate::arch::count::{Cell, Expression, Technique};
 use crate::instrument::destination::CounterFile;
-use crate::instrument::start_up::StartUp;
+use crate::instrument::loading::Loading;
 use crate::profile::counters::{RECORD_HEADER_SIZE, RecordKind};
 use crate::program::Program;
 
 pub struct RuntimePlan<'r> {
     pub program: &'r Program<'r>,
     pub destination: &'r CounterFile,
-    pub start_up: &'r StartUp,
-    pub method: Method,
+    pub loading: &'r Loading,
+    pub technique: Technique,
     pub checksum: u64,
     /// The constants start with the map's record: a header and this many bytes.
     pub map_len: u64,

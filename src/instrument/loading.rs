@@ -14,7 +14,7 @@ enum LoaderHook {
     Entry(OldAddr),
 }
 
-pub struct StartUp {
+pub struct Loading {
     pub is_executable: bool,
     /// Whether it is an executable that no loader has prepared a thread for.
     pub is_static: bool,
@@ -22,7 +22,7 @@ pub struct StartUp {
     hook: Option<LoaderHook>,
 }
 
-impl StartUp {
+impl Loading {
     pub fn of(elf: &Elf) -> Self {
         let is_pie = elf.dynamic_value(abi::DT_FLAGS_1).is_some_and(|flags| flags & abi::DF_1_PIE.0 != 0);
         let is_executable = is_pie || !elf.is_position_independent();
