@@ -27,6 +27,8 @@ pub enum Target {
     Mirrors(u32),
     /// An offset in the added writable data; for a function, in its own share of that.
     Variables(u32),
+    /// An offset from the start of all added writable data.
+    Globals(u32),
 }
 
 /// The way that an address is encoded. Only its instruction set knows what the number means.

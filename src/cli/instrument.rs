@@ -28,7 +28,7 @@ pub struct InstrumentArgs {
     /// The file that every run of the copy adds its counts to
     #[arg(short, long, value_name = "FILE")]
     profile: PathBuf,
-    /// Lose no counts when threads run the same code; several times slower
+    /// Lose no counts even when threads outnumber the slots and share counters; slower
     #[arg(long)]
     atomic: bool,
     #[command(flatten)]

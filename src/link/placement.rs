@@ -156,6 +156,7 @@ impl Resolver {
             Target::Constants(offset) => self.constants + u64::from(offset),
             Target::Mirrors(offset) => self.mirrors + home.mirrors + u64::from(offset),
             Target::Variables(offset) => self.variables + home.variables + u64::from(offset),
+            Target::Globals(offset) => self.variables + u64::from(offset),
         }
     }
 

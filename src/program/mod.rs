@@ -46,4 +46,5 @@ pub use pins::Pins;
 pub use proofs::Overwrite;
 pub use reach::FarJump;
 pub use regions::{CodeSymbol, RegionId};
+pub use services::Service;
 pub use slots::CalledSlots;

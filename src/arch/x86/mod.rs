@@ -3,6 +3,7 @@
 mod assembler;
 mod check;
 mod counting;
+mod dead_registers;
 mod decode;
 mod encode;
 mod hash;
