@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use common::*;
 use serde_json::{Value, json};
@@ -413,6 +413,142 @@ fn damaged_files_never_panic() {
         let outcome = relayout!["compare", before, damaged, "-p", profile, "--html", dir.join("page")].outcome();
         assert!(matches!(outcome.status.code(), Some(0 | 1)), "round {round}: {outcome}");
     }
+}
+
+/// A tree whose program does its work in `libwork.so`, and hardly any in `libidle.so`. It finds both by `search_path`,
+/// and prints the `SPEED` that they were built with.
+fn application(dir: &Scratch, name: &str, speed: u32, search_path: &str) -> PathBuf {
+    let (bin, lib) = (dir.folder(&format!("{name}/bin")), dir.folder(&format!("{name}/lib")));
+    let work = "volatile long sink; long work(long rounds) {
+        for (long i = 0; i < rounds; i++) if (__builtin_expect(i % 100 == 99, 1)) sink ^= i; else sink = 3;
+        return SPEED; }";
+    compile(&lib, "libwork.so", work, &["-shared", "-fPIC", &format!("-DSPEED={speed}")]);
+    compile(
+        &lib,
+        "libidle.so",
+        "long idle(void) { return SPEED; }",
+        &["-shared", "-fPIC", &format!("-DSPEED={speed}")],
+    );
+    let main = r#"#include <stdio.h>
+        #include <stdlib.h>
+        long work(long), idle(void);
+        int main(int count, char **words) { printf("speed %ld\n", (work(atol(words[1])) + idle()) / 2); }"#;
+    compile(
+        &bin,
+        "app",
+        main,
+        &["-L", lib.to_str().unwrap(), "-lwork", "-lidle", &format!("-Wl,-rpath,{search_path}")],
+    );
+    dir.join(name)
+}
+
+/// Judges by what [`application`] prints, which tells whose libraries ran.
+fn by_speed<'c>(tool: &'c mut Command, command: &[&str]) -> &'c mut Command {
+    tool.args(["--json", "--metric", r"speed (\d+)", "--"]).args(command)
+}
+
+fn file<'r>(report: &'r Value, path: &str) -> &'r Value {
+    let mut files = report["files"].as_array().unwrap().iter();
+    files.find(|file| file["path"] == path).unwrap_or_else(|| panic!("no {path} in {report}"))
+}
+
+fn speedup(report: &Value) -> f64 {
+    (report["speedup"].as_f64().unwrap() * 1e6).round() / 1e6
+}
+
+#[test]
+fn trees_are_compared_file_by_file_and_each_runs_its_own_libraries() {
+    let dir = Scratch::new();
+    let [old, new] = [("old", 10), ("newer", 20)].map(|(name, speed)| application(&dir, name, speed, "$ORIGIN/../lib"));
+    compile(&new, "extra", SOURCE, &[]);
+    fs::write(old.join("broken"), &fs::read(new.join("extra")).unwrap()[..100]).unwrap();
+    fs::copy(new.join("extra"), new.join("broken")).unwrap();
+    let archive = dir.join("new.tar.gz");
+    command!["tar", "-C", new, "-czf", archive, "."].ok();
+    for after in [&new, &archive] {
+        let report = by_speed(&mut relayout!["compare", old, after], &["{}/bin/app", "1"]).json();
+        assert_eq!((speedup(&report), &report["same_output"]), (2.0, &json!(true)), "{report}");
+        assert_eq!(with_status(file(&report, "lib/libwork.so"), "changed"), ["work"]);
+        assert_eq!((&file(&report, "extra")["status"], tally(&report, &["changed"])), (&json!("added"), vec![2]));
+        assert!(report["warnings"].as_array().unwrap().iter().any(|own| own.as_str().unwrap().starts_with("broken: ")));
+    }
+    let text = relayout!["compare", old, new].ok();
+    assert!(text.contains("2 functions differ") && text.contains("lib/libidle.so: 1 function differs"), "{text}");
+    assert!(!text.contains("bin/app"), "{text}");
+    let mistake = relayout!["compare", old, new, "--html", new.join("extra")].outcome();
+    assert!(mistake.stderr.contains("would overwrite"), "{mistake}");
+}
+
+#[test]
+fn installed_libraries_are_never_timed_in_silence() {
+    let dir = Scratch::new();
+    let installed = dir.join("installed/lib").display().to_string();
+    let [_, old, new] =
+        [("installed", 5), ("old", 10), ("new", 20)].map(|(name, speed)| application(&dir, name, speed, &installed));
+    let trees = || relayout!["compare", old, new];
+    let refused = by_speed(&mut trees(), &["{}/bin/app", "1"]).outcome();
+    let advice = format!("loads {installed}/libwork.so in place of lib/libwork.so");
+    assert!(refused.status.code() == Some(1) && refused.stderr.contains(&advice), "{refused}");
+    assert!(refused.stderr.contains("env LD_LIBRARY_PATH={}/lib"), "{refused}");
+    let advised = by_speed(&mut trees(), &["env", "LD_LIBRARY_PATH={}/lib", "{}/bin/app", "1"]).json();
+    assert_eq!((speedup(&advised), &advised["warnings"]), (2.0, &json!([])));
+
+    // The programs differ now, but their libraries still do not run.
+    fs::File::options().append(true).open(new.join("bin/app")).unwrap().write_all(b"more").unwrap();
+    assert!(by_speed(&mut trees(), &["{}/bin/app", "1"]).json()["warnings"].to_string().contains(&advice));
+    let single = by_speed(&mut relayout!["compare", old.join("bin/app"), new.join("bin/app")], &["{}", "1"]).json();
+    let neighbour = format!("both builds load {installed}/libwork.so, not {}/lib/libwork.so", new.display());
+    assert!(single["warnings"].to_string().contains(&neighbour), "{single}");
+    let mut libraries = relayout!["compare", old.join("lib/libwork.so"), new.join("lib/libwork.so")];
+    let refused = by_speed(&mut libraries, &[old.join("bin/app").to_str().unwrap(), "1", "{}"]).outcome();
+    assert!(refused.status.code() == Some(1) && refused.stderr.contains("LD_PRELOAD={}"), "{refused}");
+}
+
+#[test]
+fn an_overlay_is_held_against_the_installed_files_which_stay_as_they_are() {
+    let dir = Scratch::new();
+    let [installed, new] =
+        [("installed", 10), ("new", 30)].map(|(name, speed)| application(&dir, name, speed, "$ORIGIN/../lib"));
+    let (library, program) = (installed.join("lib/libwork.so"), installed.join("bin/app"));
+    let folder = dir.folder(&format!("overlay{}/lib", installed.display()));
+    fs::copy(new.join("lib/libwork.so"), folder.join("libwork.so")).unwrap();
+    let tool = || relayout!["compare", "--overlay", dir.join("overlay")];
+    let report = by_speed(&mut tool(), &[program.to_str().unwrap(), "1"]).json();
+    assert_eq!((speedup(&report), &report["warnings"]), (2.0, &json!([])), "{report}");
+    assert_eq!(with_status(file(&report, library.to_str().unwrap()), "changed"), ["work"]);
+    assert_eq!(command![program, "1"].ok(), "speed 10\n");
+    assert!(by_speed(&mut tool(), &["echo", "speed 1"]).json()["warnings"].to_string().contains("runs no binary"));
+}
+
+#[test]
+fn the_page_of_a_tree_shows_the_command_the_shares_and_each_binary() {
+    let dir = Scratch::new();
+    let (before, after) = (application(&dir, "before", 10, "$ORIGIN/../lib"), dir.join("after"));
+    let (profile, page) = (dir.join("profile"), dir.join("page.html"));
+    relayout!["optimize", before, "-o", after, "--save-profile", profile, "--", "{}/bin/app", "100000"].ok();
+    for (tree, flag) in [(&before, "-O1"), (&after, "-Os")] {
+        compile(tree, "<b>tool", SOURCE, &[flag]);
+    }
+    // Only the first run, which is sampled, has to be long.
+    let script = r#"if mkdir "$1" 2>/dev/null; then "$0" 300000000; else "$0" 1; fi # <img>"#;
+    let command = ["sh", "-c", script, "{}/bin/app", &dir.join("once").display().to_string()].map(String::from);
+    let mut tool = relayout!["compare", before, after, "-p", profile, "--html", page];
+    let report = by_speed(&mut tool, &command.each_ref().map(|word| &**word)).json();
+    let library = &report["files"][0];
+    assert!(library["path"] == "lib/libwork.so" && library["share_of_run"].as_f64() > Some(0.5), "{report}");
+    assert!(library["after"]["taken_branches"].as_u64() <= library["before"]["taken_branches"].as_u64());
+    assert!(report["before"]["executed_instructions"].as_u64() > Some(100_000), "{report}");
+
+    let mut browser = Browser::open(&page, &dir);
+    assert!(browser.texts(".command code")[0].contains("<img>") && browser.texts("img").is_empty());
+    assert!(browser.texts("#files tbody td:last-child")[0].ends_with('%'));
+    let shown = |browser: &mut Browser| browser.texts("h2.binary:not([hidden]), #functions tbody td:first-child");
+    assert_eq!(shown(&mut browser)[..2], ["lib/libwork.so", "work"]);
+    browser
+        .evaluate("[...document.querySelectorAll('#files button')].find(own => own.textContent == '<b>tool').click()");
+    browser.wait_for("functions.textContent.includes('thrice')");
+    assert_eq!(shown(&mut browser)[0], "<b>tool");
+    assert_eq!(browser.texts("#functions th").len(), 5);
 }
 
 /// Headless Chromium, driven through its debugging pipe.

@@ -4,6 +4,7 @@
 mod common;
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -176,6 +177,43 @@ fn a_metric_takes_the_place_of_time_and_is_no_difference_in_the_output() {
     assert!(text.contains("25.0% slower") && text.contains("1,250"), "{text}");
     assert_eq!(compare(&low, &["--json"]).json()["verdict"], "no-difference");
     assert!(compare(&broken, &[]).ok().contains("the exit status differs"));
+}
+
+#[test]
+fn a_daemon_is_trained_and_checked_and_its_new_code_serves() {
+    let mut site = Site::new();
+    site.address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let (server, fast) = (site.build("server", &[]), site.dir.join("fast"));
+    let summary = site.load(&mut relayout!["optimize", server, "-o", fast, "--json"], "daemon", &["20"]).json();
+    assert_eq!((&summary["checked"], &summary["command_runs"]), (&json!(true), &json!(3)), "{summary}");
+    assert_eq!(summary["warnings"], json!([]));
+    site.assert_is_stopped();
+    assert_new_code_runs(&fast, |copy| command!["timeout", "60", copy, "serve", site.address, "/dev/null"]);
+}
+
+#[test]
+fn a_function_that_crashes_the_server_is_found_though_the_load_passes() {
+    let site = Site::new();
+    let (server, fast) = (site.build("server", &["-DFRAGILE"]), site.dir.join("fast"));
+    let summary = site.load(&mut relayout!["optimize", server, "-o", fast, "--json"], "", &["1"]).json();
+    assert_eq!(summary["culprits"][0]["name"], "answer", "{summary}");
+    assert!(summary["culprits"][0]["symptom"].as_str().unwrap().contains("loses its server"), "{summary}");
+    site.assert_is_stopped();
+}
+
+#[test]
+fn tuning_follows_the_metric() {
+    let site = Site::new();
+    let (server, fast) = (site.build("server", &[]), site.dir.join("fast"));
+    let tune = |metric: &str| {
+        let mut tool = relayout!["optimize", server, "-o", fast, "--json", "--tune", "1", "--metric", metric];
+        site.load(&mut tool, "", &["5"]);
+        tool
+    };
+    assert_fails(&mut tune("rate (.*)"), 1, &["no number"]);
+    // No layout changes a checksum.
+    let summary = tune("checksum (.*)").json();
+    assert!(summary["tuning"]["variants_tried"] != 0 && summary["tuning"]["winner"].is_null(), "{summary}");
 }
 
 #[test]

@@ -13,24 +13,35 @@ use relayout::{Clock, Compare, Timing, TimingPlan};
 use super::console::{Console, has_colour};
 use super::options::{Judging, Profiles, Serving};
 
+const USAGE: &str = "\
+relayout compare [OPTIONS] <BEFORE> <AFTER> [-- <COMMAND>...]
+       relayout compare [OPTIONS] --overlay <OVERLAY> [-- <COMMAND>...]";
+
 const EXAMPLES: &str = "\
 Examples:
   relayout compare app app.fast
   relayout compare app app.fast -p app.profile --html report.html
   relayout compare app app.fast --min-speedup 1.02 -- {} --bench input.txt
+  relayout compare app.deb fast.deb -- {}/usr/bin/app --bench input.txt
+  relayout compare --overlay overlay -- clang -c input.c
   relayout compare httpd httpd.fast --serve '{} -p 8080' --ready tcp:8080 \\
       --metric 'Requests/sec: *([0-9.]+)' -- wrk -d 2 http://127.0.0.1:8080/
 
-In the command, {} stands for each build in turn. It runs at least 18 times.";
+In the command, {} stands for each build in turn, or for the root of a tree. It runs at least 20 times.";
 
 /// Show what differs between two builds, and measure whether the second is faster
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(override_usage = USAGE, after_help = EXAMPLES)]
 pub struct CompareArgs {
-    /// The build to measure against
-    before: PathBuf,
+    /// The build to measure against: a binary, folder, package or archive
+    #[arg(required_unless_present = "overlay")]
+    before: Option<PathBuf>,
     /// The build to judge: optimized by relayout or BOLT, or from another commit
-    after: PathBuf,
+    #[arg(required_unless_present = "overlay")]
+    after: Option<PathBuf>,
+    /// Compare the installed files with those of this overlay; the command needs no {}
+    #[arg(long, conflicts_with_all = ["before", "after", "profiled"])]
+    overlay: Option<PathBuf>,
     #[command(flatten)]
     profiles: Profiles,
     /// Print the report as JSON
@@ -68,10 +79,13 @@ fn duration(text: &str) -> Result<Duration> {
 }
 
 pub fn run(arguments: CompareArgs, console: &Console) -> Result<ExitCode> {
-    let mut job = Compare::new(arguments.before, arguments.after);
+    let mut job = match &arguments.overlay {
+        Some(overlay) => Compare::overlay(overlay),
+        None => Compare::new(arguments.before.unwrap_or_default(), arguments.after.unwrap_or_default()),
+    };
     let template = |words| {
         let command = arguments.judging.apply(arguments.serving.command(words)?);
-        command.ensure_placeholder().map(|()| command)
+        if arguments.overlay.is_some() { Ok(command) } else { command.ensure_placeholder().map(|()| command) }
     };
     let command = (!arguments.command.is_empty()).then(|| template(arguments.command)).transpose();
     let Ok(command) = command.inspect_err(|error| console.error(error)) else { return Ok(ExitCode::from(2)) };

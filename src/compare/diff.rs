@@ -16,7 +16,6 @@ use super::similarity::{self, Similarity};
 use crate::address::AddrRange;
 use crate::matching::Matching;
 use crate::program::Program;
-use crate::run::Usage;
 
 /// When no more of the profile than this fails to reach a build, it is left out instead of matched afresh.
 const NEGLIGIBLE_SHARE: f64 = 0.005;
@@ -160,7 +159,7 @@ impl<'a> Diff<'a> {
         found
     }
 
-    pub fn summary(&self, side: usize, path: &Path, usage: Option<Usage>) -> BuildSummary {
+    pub fn summary(&self, side: usize, path: &Path) -> BuildSummary {
         let build = self.builds[side];
         BuildSummary {
             path: path.display().to_string(),
@@ -168,7 +167,6 @@ impl<'a> Diff<'a> {
             file_size: build.elf.data.len() as u64,
             code_size: build.code_sections().map(|section| section.size).sum(),
             footprint: self.executions.as_ref().map(|executions| footprint::measure(&executions[side])),
-            usage,
             ..BuildSummary::default()
         }
     }

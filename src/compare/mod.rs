@@ -21,9 +21,9 @@ use rayon::prelude::*;
 use crate::elf::Elf;
 use crate::map::AddressMap;
 use crate::program::Program;
-use crate::run::timing::Timing;
 use build::{Build, optimizer};
 use diff::{Diff, Matcher};
+pub use html::{PageData, page};
 use report::CompareSummary;
 pub use text::readable_name;
 
@@ -32,14 +32,13 @@ pub struct BuildFile<'a> {
     pub elf: &'a Elf<'a>,
 }
 
-/// `files` are the two builds, and then the one that the profile was taken on if that is a third. `page` gets the
-/// comparison as HTML.
+/// `files` are the two builds, and then the one that the profile was taken on if that is a third. With `page_share`,
+/// the part of the HTML page's room that this binary may take, its data for that is returned too.
 pub fn compare(
     files: &[BuildFile],
     profile: Option<Matcher>,
-    timing: Option<Timing>,
-    page: Option<&mut String>,
-) -> Result<CompareSummary> {
+    page_share: Option<f64>,
+) -> Result<(CompareSummary, Option<PageData>)> {
     let machine = files[0].elf.machine();
     ensure!(files.iter().all(|file| file.elf.machine() == machine), "the files are built for different architectures");
     let maps = each(files, |index| Ok(AddressMap::read(files[index].elf)?.unwrap_or_default()))?;
@@ -56,16 +55,10 @@ pub fn compare(
     if let Some(profile) = profile {
         diff.add_counts(&builds, profile, &mut comparison)?;
     }
-    let usage = |side: usize| timing.as_ref().map(|timing| timing.usage[side]);
-    [comparison.before, comparison.after] = [0, 1].map(|side| diff.summary(side, files[side].path, usage(side)));
-    comparison.warnings.extend(timing.iter().flat_map(|timing| timing.warnings.clone()));
-    comparison.timing = timing;
+    [comparison.before, comparison.after] = [0, 1].map(|side| diff.summary(side, files[side].path));
     let functions = diff.functions();
     comparison.add_functions(functions.iter().map(|paired| &paired.function));
-    if let Some(page) = page {
-        *page = html::page(&comparison, &diff, &functions);
-    }
-    Ok(comparison)
+    Ok((comparison, page_share.map(|share| PageData::new(&diff, &functions, share))))
 }
 
 /// Calls `read` with the index of each file, and names the file in an error.

@@ -10,13 +10,20 @@ use crate::run::timing::Timing;
 /// How many winners and losers are listed.
 const RANKED: usize = 10;
 
-/// What [`Compare`](crate::Compare) found.
+/// What [`Compare`](crate::Compare) found. For trees, the figures are sums over the binaries that have changed, and
+/// `sections` and `changes` are left to `files`.
 #[derive(Debug, Default, Serialize)]
 pub struct CompareSummary {
     /// The first build.
     pub before: BuildSummary,
     /// The second.
     pub after: BuildSummary,
+    /// What was timed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The server that it was the load of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
     /// With a command.
     #[serde(flatten)]
     pub timing: Option<Timing>,
@@ -38,6 +45,23 @@ pub struct CompareSummary {
     pub losers: Vec<FunctionChange>,
     /// Every function that is not unchanged, in the order of the first build, then those that were added.
     pub changes: Vec<FunctionChange>,
+    /// The files that took any of the command's time, and the binaries in which two trees differ. Busiest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<ComparedFile>,
+}
+
+/// A file of either build, or another that the command ran.
+#[derive(Debug, Serialize)]
+pub struct ComparedFile {
+    /// Within the tree, or as it was given. Absolute for an installed file.
+    pub path: String,
+    /// Of the command's time with the first build, from 0 to 1.
+    pub share_of_run: Option<f64>,
+    /// Never `Moved`. `None` for a file that belongs to neither build.
+    pub status: Option<ChangeStatus>,
+    /// For a binary that has changed between two trees.
+    #[serde(flatten)]
+    pub comparison: Option<CompareSummary>,
 }
 
 impl CompareSummary {
@@ -47,12 +71,38 @@ impl CompareSummary {
         self.before.functions = functions.clone().filter(|function| function.before.is_some()).count();
         self.after.functions = functions.clone().filter(|function| function.after.is_some()).count();
         self.changes = functions.clone().filter(|own| own.status != ChangeStatus::Unchanged).cloned().collect();
-        let mut ranked: Vec<_> = functions.filter(|function| function.taken_change() != 0).collect();
-        ranked.sort_by_key(|function| function.taken_change());
-        let (winners, losers) = ranked.split_at(ranked.partition_point(|function| function.taken_change() < 0));
-        self.winners = winners.iter().copied().take(RANKED).cloned().collect();
-        self.losers = losers.iter().copied().rev().take(RANKED).cloned().collect();
+        (self.winners, self.losers) = rank(functions);
     }
+
+    /// The sums for two trees.
+    pub(crate) fn of_files(files: Vec<ComparedFile>) -> Self {
+        let parts = || files.iter().filter_map(|file| file.comparison.as_ref());
+        let mut total = Self::default();
+        for part in parts() {
+            total.before.add(&part.before);
+            total.after.add(&part.after);
+        }
+        total.functions = ChangeStatus::ALL.map(|own| (own, parts().map(|part| part.functions[&own]).sum())).into();
+        (total.winners, total.losers) = rank(parts().flat_map(|part| part.winners.iter().chain(&part.losers)));
+        let mean = |share: fn(&Self) -> Option<f64>| {
+            let weight = |side: &BuildSummary| Some(side.footprint?.executed_instructions as f64);
+            let sum: f64 = parts().filter_map(|part| Some(share(part)? * weight(&part.before)?)).sum();
+            weight(&total.before).filter(|&all| all > 0.0).map(|all| sum / all)
+        };
+        let shares = (mean(|part| part.profile_share_matched), mean(|part| part.profile_share_compared));
+        Self { profile_share_matched: shares.0, profile_share_compared: shares.1, files, ..total }
+    }
+}
+
+/// The winners and the losers.
+fn rank<'f>(functions: impl Iterator<Item = &'f FunctionChange>) -> (Vec<FunctionChange>, Vec<FunctionChange>) {
+    let mut ranked: Vec<_> = functions.filter(|function| function.taken_change() != 0).collect();
+    ranked.sort_by_key(|function| function.taken_change());
+    let (winners, losers) = ranked.split_at(ranked.partition_point(|function| function.taken_change() < 0));
+    (
+        winners.iter().copied().take(RANKED).cloned().collect(),
+        losers.iter().copied().rev().take(RANKED).cloned().collect(),
+    )
 }
 
 /// The figures of one build.
@@ -74,6 +124,19 @@ pub struct BuildSummary {
     /// With a command.
     #[serde(flatten)]
     pub usage: Option<Usage>,
+}
+
+impl BuildSummary {
+    fn add(&mut self, part: &Self) {
+        self.optimizer = self.optimizer.or(part.optimizer);
+        self.file_size += part.file_size;
+        self.code_size += part.code_size;
+        self.functions += part.functions;
+        if let Some(mut more) = part.footprint {
+            let figures = self.footprint.get_or_insert_default().figures().into_iter().zip(more.figures());
+            figures.for_each(|(sum, more)| *sum = sum.saturating_add(*more));
+        }
+    }
 }
 
 /// What the profiled run would execute and touch.
@@ -101,6 +164,23 @@ pub struct Footprint {
     pub busy_pages: u64,
 }
 
+impl Footprint {
+    fn figures(&mut self) -> [&mut u64; 10] {
+        [
+            &mut self.executed_instructions,
+            &mut self.taken_branches,
+            &mut self.jumps_between_functions,
+            &mut self.calls,
+            &mut self.hot_bytes,
+            &mut self.hot_cache_lines,
+            &mut self.hot_pages,
+            &mut self.hot_huge_pages,
+            &mut self.busy_cache_lines,
+            &mut self.busy_pages,
+        ]
+    }
+}
+
 /// The sections of one name.
 #[derive(Debug, Serialize)]
 pub struct SectionSizes {
@@ -112,7 +192,7 @@ pub struct SectionSizes {
     pub after: Option<u64>,
 }
 
-/// What has become of a function.
+/// What has become of a function, or of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ChangeStatus {

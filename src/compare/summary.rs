@@ -2,7 +2,7 @@
 
 use indicatif::{HumanBytes, HumanCount};
 
-use super::report::{BuildSummary, ChangeStatus, CompareSummary, Footprint, FunctionChange};
+use super::report::{BuildSummary, ChangeStatus, CompareSummary, ComparedFile, Footprint, FunctionChange};
 use crate::run::Usage;
 use crate::run::timing::{Clock, Timing, Verdict};
 
@@ -109,7 +109,34 @@ impl Figure {
     }
 }
 
+impl ComparedFile {
+    /// Its share of the time, if that is known.
+    pub(super) fn share(&self) -> String {
+        self.share_of_run.map(|share| format!("{:.1}%", 100.0 * share)).unwrap_or_default()
+    }
+
+    /// What has become of it, in a few words.
+    pub(super) fn fate(&self) -> String {
+        match (self.status, &self.comparison) {
+            (_, Some(comparison)) => comparison.predict().title,
+            (None, _) => "not compared".into(),
+            (Some(ChangeStatus::Added), _) => "added".into(),
+            (Some(ChangeStatus::Removed), _) => "removed".into(),
+            (Some(ChangeStatus::Unchanged), _) => "unchanged".into(),
+            (Some(ChangeStatus::Changed | ChangeStatus::Moved), _) => "changed".into(),
+        }
+    }
+}
+
 impl CompareSummary {
+    /// What ran, each with its label.
+    pub(super) fn commands(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let command = if self.server.is_some() { "Load" } else { "Command" };
+        [("Server", &self.server), (command, &self.command)]
+            .into_iter()
+            .filter_map(|(label, words)| Some((label, words.as_ref()?)))
+    }
+
     pub(super) fn headline(&self) -> Headline {
         let mut headline = self.timing.as_ref().map_or_else(|| self.predict(), |timing| self.judge(timing));
         let [added, removed, moved, changed, unchanged] =
@@ -138,6 +165,7 @@ impl CompareSummary {
             _ => (tone, speed),
         };
         let clock = match timing.clock {
+            Clock::Cpu if timing.is_of_server => "the server's CPU time",
             Clock::Cpu => "CPU time",
             Clock::Wall => "wall time",
             Clock::Metric => "by the metric",
@@ -167,7 +195,8 @@ impl CompareSummary {
     }
 
     fn predict(&self) -> Headline {
-        let differing = self.changes.len();
+        let statuses = self.functions.iter().filter(|(status, _)| **status != ChangeStatus::Unchanged);
+        let differing: usize = statuses.map(|(_, count)| count).sum();
         let taken = [&self.before, &self.after].map(|side| side.footprint.map_or(0, |own| own.taken_branches) as f64);
         let change = taken[1] / taken[0] - 1.0;
         let (tone, title) = match differing {

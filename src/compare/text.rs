@@ -8,6 +8,7 @@ use crate::names;
 
 /// How many functions a table names.
 const LISTED: usize = 5;
+const LISTED_FILES: usize = 20;
 
 /// Names come from files, and must not be able to steer the terminal.
 fn printable(text: &str) -> String {
@@ -41,6 +42,21 @@ impl fmt::Display for CompareSummary {
         let [before, after] = [&self.before, &self.after].map(|side| printable(&side.path));
         writeln!(out, "{before} -> {after}: {}", paint(&headline.title, colour(headline.tone)))?;
         headline.details.iter().try_for_each(|detail| writeln!(out, "  {detail}"))?;
+        self.commands().try_for_each(|(label, words)| writeln!(out, "  {label}: {}", printable(words)))?;
+
+        if !self.files.is_empty() {
+            let title = if self.command.is_some() { "Files, by share of the time" } else { "Files" };
+            writeln!(out, "\n{}", paint(title, "1"))?;
+            let (listed, others) = self.files.split_at(self.files.len().min(LISTED_FILES));
+            let width = listed.iter().map(|file| file.share().len()).max().unwrap_or(0) + 2;
+            for file in listed {
+                let share = if width > 2 { format!("{:>width$}", file.share()) } else { String::new() };
+                writeln!(out, "{share}  {}: {}", printable(&file.path), file.fate())?;
+            }
+            if !others.is_empty() {
+                writeln!(out, "  and {} more", others.len())?;
+            }
+        }
 
         let mut tables = self.tables();
         for FigureTable { topic, lines } in &mut tables {

@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use super::capture::Capture;
 use super::command::{CommandTemplate, Server};
+use super::cores::Cores;
 use super::keeper::{Keeper, Kept, dismiss};
 use super::monitor::{Monitor, ProcessGroup};
 use super::server::{Awaited, PATIENCE, await_ready};
@@ -39,8 +40,7 @@ pub struct Conditions {
     pub output_limit: Option<u64>,
     /// The command is stopped for most of this long, which shows whether its output depends on the clock.
     pub hindered_for: Duration,
-    /// The one core to run on.
-    pub core: Option<usize>,
+    pub cores: Cores,
     /// The command reads and prints where we do, and the run knows nothing of its output.
     pub shares_streams: bool,
 }
@@ -131,7 +131,7 @@ impl<'w> Workload<'w> {
 
     fn run_command(&self, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
         let input = self.input.map(File::open).transpose().context("cannot open the command's input")?;
-        let (mut command, output) = set_up(self.command, stage, conditions)?;
+        let (mut command, output) = set_up(self.command, stage, conditions.cores)?;
         command.stdin(input.map_or(Stdio::null(), Stdio::from));
         if conditions.shares_streams {
             command.stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
@@ -164,7 +164,7 @@ impl<'w> Workload<'w> {
 
     fn serve(&self, server: &Server, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
         let _claim = server.ready.claim()?;
-        let (mut command, output) = set_up(&server.command, stage, conditions)?;
+        let (mut command, output) = set_up(&server.command, stage, conditions.cores.of_server())?;
         let keeper = Keeper::attach(command.stdin(Stdio::null()), Kept::Server)?;
         let is_under_test = self.command.tests_server();
         if is_under_test {
@@ -207,29 +207,22 @@ impl<'w> Workload<'w> {
     }
 }
 
-fn set_up(template: &CommandTemplate, stage: &dyn Stage, conditions: Conditions) -> Result<(Command, Capture)> {
+fn set_up(template: &CommandTemplate, stage: &dyn Stage, cores: Cores) -> Result<(Command, Capture)> {
     let mut command = template.command(stage.path());
     // SAFETY: `isolate` only makes system calls, which is allowed between fork and exec.
-    let output = Capture::of(unsafe { command.pre_exec(move || isolate(conditions.core)) })?;
+    let output = Capture::of(unsafe { command.pre_exec(move || isolate(cores)) })?;
     Ok((command, output))
 }
 
-fn isolate(core: Option<usize>) -> io::Result<()> {
-    // SAFETY: the pointers are to live values, all zeros is an empty set, and the size is that of the set.
+fn isolate(cores: Cores) -> io::Result<()> {
+    // SAFETY: the pointer is to a live value.
     unsafe {
         // A process group can be ended as a whole. Without a terminal, a prompt fails where it would wait unseen.
         libc::setsid();
         // A search for a culprit crashes the program many times.
         libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-        let Some(core) = core else { return Ok(()) };
-        let mut cores: libc::cpu_set_t = zeroed();
-        libc::CPU_SET(core, &mut cores);
-        if libc::sched_setaffinity(0, size_of_val(&cores), &cores) == 0 {
-            Ok(())
-        } else {
-            Err(io::Error::last_os_error())
-        }
     }
+    cores.enter()
 }
 
 /// This thread sleeps until the very end of the command, so another has to see to the conditions.

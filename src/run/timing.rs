@@ -9,7 +9,8 @@
 //!   untimed, and that is repeated every few pairs, which turns a lasting bias into noise that the interval shows.
 //! - Stopping at the first significant result finds differences that are not there. So timing ends early only when
 //!   the interval is narrow, by itself or beside its distance from the values that matter. From a third of its budget
-//!   on it asks for less, which leaves the rest for a gain that noise still hides.
+//!   on it asks for less, which leaves the rest for a gain that noise still hides. Giving up on an estimate that
+//!   stays at 1 can miss a small gain, but cannot invent one.
 
 use std::fs::File;
 use std::io;
@@ -20,17 +21,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
+use super::cores::Cores;
 use super::process::{Conditions, Run, Symptom, Usage, Workload};
 use super::stage::Stage;
 use super::statistics::{self, CONFIDENCE, Interval, MAX_SAMPLES, MIN_SAMPLES, median};
 
 /// An interval that is no wider than this, as a share of the time, answers every question.
 const NARROW: f64 = 0.015;
+/// Timing does not give up early while a change of this share is still possible.
+const LARGE: f64 = 0.05;
 /// The pairs that run between one loading of the files and the next.
 const PAIRS_PER_LOAD: usize = 8;
 /// Short runs are grouped until a sample has taken this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(100);
-/// Elapsed times that stray by less than this share are set by a timer.
+/// Elapsed times that differ by less than this share are set by a timer.
 const STEADY: f64 = 0.002;
 /// A command that keeps more cores busy than this is not confined to one.
 const PARALLEL: f64 = 1.15;
@@ -107,6 +111,9 @@ pub struct Timing {
     /// Before and after.
     #[serde(skip)]
     pub usage: [Usage; 2],
+    /// Whether the CPU time is that of a server.
+    #[serde(skip)]
+    pub is_of_server: bool,
     /// Reasons to doubt that the right thing was measured.
     #[serde(skip)]
     pub warnings: Vec<String>,
@@ -130,13 +137,13 @@ pub fn measure(
     let start = Instant::now();
     let clock = if workload.command.metric.is_some() { Clock::Metric } else { plan.clock };
     ensure!(clock != Clock::Metric || workload.command.metric.is_some(), "the command has no metric to judge by");
-    let mut series = Series { workload, builds, clock, core: None, untimed: Vec::new(), timed: Vec::new() };
+    let has_server = workload.command.server.is_some();
+    let cores = if has_server && clock != Clock::Wall { Cores::UpperHalf } else { Cores::All };
+    let mut series = Series { workload, builds, clock, cores, untimed: Vec::new(), timed: Vec::new() };
     series.load()?;
     let is_serial = |run: &Run| run.usage.cpu_seconds < PARALLEL * run.usage.wall_seconds;
-    // A server and its load are meant to run side by side.
-    if clock == Clock::Cpu && workload.command.server.is_none() && series.untimed[0].iter().all(is_serial) {
-        // SAFETY: no arguments. The core that the scheduler has put us on is allowed, and likely the idlest.
-        series.core = usize::try_from(unsafe { libc::sched_getcpu() }).ok();
+    if clock == Clock::Cpu && !has_server && series.untimed[0].iter().all(is_serial) {
+        series.cores = Cores::current();
     }
     let (mut samples, mut loaded_at) = (Vec::new(), 0);
     loop {
@@ -149,22 +156,35 @@ pub fn measure(
         if samples.len() >= MIN_SAMPLES {
             let interval = statistics::interval(&samples);
             let timing = series.result(&samples, interval);
-            let is_spent = start.elapsed() >= plan.budget || samples.len() == MAX_SAMPLES;
-            let is_late = start.elapsed() >= plan.budget / 3;
-            if is_spent || timing.behaves_differently() || is_settled(interval, plan.threshold, is_late) {
+            let spent = start.elapsed().div_duration_f64(plan.budget);
+            if samples.len() == MAX_SAMPLES
+                || timing.behaves_differently()
+                || is_settled(interval, plan.threshold, spent)
+            {
                 return Ok(timing);
             }
         }
     }
 }
 
-/// `interval` is of the speed-up's logarithm.
-fn is_settled(interval: Interval, threshold: Option<f64>, is_late: bool) -> bool {
-    let width = interval.high - interval.low;
+/// A second build that fails is a result. With a first one that cannot be measured there is none.
+pub fn ensure_measurable(workload: Workload, side: usize, run: &Run) -> Result<()> {
+    if let (0, Some(symptom @ Symptom::Server(_))) | (_, Some(symptom @ Symptom::NeverReady)) = (side, run.failure) {
+        let (command, build) = (workload.command, ["first", "second"][side]);
+        bail!("the command `{command}` {symptom} with the {build} build{}", run.quoted_lines());
+    }
+    if side == 0 || run.failure.is_none() { workload.ensure_metric(run) } else { Ok(()) }
+}
+
+/// `interval` is of the speed-up's logarithm, and `spent` is a share of the budget.
+fn is_settled(interval: Interval, threshold: Option<f64>, spent: f64) -> bool {
+    let (width, offset) = (interval.high - interval.low, interval.middle.abs());
     let distance = |speedup: f64| (interval.low - speedup.ln()).max(speedup.ln() - interval.high);
-    let is_clear_of = |speedup| distance(speedup) > width / 4.0;
-    let is_enough = is_late && (is_clear_of(1.0) || interval.middle.abs() <= NARROW);
-    (width <= NARROW || distance(1.0) > width || is_enough) && threshold.is_none_or(is_clear_of)
+    let is_clear_of = |speedup| distance(speedup) >= width / 4.0;
+    // A sixth of the width is about one standard error.
+    let is_flat = offset <= (NARROW / 2.0).min(width / 6.0) && interval.high.max(-interval.low) <= LARGE;
+    let is_enough = (spent >= 1.0 / 18.0 && is_flat) || (spent >= 1.0 / 3.0 && (is_clear_of(1.0) || offset <= NARROW));
+    spent >= 1.0 || ((width <= NARROW || distance(1.0) > width || is_enough) && threshold.is_none_or(is_clear_of))
 }
 
 /// The runs so far.
@@ -172,7 +192,7 @@ struct Series<'a> {
     workload: Workload<'a>,
     builds: [&'a dyn Stage; 2],
     clock: Clock,
-    core: Option<usize>,
+    cores: Cores,
     untimed: Vec<[Run; 2]>,
     timed: Vec<[Run; 2]>,
 }
@@ -207,20 +227,11 @@ impl Series<'_> {
         }
     }
 
-    /// A second build that fails is a result. With a first one that cannot be measured there is none.
     fn run_pair(&self, number: usize) -> Result<[Run; 2]> {
-        let (mut pair, conditions) = (<[Run; 2]>::default(), Conditions { core: self.core, ..Conditions::default() });
+        let (mut pair, conditions) = (<[Run; 2]>::default(), Conditions { cores: self.cores, ..Conditions::default() });
         for side in [number % 2, 1 - number % 2] {
             let run = self.workload.run(self.builds[side], conditions)?;
-            if let (0, Some(symptom @ Symptom::Server(_))) | (_, Some(symptom @ Symptom::NeverReady)) =
-                (side, run.failure)
-            {
-                let (command, build) = (self.workload.command, ["first", "second"][side]);
-                bail!("the command `{command}` {symptom} with the {build} build{}", run.quoted_lines());
-            }
-            if side == 0 || run.failure.is_none() {
-                self.workload.ensure_metric(&run)?;
-            }
+            ensure_measurable(self.workload, side, &run)?;
             pair[side] = run;
         }
         Ok(pair)
@@ -228,9 +239,11 @@ impl Series<'_> {
 
     fn warnings(&self) -> Vec<String> {
         let runs = || self.timed.iter().flatten();
-        let walls = || runs().map(|run| run.usage.wall_seconds);
-        let usual = median(walls());
-        let is_fixed = usual > 0.9 && median(walls().map(|wall| (wall - usual).abs())) < STEADY * usual;
+        // Some clients look at their timer only now and then, so their runs have two or three lengths.
+        let mut walls: Vec<_> = runs().map(|run| run.usage.wall_seconds).collect();
+        walls.sort_by(f64::total_cmp);
+        let third = walls.len() / 3;
+        let is_fixed = walls.windows(third + 1).any(|near| near[0] > 0.9 && near[third] < near[0] * (1.0 + STEADY));
         let doubts = [
             (
                 is_fixed && self.workload.command.server.is_some() && self.clock != Clock::Metric,
@@ -277,6 +290,7 @@ impl Series<'_> {
             same_stderr: pairs().flatten().all(|run| run.stderr == first.stderr),
             repeatable_output: pairs().all(|pair| pair[0].stdout == first.stdout),
             usage: [0, 1].map(usage),
+            is_of_server: self.workload.command.tests_server(),
             warnings: self.warnings(),
         }
     }
@@ -299,12 +313,37 @@ mod tests {
     fn timing_ends_early_only_when_more_runs_would_change_nothing() {
         let interval =
             |low: f64, high: f64| Interval { low: low.ln(), middle: low.midpoint(high).ln(), high: high.ln() };
-        let settled = |low, high, threshold| is_settled(interval(low, high), threshold, false);
+        let settled = |low, high, threshold| is_settled(interval(low, high), threshold, 0.0);
         assert!(settled(0.995, 1.005, None) && settled(1.08, 1.12, None) && settled(0.5, 0.6, None));
         assert!(!settled(0.97, 1.03, None) && !settled(1.04, 1.12, None));
         assert!(!settled(1.08, 1.12, Some(1.1)) && settled(1.08, 1.12, Some(1.02)));
-        let settled_late = |low, high| is_settled(interval(low, high), None, true);
+        let settled_late = |low, high| is_settled(interval(low, high), None, 0.4);
         assert!(settled_late(0.97, 1.03) && settled_late(1.04, 1.12));
         assert!(!settled_late(0.99, 1.15) && !settled_late(1.001, 1.05));
+    }
+
+    /// Of 100 timings of a command of half a second whose pairs scatter by 3%: the median number of seconds, and how
+    /// many find a difference.
+    fn simulate(gain: f64) -> (f64, usize) {
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut time = || {
+            let mut samples = Vec::new();
+            loop {
+                samples.push(gain + 0.06 * (random.f64() + random.f64() + random.f64() - 1.5));
+                let seconds = 1.125 * samples.len() as f64;
+                let interval = (samples.len() >= MIN_SAMPLES).then(|| statistics::interval(&samples));
+                if let Some(interval) = interval.filter(|&interval| is_settled(interval, None, seconds / 180.0)) {
+                    return (seconds, interval.low > 0.0 || interval.high < 0.0);
+                }
+            }
+        };
+        let results: Vec<_> = (0..100).map(|_| time()).collect();
+        (median(results.iter().map(|result| result.0)), results.iter().filter(|result| result.1).count())
+    }
+
+    #[test]
+    fn equal_builds_are_soon_called_equal_and_a_gain_is_still_found() {
+        let [(seconds, false_verdicts), (_, found)] = [0.0, 0.03].map(simulate);
+        assert!(seconds < 16.0 && false_verdicts <= 2 && found >= 95, "{seconds} s, {false_verdicts}, {found}");
     }
 }

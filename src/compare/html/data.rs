@@ -25,7 +25,7 @@ use crate::elf::Section;
 const CELLS: u64 = 6000;
 const SMALLEST_CELL: u64 = 16;
 /// The hottest functions are disassembled until they have this many instructions, which make a few megabytes.
-const LISTED_INSTRUCTIONS: u64 = 600_000;
+const LISTED_INSTRUCTIONS: f64 = 600_000.0;
 /// Template arguments can make a name of megabytes.
 const LONGEST_NAME: usize = 400;
 const ROWS_PER_PACKET: usize = 4096;
@@ -82,7 +82,8 @@ struct ListedBlock {
 }
 
 impl PageData {
-    pub fn new(diff: &Diff, rows: &[PairedFunction]) -> Self {
+    /// `share` is this binary's part of the room for disassembly.
+    pub(in crate::compare) fn new(diff: &Diff, rows: &[PairedFunction], share: f64) -> Self {
         let size = |build: &&Build| build.code_sections().map(|section| section.size).sum::<u64>();
         let largest = diff.builds.iter().map(size).max().unwrap_or(0);
         let cell = largest.div_ceil(CELLS).next_power_of_two().max(SMALLEST_CELL);
@@ -92,7 +93,7 @@ impl PageData {
             cell,
             maps: Packet::new(&[0, 1].map(|side| map(diff, side, rows, cell))),
             functions: rows.par_chunks(ROWS_PER_PACKET).map(packet).collect(),
-            listings: diff.executions.as_ref().map(|both| listings(diff, both, rows)).unwrap_or_default(),
+            listings: diff.executions.as_ref().map(|both| listings(diff, both, rows, share)).unwrap_or_default(),
         }
     }
 }
@@ -142,7 +143,7 @@ fn map<'a>(diff: &Diff<'a>, side: usize, rows: &[PairedFunction], cell: u64) -> 
     strips.into_vec().into_iter().map(|strip| strip.1).collect()
 }
 
-fn listings(diff: &Diff, executions: &[Execution; 2], rows: &[PairedFunction]) -> BTreeMap<usize, Packet> {
+fn listings(diff: &Diff, executions: &[Execution; 2], rows: &[PairedFunction], share: f64) -> BTreeMap<usize, Packet> {
     let blocks = |row: usize, side: usize| rows[row].bodies[side].map_or(&[][..], |body| executions[side].of(body));
     let both = |row: usize| blocks(row, 0).iter().chain(blocks(row, 1));
     let weigh = |row: usize| (row, both(row).map(CountedBlock::executed).sum::<f64>());
@@ -150,7 +151,7 @@ fn listings(diff: &Diff, executions: &[Execution; 2], rows: &[PairedFunction]) -
     hot.sort_by(|first, second| second.1.total_cmp(&first.1));
     let mut listed = 0;
     hot.retain(|&(row, _)| {
-        let has_room = listed < LISTED_INSTRUCTIONS;
+        let has_room = (listed as f64) < share * LISTED_INSTRUCTIONS;
         listed += both(row).map(|block| u64::from(block.instructions)).sum::<u64>();
         has_room
     });

@@ -1,6 +1,8 @@
 // Names come from the binaries, so nothing here builds markup from strings.
 
-const { timing, data } = JSON.parse(document.getElementById("data").textContent);
+const { timing, binaries } = JSON.parse(document.getElementById("data").textContent);
+// That of the binary on show.
+let data;
 const STATUSES = ["moved", "changed", "added", "removed", "unchanged"];
 const PAGE_ROWS = 100;
 const MAP_COLUMNS = 128;
@@ -190,6 +192,7 @@ function showTable(functions) {
     header.ariaSort = rises ? "ascending" : "descending";
     render();
   };
+  findAll("#functions thead tr, #filters").forEach((parent) => parent.replaceChildren());
   for (const column of columns) {
     const header = make("th", { onclick: () => sortBy(column, header) }, make("button", {}, column.title));
     find("#functions thead tr").append(header);
@@ -287,16 +290,30 @@ function showRibbons(sides, choose) {
   });
 }
 
-if (timing) showInterval(timing);
-const [maps, functions] = [await unpack(data.maps), []];
-// Heat needs no functions, so it can show while a large program's are being unpacked.
-if (data.has_profile) showMaps(maps, functions);
-for (const rows of await Promise.all(data.functions.map(unpack))) {
-  rows.forEach((row) => functions.push(toFunction(row, functions.length)));
+async function showBinary(index) {
+  const own = (data = binaries[index]);
+  for (const selector of ["h2.binary", ".pair.binary"]) {
+    findAll(selector).forEach((element, other) => (element.hidden = other !== index));
+  }
+  findAll("#files button").forEach((button, other) => (button.ariaPressed = other === index));
+  const [maps, functions] = [await unpack(own.maps), []];
+  // Heat needs no functions, so it can show while a large program's are being unpacked.
+  if (data === own && data.has_profile) showMaps(maps, functions);
+  for (const rows of await Promise.all(own.functions.map(unpack))) {
+    rows.forEach((row) => functions.push(toFunction(row, functions.length)));
+  }
+  // Another may have been chosen in the meantime.
+  if (data !== own) return;
+  if (!data.has_profile) showMaps(maps, functions);
+  showTable(functions);
+  darkness.onchange = () => showMaps(maps, functions);
 }
-if (!data.has_profile) showMaps(maps, functions);
-showTable(functions);
-darkness.onchange = () => showMaps(maps, functions);
+
+if (timing) showInterval(timing);
+findAll("#files button").forEach((button, index) => {
+  button.onclick = () => showBinary(index).then(() => find("#binary").scrollIntoView({ behavior: "smooth" }));
+});
+if (binaries.length > 0) await showBinary(0);
 find("#detail").onclick = ({ target, offsetX, offsetY }) => {
   const isOutside = Math.min(offsetX, offsetY, target.clientWidth - offsetX, target.clientHeight - offsetY) < 0;
   if (target === find("#detail") && isOutside) target.close();
