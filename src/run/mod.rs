@@ -4,6 +4,7 @@ pub mod arguments;
 mod capture;
 mod check;
 mod command;
+mod cores;
 mod descendants;
 mod keeper;
 mod metric;
