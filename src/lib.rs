@@ -40,6 +40,7 @@ pub mod verify;
 pub use bolt::command::BoltTool;
 pub use compare::readable_name;
 pub use compare::report::*;
+pub use dwarf::DebugFiles;
 pub use job::*;
 pub use layout::Weights;
 pub use matching::{MatchReport, MatchStage, StageShare, Unmatched};

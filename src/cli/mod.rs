@@ -11,6 +11,7 @@ mod memory;
 mod merge;
 mod optimize;
 mod options;
+mod release;
 mod shims;
 mod signals;
 mod text;

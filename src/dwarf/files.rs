@@ -4,11 +4,21 @@ use std::path::{Path, PathBuf};
 
 use crate::elf::MappedFile;
 
+/// Where separate debug files come from and go to.
+#[derive(Clone, Debug, Default)]
+pub struct DebugFiles {
+    /// The debug file of the input, or a folder to look in before the places where gdb does.
+    pub input: Option<PathBuf>,
+    /// The folder for new ones, which are then named by build id. By default they lie beside the output.
+    pub output: Option<PathBuf>,
+}
+
 /// Where the input is, and where the output is going to be.
 #[derive(Clone, Copy)]
 pub struct Paths<'a> {
     pub input: &'a Path,
     pub output: &'a Path,
+    pub given: &'a DebugFiles,
     /// Whether the input has only just been linked, so that a package beside it is of an earlier build.
     pub is_just_linked: bool,
 }

@@ -36,5 +36,6 @@ mod units;
 mod update;
 mod writer;
 
-pub use files::{Companion, Paths};
+pub use files::{Companion, DebugFiles, Paths};
+pub use separate::check_given;
 pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, unit_ranges, update};

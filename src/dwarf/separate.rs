@@ -1,21 +1,21 @@
 //! Separate debug files. The output has a new build id, so the old file no longer belongs to it: it gets
-//! `OUTPUT.debug` and a debug link to that.
+//! `OUTPUT.debug`, or a file that is named by that id, and a debug link.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use object::LittleEndian as LE;
 use object::elf as abi;
 use object::read::elf::FileHeader;
 
-use super::files::{FoundFile, Paths};
+use super::files::{DebugFiles, FoundFile, Paths};
 use super::sections::{SectionEdit, has_dwarf, new_section};
 use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::Pieces;
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
-use crate::elf::{Elf, Output, Section, Symbol, SymbolTable};
+use crate::elf::{Elf, MappedFile, Output, Section, Symbol, SymbolTable};
 use crate::link::symbols::{self, NewSymbols};
 use crate::map::AddressMap;
 use crate::program::Program;
@@ -40,26 +40,57 @@ pub fn link<'a>(elf: &Elf<'a>) -> Option<(&'a Path, &'a [u8])> {
     split_path(elf.section(LINK)?.data)
 }
 
-/// Looks where gdb does: by build id, then by the debug link.
-pub fn find(elf: &Elf, binary: &Path) -> Option<FoundFile> {
-    let (system, link, mut places) = (Path::new(SYSTEM_FOLDER), link(elf), Vec::new());
-    if let Some((first, rest)) = elf.build_id().and_then(<[u8]>::split_first) {
-        let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
-        places.push(system.join(format!(".build-id/{first:02x}/{rest}.debug")));
+/// Where a folder keeps the debug file for a build id.
+pub fn by_build_id(folder: &Path, id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = id.split_first()?;
+    let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
+    Some(folder.join(format!(".build-id/{first:02x}/{rest}.debug")))
+}
+
+/// Where gdb looks below its `root` for debug files: by build id, then by the debug link.
+fn places(elf: &Elf, binary: &Path, root: &Path) -> Vec<PathBuf> {
+    let mut places = Vec::from_iter(elf.build_id().and_then(|id| by_build_id(root, id)));
+    if let Some(((name, _), binary)) = link(elf).zip(binary.canonicalize().ok())
+        && let Some(folder) = binary.parent()
+    {
+        let mirror = root.join(folder.strip_prefix("/").unwrap_or(folder));
+        places.extend([folder, &folder.join(".debug"), &mirror, root].map(|folder| folder.join(name)));
     }
-    if let Some(((name, _), binary)) = link.zip(binary.canonicalize().ok()) {
-        let folder = binary.parent()?;
-        let mirror = system.join(folder.strip_prefix("/").ok()?);
-        places.extend([folder.join(name), folder.join(".debug").join(name), mirror.join(name)]);
-    }
-    let belongs = |data: &[u8]| {
-        let Ok((_, sections)) = read_unloaded(data) else { return false };
-        let has_id = |id| sections.iter().any(|section| section.kind == abi::SHT_NOTE && section.data.ends_with(id));
-        let is_stripped_code = sections.iter().any(Section::is_code) && !has_dwarf(&sections);
-        !is_stripped_code
-            && (elf.build_id().is_some_and(has_id) || link.is_some_and(|(_, rest)| rest.ends_with(&checksum(data))))
+    places
+}
+
+/// Whether `data` is a debug file for `elf`. Without a build id or a link, only the sections can tell.
+fn belongs(elf: &Elf, data: &[u8]) -> bool {
+    let Ok((_, sections)) = read_unloaded(data) else { return false };
+    let has_id = |id| sections.iter().any(|section| section.kind == abi::SHT_NOTE && section.data.ends_with(id));
+    let outline = |sections: &[Section]| -> Vec<_> {
+        sections.iter().filter(|section| section.is_loaded()).map(Section::addresses).collect()
     };
-    places.into_iter().filter_map(FoundFile::open).find(|file| belongs(&file.data))
+    let is_stripped_code = sections.iter().any(Section::is_code) && !has_dwarf(&sections);
+    !is_stripped_code
+        && match (elf.build_id(), link(elf)) {
+            (None, None) => outline(&sections) == outline(&elf.sections),
+            (id, link) => id.is_some_and(has_id) || link.is_some_and(|(_, rest)| rest.ends_with(&checksum(data))),
+        }
+}
+
+/// A folder that is given may be the root of an unpacked package.
+pub fn find(elf: &Elf, binary: &Path, given: &DebugFiles) -> Option<FoundFile> {
+    let below = |given: &PathBuf| [given.clone(), given.join(SYSTEM_FOLDER.trim_start_matches('/'))];
+    let roots = given.input.iter().flat_map(below).chain([SYSTEM_FOLDER.into()]);
+    let places = given.input.iter().cloned().chain(roots.flat_map(|root| places(elf, binary, &root)));
+    places.filter_map(FoundFile::open).find(|file| belongs(elf, &file.data))
+}
+
+/// Fails if what is `given` cannot serve, so that this shows before a long training.
+pub fn check_given(elf: &Elf, binary: &Path, given: &DebugFiles) -> Result<()> {
+    if let Some(file) = given.input.as_deref().filter(|input| !input.is_dir()) {
+        let name = binary.file_name().unwrap_or_default().display();
+        ensure!(belongs(elf, &MappedFile::open(file)?), "{} is no debug file of this build of {name}", file.display());
+    }
+    let Some(folder) = &given.output else { return Ok(()) };
+    ensure!(folder.is_dir() || !folder.exists(), "cannot write debug files into {}: it is no folder", folder.display());
+    Ok(())
 }
 
 /// Chooses the path of the new debug file, and gives the output a link to it that still lacks its checksum.
@@ -101,11 +132,7 @@ pub fn successor<'a>(
         }
     }
     let loaded: Vec<_> = new.sections.iter().copied().filter(Section::is_loaded).collect();
-    let outline = |&header: &Section<'a, New>| match header.kind {
-        abi::SHT_NOTE => (header, vec![header.data.into()]),
-        _ => (Section { kind: abi::SHT_NOBITS, ..header }, Vec::new()),
-    };
-    let mut sections: Vec<_> = loaded.iter().map(outline).chain(unloaded.into_iter().flatten()).collect();
+    let mut sections: Vec<_> = loaded.iter().map(without_image).chain(unloaded.into_iter().flatten()).collect();
     for (header, _) in &mut sections {
         (header.link, header.info, header.flags.0) =
             (0, 0, header.flags.0 & !(abi::SHF_INFO_LINK.0 | abi::SHF_LINK_ORDER.0));
@@ -121,6 +148,23 @@ pub fn successor<'a>(
         sections.push((Section { info, link: sections.len() as u32 + 2, ..table.in_output() }, vec![entries.into()]));
         sections.push((strings.in_output(), vec![strings.data.into(), added_names.into()]));
     }
+    write_debug_file(new, sections)
+}
+
+/// The debug file for an output that holds its DWARF itself.
+pub fn extract(new: &Elf<New>) -> Result<Vec<u8>> {
+    write_debug_file(new, new.sections.iter().skip(1).map(without_image).collect())
+}
+
+/// Of what is loaded, a debug file has only the headers and the notes.
+fn without_image<'a>(&header: &Section<'a, New>) -> (Section<'a, New>, Pieces<'a>) {
+    if header.is_loaded() && header.kind != abi::SHT_NOTE {
+        return (Section { kind: abi::SHT_NOBITS, ..header }, Vec::new());
+    }
+    (header, vec![header.data.into()])
+}
+
+fn write_debug_file(new: &Elf<New>, sections: Vec<(Section<New>, Pieces)>) -> Result<Vec<u8>> {
     let mut segments = new.header.program_headers(LE, new.data)?.to_vec();
     segments.retain(|segment| matches!(segment.p_type.get(LE), abi::PT_LOAD | abi::PT_TLS));
     for segment in &mut segments {

@@ -2,7 +2,7 @@
 //! Faults in the debug information are warnings, not errors.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -78,12 +78,14 @@ pub fn update<'a>(
                 SectionEdit::Add(header, pieces) => _ = output.add_section(header, pieces),
             }
         }
-    } else if let Some(old) = separate::find(elf, paths.input) {
+    } else if let Some(old) = separate::find(elf, paths.input, paths.given) {
         has_lines = has_dwarf(&read_unloaded(&old.data)?.1);
         let path = separate::add_link(&old, paths, output);
         debug.separate = Some((old, path));
     } else if let Some((name, _)) = separate::link(elf) {
         debug.warnings.push(format!("cannot find the debug file {}, which will not fit the output", name.display()));
+    } else if paths.given.input.is_some() || paths.given.output.is_some() {
+        debug.warnings.push(format!("found no debug information for {}", paths.input.display()));
     }
     if has_lines && !map.parts.is_empty() {
         output.name_new_code_text();
@@ -92,8 +94,8 @@ pub fn update<'a>(
 }
 
 impl DebugOutput {
-    /// Makes the output's separate debug file, if the input has one. That repeats the headers and build id of the
-    /// `written` output, whose link in turn holds its checksum. So the checksum is written last.
+    /// Makes the output's separate debug file, if the input has one or a folder is given for it. That repeats the
+    /// headers and build id of the `written` output, whose link in turn holds its checksum. So the checksum comes last.
     pub fn make_debug_file(
         &mut self,
         program: &Program,
@@ -101,14 +103,33 @@ impl DebugOutput {
         paths: Paths,
         written: &[u8],
     ) -> Result<Option<LinkChecksum>> {
-        let Some((old, path)) = self.separate.take() else { return Ok(None) };
-        let (new, headers) = (Elf::<New>::parse(written)?, read_unloaded(&old.data)?.1);
+        if self.separate.is_none() && (paths.given.output.is_none() || !has_dwarf(&program.elf.sections)) {
+            return Ok(None);
+        }
+        let new = Elf::<New>::parse(written)?;
+        let filed = paths.given.output.as_deref().and_then(|folder| self.path_in(folder, &new, paths));
+        let Some((old, beside)) = self.separate.take() else {
+            if let Some(path) = filed {
+                self.companions.push(Companion { path, source: paths.input.into(), bytes: separate::extract(&new)? });
+            }
+            return Ok(None);
+        };
+        let (path, headers) = (filed.unwrap_or(beside), read_unloaded(&old.data)?.1);
         let stale = (0..headers.len()).filter(|&index| STALE.contains(&headers[index].name)).map(SectionEdit::Remove);
         let edits = stale.chain(self.rewrite(&headers, &Copies::new(program, map), paths));
         let bytes = separate::successor(program, map, &new, &old, &headers, edits)?;
         let checksum = LinkChecksum { offset: separate::checksum_offset(&new)?, bytes: separate::checksum(&bytes) };
         self.companions.push(Companion { path, source: old.path, bytes });
         Ok(Some(checksum))
+    }
+
+    fn path_in(&mut self, folder: &Path, new: &Elf<New>, paths: Paths) -> Option<PathBuf> {
+        let path = new.build_id().and_then(|id| separate::by_build_id(folder, id));
+        if path.is_none() {
+            let (input, folder) = (paths.input.display(), folder.display());
+            self.warnings.push(format!("{input} has no build id, so nothing is written to {folder}"));
+        }
+        path
     }
 
     fn rewrite<'a>(&mut self, headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Vec<SectionEdit<'a>> {

@@ -11,6 +11,7 @@ mod merge;
 mod optimize;
 mod overlap;
 mod profiles;
+mod required_match;
 mod skip;
 mod verify;
 
@@ -23,5 +24,6 @@ pub use link::{Link, Linked};
 pub use merge::Merge;
 pub use optimize::{Culprit, Optimize, OptimizeSummary, PinnedFunction, Tuning};
 pub use profiles::{Format, Input};
+pub use required_match::RequiredMatch;
 pub use skip::Skip;
 pub use verify::Verify;
