@@ -12,6 +12,7 @@ use relayout::{CommandTemplate, Optimize, OptimizeSummary, readable_name};
 
 use super::console::Console;
 use super::options::{Profiles, Skips};
+use super::release::DebugOptions;
 use super::text::{self, HumanBytes, HumanCount, LISTED, count, percent, row};
 
 const USAGE: &str = "\
@@ -40,6 +41,8 @@ pub struct OptimizeArgs {
     profiles: Profiles,
     #[command(flatten)]
     skip: Skips,
+    #[command(flatten)]
+    debug: DebugOptions,
     /// Keep the counts, for later builds
     #[arg(long, value_name = "FILE", conflicts_with = "assume_hot")]
     save_profile: Option<PathBuf>,
@@ -80,6 +83,7 @@ pub fn run(arguments: OptimizeArgs, console: &Console) -> Result<()> {
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     job.skip = arguments.skip.patterns.into();
     job.save_profile = arguments.save_profile;
+    job.debug_files = arguments.debug.into();
     job.assume_hot = arguments.assume_hot;
     job.settings.moves_addresses &= !arguments.keep_addresses;
     job.settings.inlines &= !arguments.no_inline;

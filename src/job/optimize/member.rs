@@ -57,6 +57,7 @@ impl<'a> Member<'a> {
         output: &'a Path,
         monitor: &'a Monitor,
     ) -> Result<Self> {
+        binary.blame(dwarf::check_given(program.elf, binary.path, &job.debug_files))?;
         let draft = Draft::create(output, job.delivery.replace, monitor)?;
         let summary = OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() };
         let (pins, profile, (matching, debug)) = (pins.clone(), Cow::Borrowed(profile), Default::default());
@@ -116,8 +117,8 @@ impl<'a> Member<'a> {
         if let Some(name) = self.job.marker {
             output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
-        let (program, is_just_linked) = (self.program, self.job.is_just_linked);
-        let paths = dwarf::Paths { input: self.binary.path, output: self.output, is_just_linked };
+        let (program, given, is_just_linked) = (self.program, &self.job.debug_files, self.job.is_just_linked);
+        let paths = dwarf::Paths { input: self.binary.path, output: self.output, given, is_just_linked };
         let mut debug = self.binary.blame(dwarf::update(program, &map, paths, &mut output))?;
         self.draft.write(|file| {
             output.write(file)?;

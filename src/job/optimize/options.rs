@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use crate::dwarf::DebugFiles;
 use crate::job::draft::Delivery;
 use crate::job::overlap::{ensure_apart, ensure_no_profile, ensure_paired, is_same};
 use crate::job::profiles::Input;
@@ -46,6 +47,8 @@ pub struct Optimize {
     pub skip: Skip,
     /// Where to keep the counts.
     pub save_profile: Option<PathBuf>,
+    /// Where separate debug files come from and go to.
+    pub debug_files: DebugFiles,
     /// What the passes may do.
     pub settings: Settings,
     /// The name of an empty section to add, by which a script can tell that its work is done.
