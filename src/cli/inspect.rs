@@ -1,41 +1,51 @@
 //! `relayout inspect`.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use relayout::{FunctionInfo, Inspect, Inspection, readable_name};
+use relayout::{FunctionInfo, Inspect, InspectRun, Inspection, readable_name};
 
 use super::console::Console;
-use super::options::{Profiles, Skips};
+use super::optimize::{redirected_input, warn_of_pipe};
+use super::options::{Profiles, Serving, Skips};
 use super::text::{self, HumanBytes, HumanCount, LISTED, count, percent, row};
 
 const EXAMPLES: &str = "\
 Examples:
   relayout inspect ./app
   relayout inspect ./app -p app.profile
-  relayout inspect ./app --json | jq '.functions[] | select(.pinned)'";
+  relayout inspect ./app --json | jq '.functions[] | select(.pinned)'
+  relayout inspect -- clang++ -O2 -c typical.cpp";
 
-/// Show a binary's functions, which of them can move, and how a profile fits
+/// Show a binary's functions and how a profile fits, or in which files a command spends its time
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct InspectArgs {
     /// An executable or a shared library
-    binary: PathBuf,
+    #[arg(required_unless_present = "command")]
+    binary: Option<PathBuf>,
     #[command(flatten)]
     profiles: Profiles,
     #[command(flatten)]
     skip: Skips,
-    /// Print every function, as JSON
+    #[command(flatten)]
+    serving: Serving,
+    /// Print every function or file, as JSON
     #[arg(long)]
     json: bool,
+    /// Runs once, with all its children sampled
+    #[arg(last = true, conflicts_with_all = ["binary", "profiles", "patterns"])]
+    command: Vec<OsString>,
 }
 
 pub fn run(arguments: InspectArgs, console: &Console) -> Result<()> {
-    let mut job = Inspect::new(arguments.binary);
+    let Some(binary) = arguments.binary else { return run_command(arguments, console) };
+    let mut job = Inspect::new(binary);
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     job.skip = arguments.skip.patterns.into();
     let inspection = ManuallyDrop::new(job.run(&console.monitor)?);
@@ -47,6 +57,27 @@ pub fn run(arguments: InspectArgs, console: &Console) -> Result<()> {
         writeln!(out, "{}: {}", job.binary.display(), HumanBytes(inspection.file_size))?;
         write_totals(out, &inspection)?;
         write_lists(out, &inspection)
+    })
+}
+
+fn run_command(arguments: InspectArgs, console: &Console) -> Result<()> {
+    let mut job = InspectRun::new(arguments.serving.command(arguments.command)?);
+    job.input = redirected_input();
+    let found = job.run(&console.monitor);
+    warn_of_pipe(console);
+    let found = found?;
+    console.warn_all(&found.warnings);
+    if arguments.json {
+        return console.print_json(&found);
+    }
+    let others = [(found.share_in_kernel, "system calls"), (found.share_outside_files, "code that is in no file")];
+    let files = found.files.iter().map(|file| (file.share_of_run, &*file.path));
+    let mut places: Vec<_> = files.chain(others).filter(|&(share, _)| share > 0.0 || found.samples == 0).collect();
+    places.sort_by(|one, other| other.0.total_cmp(&one.0));
+    console.print(|out| {
+        let (samples, files) = (HumanCount(found.samples), count(found.files.len()));
+        writeln!(out, "{:.2} s of CPU time, {samples} samples, {files} files loaded", found.cpu_seconds)?;
+        text::shares(out, "Where the time goes:", places.iter().map(|&(share, name)| (share, text::printable(name))))
     })
 }
 

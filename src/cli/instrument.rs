@@ -20,7 +20,8 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct InstrumentArgs {
-    /// An executable or a shared library
+    /// An executable, a shared library, or a tree: a folder, .whl, .deb or .tar[.gz|.xz|.zst]
+    #[arg(value_name = "INPUT")]
     binary: PathBuf,
     /// Where to write the copy
     #[arg(short, long, value_name = "OUT")]
@@ -49,6 +50,10 @@ pub fn run(arguments: InstrumentArgs, console: &Console) -> Result<()> {
     }
     console.tell(|out| {
         writeln!(out, "Wrote {}; every run adds to {}", job.output.display(), job.profile.display())?;
+        if !summary.files.is_empty() {
+            let counting = summary.files.iter().filter(|file| file.refused.is_none()).count();
+            row(out, "files that count", format!("{} of {}", count(counting), count(summary.files.len())))?;
+        }
         let functions = format!("{} of {}", count(summary.functions_instrumented), count(summary.functions));
         row(out, "functions counted", functions)?;
         row(out, "counters", HumanCount(summary.counters))

@@ -8,37 +8,55 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use relayout::{CommandTemplate, Optimize, OptimizeSummary, readable_name};
+use relayout::{FileStatus, FileSummary, Optimize, OptimizeSummary, readable_name};
 
 use super::console::Console;
-use super::options::{Profiles, Skips};
-use super::release::DebugOptions;
+use super::options::{Judging, Profiles, Serving, Skips};
+use super::release::{DebugOptions, MatchGate};
 use super::text::{self, HumanBytes, HumanCount, LISTED, count, percent, row};
 
 const USAGE: &str = "\
-relayout optimize [OPTIONS] <BINARY> -o <OUT> -- <COMMAND>...
-       relayout optimize [OPTIONS] <BINARY> -o <OUT> -p <PROFILE>... [-- <COMMAND>...]";
+relayout optimize [OPTIONS] <INPUT> -o <OUT> -- <COMMAND>...
+       relayout optimize [OPTIONS] <INPUT> -o <OUT> -p <PROFILE>... [-- <COMMAND>...]
+       relayout optimize [OPTIONS] --all <-o <OVERLAY>|--in-place> -- <COMMAND>...";
 
 const EXAMPLES: &str = "\
 Examples:
   relayout optimize ./app -o app.fast -- {} --bench input.txt
   relayout optimize libz.so.1 -o fast/libz.so.1 -- env LD_PRELOAD={} ./app
   relayout optimize ./app -o app.fast -p last-week.profile
+  relayout optimize app.deb -o fast/app.deb -- {}/usr/bin/app --bench input.txt
+  relayout optimize --all -o overlay -- clang++ -O2 -c typical.cpp
 
 The command runs at least three times: on the original, in training and on the result.";
 
-/// Make a binary faster, by training it with a command or from profiles
+/// How many files the summary names.
+const LISTED_FILES: usize = 20;
+
+/// Make a binary or a whole application faster, by training it with a command or from profiles
 #[derive(Args)]
 #[command(override_usage = USAGE, after_help = EXAMPLES)]
 #[command(group(ArgGroup::new("counts").required(true).multiple(true).args(["command", "profiles", "assume_hot"])))]
+#[command(mut_arg("metric", |metric| metric.requires("tune")))]
 pub struct OptimizeArgs {
-    /// An executable or a shared library
-    binary: PathBuf,
+    /// An executable, a shared library, or a tree: a folder, .whl, .deb or .tar[.gz|.xz|.zst]
+    #[arg(value_name = "INPUT", required_unless_present = "all")]
+    binary: Option<PathBuf>,
     /// Where to write the result; may be the input
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "OUT", required_unless_present = "in_place")]
+    output: Option<PathBuf>,
+    /// Optimize every file that the command spends time in; OUT holds the new ones under their absolute paths
+    #[arg(long, conflicts_with_all = ["binary", "profiled"], requires = "command")]
+    all: bool,
+    /// With --all, replace the installed files
+    #[arg(long, conflicts_with_all = ["binary", "output"], requires = "all")]
+    in_place: bool,
+    #[command(flatten)]
+    serving: Serving,
     #[command(flatten)]
     profiles: Profiles,
+    #[command(flatten)]
+    gate: MatchGate,
     #[command(flatten)]
     skip: Skips,
     #[command(flatten)]
@@ -61,7 +79,9 @@ pub struct OptimizeArgs {
     /// Spend this long on timing the command with other settings
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "120", requires = "command")]
     tune: Option<u32>,
-    /// Run the command once only, for training
+    #[command(flatten)]
+    judging: Judging,
+    /// Run the command only for training, and check nothing
     #[arg(long, requires = "command", conflicts_with_all = ["tune", "profiles", "assume_hot"])]
     no_check: bool,
     /// Lose no counts of threads in training; several times slower
@@ -73,13 +93,21 @@ pub struct OptimizeArgs {
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
-    /// Trains the binary, unless there are profiles, and checks the result; {} stands for the binary
+    /// Trains the binary, unless there are profiles, and checks the result; {} stands for the input
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(arguments: OptimizeArgs, console: &Console) -> Result<()> {
-    let mut job = Optimize::new(arguments.binary, arguments.output);
+    let command = (!arguments.command.is_empty()).then(|| arguments.serving.command(arguments.command));
+    let command = command.transpose()?.map(|command| arguments.judging.apply(command));
+    let mut job = match (arguments.binary, arguments.output.clone(), command.clone()) {
+        (None, Some(overlay), Some(command)) => Optimize::installed(command, overlay),
+        (None, None, Some(command)) => Optimize::installed_in_place(command),
+        (binary, output, _) => Optimize::new(binary.unwrap_or_default(), output.unwrap_or_default()),
+    };
+    job.input = command.as_ref().and_then(|_| redirected_input());
+    (job.command, job.required_match) = (command, arguments.gate.require_match);
     (job.profiles, job.profiled) = (arguments.profiles.inputs(), arguments.profiles.profiled);
     job.skip = arguments.skip.patterns.into();
     job.save_profile = arguments.save_profile;
@@ -91,22 +119,27 @@ pub fn run(arguments: OptimizeArgs, console: &Console) -> Result<()> {
     job.settings.allows_madvise = arguments.huge_pages;
     (job.checks, job.atomic) = (!arguments.no_check, arguments.atomic);
     job.tune = arguments.tune.map(|seconds| Duration::from_secs(seconds.into()));
-    let standard_input = Path::new("/dev/stdin");
-    if !arguments.command.is_empty() {
-        job.command = Some(CommandTemplate::new(arguments.command)?);
-        job.input = standard_input
-            .metadata()
-            .is_ok_and(|input| input.is_file() && input.len() > 0)
-            .then(|| standard_input.into());
-    }
     let summary = job.run(&console.monitor);
-    if job.command.is_some() && standard_input.metadata().is_ok_and(|input| input.file_type().is_fifo()) && has_input()
-    {
-        console.warn("the command got no input, since a pipe cannot be read twice; redirect a file with <");
+    if job.command.is_some() {
+        warn_of_pipe(console);
     }
     let summary = summary?;
     warn(&summary, console);
     if arguments.json { console.print_json(&summary) } else { console.tell(|out| write(out, &job.output, &summary)) }
+}
+
+const STANDARD_INPUT: &str = "/dev/stdin";
+
+/// Standard input, if it is a file that each run of a command can read from its start.
+pub fn redirected_input() -> Option<PathBuf> {
+    let is_file = Path::new(STANDARD_INPUT).metadata().is_ok_and(|input| input.is_file() && input.len() > 0);
+    is_file.then(|| STANDARD_INPUT.into())
+}
+
+pub fn warn_of_pipe(console: &Console) {
+    if Path::new(STANDARD_INPUT).metadata().is_ok_and(|input| input.file_type().is_fifo()) && has_input() {
+        console.warn("the command got no input, since a pipe cannot be read twice; redirect a file with <");
+    }
 }
 
 fn has_input() -> bool {
@@ -128,12 +161,37 @@ pub fn warn(summary: &OptimizeSummary, console: &Console) {
 
 pub fn write(out: &mut dyn Write, output: &Path, summary: &OptimizeSummary) -> io::Result<()> {
     let checked = if summary.checked { " and checked with the command" } else { "" };
-    writeln!(out, "Wrote {}, verified{checked}", output.display())?;
+    match output.as_os_str().is_empty() {
+        true => writeln!(out, "Replaced the installed files, verified{checked}")?,
+        false => writeln!(out, "Wrote {}, verified{checked}", output.display())?,
+    }
+    if !summary.files.is_empty() {
+        let optimized = summary.files.iter().filter(|file| file.status == FileStatus::Optimized).count();
+        row(out, "files optimized", format!("{} of {}", count(optimized), count(summary.files.len())))?;
+    }
     write_figures(out, summary)?;
+    write_files(out, &summary.files)?;
     let pinned = summary.pinned.iter().take(LISTED);
     let pinned = pinned.map(|pinned| (pinned.share, format!("{}: {}", readable_name(&pinned.name), pinned.reason)));
     text::shares(out, "Hottest pinned functions:", pinned)?;
     text::unmatched(out, &summary.matching)
+}
+
+fn write_files(out: &mut dyn Write, files: &[FileSummary]) -> io::Result<()> {
+    let mut ranked: Vec<_> = files.iter().filter(|file| file.status != FileStatus::Unused).collect();
+    ranked.sort_by(|one, other| other.share_of_run.total_cmp(&one.share_of_run));
+    let lines = ranked.iter().take(LISTED_FILES).map(|file| {
+        let outcome = match &file.reason {
+            Some(reason) => format!("refused: {reason}"),
+            None => format!("{} of its executed code moved", percent(file.summary.executed_share_moved)),
+        };
+        (file.share_of_run, text::printable(&format!("{}: {outcome}", file.path)))
+    });
+    text::shares(out, "Files, by their share of the run:", lines)?;
+    match ranked.len().saturating_sub(LISTED_FILES) {
+        0 => Ok(()),
+        more => writeln!(out, "  and {} more, which --json lists", count(more)),
+    }
 }
 
 fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<()> {

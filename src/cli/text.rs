@@ -18,6 +18,11 @@ pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
+/// Names come from files, and must not be able to steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 pub fn row(out: &mut dyn Write, label: &str, value: impl Display) -> io::Result<()> {
     writeln!(out, "  {label:<21}{value}")
 }

@@ -12,13 +12,14 @@ use super::text::{HumanCount, row};
 const EXAMPLES: &str = "\
 Examples:
   relayout verify ./app app.fast
-  strip app.fast && relayout verify ./app app.fast";
+  strip app.fast && relayout verify ./app app.fast
+  relayout verify app.deb fast/app.deb";
 
 /// Prove that an optimized binary behaves like its original
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct VerifyArgs {
-    /// The original
+    /// The original: a binary, or a tree
     before: PathBuf,
     /// What `relayout optimize` made of it, stripped or not
     after: PathBuf,

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::overlap::is_same;
+use crate::run::attributes::{self, ACCESS_LIST};
 use crate::run::{Monitor, Temporary};
 
 /// How a new file takes the place of an old one. A symbolic link is followed either way.
@@ -115,16 +116,12 @@ impl<'m> Draft<'m> {
         start_over().with_context(|| cannot_write(&self.target))
     }
 
-    /// Takes the mode and the access list of the file that the draft is made from, with the bits of `added`. A set-id
-    /// bit stays only if it would grant the same rights, and a group gets rights only if it is the same.
+    /// Takes the mode and the access list of the file that the draft is made from, with the bits of `added`.
     pub fn take_after(&mut self, model: &Path, added: u32) -> Result<()> {
         let metadata = model.metadata().with_context(|| format!("cannot read {}", model.display()))?;
         self.model = Some(model.to_owned());
         let own = self.settle_owner(Some(metadata.gid())).with_context(|| cannot_write(&self.target))?;
-        let lost_user = if own.uid() == metadata.uid() { 0 } else { libc::S_ISUID };
-        let as_others = libc::S_IRWXG & !(metadata.mode() << 3);
-        let lost_group = if own.gid() == metadata.gid() { 0 } else { libc::S_ISGID | as_others };
-        self.mode = (metadata.mode() & !(lost_user | lost_group)) | added;
+        self.mode = attributes::mode_for(&metadata, &own) | added;
         Ok(())
     }
 
@@ -167,10 +164,8 @@ impl<'m> Draft<'m> {
         }
     }
 
-    /// Without its access list, a file's mode would give its group what the list gave only to some. Capabilities and
-    /// signatures are for the old content, and are not taken over.
+    /// Capabilities and signatures are for the old content, and are not taken over.
     fn copy_attributes(&self) -> io::Result<()> {
-        const ACCESS_LIST: &str = "system.posix_acl_access";
         let names = xattr::list(&self.target).into_iter().flatten();
         for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"user.") || name == "security.selinux") {
             if let Ok(Some(value)) = xattr::get(&self.target, &name) {
@@ -207,18 +202,24 @@ impl<'m> Draft<'m> {
 }
 
 /// Puts all drafts in their places, or none. What is overwritten cannot be brought back, and so comes last.
-pub fn commit(mut drafts: Vec<Draft>, monitor: &Monitor) -> Result<()> {
+pub fn commit(drafts: Vec<Draft>, monitor: &Monitor) -> Result<()> {
+    commit_before(drafts, monitor, None)
+}
+
+/// The same with a `last` step, which has to succeed too.
+pub fn commit_before(mut drafts: Vec<Draft>, monitor: &Monitor, last: Option<&dyn Fn() -> Result<()>>) -> Result<()> {
     drafts.iter_mut().try_for_each(|draft| draft.prepare().with_context(|| cannot_write(&draft.target)))?;
     drafts.sort_by_key(|draft| draft.replace);
     monitor.uninterrupted(|| {
         let mut renamed = Vec::new();
         let result = drafts.iter().enumerate().try_for_each(|(index, draft)| {
-            if draft.replace == Replace::Name && index + 1 < drafts.len() {
+            if draft.replace == Replace::Name && (index + 1 < drafts.len() || last.is_some()) {
                 let _ = fs::hard_link(&draft.target, draft.backup());
                 renamed.push(draft);
             }
             draft.replace_target().with_context(|| cannot_write(&draft.target))
         });
+        let result = result.and_then(|()| last.map_or(Ok(()), |last| last()));
         for draft in renamed {
             if result.is_err() && fs::rename(draft.backup(), &draft.target).is_err() && draft.old.is_none() {
                 let _ = fs::remove_file(&draft.target);
@@ -229,12 +230,12 @@ pub fn commit(mut drafts: Vec<Draft>, monitor: &Monitor) -> Result<()> {
     })
 }
 
-fn cannot_write(target: &Path) -> String {
+pub fn cannot_write(target: &Path) -> String {
     format!("cannot write {}", target.display())
 }
 
 /// Unlike `canonicalize`, this accepts a link to a file that does not exist yet.
-fn follow_links(path: &Path) -> Result<PathBuf> {
+pub fn follow_links(path: &Path) -> Result<PathBuf> {
     const MAX_LINKS: usize = 40;
     let mut path = std::path::absolute(path)?;
     for _ in 0..MAX_LINKS {

@@ -17,6 +17,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::process::{Conditions, Run, Symptom, Workload};
 use super::staging::Staging;
+use super::survey::{Survey, Tracing};
 
 /// Each costs a search. A program with more needs a `--skip` for the whole kind.
 const MAX_CULPRITS: usize = 64;
@@ -58,11 +59,27 @@ impl<'c> Check<'c> {
         Self { workload, staging, baseline: None, is_output_steady: true, passes_needed: 1, runs: 0, warnings: vec![] }
     }
 
-    pub fn run_originals(&mut self) -> Result<()> {
+    /// Also finds out where the time goes.
+    pub fn run_originals(&mut self) -> Result<Survey> {
         self.workload.monitor.step("running the command on the original");
         self.staging.put_originals()?;
-        self.baseline = Some(self.must_pass(Conditions::default(), "with the original binary")?);
-        Ok(())
+        let mut survey = |tracing| {
+            self.runs += 1;
+            Survey::take(self.workload, &self.staging, Conditions::default(), tracing)
+        };
+        let (run, survey) = match survey(Tracing::On)? {
+            (run, traced) if run.failure.is_some() && traced.tracing == Tracing::On => survey(Tracing::Off)?,
+            passed => passed,
+        };
+        let baseline = self.passed(run, "with the original binary")?;
+        self.workload.ensure_metric(&baseline)?;
+        self.baseline = Some(baseline);
+        Ok(survey)
+    }
+
+    /// For a job that checks nothing, and ran the originals only to find its files.
+    pub fn forget_baseline(&mut self) {
+        self.baseline = None;
     }
 
     pub fn has_baseline(&self) -> bool {
@@ -77,9 +94,12 @@ impl<'c> Check<'c> {
     /// Runs what is staged. Failing is an error, which `circumstance` helps to explain.
     pub fn must_pass(&mut self, conditions: Conditions, circumstance: &str) -> Result<Run> {
         let run = self.run(conditions)?;
+        self.passed(run, circumstance)
+    }
+
+    fn passed(&self, run: Run, circumstance: &str) -> Result<Run> {
         let Some(symptom) = run.failure else { return Ok(run) };
-        let quoted: String = run.last_lines.lines().map(|line| format!("\n  | {line}")).collect();
-        bail!("the command `{}` {symptom} {circumstance}{quoted}", self.workload.command)
+        bail!("the command `{}` {symptom} {circumstance}{}", self.workload.command, run.quoted_lines())
     }
 
     fn original_time(&self) -> Option<Duration> {
@@ -110,6 +130,33 @@ impl<'c> Check<'c> {
             }
         }
         Ok(None)
+    }
+
+    /// Finds the files that the command cannot bear in any rewritten form, such as one whose hash it checks. `unmoved`
+    /// stages a rewrite of one that moves nothing.
+    pub fn find_untouchable(
+        &mut self,
+        criteria: Criteria,
+        files: &[usize],
+        unmoved: &dyn Fn(&Staging, usize) -> Result<()>,
+    ) -> Result<Vec<(usize, Symptom)>> {
+        let (criteria, mut found) = (Criteria { compares_output: false, ..criteria }, Vec::new());
+        self.workload.monitor.step("looking for a file that must stay as it is");
+        files.iter().try_for_each(|&file| unmoved(&self.staging, file))?;
+        if self.symptom(criteria)?.is_none() {
+            return Ok(found);
+        }
+        self.staging.put_originals()?;
+        for &file in files {
+            unmoved(&self.staging, file)?;
+            let Some(symptom) = self.symptom(criteria)? else { continue };
+            let repeats = self.symptom(criteria)?.is_some();
+            self.staging.put_original(file)?;
+            if repeats && self.symptom(criteria)?.is_none() {
+                found.push((file, symptom));
+            }
+        }
+        Ok(found)
     }
 
     /// Whether the last failure was the fault of moving `suspects`. If not, the last run was of all of them moved.

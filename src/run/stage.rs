@@ -5,8 +5,6 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::staging::Staging;
-
 pub trait Stage {
     /// What `{}` stands for.
     fn path(&self) -> &Path;
@@ -37,19 +35,5 @@ impl Stage for Installed {
 
     fn copies(&self) -> Vec<PathBuf> {
         Vec::new()
-    }
-}
-
-impl Stage for Staging<'_> {
-    fn path(&self) -> &Path {
-        self.path()
-    }
-
-    fn folder(&self) -> &Path {
-        self.folder()
-    }
-
-    fn copies(&self) -> Vec<PathBuf> {
-        self.copies().collect()
     }
 }

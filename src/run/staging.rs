@@ -1,47 +1,55 @@
 //! A place where changed copies of binaries can run as if they were the originals.
 //!
-//! Programs find their libraries and data from their own path: `$ORIGIN/../lib`, `../share`. The original's folder
-//! may be read-only, and is not ours to litter. So a temporary folder repeats the path to each binary, and at each
-//! level links to everything else that is there:
-//!
-//! ```text
-//! /tmp/relayout-X/SECRET/opt/app/bin/prog     a copy
-//! /tmp/relayout-X/SECRET/opt/app/bin/helper   -> /opt/app/bin/helper
-//! /tmp/relayout-X/SECRET/opt/app/lib          -> /opt/app/lib
-//! ```
-//!
-//! A command may switch to another user, so anyone who is told the path can follow it. Nobody can list `relayout-X`.
-//! What the command makes in these folders was meant for the real ones, and goes there in the end.
+//! The copies lie below `$TMPDIR/relayout-X/SECRET`. A command may switch to another user, so anyone who is told that
+//! path can follow it. Nobody can list `relayout-X`.
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::attributes;
 use super::monitor::{Monitor, Temporary};
+use super::mounts::Mounts;
+use super::shadow::{Shadow, named_like};
+use super::stage::{Installed, Stage};
+use super::swap::Swap;
+use crate::elf::MappedFile;
 use crate::instrument::secret;
 
 /// A temporary stand-in for the surroundings of a set of binaries, which go by their index.
 pub struct Staging<'m> {
+    route: Route<'m>,
     temporary: Temporary<'m>,
-    shadow: Shadow,
-    /// With no symbolic link in their paths.
-    originals: Vec<PathBuf>,
-    /// The first copy under the name that the user gave, which may be that of a symbolic link.
+    /// The folder with the secret name.
+    root: PathBuf,
+    files: Vec<StagedFile>,
+    /// What `{}` stands for.
     path: PathBuf,
 }
 
-/// The tree below the secret name. Its paths are those of the real tree.
-#[derive(Clone)]
-struct Shadow {
-    root: PathBuf,
-    folders: BTreeSet<PathBuf>,
-    /// The copies, and the names that the user gave them.
-    files: BTreeSet<PathBuf>,
+/// How the command comes to run the copies.
+enum Route<'m> {
+    /// `{}` is the first copy, under the name that the user gave.
+    Beside(Shadow),
+    /// `{}` is the root, which holds a whole tree.
+    Mirror,
+    /// The copies are mounted over the installed files, for the command alone.
+    Mounted,
+    /// They replace the installed files for the time being, once those are selected.
+    Swapped(Option<Swap<'m>>),
+}
+
+struct StagedFile {
+    original: PathBuf,
+    /// From the root. There are several if the file has hard links.
+    names: Vec<PathBuf>,
+    /// Whether the command would find the original's content.
+    is_original: Cell<bool>,
 }
 
 impl<'m> Staging<'m> {
@@ -62,37 +70,67 @@ impl<'m> Staging<'m> {
         let make = || -> Result<Self> {
             let originals = given.iter().map(fs::canonicalize).collect::<io::Result<Vec<_>>>()?;
             let names: Vec<_> = originals.iter().zip(given).map(|(real, given)| named_like(real, given)).collect();
-            let temporary = monitor.temporary(|| Ok(tempfile::Builder::new().prefix("relayout-").tempdir()?.keep()))?;
-            let shadow = Shadow {
-                root: temporary.path.join(secret()? + &"_".repeat(padding.min(200))),
-                folders: originals.iter().flat_map(|real| real.ancestors().skip(1)).map(Path::to_owned).collect(),
-                files: originals.iter().chain(&names).cloned().collect(),
-            };
-            monitor.uninterrupted(|| {
-                fs::set_permissions(&temporary.path, Permissions::from_mode(0o711))?;
-                shadow.folders.iter().try_for_each(|folder| shadow.repeat(folder))?;
-                let mut renamed = originals.iter().zip(&names).filter(|(real, name)| real != name);
-                renamed.try_for_each(|(real, name)| symlink(shadow.of(real), shadow.of(name)))
-            })?;
+            let mut staging = Self::empty(Route::Mirror, padding, monitor)?;
+            let shadow = monitor.uninterrupted(|| Shadow::make(staging.root.clone(), &originals, &names))?;
             let own = shadow.clone();
-            temporary.before_removal(Box::new(move || own.hand_back().iter().all(Result::is_ok)));
-            Ok(Self { temporary, path: shadow.of(&names[0]), shadow, originals })
+            staging.temporary.before_removal(Box::new(move || own.hand_back().iter().all(Result::is_ok)));
+            (staging.path, staging.route) = (shadow.of(&names[0]), Route::Beside(shadow));
+            staging.select_installed(&originals)?;
+            Ok(staging)
         };
         make().with_context(|| format!("cannot make a temporary folder for {}", given[0].display()))
     }
 
-    /// What `{}` stands for.
-    pub(super) fn path(&self) -> &Path {
-        &self.path
+    /// A place for a whole tree, which `fill` makes at the path that it is given.
+    pub fn mirror(monitor: &'m Monitor, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
+        let mut staging = Self::empty(Route::Mirror, 0, monitor)?;
+        monitor.uninterrupted(|| fill(&staging.root))?;
+        staging.path.clone_from(&staging.root);
+        Ok(staging)
     }
 
-    /// Where that lies.
-    pub(super) fn folder(&self) -> &Path {
-        self.path.parent().unwrap_or(&self.path)
+    /// A place for copies of installed files, which only the command sees, at the paths of those.
+    pub fn mounted(monitor: &'m Monitor) -> Result<Self> {
+        Self::empty(Route::Mounted, 0, monitor).context("cannot make a temporary folder")
     }
 
-    pub(super) fn copies(&self) -> impl Iterator<Item = PathBuf> {
-        self.originals.iter().map(|real| self.shadow.of(real))
+    /// The same where nothing can be mounted. Everybody sees the copies, until this is dropped.
+    pub fn swapped(monitor: &'m Monitor) -> Result<Self> {
+        Self::empty(Route::Swapped(None), 0, monitor).context("cannot make a temporary folder")
+    }
+
+    fn empty(route: Route<'m>, padding: usize, monitor: &'m Monitor) -> Result<Self> {
+        let temporary = Self::private_folder(monitor)?;
+        fs::set_permissions(&temporary.path, Permissions::from_mode(0o711))?;
+        let root = temporary.path.join(secret()? + &"_".repeat(padding.min(200)));
+        Ok(Self { route, temporary, root, files: Vec::new(), path: Installed.path().into() })
+    }
+
+    /// An empty temporary folder, with no symbolic link in its path.
+    pub fn private_folder(monitor: &Monitor) -> io::Result<Temporary<'_>> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("relayout-").permissions(Permissions::from_mode(0o700));
+        monitor.temporary(|| builder.tempdir()?.keep().canonicalize())
+    }
+
+    /// Names the files that get copies, once. Each comes with its original, and its names from the root.
+    pub fn select(&mut self, files: impl IntoIterator<Item = (PathBuf, Vec<PathBuf>)>) -> Result<()> {
+        let file = |(original, names)| StagedFile { original, names, is_original: Cell::new(true) };
+        self.files = files.into_iter().map(file).collect();
+        if let Route::Swapped(swap) = &mut self.route {
+            let installed: Vec<_> = self.files.iter().flat_map(StagedFile::installed).collect();
+            *swap = Some(Swap::begin(&installed, self.temporary.monitor)?);
+        }
+        Ok(())
+    }
+
+    /// The same for files that go by their absolute paths.
+    pub fn select_installed(&mut self, files: &[PathBuf]) -> Result<()> {
+        self.select(files.iter().map(|file| (file.clone(), vec![file.strip_prefix("/").unwrap_or(file).into()])))
+    }
+
+    fn copies_of(&self, file: &StagedFile) -> Vec<PathBuf> {
+        file.names.iter().map(|name| self.root.join(name)).collect()
     }
 
     /// The path of a file that goes away with the copies, and that only those who are told can find.
@@ -100,15 +138,29 @@ impl<'m> Staging<'m> {
         Ok(self.temporary.path.join(secret()?))
     }
 
-    /// Moves what commands have made beside the copies to the same places beside the originals, as also happens when
-    /// this is dropped. Returns a sentence for each thing that could not get its name there.
+    /// Moves what commands have made beside single binaries to the same places beside the originals, as also happens
+    /// when this is dropped. Returns a sentence for each thing that could not get its name there.
     pub fn hand_back(&self) -> Vec<String> {
-        let outcomes = self.temporary.monitor.uninterrupted(|| self.shadow.hand_back());
+        let Route::Beside(shadow) = &self.route else { return Vec::new() };
+        let outcomes = self.temporary.monitor.uninterrupted(|| shadow.hand_back());
         outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(Some)).collect()
     }
 
-    pub(super) fn put_originals(&self) -> Result<()> {
-        self.originals.iter().enumerate().try_for_each(|(index, original)| self.put(index, original))
+    pub fn put_originals(&self) -> Result<()> {
+        (0..self.files.len()).try_for_each(|index| self.put_original(index))
+    }
+
+    pub fn put_original(&self, index: usize) -> Result<()> {
+        let file = &self.files[index];
+        match &self.route {
+            Route::Beside(_) => self.put(index, &file.original)?,
+            _ if file.is_original.get() => {}
+            Route::Mirror => self.put(index, &file.original)?,
+            Route::Mounted => {}
+            Route::Swapped(swap) => swap.iter().try_for_each(|swap| swap.put_original(&file.installed()))?,
+        }
+        file.is_original.set(true);
+        Ok(())
     }
 
     pub fn put(&self, index: usize, binary: &Path) -> Result<()> {
@@ -117,79 +169,63 @@ impl<'m> Staging<'m> {
 
     /// Makes a new copy in place of the last one.
     pub fn write(&self, index: usize, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-        let replace = || {
-            let (real, copy) = (&self.originals[index], self.shadow.of(&self.originals[index]));
-            // A process of the last run may still have the old copy mapped.
-            let _ = fs::remove_file(&copy);
-            let mut file = self.temporary.monitor.uninterrupted(|| File::create_new(&copy))?;
-            write(&mut file)?;
-            anyhow::Ok(file.set_permissions(Permissions::from_mode(real.metadata()?.permissions().mode() & 0o755))?)
+        let (staged, copies) = (&self.files[index], self.copies_of(&self.files[index]));
+        let create = || {
+            for copy in &copies {
+                // A process of the last run may still have the old copy mapped.
+                let _ = fs::remove_file(copy);
+                copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+            }
+            let file = File::create_new(&copies[0])?;
+            copies[1..].iter().try_for_each(|other| fs::hard_link(&copies[0], other)).map(|()| file)
         };
-        replace().with_context(|| format!("cannot write a temporary file in {}", self.temporary.path.display()))
+        let replace = || {
+            let (mut file, model) = (self.temporary.monitor.uninterrupted(create)?, staged.original.metadata()?);
+            write(&mut file)?;
+            if !matches!(self.route, Route::Beside(_)) {
+                // A runtime may hold a cache against the time, and a user that the command becomes may be the owner.
+                file.set_modified(model.modified()?)?;
+                attributes::try_to_give(&copies[0], &model);
+            }
+            anyhow::Ok(file.set_permissions(Permissions::from_mode(model.permissions().mode() & 0o755))?)
+        };
+        staged.is_original.set(false);
+        replace().with_context(|| format!("cannot write a temporary file in {}", self.temporary.path.display()))?;
+        let Route::Swapped(Some(swap)) = &self.route else { return Ok(()) };
+        swap.put(&staged.installed(), &MappedFile::open(&copies[0])?)
     }
 }
 
-impl Shadow {
-    fn of(&self, real: &Path) -> PathBuf {
-        self.root.join(real.strip_prefix("/").unwrap_or(real))
+impl StagedFile {
+    fn installed(&self) -> Vec<PathBuf> {
+        self.names.iter().map(|name| Path::new("/").join(name)).collect()
+    }
+}
+
+impl Stage for Staging<'_> {
+    fn path(&self) -> &Path {
+        &self.path
     }
 
-    fn is_own(&self, real: &Path) -> bool {
-        self.folders.contains(real) || self.files.contains(real)
+    fn folder(&self) -> &Path {
+        match self.route {
+            Route::Beside(_) => self.path.parent().unwrap_or(&self.path),
+            _ => &self.root,
+        }
     }
 
-    /// Makes the folder, with a link to each thing in the real one.
-    fn repeat(&self, folder: &Path) -> io::Result<()> {
-        fs::create_dir(self.of(folder))?;
-        fs::set_permissions(self.of(folder), Permissions::from_mode(0o755))?;
-        // A folder on the way may be one that can be entered but not listed.
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten().filter(|entry| !self.is_own(&entry.path())) {
-            // Links such as `libz.so.1 -> libz.so.1.3` have to lead to the copy.
-            let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
-            let relative = is_link.then(|| entry.path().read_link().ok()).flatten().filter(|link| link.is_relative());
-            match symlink(relative.unwrap_or_else(|| entry.path()), self.of(&entry.path())) {
-                // A folder that changes while it is listed can yield a name twice.
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                result => result?,
-            }
+    fn copies(&self) -> Vec<PathBuf> {
+        self.files.iter().map(|file| self.root.join(&file.names[0])).filter(|copy| copy.exists()).collect()
+    }
+
+    fn prepare(&self, command: &mut Command) -> Result<()> {
+        // Counting copies have to count where the job looks.
+        command.env_remove("RELAYOUT_PROFILE_FILE");
+        if let Route::Mounted = self.route {
+            let changed = self.files.iter().filter(|file| !file.is_original.get());
+            Mounts::new(changed.flat_map(|file| file.installed().into_iter().zip(self.copies_of(file))))?
+                .apply(command);
         }
         Ok(())
     }
-
-    /// For each thing that is neither a copy nor one of our links: what is to be said of its move, or why it stays.
-    fn hand_back(&self) -> Vec<Result<Option<String>, String>> {
-        let mut outcomes = Vec::new();
-        for folder in &self.folders {
-            for entry in fs::read_dir(self.of(folder)).into_iter().flatten().flatten() {
-                let (made, meant) = (entry.path(), folder.join(entry.file_name()));
-                let is_our_link = made.read_link().is_ok_and(|link| link == meant || meant.symlink_metadata().is_ok());
-                if !self.is_own(&meant) && !is_our_link {
-                    outcomes.push(move_beside(&made, &meant));
-                }
-            }
-        }
-        outcomes
-    }
-}
-
-/// Never replaces a file, since the command saw only a link to it.
-fn move_beside(made: &Path, meant: &Path) -> Result<Option<String>, String> {
-    let numbered = (1..).map(|number: u32| meant.with_added_extension(number.to_string()));
-    let mut names = [meant.to_owned()].into_iter().chain(numbered);
-    let free = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
-    // `mv` can take a folder to another file system.
-    let copy_over = || Command::new("mv").arg("--").arg(made).arg(&free).output().is_ok_and(|mv| mv.status.success());
-    match fs::rename(made, &free) {
-        Err(error) if error.kind() != io::ErrorKind::CrossesDevices || !copy_over() => Err(format!(
-            "the command made {}, which cannot be written; it is kept as {}",
-            meant.display(),
-            made.display()
-        )),
-        _ => Ok((free != meant)
-            .then(|| format!("the command made a new {}; it is kept as {}", meant.display(), free.display()))),
-    }
-}
-
-fn named_like(file: &Path, model: &Path) -> PathBuf {
-    file.with_file_name(model.file_name().unwrap_or_default())
 }

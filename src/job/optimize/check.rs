@@ -25,10 +25,8 @@ const NOTICEABLE: [Toggle; 3] = [
 pub fn write_until_it_passes(set: &mut Set, check: &mut Check) -> Result<()> {
     let mut unexplained = 0;
     loop {
-        for (index, member) in set.members.iter_mut().enumerate() {
-            member.write(member.matching.clone(), &set.settings)?;
-            check.staging.put(index, member.draft.path())?;
-        }
+        set.write(|member| member.matching.clone())?;
+        set.stage_each(&check.staging, &[], &|staging, index, _| staging.put(index, set.members[index].draft.path()))?;
         set.monitor.step("checking the result");
         let Some(symptom) = check.symptom(CRITERIA)? else { return Ok(()) };
         if !mend(set, check, symptom)? && symptom != Symptom::Output {
@@ -41,6 +39,11 @@ pub fn write_until_it_passes(set: &mut Set, check: &mut Check) -> Result<()> {
 /// Returns whether the failure was real.
 fn mend(set: &mut Set, check: &mut Check, symptom: Symptom) -> Result<bool> {
     let suspects = hottest_first(set);
+    let stage_one = |staging: &Staging, index, pins: &_| set.stage_one(staging, &set.settings, index, pins);
+    let untouchable = set.find_untouchable(check, (symptom, CRITERIA), &suspects, &stage_one)?;
+    if set.leave_untouched(untouchable) {
+        return Ok(true);
+    }
     let as_set = |staging: &Staging, held: &_| set.stage_optimized(staging, &set.settings, held);
     if !check.confirm(symptom, CRITERIA, &suspects, &as_set)? {
         return Ok(false);
@@ -65,14 +68,14 @@ fn mend(set: &mut Set, check: &mut Check, symptom: Symptom) -> Result<bool> {
         }
     }
     set.settings = cautious;
-    set.summary().precautions.extend(&needed);
+    set.summary.precautions.extend(&needed);
     Ok(!needed.is_empty())
 }
 
 /// Of two functions that do harm only together, the search blames the later one, which should be the colder.
 fn hottest_first(set: &Set) -> Vec<Suspect> {
     let mut ranked = Vec::new();
-    for (member, own) in set.members.iter().enumerate() {
+    for (member, own) in set.taking_part() {
         for ran in own.matching.functions.iter().filter(|ran| own.pins[ran.cfg.function].is_none()) {
             ranked.push((ran.executed_instructions(), Suspect { member, function: ran.cfg.function }));
         }

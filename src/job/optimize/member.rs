@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use object::elf as abi;
 
 use super::options::Optimize;
-use super::summary::OptimizeSummary;
+use super::summary::{FileStatus, OptimizeSummary};
 use crate::address::{New, NewAddr, OldAddr};
 use crate::dwarf::{self, Companion, DebugOutput, LinkChecksum};
 use crate::elf::{Elf, MappedFile, Section};
@@ -19,7 +19,7 @@ use crate::job::draft::{Draft, Replace};
 use crate::job::overlap::ensure_apart;
 use crate::job::profiles::Profile;
 use crate::map::AddressMap;
-use crate::matching::Matching;
+use crate::matching::{Annotated, Matching};
 use crate::optimize::{Optimized, Scopes, Settings, optimize};
 use crate::program::{Pin, Pins, Program};
 use crate::run::Monitor;
@@ -38,9 +38,15 @@ pub struct Member<'a> {
     /// Grows as bisection and verification find functions that must stay.
     pub pins: Pins,
     scopes: Scopes,
-    /// The job's, or its own from training.
+    /// Its part of the job's, or its own from training.
     pub profile: Cow<'a, Profile>,
+    /// How large that part is, from 0 to 1.
+    pub share_of_profile: f64,
     pub matching: Matching,
+    /// How many instructions the counts stand for.
+    pub executed: f64,
+    /// Why the original stays. That is only done with the files of an application.
+    pub left_alone: Option<LeftAlone>,
     output: &'a Path,
     pub draft: Draft<'a>,
     /// What belongs beside the draft.
@@ -48,23 +54,64 @@ pub struct Member<'a> {
     pub summary: OptimizeSummary,
 }
 
+#[derive(Clone)]
+pub struct LeftAlone {
+    pub status: FileStatus,
+    pub reason: Option<String>,
+}
+
+impl LeftAlone {
+    pub const NEVER_RAN: Self = Self { status: FileStatus::Unused, reason: None };
+
+    pub fn negligible() -> Self {
+        Self { status: FileStatus::Unused, reason: Some("too little of the run is spent in it".into()) }
+    }
+
+    pub fn refused(reason: impl std::fmt::Display) -> Self {
+        Self { status: FileStatus::Refused, reason: Some(format!("{reason:#}")) }
+    }
+
+    /// An error of the machine, such as a full disk, is no reason to go on without a file.
+    pub fn refused_for(error: anyhow::Error) -> Result<Self> {
+        if error.chain().any(|cause| cause.is::<io::Error>()) { Err(error) } else { Ok(Self::refused(error)) }
+    }
+}
+
 impl<'a> Member<'a> {
+    /// `output` is the path that the draft is going to have.
     pub fn new(
         job: &'a Optimize,
         binary: &'a Binary<'a>,
         (program, pins): &'a (Program<'a>, Pins),
-        profile: &'a Profile,
-        output: &'a Path,
+        profile: Cow<'a, Profile>,
+        (output, draft): (&'a Path, Draft<'a>),
         monitor: &'a Monitor,
     ) -> Result<Self> {
         binary.blame(dwarf::check_given(program.elf, binary.path, &job.debug_files))?;
-        let draft = Draft::create(output, job.delivery.replace, monitor)?;
-        let summary = OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() };
-        let (pins, profile, (matching, debug)) = (pins.clone(), Cow::Borrowed(profile), Default::default());
         let may_inline = job.settings.inlines && program.isa.shortcuts().is_some();
         let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
         binary.file.release();
-        Ok(Self { job, monitor, binary, program, pins, scopes, profile, matching, output, draft, debug, summary })
+        Ok(Self {
+            job,
+            monitor,
+            binary,
+            program,
+            pins: pins.clone(),
+            scopes,
+            profile,
+            share_of_profile: 1.0,
+            matching: Matching::default(),
+            executed: 0.0,
+            left_alone: None,
+            output,
+            draft,
+            debug: DebugOutput::default(),
+            summary: OptimizeSummary { file_size_before: binary.file.len() as u64, ..OptimizeSummary::default() },
+        })
+    }
+
+    pub fn takes_part(&self) -> bool {
+        self.left_alone.is_none()
     }
 
     pub fn can_move_anything(&self) -> bool {
@@ -84,7 +131,9 @@ impl<'a> Member<'a> {
         self.summary.profile_share_matched = matching.share_matched;
         self.summary.warnings.extend_from_slice(&matching.report.warnings);
         self.summary.matching = std::mem::take(&mut matching.report);
-        self.matching = matching;
+        let pinned = matching.pinned.iter().map(|ran| ran.instructions);
+        let movable = matching.functions.iter().map(Annotated::executed_instructions);
+        (self.executed, self.matching) = (movable.chain(pinned).map(|count| count as f64).sum(), matching);
     }
 
     /// Writes the draft until it passes verification. A function that does not is left alone.
@@ -153,30 +202,45 @@ impl<'a> Member<'a> {
         !warnings.is_empty()
     }
 
-    /// Adds the output and what belongs beside it to the files to commit.
-    pub fn finish(mut self, drafts: &mut Vec<Draft<'a>>) -> Result<OptimizeSummary> {
+    /// If no function can move, says why in a warning.
+    pub fn explain_pins(&mut self) {
         if self.summary.functions_moved == 0 && self.summary.culprits.is_empty() && !self.can_move_anything() {
             let reasons = self.program.function_ids().filter_map(|id| self.program.cfg(id, &self.pins).err());
             self.summary.explain_pins(reasons);
         }
-        let Self { job, monitor, output, mut draft, debug, mut summary, .. } = self;
-        ensure_apart(output, "a file of debug information", debug.companions.iter().map(|file| &file.source))?;
-        draft.take_after(self.binary.path, job.delivery.added_mode)?;
-        summary.warnings.extend(debug.warnings);
-        // Nothing belongs beside a device such as /dev/null.
-        let companions = debug.companions.iter().filter(|_| output.is_file() || !output.exists());
-        for Companion { path, source, bytes } in companions {
-            let folder = path.parent().unwrap_or(path);
-            fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-            // The old file alone explains the cores and recordings of the original.
-            drafts.extend(Draft::keeping(source, path, &mut summary.warnings, monitor)?);
-            let mut companion = Draft::create(path, Replace::Name, monitor)?;
-            companion.write(|file| Ok(file.write_all(bytes)?))?;
-            companion.take_after(source, 0)?;
-            drafts.push(companion);
-            summary.debug_files.push(path.display().to_string());
-        }
+    }
+
+    /// The files of debug information that belong with the draft.
+    pub fn take_companions(&mut self) -> Vec<Companion> {
+        self.summary.warnings.append(&mut self.debug.warnings);
+        std::mem::take(&mut self.debug.companions)
+    }
+
+    pub fn add_companion(&mut self, companion: &Companion, drafts: &mut Vec<Draft<'a>>) -> Result<()> {
+        let Companion { path, source, bytes } = companion;
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        // The old file alone explains the cores and recordings of the original.
+        drafts.extend(Draft::keeping(source, path, &mut self.summary.warnings, self.monitor)?);
+        let mut draft = Draft::create(path, Replace::Name, self.monitor)?;
+        draft.write(|file| Ok(file.write_all(bytes)?))?;
+        draft.take_after(source, 0)?;
         drafts.push(draft);
-        Ok(summary)
+        self.summary.debug_files.push(path.display().to_string());
+        Ok(())
+    }
+
+    /// Adds the output and what belongs beside it to the files to commit.
+    pub fn finish(mut self, drafts: &mut Vec<Draft<'a>>) -> Result<OptimizeSummary> {
+        self.explain_pins();
+        let (output, companions) = (self.output, self.take_companions());
+        ensure_apart(output, "a file of debug information", companions.iter().map(|file| &file.source))?;
+        self.draft.take_after(self.binary.path, self.job.delivery.added_mode)?;
+        // Nothing belongs beside a device such as /dev/null.
+        for companion in companions.iter().filter(|_| output.is_file() || !output.exists()) {
+            self.add_companion(companion, drafts)?;
+        }
+        drafts.push(self.draft);
+        Ok(self.summary)
     }
 }

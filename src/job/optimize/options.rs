@@ -9,9 +9,11 @@ use crate::dwarf::DebugFiles;
 use crate::job::draft::Delivery;
 use crate::job::overlap::{ensure_apart, ensure_no_profile, ensure_paired, is_same};
 use crate::job::profiles::Input;
+use crate::job::required_match::RequiredMatch;
 use crate::job::skip::Skip;
 use crate::optimize::Settings;
-use crate::run::CommandTemplate;
+use crate::package::TreeKind;
+use crate::run::{CommandTemplate, Monitor, Workload};
 
 /// Lays out the hot code of a binary anew, or that of several which run together.
 ///
@@ -19,10 +21,12 @@ use crate::run::CommandTemplate;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Optimize {
-    /// An executable or a shared library, for which `{}` stands.
+    /// An executable or a shared library, for which `{}` stands. Or a tree of them: a folder, a wheel, a Debian package
+    /// or a tar archive. Then `{}` stands for its root.
     pub binary: PathBuf,
-    /// May name the input.
+    /// Of the same kind as the input, which it may name.
     pub output: PathBuf,
+    pub(super) subject: Subject,
     /// The input and the output of each further binary.
     others: Vec<(PathBuf, PathBuf)>,
     /// Of any format, and of any build.
@@ -31,6 +35,8 @@ pub struct Optimize {
     pub profiled: Option<PathBuf>,
     /// Whether profiles that match nothing are a warning and no error.
     pub accepts_foreign_profile: bool,
+    /// How much of the profiles has to find its code.
+    pub required_match: RequiredMatch,
     /// Takes every block for hot, in place of counts. This tests relayout and gains no speed.
     pub assume_hot: bool,
     /// Trains the binaries and checks the result. It may run many times.
@@ -58,10 +64,40 @@ pub struct Optimize {
     pub(in crate::job) is_just_linked: bool,
 }
 
+/// Which files a job is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Subject {
+    #[default]
+    Named,
+    /// Those that the command spends its time in. The output is an overlay.
+    Installed,
+    InstalledInPlace,
+}
+
 impl Optimize {
     /// A job with the default settings, and as yet no counts.
     pub fn new(binary: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
         Self { binary: binary.into(), output: output.into(), checks: true, ..Self::default() }
+    }
+
+    /// A job for all files that `command` spends its time in, wherever they are. The folder `overlay` gets the new ones,
+    /// under their absolute paths.
+    pub fn installed(command: CommandTemplate, overlay: impl Into<PathBuf>) -> Self {
+        Self { subject: Subject::Installed, command: Some(command), ..Self::new("", overlay) }
+    }
+
+    /// The same, but the new files replace the installed ones.
+    pub fn installed_in_place(command: CommandTemplate) -> Self {
+        Self { subject: Subject::InstalledInPlace, ..Self::installed(command, "") }
+    }
+
+    /// Whether it has to choose its files among those of a tree or of the machine.
+    pub fn is_for_application(&self) -> bool {
+        self.subject != Subject::Named || TreeKind::of(&self.binary).is_some()
+    }
+
+    pub(super) fn workload<'w>(&'w self, monitor: &'w Monitor) -> Option<Workload<'w>> {
+        Some(Workload { input: self.input.as_deref(), ..Workload::new(self.command.as_ref()?, monitor) })
     }
 
     /// Adds a binary that the command also runs, such as a library. All are trained and checked together, and either
@@ -78,6 +114,16 @@ impl Optimize {
 
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(self.tune.is_none() || self.command.is_some() && self.checks, "tuning needs a command to check with");
+        match (&self.command, self.subject) {
+            (Some(command), Subject::Named) => command.ensure_placeholder()?,
+            (command, subject) => ensure!(command.is_some() || subject == Subject::Named, "there is no command to run"),
+        }
+        if self.is_for_application() {
+            ensure!(self.others.is_empty(), "binaries cannot be added to a tree or to installed files");
+            ensure!(self.profiled.is_none(), "--profiled names one binary, and is not for several files");
+            let is_folder = self.debug_files.input.as_deref().is_none_or(Path::is_dir);
+            ensure!(is_folder, "for several files, --debug-file has to name a folder");
+        }
         let (binaries, outputs) = self.paths();
         ensure_paired(&binaries, &outputs)?;
         let profiled = self.profiled.as_ref().filter(|profiled| !is_same(profiled, &self.binary));

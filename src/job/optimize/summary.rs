@@ -59,6 +59,39 @@ pub struct OptimizeSummary {
     /// Of the binaries that were added to the job, in their order. Only the first summary says how the command ran.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub others: Vec<OptimizeSummary>,
+    /// The binaries of a tree, or the installed ones that the command loaded, by path. The other fields then are the
+    /// totals of those that were optimized.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileSummary>,
+}
+
+/// What became of one binary among those of an application.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FileSummary {
+    /// From the root of the tree, or absolute for an installed file.
+    pub path: String,
+    /// Of the command's time. If the command was too short for that, or there was none, of the executed instructions.
+    pub share_of_run: f64,
+    /// Whether it was changed.
+    pub status: FileStatus,
+    /// Why it was refused, or why it counts as unused although it was loaded.
+    pub reason: Option<String>,
+    /// As if it had been optimized alone.
+    #[serde(flatten)]
+    pub summary: OptimizeSummary,
+}
+
+/// Only an optimized file differs from its original.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FileStatus {
+    /// Its hot code has moved.
+    Optimized,
+    /// It never ran, or too little to matter.
+    Unused,
+    /// It cannot be rewritten.
+    Refused,
 }
 
 /// A function that ran and was left alone.
@@ -135,6 +168,44 @@ impl OptimizeSummary {
         (self.checked, self.command_runs) = (check.has_baseline(), check.runs);
         self.warnings.append(&mut check.warnings);
         self.warnings.extend(check.staging.hand_back());
+    }
+
+    /// Takes over what concerns the whole job. Its warnings come first.
+    pub(super) fn add_whole(&mut self, mut whole: Self) {
+        (self.checked, self.command_runs) = (whole.checked, whole.command_runs);
+        (self.precautions, self.tuning) = (whole.precautions, whole.tuning);
+        whole.warnings.append(&mut self.warnings);
+        self.warnings = whole.warnings;
+    }
+
+    /// Sets the totals from `files`.
+    pub(super) fn add_files(&mut self, mut files: Vec<FileSummary>) {
+        let (mut moved, mut weight) = (0.0, 0.0);
+        for FileSummary { path, share_of_run, summary: own, .. } in
+            files.iter_mut().filter(|file| file.status == FileStatus::Optimized)
+        {
+            (own.checked, own.command_runs) = (self.checked, self.command_runs);
+            self.functions += own.functions;
+            self.functions_moved += own.functions_moved;
+            self.taken_branches_before = self.taken_branches_before.saturating_add(own.taken_branches_before);
+            self.taken_branches_after = self.taken_branches_after.saturating_add(own.taken_branches_after);
+            self.calls_inlined = self.calls_inlined.saturating_add(own.calls_inlined);
+            self.hot_bytes += own.hot_bytes;
+            self.file_size_before += own.file_size_before;
+            self.file_size_after += own.file_size_after;
+            self.debug_files.extend_from_slice(&own.debug_files);
+            self.culprits.extend_from_slice(&own.culprits);
+            self.warnings.extend(own.warnings.iter().map(|warning| format!("{path}: {warning}")));
+            for (reason, count) in &own.pinned_by_reason {
+                *self.pinned_by_reason.entry(reason.clone()).or_default() += count;
+            }
+            let share = share_of_run.max(f64::EPSILON);
+            self.pinned.extend(own.pinned.iter().map(|it| PinnedFunction { share: it.share * share, ..it.clone() }));
+            (moved, weight) = (moved + share * own.executed_share_moved, weight + share);
+        }
+        self.pinned.iter_mut().for_each(|pinned| pinned.share /= weight);
+        self.pinned.sort_by(|one, other| other.share.total_cmp(&one.share));
+        (self.executed_share_moved, self.files) = (moved / weight, files);
     }
 
     /// Says why nothing can move, given the pin of each function.

@@ -6,11 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
 
+use super::member::LeftAlone;
 use super::set::{Set, Suspect};
 use crate::arch::count::Increment;
 use crate::instrument::{CounterFile, instrument};
 use crate::job::profiles;
 use crate::profile::counters;
+use crate::program::{FunctionId, Pins};
 use crate::run::{Check, Conditions, Criteria, Staging};
 
 /// Gives each binary a profile of its own, so that none is taken to have run what another did.
@@ -23,14 +25,18 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
     let files = set.members.iter().map(counter_file).collect::<Result<Vec<_>>>()?;
     loop {
         set.monitor.step("instrumenting");
-        let suspects = stage_counting(set, &files, &check.staging, &[])?;
+        let suspects = stage_all(set, &files, &check.staging)?;
         set.monitor.step("training");
         if !set.job.checks {
             check.must_pass(Conditions::default(), "in training")?;
             break;
         }
         let Some(symptom) = check.symptom(criteria)? else { break };
-        let rewrite = |staging: &Staging, held: &_| stage_counting(set, &files, staging, held).map(drop);
+        let untouchable = set.find_untouchable(check, (symptom, criteria), &suspects, &counting(set, &files))?;
+        if set.leave_untouched(untouchable) {
+            continue;
+        }
+        let rewrite = |staging: &Staging, held: &_| set.stage_each(staging, held, &counting(set, &files));
         if !check.confirm(symptom, criteria, &suspects, &rewrite)? {
             break;
         }
@@ -39,9 +45,9 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
 
     set.monitor.step("reading the counts");
     let mut unused = Vec::new();
-    for (member, counter_file) in set.members.iter_mut().zip(&files) {
+    for (member, counter_file) in set.members.iter_mut().zip(&files).filter(|(member, _)| member.takes_part()) {
         member.profile = Cow::Owned(profiles::read(&counter_file.profile)?);
-        if member.profile.is_empty() && member.summary.culprits.is_empty() {
+        if member.profile.is_empty() && member.summary.culprits.is_empty() && !set.is_application {
             let (command, binary) = (check.workload.command, member.binary.path.display());
             unused.push(format!("the command `{command}` never ran {binary}, or none of its functions that can move"));
             member.summary.warnings.extend(unused.last().cloned());
@@ -52,16 +58,39 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
 }
 
 /// Returns the functions that got counters.
-fn stage_counting(set: &Set, files: &[CounterFile], staging: &Staging, held: &[Suspect]) -> Result<Vec<Suspect>> {
-    let increment = if set.job.atomic { Increment::Atomic } else { Increment::Plain };
+fn stage_all(set: &mut Set, files: &[CounterFile], staging: &Staging) -> Result<Vec<Suspect>> {
     let mut counted = Vec::new();
-    for (member, (own, pins)) in set.members.iter().zip(set.pins_holding(held)).enumerate() {
-        let instrumented = own.binary.blame(instrument(own.program, &pins, &files[member], increment))?;
-        staging.write(member, |file| instrumented.output.write(file))?;
-        start_profile(&files[member])?;
-        counted.extend(instrumented.functions.into_iter().map(|function| Suspect { member, function }));
+    for member in 0..set.members.len() {
+        let own = &set.members[member];
+        match own.takes_part().then(|| stage_counting(set, files, staging, member, &own.pins)) {
+            Some(Ok(functions)) => counted.extend(functions.into_iter().map(|function| Suspect { member, function })),
+            Some(Err(error)) if !set.is_application => return Err(error),
+            Some(Err(error)) => set.members[member].left_alone = Some(LeftAlone::refused_for(error)?),
+            None => {}
+        }
+        if !set.members[member].takes_part() {
+            staging.put_original(member)?;
+        }
     }
     Ok(counted)
+}
+
+fn counting(set: &Set, files: &[CounterFile]) -> impl Fn(&Staging, usize, &Pins) -> Result<()> {
+    move |staging, index, pins| stage_counting(set, files, staging, index, pins).map(drop)
+}
+
+fn stage_counting(
+    set: &Set,
+    files: &[CounterFile],
+    staging: &Staging,
+    index: usize,
+    pins: &Pins,
+) -> Result<Vec<FunctionId>> {
+    let (own, increment) = (&set.members[index], if set.job.atomic { Increment::Atomic } else { Increment::Plain });
+    let instrumented = own.binary.blame(instrument(own.program, pins, &files[index], increment))?;
+    staging.write(index, |file| instrumented.output.write(file))?;
+    start_profile(&files[index])?;
+    Ok(instrumented.functions)
 }
 
 /// The command may switch to another user, who cannot make the folder for guests here.

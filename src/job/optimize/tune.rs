@@ -13,13 +13,12 @@ use super::summary::Tuning;
 use crate::run::timing::{self, TimingPlan, Verdict};
 use crate::run::{Check, Staging};
 
-/// Returns whether the settings have changed.
-pub fn tune(set: &mut Set, check: &mut Check, budget: Duration) -> Result<bool> {
-    if set.members.iter().all(|member| member.summary.functions_moved == 0) {
+/// `defaults` is a second place for the same files. Returns whether the settings have changed.
+pub fn tune(set: &mut Set, check: &mut Check, defaults: Staging, budget: Duration) -> Result<bool> {
+    if set.taking_part().all(|(_, member)| member.summary.functions_moved == 0) {
         return Ok(false);
     }
     let start = Instant::now();
-    let defaults = Staging::new(&set.job.paths().0, set.monitor)?;
     set.stage_optimized(&defaults, &set.settings, &[])?;
     let time = |check: &Check, budget| {
         timing::measure(
@@ -52,5 +51,5 @@ pub fn tune(set: &mut Set, check: &mut Check, budget: Duration) -> Result<bool> 
             (tuning.winner, tuning.speedup, set.settings) = (Some(name.to_string()), timing.speedup, settings);
         }
     }
-    Ok(set.summary().tuning.insert(tuning).winner.is_some())
+    Ok(set.summary.tuning.insert(tuning).winner.is_some())
 }

@@ -1,0 +1,161 @@
+//! The main job on a tree or on installed files. A binary that does not run or cannot be rewritten stays as it is.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::slice;
+
+use anyhow::{Result, anyhow};
+
+use super::files::Files;
+use super::member::{LeftAlone, Member};
+use super::options::{Optimize, Subject};
+use super::passage::write_drafts;
+use super::selection::Selection;
+use super::set::Set;
+use super::summary::OptimizeSummary;
+use crate::dwarf::Companion;
+use crate::elf::MappedFile;
+use crate::job::binary::Binary;
+use crate::job::destination::Destination;
+use crate::job::draft::{Draft, Replace};
+use crate::job::profiles::{self, Profile};
+use crate::matching::{Claimant, OwnPart, divide};
+use crate::package::{FileChange, Tree};
+use crate::run::{Monitor, Staging, Swap};
+
+pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
+    let warnings = Swap::recover()?;
+    let profile = profiles::merge(&job.profiles)?;
+    // The output is opened first, so that a bad path fails before a long training.
+    let (destination, mut selection) = match job.subject {
+        Subject::Named => {
+            let tree = Tree::open(&job.binary, monitor)?;
+            tree.ensure_binaries()?;
+            (Destination::for_tree(&tree, &job.output, monitor)?, Selection::in_tree(job, tree, monitor)?)
+        }
+        Subject::Installed => (Destination::overlay(&job.output, monitor)?, Selection::installed(job, monitor)?),
+        Subject::InstalledInPlace => (Destination::InPlace, Selection::installed(job, monitor)?),
+    };
+    let mut summary = rewrite(job, &mut selection, profile, destination, monitor)?;
+    summary.warnings.splice(..0, warnings);
+    Ok(summary)
+}
+
+fn rewrite<'a>(
+    job: &'a Optimize,
+    selection: &mut Selection<'a>,
+    profile: Profile,
+    destination: Destination<'a>,
+    monitor: &'a Monitor,
+) -> Result<OptimizeSummary> {
+    monitor.step("reading");
+    let (mut check, mut files) = (selection.check.take(), Files::new(selection));
+    let (selection, tree) = (&*selection, &selection.tree);
+    // An output may name its own path, which must not be a temporary one.
+    let paths = tree.binaries.iter().map(|binary| (tree.path_of(binary), Path::new("/").join(&binary.names[0])));
+    let (inputs, outputs): (Vec<_>, Vec<_>) = paths.unzip();
+    let chosen = (0..inputs.len()).filter(|&id| selection.left_alone[id].is_none());
+    let binaries = Vec::from_iter(chosen.filter_map(|id| Some((id, files.admit(id, Binary::open(&inputs[id]))?))));
+    let elves = Vec::from_iter(binaries.iter().filter_map(|(id, it)| Some((*id, it, files.admit(*id, it.elf())?))));
+    let claimants = Vec::from_iter(elves.iter().map(|(_, binary, elf)| Claimant { path: binary.path, elf }));
+    let (mut programs, mut parts) = (Vec::new(), Vec::new());
+    for (&(id, binary, ref elf), part) in elves.iter().zip(divide(profile, &claimants, None)) {
+        if job.profiles.is_empty() || !part.profile.is_empty() {
+            files.set_share(id, if job.profiles.is_empty() { 0.0 } else { part.share });
+            let Some(loaded) = files.admit(id, binary.rewritable(elf, &job.skip)) else { continue };
+            programs.push((id, binary, loaded));
+            parts.push(part);
+        }
+    }
+    if programs.is_empty() {
+        return Err(files.nothing_done(job, selection));
+    }
+
+    let (scratch, mut members) = (Staging::private_folder(monitor)?, Vec::new());
+    for (&(id, binary, ref loaded), OwnPart { profile, share }) in programs.iter().zip(parts) {
+        let draft = Draft::create(&scratch.path.join("binary"), Replace::Name, monitor)?;
+        let mut member = Member::new(job, binary, loaded, Cow::Owned(profile), (&outputs[id], draft), monitor)?;
+        member.share_of_profile = share;
+        member.explain_pins();
+        member.left_alone = member.summary.warnings.pop().map(LeftAlone::refused);
+        members.push(member);
+    }
+    let mut set = Set::new(job, members, monitor)?;
+    let ids = Vec::from_iter(programs.iter().map(|&(id, ..)| id));
+    let staged = || ids.iter().map(|&id| (inputs[id].clone(), tree.binaries[id].names.clone()));
+    if let Some(check) = &mut check {
+        check.staging.select(staged())?;
+        if !job.checks {
+            check.forget_baseline();
+        }
+    }
+    let second_staging = || {
+        let mut staging = if tree.is_installed() { Staging::mounted(monitor) } else { tree.stage(monitor) }?;
+        staging.select(staged()).map(|()| staging)
+    };
+    write_drafts(&mut set, check, &second_staging).map_err(|error| anyhow!(files.plainly(&format!("{error:#}"))))?;
+    deliver(set, &ids, files, selection, destination)
+}
+
+/// `ids` are those of the members among the tree's binaries.
+fn deliver<'a>(
+    mut set: Set<'a>,
+    ids: &[usize],
+    mut files: Files,
+    selection: &Selection,
+    destination: Destination<'a>,
+) -> Result<OptimizeSummary> {
+    let (job, tree, mut drafts) = (set.job, &selection.tree, Vec::from_iter(set.saved_profile.take()));
+    let executed = set.members.iter().map(|member| member.executed).sum::<f64>().max(1.0);
+    let (mut binaries, mut debug_files) = (Vec::new(), Vec::new());
+    for (member, &id) in set.members.iter_mut().zip(ids) {
+        if member.takes_part() {
+            binaries.push((&tree.binaries[id].names, MappedFile::open(member.draft.path())?));
+            debug_files.extend(place_companions(job, tree, member, &mut drafts)?);
+        }
+        if job.profiles.is_empty() {
+            files.set_share(id, member.executed / executed);
+        }
+        files.conclude(id, member);
+    }
+    if binaries.is_empty() {
+        return Err(files.nothing_done(job, selection));
+    }
+    let binaries = binaries.iter().map(|(names, content)| FileChange { names, content });
+    let debug_files = debug_files.iter().map(|(name, content)| FileChange { names: slice::from_ref(name), content });
+    destination.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
+
+    let mut summary = set.summary;
+    summary.warnings.extend(files.namesakes(selection));
+    if tree.is_signed() {
+        summary.warnings.push("the input's signature was left out, since it no longer holds; sign the output".into());
+    }
+    summary.add_files(files.list);
+    Ok(summary)
+}
+
+/// A tree gets no new files. So a debug file goes to the folder for those, or else replaces its predecessor in the
+/// tree. Returns the latter.
+fn place_companions<'a>(
+    job: &Optimize,
+    tree: &Tree,
+    member: &mut Member<'a>,
+    drafts: &mut Vec<Draft<'a>>,
+) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let (mut replacing, mut dropped) = (Vec::new(), None);
+    for companion in member.take_companions() {
+        let Companion { path, source, .. } = &companion;
+        let own = source.canonicalize().ok().and_then(|real| Some(real.strip_prefix(&tree.root).ok()?.to_owned()));
+        let own = own.filter(|name| !tree.is_installed() && name.file_name() == path.file_name());
+        if job.debug_files.output.as_ref().is_some_and(|folder| path.starts_with(folder)) {
+            member.add_companion(&companion, drafts)?;
+        } else if let Some(name) = own.filter(|name| tree.ensure_replaceable(slice::from_ref(name)).is_ok()) {
+            member.summary.debug_files.push(name.display().to_string());
+            replacing.push((name, companion.bytes));
+        } else {
+            dropped = Some(format!("{} does not fit the new file; --debug-out makes one that does", source.display()));
+        }
+    }
+    member.summary.warnings.extend(dropped);
+    Ok(replacing)
+}

@@ -1,0 +1,102 @@
+//! What is said about the binaries of an application.
+
+use anyhow::{Result, anyhow};
+
+use super::member::{LeftAlone, Member};
+use super::options::Optimize;
+use super::selection::Selection;
+use super::summary::{FileStatus, FileSummary, OptimizeSummary};
+use crate::package::TreeBinary;
+
+/// How many files an error names.
+const LISTED: usize = 5;
+
+/// What is known so far of each of the tree's binaries.
+pub struct Files {
+    pub list: Vec<FileSummary>,
+    /// What comes before a name in messages, and means nothing to the user.
+    prefix: Option<String>,
+    has_sampled_shares: bool,
+}
+
+impl Files {
+    pub fn new(selection: &Selection) -> Self {
+        let (tree, has_sampled_shares) = (&selection.tree, selection.survey.is_telling());
+        let describe = |(binary, left_alone): (&TreeBinary, &Option<LeftAlone>)| {
+            let LeftAlone { status, reason } = left_alone.clone().unwrap_or(LeftAlone::NEVER_RAN);
+            let (path, share_of_run) =
+                (tree.label(binary), if has_sampled_shares { selection.share(binary) } else { 0.0 });
+            FileSummary { path, share_of_run, status, reason, summary: unchanged(binary.size) }
+        };
+        let list = tree.binaries.iter().zip(&selection.left_alone).map(describe).collect();
+        Self { list, prefix: (!tree.is_installed()).then(|| format!("{}/", tree.root.display())), has_sampled_shares }
+    }
+
+    pub fn plainly(&self, text: &str) -> String {
+        self.prefix.as_ref().map_or_else(|| text.into(), |prefix| text.replace(prefix, ""))
+    }
+
+    /// An error refuses the file.
+    pub fn admit<T>(&mut self, id: usize, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.leave(id, LeftAlone::refused(error))).ok()
+    }
+
+    fn leave(&mut self, id: usize, LeftAlone { status, reason }: LeftAlone) {
+        let reason = reason.map(|reason| self.plainly(&reason).replacen(&format!("{}: ", self.list[id].path), "", 1));
+        (self.list[id].status, self.list[id].reason) = (status, reason);
+    }
+
+    /// From the counts, which the samples take precedence over.
+    pub fn set_share(&mut self, id: usize, share: f64) {
+        if !self.has_sampled_shares {
+            self.list[id].share_of_run = share;
+        }
+    }
+
+    pub fn conclude(&mut self, id: usize, member: &mut Member) {
+        let mut summary = std::mem::take(&mut member.summary);
+        summary.warnings = summary.warnings.iter().map(|warning| self.plainly(warning)).collect();
+        match member.left_alone.take() {
+            None => (self.list[id].status, self.list[id].summary) = (FileStatus::Optimized, summary),
+            Some(left_alone) => {
+                let own = &mut self.list[id].summary;
+                (own.profile_share_matched, own.culprits) = (summary.profile_share_matched, summary.culprits);
+                self.leave(id, left_alone);
+            }
+        }
+    }
+
+    /// A sentence for each unused file in whose place the command loaded another.
+    pub fn namesakes(&self, selection: &Selection) -> Vec<String> {
+        let files = self.list.iter().zip(&selection.tree.binaries);
+        let unused = files.filter(|(file, _)| file.status == FileStatus::Unused && file.reason.is_none());
+        let sentence = |(file, binary): (&FileSummary, _)| {
+            Some(format!(
+                "the command uses {}, and not the tree's {}",
+                selection.namesake(binary)?.display(),
+                file.path
+            ))
+        };
+        unused.filter_map(sentence).collect()
+    }
+
+    pub fn nothing_done(&self, job: &Optimize, selection: &Selection) -> anyhow::Error {
+        let refused = self.list.iter().filter(|file| file.status == FileStatus::Refused);
+        let refused = Vec::from_iter(refused.filter_map(|it| Some(format!("{}: {}", it.path, it.reason.as_ref()?))));
+        let place =
+            if selection.tree.is_installed() { "this machine".into() } else { job.binary.display().to_string() };
+        let headline = match &job.command {
+            _ if !refused.is_empty() => "no file can be optimized".into(),
+            Some(command) if job.profiles.is_empty() => {
+                format!("the command `{command}` never ran a binary of {place}")
+            }
+            _ => format!("the profile matches nothing in {place}"),
+        };
+        let details = refused.into_iter().chain(self.namesakes(selection)).take(LISTED);
+        anyhow!(details.fold(headline, |text, line| format!("{text}\n  {line}")))
+    }
+}
+
+fn unchanged(size: u64) -> OptimizeSummary {
+    OptimizeSummary { file_size_before: size, file_size_after: size, ..OptimizeSummary::default() }
+}

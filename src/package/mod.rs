@@ -1,0 +1,17 @@
+//! Applications as they are shipped: folders, wheels, Debian packages, archives and overlays.
+
+mod change;
+mod compression;
+mod deb;
+mod folder;
+mod kind;
+pub mod overlay;
+mod tarball;
+mod tree;
+mod unpack;
+mod wheel;
+
+pub use change::FileChange;
+pub use folder::has_same_content;
+pub use kind::TreeKind;
+pub use tree::{Tree, TreeBinary};

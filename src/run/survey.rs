@@ -1,0 +1,98 @@
+//! One run of a command that tells which files it loads, and how its time is shared among them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::Result;
+
+use super::process::{Conditions, Run, Workload};
+use super::sampler::{Sampled, Sampler};
+use super::stage::Stage;
+use super::watcher::{Watched, Watcher};
+
+/// Shares are of the time in which threads ran, from 0 to 1. All are 0 if there are no samples.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// All that were seen loaded, by their real paths.
+    pub files: BTreeMap<PathBuf, f64>,
+    /// In system calls.
+    pub kernel: f64,
+    /// In code that was made at run time, and in the vDSO.
+    pub outside_files: f64,
+    pub samples: u64,
+    pub cpu_seconds: f64,
+    /// What came of the wish to trace.
+    pub tracing: Tracing,
+}
+
+/// A traced command cannot trace its own children, and gains no rights from a set-id program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tracing {
+    On,
+    /// There are no samples, and files that are loaded only briefly may be missed.
+    #[default]
+    Off,
+}
+
+impl Survey {
+    pub fn take(
+        workload: Workload,
+        stage: &dyn Stage,
+        conditions: Conditions,
+        tracing: Tracing,
+    ) -> Result<(Run, Self)> {
+        let is_held = tracing == Tracing::On && !workload.command.tests_server();
+        let surveyor = Surveyor { tracing, is_held, found: OnceLock::new() };
+        let run = Workload { watcher: Some(&surveyor), ..workload }.run(stage, conditions)?;
+        let (Sampled { mut files, kernel, outside_files, samples }, tracing) =
+            surveyor.found.into_inner().unwrap_or_default();
+        let total = (files.values().sum::<f64>() + kernel + outside_files).max(f64::MIN_POSITIVE);
+        files.values_mut().for_each(|seconds| *seconds /= total);
+        let (kernel, outside_files, cpu_seconds) = (kernel / total, outside_files / total, run.usage.cpu_seconds);
+        Ok((run, Self { files, kernel, outside_files, samples, cpu_seconds, tracing }))
+    }
+
+    /// Whether the run was long enough for the shares to say where most of its time went.
+    pub fn is_telling(&self) -> bool {
+        self.samples >= 20 && self.cpu_seconds >= 0.02
+    }
+
+    pub fn share_of(&self, file: &Path) -> f64 {
+        self.files.get(file).copied().unwrap_or(0.0)
+    }
+
+    /// Whether the samples leave it open that a file has at least this share.
+    pub fn may_reach(&self, found: f64, share: f64) -> bool {
+        let hits = found * self.samples as f64;
+        hits + 3.0 * hits.sqrt() + 4.0 >= share * self.samples as f64
+    }
+
+    /// The largest share first.
+    pub fn ranked(&self) -> Vec<(&Path, f64)> {
+        let mut files: Vec<_> = self.files.iter().map(|(path, &share)| (&**path, share)).collect();
+        files.sort_by(|one, other| other.1.total_cmp(&one.1));
+        files
+    }
+}
+
+struct Surveyor {
+    tracing: Tracing,
+    is_held: bool,
+    found: OnceLock<(Sampled, Tracing)>,
+}
+
+impl Watcher for Surveyor {
+    fn watch(&self, processes: &Watched) -> Result<()> {
+        let sampler = (self.tracing == Tracing::On).then(|| Sampler::attach(processes, self.is_held)).flatten();
+        self.found.get_or_init(|| match sampler {
+            Some(sampler) => (sampler.run(processes), Tracing::On),
+            None => (Sampled::by_looking(processes), Tracing::Off),
+        });
+        Ok(())
+    }
+
+    fn holds_start(&self) -> bool {
+        self.is_held
+    }
+}

@@ -1,0 +1,3 @@
+#include "work.h"
+
+WORK(NAME, FACTOR)
