@@ -31,6 +31,7 @@ mod map;
 mod matching;
 mod names;
 mod optimize;
+mod package;
 mod profile;
 mod program;
 mod run;

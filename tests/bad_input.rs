@@ -70,7 +70,7 @@ fn files_that_cannot_be_rewritten_are_refused_by_name() {
     optimize(&it.program, &it.profile, &place("optimized"));
     let bad = [
         (place("missing"), "No such file"),
-        (it.dir.folder("folder"), "not a regular file"),
+        (it.dir.folder("folder"), "holds no program"),
         (place("pipe"), "not a regular file"),
         (it.file("empty", ""), "not an ELF file"),
         (it.file("script", "#!/bin/sh\n"), "script"),

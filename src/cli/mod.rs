@@ -12,6 +12,7 @@ mod merge;
 mod optimize;
 mod options;
 mod release;
+mod run;
 mod shims;
 mod signals;
 mod text;
@@ -60,6 +61,7 @@ struct General {
 enum Command {
     Optimize(optimize::OptimizeArgs),
     Instrument(instrument::InstrumentArgs),
+    Run(run::RunArgs),
     Merge(merge::MergeArgs),
     Inspect(inspect::InspectArgs),
     Compare(compare::CompareArgs),
@@ -84,13 +86,17 @@ pub fn main() -> ExitCode {
         return execute(General::default(), |console| link::run_as_cc(words.collect(), console));
     }
     let arguments = CommandLine::parse();
-    execute(arguments.general, |console| dispatch(arguments.command, console))
+    match arguments.command {
+        Command::Run(arguments) => run::run(arguments),
+        command => execute(arguments.general, |console| dispatch(command, console)),
+    }
 }
 
 fn dispatch(command: Command, console: &Console) -> Result<ExitCode> {
     match command {
         Command::Compare(arguments) => return compare::run(arguments, console),
         Command::Link(arguments) => return link::run(arguments, console),
+        Command::Run(_) => unreachable!("it has to start before any thread does"),
         Command::Optimize(arguments) => optimize::run(arguments, console)?,
         Command::Instrument(arguments) => instrument::run(arguments, console)?,
         Command::Merge(arguments) => merge::run(arguments, console)?,

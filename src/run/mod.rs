@@ -1,20 +1,28 @@
 //! Other processes: where they run, how they are watched and timed, and what their behaviour says about a build.
 
 pub mod arguments;
+pub mod attributes;
 mod capture;
 mod check;
 mod command;
 mod descendants;
 mod keeper;
+mod mappings;
 mod metric;
 mod monitor;
+mod mounts;
+mod opened;
 mod output;
 mod process;
 mod ready;
+mod sampler;
 mod server;
+mod shadow;
 mod stage;
 mod staging;
 mod statistics;
+mod survey;
+mod swap;
 pub mod timing;
 mod watcher;
 
@@ -22,8 +30,12 @@ pub use check::{Check, Criteria};
 pub use command::CommandTemplate;
 pub use metric::Metric;
 pub use monitor::{Monitor, Temporary};
+pub use mounts::{Isolation, Mounts};
+pub use opened::OpenWatch;
 pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;
 pub use stage::{Installed, Stage};
 pub use staging::Staging;
+pub use survey::{Survey, Tracing};
+pub use swap::{Swap, is_rewritten};
 pub use watcher::{Watched, Watcher};
