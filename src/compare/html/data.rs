@@ -83,7 +83,7 @@ struct ListedBlock {
 
 impl PageData {
     /// `share` is this binary's part of the room for disassembly.
-    pub(in crate::compare) fn new(diff: &Diff, rows: &[PairedFunction], share: f64) -> Self {
+    pub fn new(diff: &Diff, rows: &[PairedFunction], share: f64) -> Self {
         let size = |build: &&Build| build.code_sections().map(|section| section.size).sum::<u64>();
         let largest = diff.builds.iter().map(size).max().unwrap_or(0);
         let cell = largest.div_ceil(CELLS).next_power_of_two().max(SMALLEST_CELL);
