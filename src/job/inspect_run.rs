@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use crate::run::{CommandTemplate, Conditions, Installed, Monitor, Survey, Tracing, Workload};
+use crate::run::{CommandTemplate, Conditions, Installed, Monitor, RunSurvey, Tracing, Workload};
 
 /// Runs a command once, with no file changed, and samples it and all its children.
 #[derive(Clone, Debug)]
@@ -55,7 +55,7 @@ impl InspectRun {
     pub fn run(&self, monitor: &Monitor) -> Result<RunInspection> {
         monitor.step("running the command");
         let workload = Workload { input: self.input.as_deref(), ..Workload::new(&self.command, monitor) };
-        let (run, survey) = Survey::take(workload, &Installed, Conditions::default(), Tracing::On)?;
+        let (run, survey) = RunSurvey::take(workload, &Installed, Conditions::default(), Tracing::On)?;
         if let Some(symptom) = run.failure {
             bail!("the command `{}` {symptom}{}", self.command, run.quoted_lines());
         }

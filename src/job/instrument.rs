@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::binary::Binary;
-use super::destination::Destination;
 use super::draft::{self, Delivery, Draft};
 use super::inspect::count_reasons;
 use super::overlap::ensure_apart;
 use super::skip::Skip;
+use super::tree_output::TreeOutput;
 use crate::arch::count::Increment;
 use crate::bolt::command::numbered_profile;
 use crate::elf::MappedFile;
@@ -135,7 +135,7 @@ impl Instrument {
         tree.ensure_binaries()?;
         let is_in_place = self.output.canonicalize().ok() == self.binary.canonicalize().ok();
         ensure!(!is_in_place, "cannot write {}: `optimize` is going to need the original", self.output.display());
-        let destination = Destination::for_tree(&tree, &self.output, monitor)?;
+        let output = TreeOutput::for_tree(&tree, &self.output, monitor)?;
         let (counter_file, scratch) = (CounterFile::prepare(&self.profile)?, Staging::private_folder(monitor)?);
         let (mut summary, mut copies) = (InstrumentSummary::default(), Vec::new());
         for (index, own) in tree.binaries.iter().enumerate() {
@@ -162,7 +162,7 @@ impl Instrument {
         let first = summary.warnings.first().map(|warning| format!(": {warning}")).unwrap_or_default();
         ensure!(!copies.is_empty(), "{} holds no binary that can be instrumented{first}", self.binary.display());
         let changes: Vec<_> = copies.iter().map(|(own, content)| FileChange { names: &own.names, content }).collect();
-        destination.deliver(&tree, &changes, Vec::new(), monitor)?;
+        output.deliver(&tree, &changes, Vec::new(), monitor)?;
         Ok(summary)
     }
 

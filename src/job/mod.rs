@@ -3,7 +3,6 @@
 mod binary;
 mod bolt;
 mod compare;
-mod destination;
 mod draft;
 mod inspect;
 mod inspect_run;
@@ -16,6 +15,7 @@ mod overlay;
 mod profiles;
 mod required_match;
 mod skip;
+mod tree_output;
 mod verify;
 
 pub use bolt::{Bolt, BoltOutcome};

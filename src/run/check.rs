@@ -17,7 +17,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::process::{Conditions, Run, Symptom, Workload};
 use super::staging::Staging;
-use super::survey::{Survey, Tracing};
+use super::survey::{RunSurvey, Tracing};
 
 /// Each costs a search. A program with more needs a `--skip` for the whole kind.
 const MAX_CULPRITS: usize = 64;
@@ -60,12 +60,12 @@ impl<'c> Check<'c> {
     }
 
     /// Also finds out where the time goes.
-    pub fn run_originals(&mut self) -> Result<Survey> {
+    pub fn run_originals(&mut self) -> Result<RunSurvey> {
         self.workload.monitor.step("running the command on the original");
         self.staging.put_originals()?;
         let mut survey = |tracing| {
             self.runs += 1;
-            Survey::take(self.workload, &self.staging, Conditions::default(), tracing)
+            RunSurvey::take(self.workload, &self.staging, Conditions::default(), tracing)
         };
         let (run, survey) = match survey(Tracing::On)? {
             (run, traced) if run.failure.is_some() && traced.tracing == Tracing::On => survey(Tracing::Off)?,

@@ -36,6 +36,6 @@ pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;
 pub use stage::{Installed, Stage};
 pub use staging::Staging;
-pub use survey::{Survey, Tracing};
+pub use survey::{RunSurvey, Tracing};
 pub use swap::{Swap, is_rewritten};
 pub use watcher::{Watched, Watcher};

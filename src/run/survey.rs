@@ -13,7 +13,7 @@ use super::watcher::{Watched, Watcher};
 
 /// Shares are of the time in which threads ran, from 0 to 1. All are 0 if there are no samples.
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct RunSurvey {
     /// All that were seen loaded, by their real paths.
     pub files: BTreeMap<PathBuf, f64>,
     /// In system calls.
@@ -35,7 +35,7 @@ pub enum Tracing {
     Off,
 }
 
-impl Survey {
+impl RunSurvey {
     pub fn take(
         workload: Workload,
         stage: &dyn Stage,

@@ -10,15 +10,15 @@ use super::files::Files;
 use super::member::{LeftAlone, Member};
 use super::options::{Optimize, Subject};
 use super::passage::write_drafts;
-use super::selection::Selection;
+use super::roster::Roster;
 use super::set::Set;
 use super::summary::OptimizeSummary;
 use crate::dwarf::Companion;
 use crate::elf::MappedFile;
 use crate::job::binary::Binary;
-use crate::job::destination::Destination;
 use crate::job::draft::{Draft, Replace};
 use crate::job::profiles::{self, Profile};
+use crate::job::tree_output::TreeOutput;
 use crate::matching::{Claimant, OwnPart, divide};
 use crate::package::{FileChange, Tree};
 use crate::run::{Monitor, Staging, Swap};
@@ -27,34 +27,34 @@ pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
     let warnings = Swap::recover()?;
     let profile = profiles::merge(&job.profiles)?;
     // The output is opened first, so that a bad path fails before a long training.
-    let (destination, mut selection) = match job.subject {
+    let (output, mut roster) = match job.subject {
         Subject::Named => {
             let tree = Tree::open(&job.binary, monitor)?;
             tree.ensure_binaries()?;
-            (Destination::for_tree(&tree, &job.output, monitor)?, Selection::in_tree(job, tree, monitor)?)
+            (TreeOutput::for_tree(&tree, &job.output, monitor)?, Roster::in_tree(job, tree, monitor)?)
         }
-        Subject::Installed => (Destination::overlay(&job.output, monitor)?, Selection::installed(job, monitor)?),
-        Subject::InstalledInPlace => (Destination::InPlace, Selection::installed(job, monitor)?),
+        Subject::Installed => (TreeOutput::overlay(&job.output, monitor)?, Roster::installed(job, monitor)?),
+        Subject::InstalledInPlace => (TreeOutput::InPlace, Roster::installed(job, monitor)?),
     };
-    let mut summary = rewrite(job, &mut selection, profile, destination, monitor)?;
+    let mut summary = rewrite(job, &mut roster, profile, output, monitor)?;
     summary.warnings.splice(..0, warnings);
     Ok(summary)
 }
 
 fn rewrite<'a>(
     job: &'a Optimize,
-    selection: &mut Selection<'a>,
+    roster: &mut Roster<'a>,
     profile: Profile,
-    destination: Destination<'a>,
+    output: TreeOutput<'a>,
     monitor: &'a Monitor,
 ) -> Result<OptimizeSummary> {
     monitor.step("reading");
-    let (mut check, mut files) = (selection.check.take(), Files::new(selection));
-    let (selection, tree) = (&*selection, &selection.tree);
+    let (mut check, mut files) = (roster.check.take(), Files::new(roster));
+    let (roster, tree) = (&*roster, &roster.tree);
     // An output may name its own path, which must not be a temporary one.
     let paths = tree.binaries.iter().map(|binary| (tree.path_of(binary), Path::new("/").join(&binary.names[0])));
     let (inputs, outputs): (Vec<_>, Vec<_>) = paths.unzip();
-    let chosen = (0..inputs.len()).filter(|&id| selection.left_alone[id].is_none());
+    let chosen = (0..inputs.len()).filter(|&id| roster.left_alone[id].is_none());
     let binaries = Vec::from_iter(chosen.filter_map(|id| Some((id, files.admit(id, Binary::open(&inputs[id]))?))));
     let elves = Vec::from_iter(binaries.iter().filter_map(|(id, it)| Some((*id, it, files.admit(*id, it.elf())?))));
     let claimants = Vec::from_iter(elves.iter().map(|(_, binary, elf)| Claimant { path: binary.path, elf }));
@@ -68,7 +68,7 @@ fn rewrite<'a>(
         }
     }
     if programs.is_empty() {
-        return Err(files.nothing_done(job, selection));
+        return Err(files.nothing_done(job, roster));
     }
 
     let (scratch, mut members) = (Staging::private_folder(monitor)?, Vec::new());
@@ -94,7 +94,7 @@ fn rewrite<'a>(
         staging.select(staged()).map(|()| staging)
     };
     write_drafts(&mut set, check, &second_staging).map_err(|error| anyhow!(files.plainly(&format!("{error:#}"))))?;
-    deliver(set, &ids, files, selection, destination)
+    deliver(set, &ids, files, roster, output)
 }
 
 /// `ids` are those of the members among the tree's binaries.
@@ -102,10 +102,10 @@ fn deliver<'a>(
     mut set: Set<'a>,
     ids: &[usize],
     mut files: Files,
-    selection: &Selection,
-    destination: Destination<'a>,
+    roster: &Roster,
+    output: TreeOutput<'a>,
 ) -> Result<OptimizeSummary> {
-    let (job, tree, mut drafts) = (set.job, &selection.tree, Vec::from_iter(set.saved_profile.take()));
+    let (job, tree, mut drafts) = (set.job, &roster.tree, Vec::from_iter(set.saved_profile.take()));
     let executed = set.members.iter().map(|member| member.executed).sum::<f64>().max(1.0);
     let (mut binaries, mut debug_files) = (Vec::new(), Vec::new());
     for (member, &id) in set.members.iter_mut().zip(ids) {
@@ -119,14 +119,14 @@ fn deliver<'a>(
         files.conclude(id, member);
     }
     if binaries.is_empty() {
-        return Err(files.nothing_done(job, selection));
+        return Err(files.nothing_done(job, roster));
     }
     let binaries = binaries.iter().map(|(names, content)| FileChange { names, content });
     let debug_files = debug_files.iter().map(|(name, content)| FileChange { names: slice::from_ref(name), content });
-    destination.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
+    output.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
 
     let mut summary = set.summary;
-    summary.warnings.extend(files.namesakes(selection));
+    summary.warnings.extend(files.namesakes(roster));
     if tree.is_signed() {
         summary.warnings.push("the input's signature was left out, since it no longer holds; sign the output".into());
     }

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use crate::run::{CommandTemplate, Survey};
+use crate::run::{CommandTemplate, RunSurvey};
 
 /// How many files are named.
 const LISTED: usize = 4;
 
 /// A warning, if other files have most of the time that a rewrite could shorten.
-pub fn warning(survey: &Survey, binaries: &[&Path], command: &CommandTemplate) -> Option<String> {
+pub fn warning(survey: &RunSurvey, binaries: &[&Path], command: &CommandTemplate) -> Option<String> {
     // The command may have copied a binary, so the name decides.
     let names: Vec<_> =
         binaries.iter().flat_map(|path| [path.canonicalize().ok(), Some(path.into())]).flatten().collect();

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow};
 
 use super::member::{LeftAlone, Member};
 use super::options::Optimize;
-use super::selection::Selection;
+use super::roster::Roster;
 use super::summary::{FileStatus, FileSummary, OptimizeSummary};
 use crate::package::TreeBinary;
 
@@ -20,15 +20,15 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(selection: &Selection) -> Self {
-        let (tree, has_sampled_shares) = (&selection.tree, selection.survey.is_telling());
+    pub fn new(roster: &Roster) -> Self {
+        let (tree, has_sampled_shares) = (&roster.tree, roster.survey.is_telling());
         let describe = |(binary, left_alone): (&TreeBinary, &Option<LeftAlone>)| {
             let LeftAlone { status, reason } = left_alone.clone().unwrap_or(LeftAlone::NEVER_RAN);
             let (path, share_of_run) =
-                (tree.label(binary), if has_sampled_shares { selection.share(binary) } else { 0.0 });
+                (tree.label(binary), if has_sampled_shares { roster.share(binary) } else { 0.0 });
             FileSummary { path, share_of_run, status, reason, summary: unchanged(binary.size) }
         };
-        let list = tree.binaries.iter().zip(&selection.left_alone).map(describe).collect();
+        let list = tree.binaries.iter().zip(&roster.left_alone).map(describe).collect();
         Self { list, prefix: (!tree.is_installed()).then(|| format!("{}/", tree.root.display())), has_sampled_shares }
     }
 
@@ -67,24 +67,19 @@ impl Files {
     }
 
     /// A sentence for each unused file in whose place the command loaded another.
-    pub fn namesakes(&self, selection: &Selection) -> Vec<String> {
-        let files = self.list.iter().zip(&selection.tree.binaries);
+    pub fn namesakes(&self, roster: &Roster) -> Vec<String> {
+        let files = self.list.iter().zip(&roster.tree.binaries);
         let unused = files.filter(|(file, _)| file.status == FileStatus::Unused && file.reason.is_none());
         let sentence = |(file, binary): (&FileSummary, _)| {
-            Some(format!(
-                "the command uses {}, and not the tree's {}",
-                selection.namesake(binary)?.display(),
-                file.path
-            ))
+            Some(format!("the command uses {}, and not the tree's {}", roster.namesake(binary)?.display(), file.path))
         };
         unused.filter_map(sentence).collect()
     }
 
-    pub fn nothing_done(&self, job: &Optimize, selection: &Selection) -> anyhow::Error {
+    pub fn nothing_done(&self, job: &Optimize, roster: &Roster) -> anyhow::Error {
         let refused = self.list.iter().filter(|file| file.status == FileStatus::Refused);
         let refused = Vec::from_iter(refused.filter_map(|it| Some(format!("{}: {}", it.path, it.reason.as_ref()?))));
-        let place =
-            if selection.tree.is_installed() { "this machine".into() } else { job.binary.display().to_string() };
+        let place = if roster.tree.is_installed() { "this machine".into() } else { job.binary.display().to_string() };
         let headline = match &job.command {
             _ if !refused.is_empty() => "no file can be optimized".into(),
             Some(command) if job.profiles.is_empty() => {
@@ -92,7 +87,7 @@ impl Files {
             }
             _ => format!("the profile matches nothing in {place}"),
         };
-        let details = refused.into_iter().chain(self.namesakes(selection)).take(LISTED);
+        let details = refused.into_iter().chain(self.namesakes(roster)).take(LISTED);
         anyhow!(details.fold(headline, |text, line| format!("{text}\n  {line}")))
     }
 }

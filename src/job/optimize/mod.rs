@@ -7,7 +7,7 @@ mod files;
 mod member;
 mod options;
 mod passage;
-mod selection;
+mod roster;
 mod set;
 mod summary;
 mod training;

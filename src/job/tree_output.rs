@@ -12,14 +12,14 @@ use super::draft::{self, Draft, Replace, cannot_write, follow_links};
 use crate::package::{FileChange, Tree, TreeKind, has_same_content};
 use crate::run::{Monitor, Swap, Temporary, attributes, is_rewritten};
 
-pub enum Destination<'m> {
+pub enum TreeOutput<'m> {
     Archive(Box<Draft<'m>>, TreeKind),
     Folder(FolderDraft<'m>),
     /// The files are replaced where they are.
     InPlace,
 }
 
-impl<'m> Destination<'m> {
+impl<'m> TreeOutput<'m> {
     pub fn for_tree(tree: &Tree, output: &Path, monitor: &'m Monitor) -> Result<Self> {
         if tree.kind == TreeKind::Folder && output.canonicalize().is_ok_and(|real| real == tree.root) {
             return Ok(Self::InPlace);

@@ -10,25 +10,25 @@ use super::member::LeftAlone;
 use super::options::{Optimize, Subject};
 use super::set::LEAST_SHARE_INSTALLED;
 use crate::package::{Tree, TreeBinary};
-use crate::run::{Check, Isolation, Monitor, Mounts, OpenWatch, Stage, Staging, Survey, Tracing};
+use crate::run::{Check, Isolation, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
 
-pub struct Selection<'a> {
+pub struct Roster<'a> {
     pub tree: Tree<'a>,
     /// For each of its binaries: why it is out already.
     pub left_alone: Vec<Option<LeftAlone>>,
     /// With a staging that has no files selected yet.
     pub check: Option<Check<'a>>,
-    pub survey: Survey,
+    pub survey: RunSurvey,
     /// Where the command saw the tree.
     seen_at: PathBuf,
 }
 
-impl<'a> Selection<'a> {
+impl<'a> Roster<'a> {
     pub fn in_tree(job: &'a Optimize, tree: Tree<'a>, monitor: &'a Monitor) -> Result<Self> {
         let refusal = |binary: &TreeBinary| tree.ensure_replaceable(&binary.names).err().map(LeftAlone::refused);
         let mut left_alone: Vec<_> = tree.binaries.iter().map(refusal).collect();
         let Some(workload) = job.workload(monitor) else {
-            return Ok(Self { tree, left_alone, check: None, survey: Survey::default(), seen_at: PathBuf::new() });
+            return Ok(Self { tree, left_alone, check: None, survey: RunSurvey::default(), seen_at: PathBuf::new() });
         };
         let mut check = Check::new(workload, tree.stage(monitor)?);
         let seen_at = check.staging.path().to_owned();
@@ -52,15 +52,15 @@ impl<'a> Selection<'a> {
                 .push("the command cannot be traced, so files that it loads only briefly may be missed".into());
         }
         let tree = Tree::installed(survey.files.keys())?;
-        let mut selection = Self { tree, left_alone: Vec::new(), check: Some(check), survey, seen_at: "/".into() };
+        let mut roster = Self { tree, left_alone: Vec::new(), check: Some(check), survey, seen_at: "/".into() };
         let judge = |binary| {
-            if job.profiles.is_empty() && !selection.survey.may_reach(selection.share(binary), LEAST_SHARE_INSTALLED) {
+            if job.profiles.is_empty() && !roster.survey.may_reach(roster.share(binary), LEAST_SHARE_INSTALLED) {
                 return Some(LeftAlone::negligible());
             }
-            ensure_ordinary(&selection.tree.path_of(binary), start).err().map(LeftAlone::refused)
+            ensure_ordinary(&roster.tree.path_of(binary), start).err().map(LeftAlone::refused)
         };
-        selection.left_alone = selection.tree.binaries.iter().map(judge).collect();
-        Ok(selection)
+        roster.left_alone = roster.tree.binaries.iter().map(judge).collect();
+        Ok(roster)
     }
 
     /// Of the command's time.
