@@ -31,25 +31,98 @@ fn the_output_is_found_in_response_files_and_by_default() {
 }
 
 #[test]
-fn other_links_pass_through_in_silence() {
+fn other_links_pass_through_and_say_why() {
     let (site, _) = released();
     let script = r#"echo 'int main(int n, char **v) { while (--n) v[0][0] ^= v[n][0]; return 0; }' > probe.c
         passes() {
-            cc "${@:2}" -o "$1"; mv "$1" expected
-            test -z "$(set +x; relayout link -p app.profile -- cc "${@:2}" -o "$1" 2>&1)"
-            cmp "$1" expected
+            cc "${@:3}" -o "$2"; mv "$2" expected
+            said=$(set +x; relayout link -p app.profile -- cc "${@:3}" -o "$2" 2>&1)
+            [[ $said == $1 && $said != *$'\n'* ]]
+            cmp "$2" expected
         }
-        passes probe probe.c
-        passes probe.o -c probe.c
-        passes probe.s -S probe.c
-        passes all.o -r main.o libwork.o
-        passes all.o -nostdlib -no-pie -Wl,-r main.o libwork.o
-        passes conftest main.o libwork.o
+        passes 'relayout: not optimized: probe: *profile*' probe probe.c
+        passes '*linked no executable*' probe.o -c probe.c
+        passes '*linked no executable*' probe.s -S probe.c
+        passes '*linked no executable*' all.o -r main.o libwork.o
+        passes '*linked no executable*' all.o -nostdlib -no-pie -Wl,-r main.o libwork.o
+        passes '*cmTC_1 is a probe*' cmTC_1 main.o libwork.o
+        passes '' conftest main.o libwork.o
+        passes '' conftest.o -c probe.c
+        test -z "$(set +x; RELAYOUT_PROFILE=app.profile relayout-cc -c probe.c 2>&1)"
         cp plain a.out; relayout link -p app.profile -- cc -print-search-dirs; cmp a.out plain
         relayout link -p app.profile --only '^other$' -- cc main.o libwork.o; cmp a.out plain
         relayout-cc main.o libwork.o; cmp a.out plain
         relayout link -p app.profile -- cc main.o libwork.o -o /dev/null"#;
     site.shell(script).ok();
+}
+
+#[test]
+fn a_required_match_is_a_gate() {
+    let (site, expected) = released();
+    let script = r#"echo 'int main(int n, char **v) { while (--n) v[0][0] ^= v[n][0]; return 0; }' > other.c
+        cc -O2 -s -shared -nostdlib -x c /dev/null -o empty.so
+        fails() {
+            if "${@:2}" -o out 2> said; then exit 1; fi
+            grep "$1" said
+            test ! -e out
+        }
+        fails 'a match is required.*out: ' relayout link -p app.profile --require-match 0.5 -- cc other.c
+        fails 'match is required' relayout link -p app.profile --require-match 0.5 --only out -- cc -shared empty.so
+        relayout -q link -p app.profile -- cc main.o libwork.o -o done
+        fails 'match is required' relayout link -p app.profile --require-match 0.5 -- sh <(echo cp done out)
+        export RELAYOUT_REQUIRE_MATCH=0.5
+        fails 'no profile is given' relayout-cc main.o libwork.o
+        export RELAYOUT_PROFILE=app.profile
+        fails 'match is required' relayout-cc other.c
+        fails 'match is required' relayout link -p app.profile -- cc other.c
+        RELAYOUT_REQUIRE_MATCH=90 fails 'from 0 to 1' relayout-cc main.o libwork.o
+        RELAYOUT_REQUIRE_MATCH= relayout-cc other.c
+        RELAYOUT_ONLY='^prog$' relayout-cc other.c
+        relayout-cc -c other.c
+        relayout-cc other.c -o conftest
+        relayout-cc main.o libwork.o -o prog 2> said
+        set +x; cat said"#;
+    let said = site.shell(script).ok();
+    let line =
+        regex::Regex::new(r"\nrelayout: optimized: prog: [\d.]+% of the profile matched, \d+ functions moved\n$");
+    assert!(line.unwrap().is_match(&said), "{said}");
+    site.assert_optimized("prog", &["prog"], &expected);
+}
+
+/// `many.c` has thousands of functions that all run. With `SMALL`, it has only the one that takes most of the time.
+#[test]
+fn a_large_profile_is_read_only_for_the_links_that_it_may_be_for() {
+    let site = Site::new();
+    let script = r#"{
+            echo 'volatile int sink; void spin(void) { for (int i = 0; i < 100000; i++) if (i % 3) sink++; }'
+            echo '#ifndef SMALL'
+            for n in $(seq 300); do echo "void NAME(f$n)(void) { for (int i = 0; i < 9; i++) if (i & $n) sink += $n; }"; done
+            echo 'void all(void) {'; for n in $(seq 300); do echo "NAME(f$n)();"; done; echo '}'
+            echo '#endif'
+            echo 'int main(void) { spin(); ALL; }'
+        } > many.c 2> /dev/null
+        echo 'int main(void) { return 0; }' > other.c
+        cc many.c -D'NAME(x)=x' -D'ALL=all()' -o old
+        relayout -q optimize old -o /dev/null --no-check --save-profile one -- {}
+        mkdir profiles; for n in $(seq $((300000 / $(stat -c %s one)))); do cp one profiles/$n; done 2> /dev/null
+        link() { relayout link -p profiles -- cc "${@:2}" 2> said; grep "$1" said; }
+        link 'larger program' other.c
+        stat -c %i cache/relayout/* > before
+        link 'larger program' other.c
+        stat -c %i cache/relayout/* | cmp - before
+        link ': optimized' many.c -DSMALL -DALL= -o part
+        link ': optimized' many.c -D'NAME(x)=x##_2' -Dspin=spin_2 -D'ALL=all()' -o renamed
+        link ': optimized' many.c -D'NAME(x)=x' -D'ALL=all()' -s -o stripped
+        echo damaged > cache/relayout/*
+        link 'larger program' other.c
+        XDG_CACHE_HOME=/dev/null link 'larger program' other.c
+
+        # What is kept of one profile must not speak for the next.
+        cc other.c -o other
+        relayout -q optimize other -o /dev/null --no-check --save-profile profiles/1 -- {}
+        link ': optimized' other.c"#;
+    site.shell(script).ok();
+    ["part", "renamed", "stripped"].into_iter().for_each(|program| site.assert_optimized(program, &[program], ""));
 }
 
 #[test]
@@ -84,7 +157,7 @@ fn cmake_recipe() {
 }
 
 #[test]
-fn cargo_recipe() {
+fn cargo_can_link_through_the_shim() {
     let site = Site::new().with_crate();
     let script = r#"cargo build --release
         relayout -q optimize target/release/primes -o /dev/null --save-profile app.profile -- {}

@@ -22,6 +22,7 @@ impl Site {
         let mut command = command!["bash", "-euxo", "pipefail", "-c", format!("{prologue}\n{script}")];
         command.current_dir(&*self.0).env("PATH", path).env("RELAYOUT", relayout_path());
         command.env("SOURCES", testbin("pipelines")).env_remove("CARGO_TARGET_DIR").env_remove("RUSTFLAGS");
+        command.env("XDG_CACHE_HOME", self.0.join("cache")).env_remove("RELAYOUT_REQUIRE_MATCH");
         command
     }
 

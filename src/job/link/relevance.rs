@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use anyhow::{Result, ensure};
 use rustc_hash::FxHashSet;
 
 use crate::job::profiles::Profile;
@@ -17,7 +18,7 @@ use crate::program::Program;
 const HELPER_NAMES: [&str; 4] = ["build_script_", "conftest", "cmTC_", "sanitycheck"];
 
 /// A binary with less of the profiled code than this is taken for another program.
-const LEAST_SHARE: f64 = 0.3;
+pub const LEAST_SHARE: f64 = 0.3;
 
 /// Whether the path alone rules a binary out, which saves reading the profile.
 pub fn is_helper(output: &Path) -> bool {
@@ -26,9 +27,13 @@ pub fn is_helper(output: &Path) -> bool {
         || output.iter().any(|part| part.to_string_lossy().starts_with("CompilerId") || part == "meson-private")
 }
 
-pub fn is_for(program: &Program, profile: &Profile, matching: &Matching) -> bool {
+/// Fails if the program holds less than `least_share` of the profiled code.
+pub fn ensure_for(program: &Program, profile: &Profile, matching: &Matching, least_share: f64) -> Result<()> {
     let main = matching.functions.iter().find(|function| program.function(function.cfg.function).name == "main");
-    share_of_whole(matching, main) >= LEAST_SHARE || fits_a_build(program, profile, matching, main)
+    let whole = share_of_whole(matching, main);
+    let share = if whole < least_share { whole.max(share_of_a_build(program, profile, matching, main)) } else { whole };
+    ensure!(share >= least_share, "it holds only {}% of the profiled code", (100.0 * share).floor());
+    Ok(())
 }
 
 /// A changed `main` shows nothing by its name.
@@ -39,7 +44,7 @@ fn share_of_whole(matching: &Matching, main: Option<&Annotated>) -> f64 {
 }
 
 /// A profile may be of a program and its libraries, of which this binary is a small part.
-fn fits_a_build(program: &Program, profile: &Profile, matching: &Matching, main: Option<&Annotated>) -> bool {
+fn share_of_a_build(program: &Program, profile: &Profile, matching: &Matching, main: Option<&Annotated>) -> f64 {
     let matched = matching.functions.iter().map(|function| &program.function(function.cfg.function).name);
     let matched: FxHashSet<_> = matched.map(|name| names::canonical(name)).collect();
     let in_main: FxHashSet<_> =
@@ -53,8 +58,9 @@ fn fits_a_build(program: &Program, profile: &Profile, matching: &Matching, main:
             _ => 0.0,
         }
     };
-    profile.functions.raw.chunk_by(|a, b| a.build == b.build).any(|build| {
+    let share = |build: &[FunctionProfile]| {
         let total: f64 = build.iter().flat_map(|function| &function.blocks).map(weight).sum();
-        build.iter().map(found).sum::<f64>() > LEAST_SHARE * total
-    })
+        build.iter().map(found).sum::<f64>() / total.max(1.0)
+    };
+    profile.functions.raw.chunk_by(|a, b| a.build == b.build).map(share).fold(0.0, f64::max)
 }
