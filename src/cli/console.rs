@@ -57,6 +57,13 @@ impl Console {
         }
     }
 
+    /// Says what became of something, where standard output is another program's.
+    pub fn note(&self, outcome: &str, text: &str) {
+        if !self.is_quiet {
+            self.message(outcome, 32, text);
+        }
+    }
+
     pub fn warn_all(&self, warnings: &[String]) {
         warnings.iter().for_each(|warning| self.warn(warning));
     }

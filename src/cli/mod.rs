@@ -1,11 +1,13 @@
 //! The command line: arguments in, a job run, messages out.
 
 mod bolt;
+mod cargo;
 mod compare;
 mod console;
 mod inspect;
 mod instrument;
 mod link;
+mod locate;
 mod manual;
 mod memory;
 mod merge;
@@ -65,6 +67,8 @@ enum Command {
     Compare(compare::CompareArgs),
     Verify(verify::VerifyArgs),
     Link(link::LinkArgs),
+    Cargo(cargo::CargoArgs),
+    Locate(locate::LocateArgs),
     Shims(shims::ShimsArgs),
     Completions(manual::Completions),
     Man(manual::ManPage),
@@ -83,7 +87,11 @@ pub fn main() -> ExitCode {
     if name.ends_with(link::CC_NAME) {
         return execute(General::default(), |console| link::run_as_cc(words.collect(), console));
     }
-    let arguments = CommandLine::parse();
+    let arguments = if name == cargo::CARGO_NAME {
+        CommandLine::parse_from(cargo::command_line(words))
+    } else {
+        CommandLine::parse()
+    };
     execute(arguments.general, |console| dispatch(arguments.command, console))
 }
 
@@ -96,6 +104,8 @@ fn dispatch(command: Command, console: &Console) -> Result<ExitCode> {
         Command::Merge(arguments) => merge::run(arguments, console)?,
         Command::Inspect(arguments) => inspect::run(arguments, console)?,
         Command::Verify(arguments) => verify::run(arguments, console)?,
+        Command::Cargo(arguments) => cargo::run(arguments, console)?,
+        Command::Locate(arguments) => locate::run(arguments, console)?,
         Command::Shims(arguments) => shims::run(arguments, console)?,
         Command::Completions(arguments) => manual::completions(arguments, CommandLine::command(), console)?,
         Command::Man(_) => console.print(|out| manual::write_page(CommandLine::command(), out))?,

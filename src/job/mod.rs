@@ -2,11 +2,13 @@
 
 mod binary;
 mod bolt;
+mod cargo;
 mod compare;
 mod draft;
 mod inspect;
 mod instrument;
 mod link;
+mod locate;
 mod merge;
 mod optimize;
 mod overlap;
@@ -16,11 +18,13 @@ mod skip;
 mod verify;
 
 pub use bolt::{Bolt, BoltOutcome};
+pub use cargo::{CargoBuild, CargoBuilt, CargoTrain, CargoTraining};
 pub use compare::Compare;
 pub use draft::{Delivery, Replace};
 pub use inspect::{FragmentInfo, FunctionInfo, Inspect, Inspection};
 pub use instrument::{Instrument, InstrumentSummary, ProfileFile};
-pub use link::{Link, Linked};
+pub use link::{Link, Linked, PassReason};
+pub use locate::{Locate, Locations, OriginalAddress};
 pub use merge::Merge;
 pub use optimize::{Culprit, Optimize, OptimizeSummary, PinnedFunction, Tuning};
 pub use profiles::{Format, Input};
