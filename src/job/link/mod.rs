@@ -60,7 +60,7 @@ pub enum Linked {
 }
 
 /// What has been learnt about the profiles while the linker worked.
-enum Known {
+enum ReadAhead {
     Outline(ProfileOutline),
     Whole(Result<Box<Profile>>, Option<OutlineCache>),
 }
@@ -108,21 +108,21 @@ impl Link {
         }
     }
 
-    fn read_ahead(&self) -> Known {
+    fn read_ahead(&self) -> ReadAhead {
         let folder = self.cache.as_deref().filter(|_| self.only.is_none());
         let cache = folder.and_then(|folder| OutlineCache::new(folder, &self.profiles));
         match cache.as_ref().and_then(OutlineCache::read) {
-            Some(outline) => Known::Outline(outline),
-            None => Known::Whole(profiles::merge(&self.profiles).map(Box::new), cache),
+            Some(outline) => ReadAhead::Outline(outline),
+            None => ReadAhead::Whole(profiles::merge(&self.profiles).map(Box::new), cache),
         }
     }
 
-    fn apply(&self, binary: &Binary, known: Option<Known>, monitor: &Monitor) -> Result<Linked> {
+    fn apply(&self, binary: &Binary, known: Option<ReadAhead>, monitor: &Monitor) -> Result<Linked> {
         let (outline, profile) = match known {
             _ if self.profiles.is_empty() => return Ok(Linked::PassedThrough(PassReason::NoProfile)),
             None => (None, None),
-            Some(Known::Outline(outline)) => (Some(outline), None),
-            Some(Known::Whole(profile, cache)) => {
+            Some(ReadAhead::Outline(outline)) => (Some(outline), None),
+            Some(ReadAhead::Whole(profile, cache)) => {
                 let profile = profile?;
                 let outline = self.only.is_none().then(|| ProfileOutline::of(&profile)).flatten();
                 cache.zip(outline.as_ref()).into_iter().for_each(|(cache, outline)| cache.write(outline, monitor));
