@@ -33,14 +33,23 @@ impl Pair {
 
     /// `prepare` gets the original before it is trained.
     fn prepared(case: &str, toolchain: Toolchain, flags: &str, prepare: impl Fn(&Path)) -> Pair {
+        let case = Case::named(case).with_flags(flags);
+        Pair::built(
+            |program| prepare(&case.build(toolchain, program.parent().unwrap())),
+            flags.contains("-gsplit-dwarf"),
+        )
+    }
+
+    /// `build` makes the original at the path that it gets.
+    fn built(build: impl Fn(&Path), is_split: bool) -> Pair {
         let dir = Scratch::new();
-        let original = Case::named(case).with_flags(flags).build(toolchain, &dir.join("original"));
-        prepare(&original);
+        let original = dir.folder("original").join("prog");
+        build(&original);
         let optimized = dir.folder("optimized").join("prog");
         let outcome = relayout!["optimize", original, "-o", optimized, "-p", train(&original, &[])].outcome();
         assert!(outcome.status.success(), "{outcome}");
         assert_new_code_runs(&optimized, |copy| command![copy]);
-        Pair { original, optimized, messages: outcome.stderr, is_split: flags.contains("-gsplit-dwarf"), dir }
+        Pair { original, optimized, messages: outcome.stderr, is_split, dir }
     }
 
     /// Requires that a session prints the same for both programs, and returns that.
@@ -48,9 +57,13 @@ impl Pair {
     fn same_session(&self, script: &str) -> String {
         let [before, after] = [&self.original, &self.optimized].map(|program| session(program, script));
         // gdb 13 misreads some lists of split units, and then knows less about the original than about the copy.
-        let agree = |(old, new): (&str, &str)| old == new || self.is_split && old.ends_with("<optimized out>");
-        let is_same = before.lines().count() == after.lines().count() && before.lines().zip(after.lines()).all(agree);
-        assert!(is_same, "{script}\nprinted\n{before}\nand now prints\n{after}");
+        // And a callee that is inlined from another split unit has no values.
+        let is_unknown = |line: &str| self.is_split && line.ends_with("<optimized out>");
+        let is_foreign = |line: &str| is_unknown(line) && script.contains("other.c");
+        let differs = |&(old, new): &(&str, &str)| old != new && !is_unknown(old) && !is_foreign(new);
+        let difference = before.lines().zip(after.lines()).find(differs);
+        let is_same = before.lines().count() == after.lines().count() && difference.is_none();
+        assert!(is_same, "{difference:?} in\n{script}\nwhich printed\n{before}\nand now prints\n{after}");
         after
     }
 }
@@ -72,7 +85,9 @@ fn session(program: &Path, script: &str) -> String {
     // gdb ends a backtrace at `main` only in the copy that has the symbol.
     let is_start_up = |line: &&str| line.contains("__libc_start") || line.contains(" _start ");
     let lines = kept.find_iter(&outcome.stdout).map(|found| found.as_str());
-    lines.filter(|line| !is_start_up(line)).map(|line| format!("{line}\n")).collect()
+    // How much of a path gdb shows depends on the unit that names it.
+    let folders = Regex::new(r" at \S*/").unwrap();
+    lines.filter(|line| !is_start_up(line)).map(|line| format!("{}\n", folders.replace(line, " at "))).collect()
 }
 
 /// A session that shows the backtrace and some values at each stop.
@@ -106,20 +121,22 @@ fn check_breakpoints(pair: &Pair) {
     assert_eq!((stops(&shown), shown.matches(&line("CALL")).count()), (3, 3), "{shown}");
 }
 
+/// What a symbolizer says of each address.
+fn frames(tool: &Path, program: &Path, addresses: Vec<u64>) -> Vec<String> {
+    let list = with_suffix(program, ".addresses");
+    fs::write(&list, addresses.iter().map(|address| format!("{address:#x}\n")).collect::<String>()).unwrap();
+    let answers = command![tool, "-a", "-f", "-i", "-e", program].stdin(fs::File::open(list).unwrap()).ok();
+    Regex::new(r"(?m)^0x[0-9a-f]+$").unwrap().split(&answers).skip(1).map(String::from).collect()
+}
+
 /// Each copied byte has the frames and lines of its original, and so has each old byte that can still run.
 fn check_symbolizer(pair: &Pair, tool: &Path) {
     let map = StoredMap::read(&pair.optimized);
     let mut addresses: Vec<_> = map.copies.iter().flat_map(|(old, new)| old.clone().zip(*new..)).collect();
     let can_run = |old: &u64| !map.overwritten.iter().any(|jump| (jump.start - 4..jump.end).contains(old));
     addresses.extend(addresses.clone().into_iter().map(|(old, _)| old).filter(can_run).map(|old| (old, old)));
-    let ask = |program: &Path, addresses: Vec<u64>| {
-        let list = with_suffix(program, ".addresses");
-        fs::write(&list, addresses.iter().map(|address| format!("{address:#x}\n")).collect::<String>()).unwrap();
-        let answers = command![tool, "-a", "-f", "-i", "-e", program].stdin(fs::File::open(list).unwrap()).ok();
-        Regex::new(r"(?m)^0x[0-9a-f]+$").unwrap().split(&answers).skip(1).map(String::from).collect::<Vec<_>>()
-    };
     let (old, new): (Vec<_>, Vec<_>) = addresses.iter().copied().unzip();
-    let (before, after) = (ask(&pair.original, old), ask(&pair.optimized, new));
+    let (before, after) = (frames(tool, &pair.original, old), frames(tool, &pair.optimized, new));
     let has_line = Regex::new(r":[1-9]").unwrap();
     assert!(before.iter().filter(|frames| has_line.is_match(frames)).count() > 100, "{before:?}");
     for ((before, after), addresses) in before.iter().zip(&after).zip(addresses) {
@@ -182,6 +199,17 @@ fn other_symbolizers_agree() {
 #[test]
 fn values_that_lean_on_other_entries_are_right() {
     let pair = Pair::new("debug/steps", GCC, "-g3");
+    // Such values need a frame, which an inlined callee lacks.
+    relayout![
+        "optimize",
+        pair.original,
+        "-o",
+        pair.optimized,
+        "--no-inline",
+        "-p",
+        with_suffix(&pair.original, ".profile")
+    ]
+    .ok();
     let show = |place: &str, commands: &str| pair.same_session(&format!("break {place}\nrun rare\n{commands}\n"));
     assert_eq!(show(&marked("steps/main.c", "ARRAY"), "print values\nprint SCALE"), "$1 = {30, 27, 24, 6}\n$2 = 3\n");
     assert_eq!(show(&marked("steps/other.c", "BOX"), "print box->content"), "$1 = 8\n");
@@ -294,6 +322,107 @@ fn a_separate_debug_file_gets_a_successor() {
         let symbols = Image::read(&with_suffix(&pair.optimized, ".debug")).symbols("mix");
         assert!(symbols.iter().any(|symbol| new_code.contains(&symbol.start)));
     }
+}
+
+/// Each byte of an inlined callee has its own frames and then those of its call. Returns how many bytes there are.
+fn check_inlined_frames(pair: &Pair, tool: &Path) -> usize {
+    let addresses = Image::read(&pair.optimized).new_code().map(|address| format!("{address:x}"));
+    let found = relayout!["locate", pair.optimized, "--json"].args(addresses).json();
+    let inlined: Vec<_> =
+        found["addresses"].as_array().unwrap().iter().filter(|at| at["inlined_at"].is_u64()).collect();
+    let ask = |program, field| frames(tool, program, inlined.iter().map(|at| at[field].as_u64().unwrap()).collect());
+    let discriminator = Regex::new(r" \(discriminator \d+\)").unwrap();
+    let (callees, calls) = (ask(&pair.original, "original"), ask(&pair.original, "inlined_at"));
+    for ((callee, call), new) in callees.iter().zip(calls).zip(ask(&pair.optimized, "address")) {
+        // An entry for a call has no discriminator.
+        let plain = |frames: &str| discriminator.replace_all(frames, "").into_owned();
+        assert_eq!(plain(&new), plain(&format!("{}{call}", callee.trim_end())));
+    }
+    inlined.len()
+}
+
+/// A session stops as often and in the same frames, in callees that are inlined from other units.
+fn check_stops_across_units(pair: &Pair, has_variables: bool) {
+    let line = |file: &str, word| marked(&format!("across/parts/{file}"), word);
+    for (place, values, count) in [
+        ("tools::Meter::read".into(), &["amount", "this->scale"][..], 4),
+        (line("clamp.h", "CLAMP"), &[], 4),
+        ("limits::clamp".into(), &[], 4),
+        ("plain".into(), &["value"], 3),
+    ] {
+        let script = at_each_stop(&place, if has_variables { values } else { &[] });
+        let shown = pair.same_session(&script);
+        assert!(stops(&shown) == count && !shown.contains("optimized out"), "at {place}: {shown}");
+    }
+}
+
+#[test]
+fn callees_of_other_units_are_inlined_and_keep_their_frames() {
+    let builds = [
+        (GCC, "-g -fdebug-types-section"),
+        (GCC, "-gdwarf-3 -Wl,--compress-debug-sections=zlib"),
+        (GOLD, "-gdwarf-4 -Wl,--gdb-index"),
+        (GOLD, "-gdwarf-4 -fdebug-types-section -Wl,--gdb-index"),
+        (CLANG, "-g"),
+        (CLANG, "-gdwarf-4 -gsplit-dwarf"),
+    ];
+    for_each_build(&builds, |toolchain, flags| {
+        let pair = Pair::new("debug/across", toolchain, flags);
+        assert_eq!(pair.messages, "");
+        check_structure(&pair.original, &pair.optimized);
+        assert!(check_inlined_frames(&pair, &llvm("llvm-addr2line")) > 40);
+        check_stops_across_units(&pair, !pair.is_split && !flags.contains("4 -fdebug-types"));
+        assert_eq!(Image::read(&pair.optimized).section(".gdb_index").is_some(), flags.contains("4 -Wl,--gdb-index"));
+    });
+}
+
+#[test]
+fn units_of_any_kind_take_callees_from_each_other() {
+    let mixes = [
+        ["g++ -gdwarf-4", "clang++-22 -gdwarf-5"],
+        ["clang++-22 -gdwarf-5", "g++ -gdwarf-2"],
+        ["g++ -g -gdwarf64", "g++ -g"],
+        ["clang++-22 -gline-tables-only", "g++ -g"],
+        ["g++ -g", "clang++-22 -gline-tables-only"],
+        ["g++ -g", "g++ -g -flto"],
+    ];
+    for_each_in_parallel(
+        &mixes,
+        |mix| mix.join(" calls "),
+        |[caller, callees]| {
+            // Each is compiled in its own folder, and names its files from there.
+            let script = format!(
+                r#"cp -r "$0"/* .; {caller} -O2 -c main.cpp; (cd parts; {callees} -O2 -c *.cpp)
+            g++ -O2 -g main.o parts/*.o -o prog"#
+            );
+            let build = |program: &Path| {
+                _ = command!["sh", "-ec", script, testbin("debug/across")].current_dir(program.parent().unwrap()).ok();
+            };
+            let pair = Pair::built(build, false);
+            assert_eq!(pair.messages, "");
+            assert!(check_inlined_frames(&pair, &llvm("llvm-addr2line")) > 40);
+            let script = at_each_stop(&marked("across/parts/meter.cpp", "READ"), &[]);
+            assert_eq!(stops(&session(&pair.optimized, &script)), 4);
+            if !caller.contains("only") && !callees.contains("only") {
+                assert_eq!(stops(&pair.same_session(&at_each_stop("plain", &["value"]))), 3);
+            }
+        },
+    );
+}
+
+#[test]
+fn a_build_gets_the_same_code_with_debug_information_and_without() {
+    let pair = Pair::prepared("debug/across", GCC, "-g", |program| {
+        command!["strip", "--strip-debug", program, "-o", with_suffix(program, ".bare")].ok();
+    });
+    let (bare, profile) = (with_suffix(&pair.original, ".bare"), with_suffix(&pair.original, ".profile"));
+    assert!(optimize(&bare, &profile, &bare)["calls_inlined"].as_u64() >= Some(10_000));
+    let [with, without] = [&pair.optimized, &bare].map(|program| {
+        let image = Image::read(program);
+        let section = image.section(NEW_CODE).or(image.section(".text")).unwrap();
+        (image.new_code(), image.bytes[section.file_range().unwrap()].to_vec())
+    });
+    assert!(with == without);
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub struct NewOffsets {
 pub struct UnitChanges {
     /// For the end of each section. New entries go to `insertion` instead.
     pub added: PerSection<Vec<u8>>,
-    /// The offset of the byte that closes the root's children.
+    /// The offset of the byte that closes the root's children, or of the end of a root that has none.
     pub insertion: usize,
     pub patches: Vec<(Sect, usize, Vec<u8>)>,
     /// Filled in after the patches.

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
+use smallvec::SmallVec;
 
-use super::unit::CodeRanges;
-use crate::address::{AddrRange, New, NewAddr, OldAddr, RangeMap, located};
+use super::unit::{CodeRanges, everywhere};
+use crate::address::{Addr, AddrRange, New, NewAddr, Old, OldAddr, RangeMap, Space, located};
 use crate::map::{AddressMap, Part, Span, SpanKind};
 use crate::program::Program;
 
@@ -106,21 +107,28 @@ impl CopyTable {
 
     /// The new code that belongs to a unit, function or block with these old ranges, in address order.
     pub fn scope(&self, ranges: &[Range<OldAddr>]) -> CodeRanges<New> {
-        let mut new = CodeRanges::from_iter(ranges.iter().flat_map(|old| self.code(old.clone())).map(|copy| copy.new));
-        new.sort_unstable_by_key(|range| range.start);
-        new.dedup_by(|later, earlier| {
-            let touches = later.start <= earlier.end;
-            if touches {
-                earlier.end = earlier.end.max(later.end);
-            }
-            touches
-        });
-        new
+        joined(ranges.iter().flat_map(|old| self.code(old.clone())).map(|copy| copy.new))
+    }
+
+    /// Adds the new code in which an `expression` holds that does in some old `code` of the `function`.
+    pub fn add_location<'e>(
+        &self,
+        function: OldAddr,
+        code: Range<OldAddr>,
+        expression: &'e [u8],
+        out: &mut NewLocations<'e>,
+    ) {
+        if code == (function..function) {
+            // GCC says where an argument is on entry by an empty range.
+            out.extend(self.starts(function).map(|new| (new..new, expression)));
+        } else {
+            out.extend(self.states(code).map(|new| (new, expression)));
+        }
     }
 
     /// The new code that runs with registers and stack as they are in `range`. During a call, they are as at its
     /// last byte.
-    pub fn states(&self, range: Range<OldAddr>) -> impl Iterator<Item = Range<NewAddr>> {
+    fn states(&self, range: Range<OldAddr>) -> impl Iterator<Item = Range<NewAddr>> {
         let end = range.end;
         let holds = move |span: &&CopySpan| span.len > 0 && (span.kind == CopyKind::Exact || span.old_end() <= end);
         self.overlapping(range.clone()).filter(holds).map(move |span| span.clip(&range, 0).new)
@@ -130,6 +138,42 @@ impl CopyTable {
     pub fn starts(&self, old: OldAddr) -> impl Iterator<Item = NewAddr> {
         self.code(old.byte()).filter(|copy| !copy.is_continued).map(|copy| copy.new.start)
     }
+}
+
+/// The ranges in address order, with those that touch made one.
+pub fn joined<S: Space>(ranges: impl IntoIterator<Item = Range<Addr<S>>>) -> CodeRanges<S> {
+    let mut ranges = CodeRanges::from_iter(ranges);
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|later, earlier| {
+        let touches = later.start <= earlier.end;
+        if touches {
+            earlier.end = earlier.end.max(later.end);
+        }
+        touches
+    });
+    ranges
+}
+
+/// Makes `start` the start of the first range, where gdb breaks on an inlined call.
+pub fn put_first(ranges: &mut CodeRanges<New>, start: NewAddr) {
+    let Some(index) = ranges.iter().position(|range| range.contains(&start)) else { return };
+    let first = start..std::mem::replace(&mut ranges[index].end, start);
+    ranges.retain(|range| !Range::is_empty(range));
+    ranges.insert(0, first);
+}
+
+/// Ranges of new code, each with an expression for where a variable is.
+pub type NewLocations<'e> = SmallVec<[(Range<NewAddr>, &'e [u8]); 16]>;
+
+pub fn join_locations(locations: &mut NewLocations) {
+    locations.sort_by_key(|(code, _)| (*code == everywhere(), code.start));
+    locations.dedup_by(|(later, value), (earlier, earlier_value)| {
+        let continues = later.start == earlier.end && value == earlier_value;
+        if continues {
+            earlier.end = later.end;
+        }
+        continues
+    });
 }
 
 /// One copy of a callee's code in the place of a call.
@@ -169,6 +213,13 @@ impl<'a> Copies<'a> {
             add_spans(program, map.spans_of(part), part, &entries, &mut spans);
         }
         Self { program, table: CopyTable::new(spans), inlined, detours: find_detours(program, map) }
+    }
+
+    /// The entry, the symbol and the code of the function around `address`.
+    pub fn function_around(&self, address: OldAddr) -> Option<(OldAddr, &str, CodeRanges<Old>)> {
+        let function = self.program.function(self.program.function_containing(address)?);
+        let code = function.regions.iter().map(|&region| self.program.region(region).code.clone());
+        Some((function.address, &*function.name, code.collect()))
     }
 
     /// Where the copies of the call or jump that ends at `old` end.

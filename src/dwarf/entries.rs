@@ -10,6 +10,9 @@ use gimli::{AttributeSpecification, Encoding, Reader, UnitHeader};
 use super::sections::bytes_at;
 use crate::address::{Bytes, RangeMap, located};
 
+/// Far more than any compiler nests scopes, and few enough for the stack.
+pub const MAX_DEPTH: usize = 1000;
+
 #[derive(Clone, Copy)]
 struct AttributeSpec {
     name: DwAt,
@@ -95,6 +98,10 @@ pub fn takes_locations(name: DwAt) -> bool {
     )
 }
 
+pub fn is_aggregate(tag: DwTag) -> bool {
+    matches!(tag, dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type)
+}
+
 pub struct Attribute {
     pub name: DwAt,
     pub form: DwForm,
@@ -141,6 +148,16 @@ impl Die {
         names.iter().find_map(|&name| self.get(name))
     }
 
+    /// If the entry qualifies the names of the functions in it, the tag of a new one that does the same. A type cannot
+    /// be opened again, but a namespace of its name can.
+    pub fn as_qualifier(&self) -> Option<DwTag> {
+        let is_type = is_aggregate(self.tag) || self.tag == dw::DW_TAG_enumeration_type;
+        match self.tag {
+            dw::DW_TAG_namespace | dw::DW_TAG_module => Some(self.tag),
+            _ => (is_type && self.get(dw::DW_AT_name).is_some()).then_some(dw::DW_TAG_namespace),
+        }
+    }
+
     /// For a root: whether an assembler made the unit.
     pub fn is_assembly(&self) -> bool {
         self.get(dw::DW_AT_language).is_some_and(|language| language.value == u64::from(dw::DW_LANG_Mips_Assembler.0))
@@ -174,7 +191,17 @@ impl<'u> DieReader<'u> {
 
     /// Passes the children of `parent`, which was just read, and shows `visit` all entries below it that are not plain,
     /// each with the offsets of the entries between the two. Most entries describe types, and are plain.
-    pub fn walk_children(&mut self, parent: &Die, mut visit: impl FnMut(&Die, &[usize])) -> Result<()> {
+    pub fn walk_children(&mut self, parent: &Die, visit: impl FnMut(&Die, &[usize])) -> Result<()> {
+        self.walk(parent, |_, _, _| {}, visit)
+    }
+
+    /// The same, and `pass` gets the offset, the tag and the parents of every entry.
+    pub fn walk(
+        &mut self,
+        parent: &Die,
+        mut pass: impl FnMut(usize, DwTag, &[usize]),
+        mut visit: impl FnMut(&Die, &[usize]),
+    ) -> Result<()> {
         let (mut parents, mut buffer) =
             (Vec::from_iter(parent.has_children.then_some(parent.extent.start)), Vec::new());
         while !parents.is_empty() {
@@ -183,6 +210,7 @@ impl<'u> DieReader<'u> {
                 parents.pop();
                 continue;
             };
+            pass(start, abbreviation.tag, &parents[1..]);
             if let Some(size) = abbreviation.plain_size {
                 self.rest.skip(size)?;
             } else {

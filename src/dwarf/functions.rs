@@ -4,7 +4,10 @@
 //! label and the entry of an inlined call each have one address, so either copy would lose them.
 //!
 //! A callee that we have inlined is copied once more, as an inlined subroutine in the innermost scope of the call.
+//! One of another unit comes in portable form.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -12,16 +15,16 @@ use gimli::constants::{self as dw, DwAt, DwTag};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
-use super::copies::{Copies, CopyTable, InlinedCopy};
-use super::entries::{Attribute, Die, DieReader, takes_locations};
+use super::copies::{Copies, CopyTable, InlinedCopy, NewLocations, join_locations, put_first};
+use super::entries::{Attribute, Die, DieReader, MAX_DEPTH, is_aggregate, takes_locations};
+use super::foreign::Imports;
+use super::imported::Origins;
+use super::portable::{Declaration, PortableFunction};
 use super::sections::Sect;
 use super::survey::MovedSubprogram;
 use super::unit::{CodeRanges, everywhere};
 use super::writer::{DieWriter, Refer};
-use crate::address::{New, NewAddr, Old, OldAddr};
-
-/// Far more than any compiler nests scopes, and few enough for the stack.
-const MAX_DEPTH: usize = 1000;
+use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
 
 /// The code that one copy of an entry stands for.
 enum Coverage {
@@ -46,6 +49,23 @@ struct CopyScope<'d> {
     depth: usize,
 }
 
+/// Where the entries of an inlined callee come from.
+#[derive(Clone, Copy)]
+enum CalleeSource<'d> {
+    /// Its entry in this unit, and the unit's offset of a new one that only names it, unless the compiler has made one.
+    Own(usize, Option<u32>),
+    /// With that offset too.
+    Portable(&'d PortableFunction, u32),
+}
+
+/// What is known of a unit's code besides its entries.
+#[derive(Clone, Copy)]
+pub struct UnitCode<'d> {
+    /// Empty for a skeleton, which leaves its entries to the other half.
+    pub ranges: &'d RangeMap<Range<OldAddr>>,
+    pub imports: Option<&'d Imports>,
+}
+
 struct DieCopier<'d, 'u> {
     writer: &'d mut DieWriter<'u>,
     copies: &'d Copies<'d>,
@@ -55,34 +75,61 @@ struct DieCopier<'d, 'u> {
     nested: FxHashSet<usize>,
     /// The namespaces that have been opened again.
     open: Vec<usize>,
-    /// For each inlined callee: its entry, and the unit's offset of a new one that only names it.
-    callees: FxHashMap<OldAddr, (usize, Option<u32>)>,
+    callees: FxHashMap<OldAddr, CalleeSource<'d>>,
+    origins: Origins<'d>,
     /// The inlined calls of the function that no scope has taken yet.
     waiting: Vec<&'d InlinedCopy>,
 }
 
-pub fn describe<'d>(writer: &'d mut DieWriter, copies: &'d Copies, moved: &'d [MovedSubprogram]) -> Result<()> {
-    let (unit, (nested, open, callees, waiting)) = (writer.unit, Default::default());
-    let mut copier = DieCopier { writer, copies, budget: unit.extent.size() * 16, nested, open, callees, waiting };
-    let calls = |function: &'d MovedSubprogram| function.ranges.iter().flat_map(|range| copies.inlined.within(range));
-    let callees: FxHashSet<_> = moved.iter().flat_map(calls).map(|inlined| inlined.callee).collect();
+pub fn describe(writer: &mut DieWriter, copies: &Copies, moved: &[MovedSubprogram], code: UnitCode) -> Result<()> {
+    let described: RangeMap<_> = moved.iter().flat_map(|function| function.ranges.iter().cloned()).collect();
+    let calls = |range: &Range<OldAddr>| copies.inlined.within(range);
+    let loose: Vec<_> = code.ranges.iter().flat_map(calls).filter(|loose| described.at(loose.call).is_none()).collect();
+    let all = described.iter().flat_map(calls).chain(loose.iter().copied());
+    let callees: FxHashSet<_> = all.map(|inlined| inlined.callee).collect();
+    let others = callees.iter().filter(|&&callee| !described.has_start(callee));
+    let portable: BTreeMap<_, _> =
+        others.filter_map(|&callee| Some((callee, code.portable(callee, copies)?))).collect();
+
+    let (unit, budget) = (writer.unit, writer.unit.extent.size() * 16);
+    let (nested, open, sources, origins, waiting) = Default::default();
+    let mut copier = DieCopier { writer, copies, budget, nested, open, callees: sources, origins, waiting };
+    for (&callee, function) in &portable {
+        let declare = |declaration| copier.origins.declare(copier.writer, declaration);
+        let origins: Vec<_> = function.declarations().into_iter().map(declare).collect::<Result<_>>()?;
+        copier.callees.insert(callee, CalleeSource::Portable(function, origins[0]));
+    }
     for function in moved {
         if let Some(range) = function.ranges.iter().find(|range| callees.contains(&range.start)) {
             let origin = copier.write_origin(function)?;
-            copier.callees.insert(range.start, (function.entry, origin));
+            copier.callees.insert(range.start, CalleeSource::Own(function.entry, origin));
         }
     }
     for function in moved {
         if !copier.nested.contains(&function.entry) {
             copier.enter_namespaces(function)?;
-            copier.waiting = calls(function).filter(|inlined| copier.callees.contains_key(&inlined.callee)).collect();
+            let own = function.ranges.iter().flat_map(calls);
+            copier.waiting = own.filter(|inlined| copier.callees.contains_key(&inlined.callee)).collect();
             let scope =
                 CopyScope { function: function.ranges[0].start, table: &copies.table, is_inlined: false, depth: 0 };
             copier.copy_next(&mut unit.entries_from(function.entry), scope)?;
         }
     }
-    copier.open.iter().for_each(|_| copier.writer.end_children());
-    Ok(())
+    copier.open.drain(..).for_each(|_| copier.writer.end_children());
+    copier.write_callers(loose)
+}
+
+impl<'d> UnitCode<'d> {
+    /// A callee that this unit has no entry for. One that has no lines either stays a part of its call.
+    fn portable(self, callee: OldAddr, copies: &Copies) -> Option<Cow<'d, PortableFunction>> {
+        match self.imports.and_then(|imports| imports.callees.get(&callee)) {
+            Some(imported) if let Some(function) = &imported.function => return Some(Cow::Borrowed(function)),
+            None if self.ranges.at(callee).is_none() => return None,
+            _ => {}
+        }
+        let declaration = Declaration::of_symbol(copies.function_around(callee)?.1)?;
+        Some(Cow::Owned(PortableFunction { declaration, children: Vec::new() }))
+    }
 }
 
 /// Whether an attribute ties its entry to particular code, or to its old neighbours.
@@ -91,10 +138,6 @@ fn is_placing(name: DwAt) -> bool {
     let is_point = matches!(name, dw::DW_AT_entry_pc | dw::DW_AT_call_pc | dw::DW_AT_call_return_pc);
     let is_view = matches!(name, dw::DW_AT_GNU_locviews | dw::DW_AT_GNU_entry_view);
     is_range || is_point || is_view || name == dw::DW_AT_sibling
-}
-
-fn is_aggregate(tag: DwTag) -> bool {
-    matches!(tag, dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type)
 }
 
 /// The copy's variables go on using the old types. Only those that add plain names to a scope are repeated.
@@ -114,18 +157,12 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         let is_declared_elsewhere = own.any_of(&[dw::DW_AT_specification, dw::DW_AT_abstract_origin]).is_some();
         for &parent in function.parents.iter().filter(|_| !is_declared_elsewhere) {
             let parent = self.writer.unit.entry_at(parent)?;
-            let is_type = is_aggregate(parent.tag) || parent.tag == dw::DW_TAG_enumeration_type;
-            if matches!(parent.tag, dw::DW_TAG_namespace | dw::DW_TAG_module)
-                || is_type && parent.get(dw::DW_AT_name).is_some()
-            {
-                wanted.push(parent);
-            }
+            wanted.extend(parent.as_qualifier().map(|tag| (tag, parent)));
         }
-        let shared = self.open.iter().zip(&wanted).take_while(|(open, wanted)| **open == wanted.extent.start).count();
+        let shared = self.open.iter().zip(&wanted).take_while(|(open, wanted)| **open == wanted.1.extent.start).count();
         self.open.drain(shared..).for_each(|_| self.writer.end_children());
-        for parent in &wanted[shared..] {
-            // A type cannot be opened again, but a namespace of its name qualifies a function in the same way.
-            self.writer.begin(if parent.tag == dw::DW_TAG_module { parent.tag } else { dw::DW_TAG_namespace }, true);
+        for (tag, parent) in &wanted[shared..] {
+            self.writer.begin(*tag, true);
             for attribute in [dw::DW_AT_name, dw::DW_AT_export_symbols].into_iter().filter_map(|name| parent.get(name))
             {
                 self.writer.keep(attribute, Refer::ToOriginal);
@@ -144,27 +181,45 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         }
         self.writer.begin(dw::DW_TAG_subprogram, false);
         self.writer.keep_all(&own, |name| !is_placing(name) && !takes_locations(name) && name != dw::DW_AT_inline);
-        self.writer.put(dw::DW_AT_inline, dw::DW_FORM_data1, &[dw::DW_INL_inlined.0]);
-        let offset = self.writer.append();
-        Ok(Some((self.writer.changes.insertion - self.writer.unit.extent.start + offset).try_into()?))
+        self.writer.append_origin().map(Some)
+    }
+
+    /// Makes entries for the functions around calls that were inlined where the unit has only lines.
+    fn write_callers(&mut self, mut calls: Vec<&'d InlinedCopy>) -> Result<()> {
+        let copies = self.copies;
+        let caller = |inlined: &InlinedCopy| copies.function_around(inlined.call).map(|function| function.0);
+        calls.retain(|inlined| self.callees.contains_key(&inlined.callee));
+        calls.sort_by_cached_key(|inlined| caller(inlined));
+        for calls in calls.chunk_by(|one, other| caller(one) == caller(other)) {
+            let Some((entry, symbol, code)) = copies.function_around(calls[0].call) else { continue };
+            let Some(declaration) = Declaration::of_symbol(symbol) else { continue };
+            self.writer.begin(dw::DW_TAG_subprogram, true);
+            self.writer.put_portable(&declaration.attributes);
+            self.writer.put_code(&copies.table.scope(&code), copies.table.starts(entry).next());
+            self.writer.append();
+            calls.iter().try_for_each(|&inlined| self.write_inlined(inlined, 1))?;
+            self.writer.end_children();
+        }
+        Ok(())
     }
 
     fn write_inlined(&mut self, inlined: &'d InlinedCopy, depth: usize) -> Result<()> {
-        let (unit, (callee, origin)) = (self.writer.unit, self.callees[&inlined.callee]);
-        let callee = unit.entry_at(callee)?;
-        let mut ranges = inlined.table.scope(&unit.ranges(&callee)?.unwrap_or_default());
-        put_first(&mut ranges, inlined.entry);
+        let unit = self.writer.unit;
+        let (callee, origin) = match self.callees[&inlined.callee] {
+            CalleeSource::Own(entry, origin) => (unit.entry_at(entry)?, origin),
+            CalleeSource::Portable(PortableFunction { children, .. }, origin) => {
+                self.writer.begin(dw::DW_TAG_inlined_subroutine, !children.is_empty());
+                self.append_call(inlined, Some(origin), &[everywhere()]);
+                self.origins.write(self.writer, children, inlined);
+                if !children.is_empty() {
+                    self.writer.end_children();
+                }
+                return Ok(());
+            }
+        };
         self.writer.begin(dw::DW_TAG_inlined_subroutine, callee.has_children);
-        match origin {
-            Some(origin) => self.writer.put(dw::DW_AT_abstract_origin, dw::DW_FORM_ref4, &origin.to_le_bytes()),
-            None => self.writer.keep_all(&callee, |name| name == dw::DW_AT_abstract_origin),
-        }
-        self.writer.put_code(&ranges, Some(inlined.entry));
-        for name in [dw::DW_AT_call_file, dw::DW_AT_call_line, dw::DW_AT_call_column] {
-            self.writer.put(name, dw::DW_FORM_data4, &[0; 4]);
-        }
-        self.writer.append();
-        self.writer.changes.calls.push((inlined.call, self.writer.changes.added[Sect::Info].len() - 12));
+        self.writer.keep_all(&callee, |name| name == dw::DW_AT_abstract_origin);
+        self.append_call(inlined, origin, &unit.ranges(&callee)?.unwrap_or_default());
         if callee.has_children {
             let scope = CopyScope { function: inlined.callee, table: &inlined.table, is_inlined: true, depth };
             let mut children = unit.entries_from(callee.extent.end);
@@ -172,6 +227,21 @@ impl<'d, 'u> DieCopier<'d, 'u> {
             self.writer.end_children();
         }
         Ok(())
+    }
+
+    /// Completes the entry of an inlined call. Its place in the source is filled in once the lines have been read.
+    fn append_call(&mut self, inlined: &InlinedCopy, origin: Option<u32>, callee: &[Range<OldAddr>]) {
+        if let Some(origin) = origin {
+            self.writer.put(dw::DW_AT_abstract_origin, dw::DW_FORM_ref4, &origin.to_le_bytes());
+        }
+        let mut ranges = inlined.table.scope(callee);
+        put_first(&mut ranges, inlined.entry);
+        self.writer.put_code(&ranges, Some(inlined.entry));
+        for name in [dw::DW_AT_call_file, dw::DW_AT_call_line, dw::DW_AT_call_column] {
+            self.writer.put(name, dw::DW_FORM_data4, &[0; 4]);
+        }
+        self.writer.append();
+        self.writer.changes.calls.push((inlined.call, self.writer.changes.added[Sect::Info].len() - 12));
     }
 
     /// Copies the next entry and its children, once for each copy of its code. Returns false at the end of a list.
@@ -269,30 +339,19 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         // The bound of a variable-length array is such a variable. Both copies share the array's type, so one list
         // serves the old entry and its copy.
         let is_shared = entry.tag == dw::DW_TAG_variable && entry.get(dw::DW_AT_artificial).is_some() && !is_inlined;
-        let mut locations = SmallVec::<[_; 16]>::new();
+        let mut locations = NewLocations::new();
         unit.for_each_location(old, |code, expression| {
             if is_inlined && unit.needs_frame(expression) {
                 return;
             }
-            let mut add = |code| locations.push((code, expression));
             if code == everywhere() || is_shared && !code.is_empty() {
-                add(code.start.in_output()..code.end.in_output());
+                locations.push((code.start.in_output()..code.end.in_output(), expression));
             }
-            if code == (function..function) {
-                // GCC says where an argument is on entry by an empty range.
-                table.starts(function).for_each(|new| add(new..new));
-            } else if code != everywhere() {
-                table.states(code).for_each(add);
+            if code != everywhere() {
+                table.add_location(function, code, expression, &mut locations);
             }
         })?;
-        locations.sort_by_key(|(code, _)| (*code == everywhere(), code.start));
-        locations.dedup_by(|(later, value), (earlier, earlier_value)| {
-            let continues = later.start == earlier.end && value == earlier_value;
-            if continues {
-                earlier.end = later.end;
-            }
-            continues
-        });
+        join_locations(&mut locations);
         if !locations.is_empty() {
             let list = self.writer.add_locations(&locations);
             self.writer.put_list(old.name, list);
@@ -302,12 +361,4 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         }
         Ok(())
     }
-}
-
-/// Makes `start` the start of the first range, where gdb breaks on an inlined call.
-fn put_first(ranges: &mut CodeRanges<New>, start: NewAddr) {
-    let Some(index) = ranges.iter().position(|range| range.contains(&start)) else { return };
-    let first = start..std::mem::replace(&mut ranges[index].end, start);
-    ranges.retain(|range| !Range::is_empty(range));
-    ranges.insert(0, first);
 }

@@ -1,11 +1,14 @@
 //! Decodes and encodes the sequences of a line table. gimli's reader does not say where a sequence is stored, and
 //! its writer chooses its own header.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail, ensure};
 use gimli::leb128::write::Leb128;
 use gimli::{Reader, constants as dw};
 
-use crate::address::{Addr, Bytes, New, NewAddr, Old, OldAddr, Space, located, push_sleb, push_uleb};
+use super::unit::is_tombstone;
+use crate::address::{Addr, Bytes, New, NewAddr, Old, OldAddr, RangeMap, Space, located, push_sleb, push_uleb};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,15 +37,23 @@ pub struct LineRow<S: Space> {
 
 located!(LineRow<Old>, OldAddr, |row| at row.address);
 
+pub type LineRows = RangeMap<LineRow<Old>>;
+
+/// A stretch of old code, with the rows that hold in it.
+pub type Sequence = (Range<OldAddr>, LineRows);
+
 /// What the header of a table says about its opcodes.
 #[derive(Clone, Copy)]
 pub struct LineHeader<'a> {
+    pub version: u16,
     instruction_size: u64,
     first_flags: LineFlags,
     line_base: i8,
     line_range: u8,
     /// The number of operands of each standard opcode.
     operand_counts: &'a [u8],
+    /// The lists of folders and files, unread.
+    pub names: &'a [u8],
 }
 
 impl<'a> LineHeader<'a> {
@@ -59,7 +70,8 @@ impl<'a> LineHeader<'a> {
         ensure!(instruction_size > 0 && line_range > 0 && first_special > 9, "its line table has a bad header");
         let first_flags = if is_statement == 0 { LineFlags::empty() } else { LineFlags::STATEMENT };
         let operand_counts = fields.split(usize::from(first_special) - 1)?.slice();
-        Ok(Self { instruction_size, first_flags, line_base: line_base as i8, line_range, operand_counts })
+        let (line_base, names) = (line_base as i8, fields.slice());
+        Ok(Self { version, instruction_size, first_flags, line_base, line_range, operand_counts, names })
     }
 
     fn first_special(&self) -> u8 {
@@ -70,8 +82,16 @@ impl<'a> LineHeader<'a> {
         LineRow { address, place: SourcePlace { file: 1, line: 1, ..SourcePlace::default() }, flags: self.first_flags }
     }
 
+    /// Reads the next sequence into `rows`, and returns its code, unless it is of no code or out of order.
+    pub fn read_sound(&self, program: &mut Bytes, rows: &mut Vec<LineRow<Old>>) -> Result<Option<Range<OldAddr>>> {
+        rows.clear();
+        let end = self.read_sequence(program, rows)?;
+        let code = rows.first().map_or(OldAddr::ZERO, |row| row.address)..end;
+        Ok((!is_tombstone(code.start) && !code.is_empty() && rows.is_sorted_by_key(|row| row.address)).then_some(code))
+    }
+
     /// Returns the address at which the sequence ends.
-    pub fn read_sequence(&self, program: &mut Bytes, rows: &mut Vec<LineRow<Old>>) -> Result<OldAddr> {
+    fn read_sequence(&self, program: &mut Bytes, rows: &mut Vec<LineRow<Old>>) -> Result<OldAddr> {
         let Self { instruction_size, line_base, line_range, .. } = *self;
         let mut row = self.initial_row(OldAddr::ZERO);
         let advance = |from: OldAddr, steps: u64| from.offset(steps.wrapping_mul(instruction_size) as i64);
@@ -211,6 +231,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
             let header = LineHeader {
+                version: 5,
+                names: &[],
                 instruction_size: [1, 4][random.usize(..2)],
                 first_flags: [LineFlags::empty(), LineFlags::STATEMENT][random.usize(..2)],
                 line_base: random.i8(-10..3),

@@ -11,12 +11,11 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::copies::{CopiedCode, Copies, Detour};
-use super::line_program::{LineFlags, LineHeader, LineRow, SequenceWriter, SourcePlace};
+use super::foreign::Imports;
+use super::line_program::{LineFlags, LineHeader, LineRow, LineRows, SequenceWriter, SourcePlace};
 use super::sections::Contribution;
-use super::unit::{everywhere, is_tombstone};
+use super::unit::everywhere;
 use crate::address::{NewAddr, Old, OldAddr, RangeMap};
-
-type LineRows = RangeMap<LineRow<Old>>;
 
 pub struct LineChanges {
     pub table: Contribution,
@@ -28,20 +27,24 @@ pub struct LineChanges {
 
 /// With `hides_entries`, an entry jump gets no row at all. In code from GCC that has location lists, and in
 /// assembly, gdb ignores the end of the prologue if the entry has a line.
-pub fn rewrite(section: &[u8], offset: usize, hides_entries: bool, copies: &Copies) -> Result<LineChanges> {
+pub fn rewrite(
+    section: &[u8],
+    offset: usize,
+    hides_entries: bool,
+    copies: &Copies,
+    imports: Option<&Imports>,
+) -> Result<LineChanges> {
     let (table, mut program) = Contribution::read(section, offset)?;
     let header = LineHeader::read(&mut program, table.offset_size)?;
     let (mut replacements, mut sequences, mut rows) = (Vec::new(), Vec::new(), Vec::new());
     while !program.is_empty() {
-        rows.clear();
-        let (start, end) = (table.end - program.len(), header.read_sequence(&mut program, &mut rows)?);
-        let code = rows.first().map_or(OldAddr::ZERO, |row| row.address)..end;
-        let is_sound = !is_tombstone(code.start) && !code.is_empty() && rows.is_sorted_by_key(|row| row.address);
+        let start = table.end - program.len();
+        let Some(code) = header.read_sound(&mut program, &mut rows)? else { continue };
         let detours = copies.detours.touching(&code);
-        if is_sound && (!detours.is_empty() || copies.table.has_any(&code)) {
+        if !detours.is_empty() || copies.table.has_any(&code) {
             let rows = RangeMap::new(std::mem::take(&mut rows));
             if !detours.is_empty() {
-                let new = around_detours(header, &rows, end, detours, hides_entries);
+                let new = around_detours(header, &rows, code.end, detours, hides_entries);
                 replacements.push((start..table.end - program.len(), new));
             }
             sequences.extend(copies.table.has_any(&code).then_some((code, rows)));
@@ -52,8 +55,10 @@ pub fn rewrite(section: &[u8], offset: usize, hides_entries: bool, copies: &Copi
         all.extend(copies.table.code(code.clone()).map(|code| CopiedLines { code, rows, is_inlined: false }));
         for inlined in copies.inlined.within(code) {
             calls.extend(rows.floor(inlined.call).map(|row| (inlined.call, row.place)));
+            let imported = imports.and_then(|imports| imports.callees.get(&inlined.callee));
+            let lines = imported.map_or(&sequences, |callee| &callee.lines);
             let of_callee =
-                |code: CopiedCode| Some(CopiedLines { rows: &sequences.at(code.old.start)?.1, code, is_inlined: true });
+                |code: CopiedCode| Some(CopiedLines { rows: &lines.at(code.old.start)?.1, code, is_inlined: true });
             all.extend(inlined.table.code(everywhere()).filter_map(of_callee));
         }
     }

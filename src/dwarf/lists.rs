@@ -35,7 +35,13 @@ enum ListEncoding {
 
 impl DieWriter<'_> {
     pub fn add_ranges(&mut self, ranges: &[Range<NewAddr>]) -> AddedList {
-        self.add_list(self.unit.range_section(), ranges.iter().map(|code| (code, None)))
+        let id = self.unit.range_section();
+        if let Some((_, offset)) = self.last_ranges.as_ref().filter(|last| *last.0 == *ranges) {
+            return AddedList(id, *offset);
+        }
+        let list = self.add_list(id, ranges.iter().map(|code| (code, None)));
+        self.last_ranges = Some((ranges.into(), list.1));
+        list
     }
 
     /// Each location is a range of code and an expression.

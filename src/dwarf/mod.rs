@@ -12,22 +12,27 @@
 //! keeps every reference within the unit, so that only offsets from one unit to another have to follow. Nothing is
 //! converted: old bytes stay borrowed from the input, and a unit that cannot be read stays as it is.
 //!
-//! Start at `update`, which calls `rewrite` for all sections, which calls `units` for each unit.
+//! Start at `update`, which calls `rewrite` for all sections, which calls `units` for each unit. Before that,
+//! `foreign` gathers the callees that were inlined across units.
 
 mod archive;
 mod changes;
 mod copies;
 mod entries;
 mod files;
+mod foreign;
 mod functions;
+mod imported;
 mod indexes;
 mod line_program;
 mod lines;
 mod lists;
 mod package;
+mod portable;
 mod rewrite;
 mod sections;
 mod separate;
+mod source_files;
 mod splice;
 mod split;
 mod survey;
@@ -38,4 +43,4 @@ mod writer;
 
 pub use files::{Companion, DebugFiles, Paths};
 pub use separate::check_given;
-pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, unit_ranges, update};
+pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, update};

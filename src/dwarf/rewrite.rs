@@ -9,11 +9,13 @@ use super::changes::NewOffsets;
 use super::copies::Copies;
 use super::entries::Abbreviations;
 use super::files::{Companion, Paths};
+use super::foreign::{self, AllImports};
 use super::lines::LineChanges;
 use super::sections::{Contribution, DebugSections, PerSection, Sect, SectionEdit, new_section};
+use super::source_files::LineStrings;
 use super::splice::Splicer;
 use super::split::{SplitFiles, find_package};
-use super::unit::{DebugUnit, code_by_unit};
+use super::unit::DebugUnit;
 use super::units::RewrittenUnit;
 use super::{indexes, lines};
 use crate::elf::Section;
@@ -35,23 +37,28 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
     let contents: Vec<_> = found.par_iter().with_max_len(1).map(decompress).collect();
     let contents = contents.into_iter().collect::<Result<Box<[_]>>>()?;
     let sections = Sect::all().map(|id| &*contents[id]);
-    let mut warnings = Vec::from_iter(warn_of_foreign_callees(&sections, copies));
 
     let package = find_package(paths);
     let split = SplitFiles::new(package.as_ref(), paths)?;
+    let (imports, mut warnings) = (foreign::find(headers, &sections, copies, &split), Vec::new());
+    if let count @ 1.. = imports.lost_calls {
+        warnings.push(format!("damaged debug information hides {count} calls that were inlined from other units"));
+    }
     let units = find_units(&sections, &mut warnings).into_par_iter();
     let units = units.map_init(Abbreviations::default, |abbreviations, (id, start)| {
-        RewrittenUnit::new(start, DebugUnit::read(&sections, id, start, abbreviations), copies, &split)
+        RewrittenUnit::new(start, DebugUnit::read(&sections, id, start, abbreviations), copies, &split, &imports)
     });
     let mut units: Vec<_> = units.collect();
     let mut splices = sections.map(Splicer::new);
-    rewrite_lines(sections[Sect::Line], &mut units, copies, &mut splices[Sect::Line]);
+    rewrite_lines(&mut units, copies, &imports, &mut splices)?;
     report(&units, &mut warnings);
     let starts = join(&mut units, &mut splices)?;
     let halves = units.iter_mut().zip(starts).filter_map(|(unit, starts)| Some((unit.split.take()?, starts)));
     let companions = split.finish(halves.collect())?;
     let new_code = units.iter().flat_map(|unit| unit.new_code.iter().map(|code| (unit.start, code.clone())));
-    let mut edits = indexes::update(headers, &new_code.collect(), &mut splices);
+    let importers = units.iter().filter_map(|unit| Some((unit.start, imports.by_line_table.get(&unit.lines?)?)));
+    let new_names: Vec<_> = importers.flat_map(|(unit, own)| own.names().map(move |name| (name, unit))).collect();
+    let mut edits = indexes::update(headers, &new_code.collect(), &new_names, &mut splices);
 
     let store = |(id, splice): (Sect, Splicer)| match (found[id], &contents[id]) {
         (None, _) => Ok(SectionEdit::Add(new_section(id.name()), splice.over(&[]).finish())),
@@ -64,14 +71,6 @@ pub fn rewrite<'a>(headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Re
     let changed = Sect::all().into_par_iter().zip(splices).with_max_len(1).filter(|(_, splice)| splice.is_changed());
     edits.extend(changed.map(store).collect::<Result<Vec<_>>>()?);
     Ok(RewrittenDwarf { edits, companions, warnings })
-}
-
-fn warn_of_foreign_callees(sections: &DebugSections, copies: &Copies) -> Option<String> {
-    let units = (!copies.inlined.is_empty()).then(|| code_by_unit(sections))?;
-    let unit_at = |address| units.at(address).map(|unit| unit.1);
-    let is_foreign = |callee, call| unit_at(callee).is_some_and(|unit| unit_at(call) != Some(unit));
-    let count = copies.inlined.iter().filter(|inlined| is_foreign(inlined.callee, inlined.call)).count();
-    (count > 0).then(|| format!("a debugger cannot stop inside {count} calls that were inlined from other units"))
 }
 
 /// The section and offset of each unit. Linkers may pad between them with zeros.
@@ -90,18 +89,28 @@ fn find_units(sections: &DebugSections, warnings: &mut Vec<String>) -> Vec<(Sect
     units
 }
 
-fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, splice: &mut Splicer) {
+fn rewrite_lines(
+    units: &mut [RewrittenUnit],
+    copies: &Copies,
+    imports: &AllImports,
+    splices: &mut PerSection<Splicer>,
+) -> Result<()> {
+    let end_of_strings = splices[Sect::LineStr].old.len();
+    let (mut strings, splice) = (LineStrings::new(end_of_strings), &mut splices[Sect::Line]);
+    let (section, imports) = (splice.old, |table| imports.by_line_table.get(&table));
     let mut tables: Vec<_> = units.iter_mut().filter_map(|unit| Some((unit.lines?, unit))).collect();
     tables.sort_by_key(|table| table.0);
     tables.dedup_by_key(|table| table.0);
-    let rewritten =
-        tables.into_par_iter().map(|(at, unit)| (lines::rewrite(section, at, unit.breaks_on_entries, copies), unit));
+    let rewritten = tables
+        .into_par_iter()
+        .map(|(at, unit)| (lines::rewrite(section, at, unit.breaks_on_entries, copies, imports(at)), unit));
     let mut free_from = 0;
     for (result, unit) in rewritten.collect::<Vec<_>>() {
         match result {
             Ok(LineChanges { table, replacements, calls }) if table.start >= free_from => {
                 unit.changes.place_calls(&calls);
                 unit.split.iter_mut().for_each(|split| split.changes.place_calls(&calls));
+                imports(table.start).map_or(Ok(()), |imports| imports.files.write(splice, &mut strings))?;
                 replacements.into_iter().for_each(|(old, new)| _ = splice.replace(old, new));
                 let size = splice.shifts.apply(table.end) - splice.shifts.apply(table.start);
                 splice.patch(table.start, &table.length_field(size));
@@ -111,6 +120,8 @@ fn rewrite_lines(section: &[u8], units: &mut [RewrittenUnit], copies: &Copies, s
             Err(error) => unit.error = Some(error.context("bad line table")),
         }
     }
+    splices[Sect::LineStr].replace(end_of_strings..end_of_strings, strings.added);
+    Ok(())
 }
 
 fn report(units: &[RewrittenUnit], warnings: &mut Vec<String>) {

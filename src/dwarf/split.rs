@@ -85,6 +85,16 @@ impl<'a> SplitFiles<'a> {
         Ok(half)
     }
 
+    /// Lets `read` look at the other half of a skeleton.
+    pub fn visit<T>(&self, id: u64, skeleton: &DebugUnit, read: impl FnOnce(&DebugUnit) -> Result<T>) -> Result<T> {
+        if let Some((archive, index, _)) = &self.package {
+            return with_half(archive, &archive.locate_in_package(index, id)?, skeleton, read);
+        }
+        let file = self.find_dwo(skeleton)?;
+        let archive = DwoArchive::read(&file.data)?;
+        with_half(&archive, &archive.locate(id)?, skeleton, read)
+    }
+
     /// Looks where the file was compiled, and then beside the binary.
     fn find_dwo(&self, skeleton: &DebugUnit) -> Result<FoundFile> {
         let path = |names: &[_]| Path::new(OsStr::from_bytes(skeleton.root_string(names).unwrap_or_default()));
@@ -117,6 +127,30 @@ impl<'a> SplitFiles<'a> {
     }
 }
 
+/// Reads the half of a unit that lies at `place`, with what it takes from the skeleton `main`.
+fn with_half<T>(
+    archive: &DwoArchive,
+    place: &UnitPlace,
+    main: &DebugUnit,
+    read: impl FnOnce(&DebugUnit) -> Result<T>,
+) -> Result<T> {
+    let sections = Sect::all().map(|id| if OWN.contains(&id) { archive.stretch(place, id) } else { main.sections[id] });
+    let mut abbreviations = Abbreviations::default();
+    let mut unit = DebugUnit::read(&sections, Sect::Info, 0, &mut abbreviations)?;
+    ensure!(unit.abbreviations.is_first(), "its abbreviations are not the first of their file");
+    let ids = main.dwo_id.zip(unit.dwo_id);
+    ensure!(ids.is_some_and(|(one, other)| one.0 == other.0), "its .dwo file is of another build");
+    (unit.is_split, unit.base, unit.tables[Sect::Addr]) = (true, main.base, main.tables[Sect::Addr]);
+    unit.tables[Sect::Ranges] = main.root.get(dw::DW_AT_GNU_ranges_base).map_or(0, |base| base.offset());
+    if unit.version() == 5 {
+        // Each table follows the header of its section.
+        for (id, rest) in [(Sect::StrOffsets, 4), (Sect::Rnglists, 8), (Sect::Loclists, 8)] {
+            unit.tables[id] = unit.extent.length_size() + rest;
+        }
+    }
+    read(&unit)
+}
+
 impl SplitUnit {
     fn new(
         archive: &DwoArchive,
@@ -125,29 +159,16 @@ impl SplitUnit {
         skeleton: &mut DieWriter,
         rewrite: impl FnOnce(DieWriter) -> UnitChanges,
     ) -> Result<Self> {
-        let (main, mut abbreviations) = (skeleton.unit, Abbreviations::default());
-        let sections =
-            Sect::all().map(|id| if OWN.contains(&id) { archive.stretch(&place, id) } else { main.sections[id] });
-        let mut unit = DebugUnit::read(&sections, Sect::Info, 0, &mut abbreviations)?;
-        ensure!(unit.abbreviations.is_first(), "its abbreviations are not the first of their file");
-        let id = main.dwo_id.map(|(id, _)| id).filter(|&id| unit.dwo_id.is_some_and(|(own, _)| own == id));
-        let dwo_id = id.context("its .dwo file is of another build")?;
-        (unit.is_split, unit.base, unit.tables[Sect::Addr]) = (true, main.base, main.tables[Sect::Addr]);
-        unit.tables[Sect::Ranges] = main.root.get(dw::DW_AT_GNU_ranges_base).map_or(0, |base| base.offset());
-        if unit.version() == 5 {
-            // Each table follows the header of its section.
-            for (id, rest) in [(Sect::StrOffsets, 4), (Sect::Rnglists, 8), (Sect::Loclists, 8)] {
-                unit.tables[id] = unit.extent.length_size() + rest;
-            }
-        }
-        let mut writer = DieWriter::new(&unit);
-        writer.renew_id();
-        let mut changes = UnitChanges { dwo_id, ..rewrite(writer) };
+        let (extent, mut changes) = with_half(archive, &place, skeleton.unit, |unit| {
+            let mut writer = DieWriter::new(unit);
+            writer.renew_id();
+            Ok((unit.extent, UnitChanges { dwo_id: unit.dwo_id.map_or(0, |(id, _)| id), ..rewrite(writer) }))
+        })?;
         // Coming first, they keep their offsets among the skeleton's additions.
         for shared in [Sect::Ranges, Sect::Addr] {
             skeleton.changes.added[shared] = std::mem::take(&mut changes.added[shared]);
         }
-        Ok(Self { path: path.into(), extent: unit.extent, place, changes })
+        Ok(Self { path: path.into(), extent, place, changes })
     }
 
     fn finish(self, archive: &DwoArchive, skeleton: &PerSection<usize>) -> Result<Vec<NewStretch>> {

@@ -49,7 +49,7 @@ impl<'s, 'u> Survey<'s, 'u> {
         self.visit(root, |survey| survey.extend_root(root));
         let mut reader = self.writer.unit.entries_from(root.extent.end);
         reader.walk_children(root, |entry, parents| self.visit(entry, |survey| survey.adjust(entry, parents)))?;
-        self.writer.changes.insertion = reader.position() - 1;
+        self.writer.changes.insertion = reader.position() - usize::from(root.has_children);
         Ok(())
     }
 

@@ -5,12 +5,11 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 use gimli::{DieReference, Encoding, Expression, LocationLists, Operation, Reader, UnitType};
 use gimli::{RawLocListEntry as Raw, constants as dw};
-use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::entries::{Abbreviations, Attribute, Die, DieReader, takes_locations};
 use super::sections::{Contribution, DebugSections, PerSection, Sect, bytes_at};
-use crate::address::{Addr, Bytes, Old, OldAddr, RangeMap, Space, bytes};
+use crate::address::{Addr, Bytes, Old, OldAddr, Space, bytes};
 
 pub type CodeRanges<S> = SmallVec<[Range<Addr<S>>; 2]>;
 
@@ -22,16 +21,6 @@ pub fn everywhere<S: Space>() -> Range<Addr<S>> {
 /// Linkers leave such addresses where they have dropped the code.
 pub fn is_tombstone(address: OldAddr) -> bool {
     matches!(address.get(), 0 | 1) || address >= OldAddr::MAX - 1
-}
-
-/// The code of each unit, with the unit's offset.
-pub fn code_by_unit<'a>(sections: &DebugSections<'a>) -> RangeMap<(Range<OldAddr>, usize)> {
-    let read = |abbreviations: &mut Abbreviations<'a>, start| {
-        let unit = DebugUnit::read(sections, Sect::Info, start, abbreviations).ok()?;
-        Some(unit.ranges(&unit.root).ok()??.into_iter().map(move |range| (range, start)))
-    };
-    let starts: Vec<_> = Contribution::all(sections[Sect::Info]).map(|(unit, _)| unit.start).collect();
-    RangeMap::new(starts.into_par_iter().map_init(Abbreviations::default, read).flatten().flatten_iter().collect())
 }
 
 pub struct DebugUnit<'u> {
@@ -129,7 +118,11 @@ impl<'u> DebugUnit<'u> {
 
     /// The first of these attributes that the root has, as a string.
     pub fn root_string(&self, names: &[dw::DwAt]) -> Option<&'u [u8]> {
-        let attribute = self.root.any_of(names)?;
+        self.string(self.root.any_of(names)?).map(|(text, _)| text)
+    }
+
+    /// A string, and its offset if it lies in `.debug_str`.
+    pub fn string(&self, attribute: &Attribute) -> Option<(&'u [u8], Option<usize>)> {
         let (id, offset) = match attribute.form {
             dw::DW_FORM_string => (self.section, attribute.field.start),
             dw::DW_FORM_strp => (Sect::Str, attribute.offset()),
@@ -139,7 +132,19 @@ impl<'u> DebugUnit<'u> {
             }
             _ => return None,
         };
-        Some(bytes_at(self.sections[id], offset).ok()?.read_null_terminated_slice().ok()?.slice())
+        let text = bytes_at(self.sections[id], offset).ok()?.read_null_terminated_slice().ok()?.slice();
+        Some((text, (id == Sect::Str).then_some(offset)))
+    }
+
+    /// The offset in this section of the entry that an attribute refers to.
+    pub fn referent(&self, attribute: &Attribute) -> Option<usize> {
+        match attribute.form {
+            dw::DW_FORM_ref_addr => Some(attribute.offset()),
+            form if (dw::DW_FORM_ref1..=dw::DW_FORM_ref_udata).contains(&form) => {
+                self.extent.start.checked_add(attribute.offset())
+            }
+            _ => None,
+        }
     }
 
     pub fn range_section(&self) -> Sect {
@@ -248,6 +253,27 @@ impl<'u> DebugUnit<'u> {
                 _ => {}
             }
         }
+    }
+
+    /// Where a variable is, if that is one fixed address.
+    pub fn variable_address(&self, variable: &Die) -> Option<OldAddr> {
+        let mut rest = bytes(self.expression(variable.get(dw::DW_AT_location)?)?);
+        match Operation::parse(&mut rest, self.encoding).ok().filter(|_| rest.is_empty())? {
+            Operation::Address { address } => Some(OldAddr::new(address)),
+            Operation::AddressIndex { index } => self.indexed_address(index).ok(),
+            _ => None,
+        }
+    }
+
+    /// Whether an expression may refer to the unit's own types or table of addresses.
+    pub fn needs_unit(&self, expression: &[u8]) -> bool {
+        Expression(bytes(expression)).operations(self.encoding).any(|operation| match operation {
+            Ok(Operation::AddressIndex { .. } | Operation::ConstantIndex { .. }) => true,
+            Ok(Operation::TypedLiteral { base_type, .. } | Operation::Deref { base_type, .. })
+            | Ok(Operation::Convert { base_type } | Operation::Reinterpret { base_type })
+            | Ok(Operation::RegisterOffset { base_type, .. }) => base_type.0 != 0,
+            other => other.is_err(),
+        })
     }
 
     /// Whether an expression may depend on the function having a frame and a call of its own.

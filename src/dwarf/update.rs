@@ -1,7 +1,6 @@
 //! The phase as a job sees it: it edits an output, and then makes the debug file that belongs to the written bytes.
 //! Faults in the debug information are warnings, not errors.
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -9,10 +8,9 @@ use anyhow::Result;
 use super::copies::Copies;
 use super::files::{Companion, FoundFile, Paths};
 use super::rewrite::rewrite;
-use super::sections::{Sect, SectionEdit, has_dwarf};
+use super::sections::{SectionEdit, has_dwarf};
 use super::separate;
-use super::unit::code_by_unit;
-use crate::address::{FileOffset, New, OldAddr, RangeMap};
+use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::read_unloaded;
 use crate::elf::{Elf, Output, Section};
 use crate::map::AddressMap;
@@ -34,14 +32,6 @@ pub struct DebugOutput {
 pub struct LinkChecksum {
     pub offset: FileOffset,
     pub bytes: [u8; 4],
-}
-
-/// The code of each compilation unit, with the unit's offset. An inlined copy is described with the callee's entries
-/// and lines, so a debugger sees it only if the call lies in the same unit.
-pub fn unit_ranges(elf: &Elf) -> RangeMap<(Range<OldAddr>, usize)> {
-    const NEEDED: [Sect; 5] = [Sect::Info, Sect::Abbrev, Sect::Addr, Sect::Ranges, Sect::Rnglists];
-    let contents = Sect::all().map(|id| NEEDED.contains(&id).then(|| elf.debug_section(id.name()).ok())?);
-    code_by_unit(&contents.each_ref().map(|content| content.as_deref().unwrap_or_default()))
 }
 
 /// Drops what would mislead a debugger about an optimized output.

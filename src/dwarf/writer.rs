@@ -14,8 +14,8 @@ use rustc_hash::FxHashMap;
 use super::changes::{FieldSite, Referent, UnitChanges};
 use super::entries::{Attribute, Die};
 use super::sections::Sect;
-use super::unit::DebugUnit;
-use crate::address::{NewAddr, push_sleb, push_uleb};
+use super::unit::{CodeRanges, DebugUnit};
+use crate::address::{New, NewAddr, push_sleb, push_uleb};
 
 /// Where a reference to an entry that has a copy is to lead.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub struct DieWriter<'u> {
     pub base: NewAddr,
     /// The attributes of the root that get other values, by where they are stored.
     pub renewed: Vec<(usize, Referent)>,
+    /// The last list of ranges and its offset among the added ones. Nested inlined calls often have the same code.
+    pub last_ranges: Option<(CodeRanges<New>, usize)>,
     draft: DraftDie,
     /// The code of each abbreviation.
     codes: FxHashMap<Cow<'u, [u8]>, u64>,
@@ -56,6 +58,7 @@ impl<'u> DieWriter<'u> {
             changes: UnitChanges::default(),
             base: unit.base.in_output(),
             renewed: Vec::new(),
+            last_ranges: None,
             draft: DraftDie::default(),
             codes: FxHashMap::default(),
             next_code: unit.abbreviations.all.last().map_or(0, |last| last.code) + 1,
@@ -192,6 +195,12 @@ impl<'u> DieWriter<'u> {
         offset
     }
 
+    /// Adds the entry of a function as one that inlined calls take their name from, and returns its offset in the unit.
+    pub fn append_origin(&mut self) -> Result<u32> {
+        self.put(dw::DW_AT_inline, dw::DW_FORM_data1, &[dw::DW_INL_inlined.0]);
+        Ok((self.append() + self.changes.insertion - self.unit.extent.start).try_into()?)
+    }
+
     pub fn end_children(&mut self) {
         self.changes.added[Sect::Info].push(0);
     }
@@ -237,7 +246,19 @@ impl<'u> DieWriter<'u> {
         self.changes.deferred.retain(|field| !matches!(field.site, FieldSite::Added(Sect::Info, _)));
     }
 
-    pub fn finish(self) -> UnitChanges {
+    /// Lets a root without children have the new entries.
+    fn open_root(&mut self) {
+        let old = self.unit.abbreviations.all.starting_at(self.unit.root.code).last();
+        let root = self.new_root.get_or_insert_with(|| old.map(|old| old.bytes.into()).unwrap_or_default());
+        // The flag follows the tag.
+        root.iter_mut().skip_while(|byte| **byte >= 0x80).skip(1).take(1).for_each(|flag| *flag = 1);
+        self.end_children();
+    }
+
+    pub fn finish(mut self) -> UnitChanges {
+        if !self.unit.root.has_children && !self.changes.added[Sect::Info].is_empty() {
+            self.open_root();
+        }
         let (unit, extent, mut changes) = (self.unit, self.unit.extent, self.changes);
         changes.resolve_within_unit(extent.start);
         if let added @ 1.. = changes.added[Sect::Info].len() {
