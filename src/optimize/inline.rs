@@ -14,16 +14,14 @@
 //! No call is ever made from an inlined frame, so every backtrace through a call is as it was. Several late
 //! calls are [shared](super::share) afterwards.
 
-use std::ops::Range;
-
 use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
-use crate::address::{OldAddr, RangeMap};
-use crate::arch::{Inst, Shortcuts};
+use crate::address::OldAddr;
+use crate::arch::Shortcuts;
 use crate::map::Origin;
 use crate::matching::Annotated;
 use crate::program::{BlockId, Callee, Exit, FunctionId, Program};
@@ -45,9 +43,6 @@ const GAIN_OF_SELECTION: f64 = -0.5;
 const LATE_CALL_BYTES: u32 = 7;
 const SELECTION_BYTES: u32 = 14;
 
-/// Stretches of code, each with a number. A callee in one is inlined only into code with the same number.
-pub type Scopes = RangeMap<(Range<OldAddr>, usize)>;
-
 /// In a fast path, the node that stands for what follows the call.
 const BEHIND_CALL: To = To::Node(NodeId::new(0));
 
@@ -66,26 +61,22 @@ pub struct FastPath<'a> {
 
 pub struct FastPaths<'a> {
     by_address: FxHashMap<OldAddr, FastPath<'a>>,
-    scopes: &'a Scopes,
 }
 
 impl<'a> FastPaths<'a> {
-    pub fn find(context: &Context, functions: &'a [Annotated], scopes: &'a Scopes) -> Self {
+    pub fn find(context: &Context, functions: &'a [Annotated]) -> Self {
         let paths =
             functions.par_iter().filter_map(|function| Some((function.cfg.entry(), FastPath::of(context, function)?)));
-        Self { by_address: paths.collect(), scopes }
+        Self { by_address: paths.collect() }
     }
 
-    fn for_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> Option<&FastPath<'a>> {
-        let scope = |address| self.scopes.at(address).map(|found| found.1);
-        self.get(target).filter(|path| {
-            path.pays(context, count) && scope(target).is_none_or(|own| scope(call.address) == Some(own))
-        })
+    fn for_call(&self, context: &Context, target: OldAddr, count: u64) -> Option<&FastPath<'a>> {
+        self.get(target).filter(|path| path.pays(context, count))
     }
 
-    /// Whether `count` runs of this call would be inlined with no call left.
-    pub fn replaces_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> bool {
-        self.for_call(context, target, call, count).is_some_and(|path| path.calls() == 0)
+    /// Whether `count` runs of a call would be inlined with no call left.
+    pub fn replaces_call(&self, context: &Context, target: OldAddr, count: u64) -> bool {
+        self.for_call(context, target, count).is_some_and(|path| path.calls() == 0)
     }
 
     pub fn get(&self, address: OldAddr) -> Option<&FastPath<'a>> {
@@ -249,15 +240,15 @@ pub fn run<'a>(context: &Context, paths: &FastPaths<'a>, graph: &mut Graph<'a>) 
         if node.call.is_some() || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
             continue;
         }
-        let path_for = |target: OldAddr, call: &Inst| paths.for_call(context, target, call, count);
+        let path_for = |target: OldAddr| paths.for_call(context, target, count);
         let calls = node.sites.iter().enumerate().filter(|(_, site)| site.flow.is_call());
         let mut inlinable = calls.filter_map(|(index, site)| match context.program.callee(site) {
-            Callee::Known(target) => Some((index, site.address, path_for(target, site)?)),
+            Callee::Known(target) => Some((index, site.address, path_for(target)?)),
             _ => None,
         });
         let (path, call, then) = match (inlinable.next(), node.end) {
             (Some((index, call, path)), _) => (path, call, To::Node(graph.split(id, index))),
-            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target, site) => {
+            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target) => {
                 (path, site.address, then)
             }
             _ => continue,

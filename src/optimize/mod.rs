@@ -25,7 +25,6 @@ use rayon::iter::Either;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-pub use inline::Scopes;
 pub use settings::Settings;
 
 use crate::elf::Output;
@@ -71,14 +70,13 @@ pub fn optimize<'a>(
     pins: &'a Pins,
     matching: Matching,
     settings: &Settings,
-    scopes: &Scopes,
 ) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
     // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
     let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE;
     let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
     let context = Context::new(program, pins, settings, &matching.functions);
-    let rewritten = rewrite_all(context, matching.functions, scopes, &mut effects);
+    let rewritten = rewrite_all(context, matching.functions, &mut effects);
 
     let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
     let segments = Segments { code_align: huge_pages.as_ref().map_or(0, HugePages::code_align), variables: None };
@@ -93,11 +91,11 @@ pub fn optimize<'a>(
     Ok(Optimized { output, map, effects })
 }
 
-fn rewrite_all(context: Context, functions: Vec<Annotated>, scopes: &Scopes, effects: &mut Effects) -> Vec<Rewritten> {
+fn rewrite_all(context: Context, functions: Vec<Annotated>, effects: &mut Effects) -> Vec<Rewritten> {
     // Callers borrow from the callees that they inline. Every other graph is freed as soon as it has been rewritten.
     let (callees, others): (Vec<_>, Vec<_>) =
         functions.into_par_iter().partition(|function| FastPath::of(&context, function).is_some());
-    let paths = FastPaths::find(&context, &callees, scopes);
+    let paths = FastPaths::find(&context, &callees);
     let rewrite = |function: &Annotated| {
         let (id, entries) = (function.cfg.function, function.entries);
         match context.pins[id].map_or_else(|| function::rewrite(&context, &paths, function), Err) {

@@ -36,8 +36,7 @@ pub fn run<'a>(context: &Context, paths: &FastPaths, function: &'a Annotated, gr
             && shortcuts.can_compare_target(program.bytes(site.code()))
         {
             let mut targets = usual_targets(context, calls, graph.nodes[id].count);
-            let needs_no_call =
-                |&(target, count): &_| is_tail_call || paths.replaces_call(context, target, site, count);
+            let needs_no_call = |&(target, count): &_| is_tail_call || paths.replaces_call(context, target, count);
             targets.retain(|target| context.selects_pointers || needs_no_call(target));
             if !targets.is_empty() {
                 promote(graph, id, index, &targets);

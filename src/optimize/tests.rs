@@ -27,14 +27,9 @@ fn with_counts(
         Annotated { calls: calls.collect(), entries: counts[0], cfg, blocks, edges }
     };
     let functions: Vec<_> = code.iter().enumerate().map(annotate).collect();
-    let (settings, scopes) = (Settings::default(), Scopes::default());
+    let settings = Settings::default();
     let context = Context::new(sample.program, &sample.pins, &settings, &functions);
-    check(
-        &context,
-        &FastPaths::find(&context, &functions, &scopes),
-        &functions[0],
-        Graph::new(sample.program, &functions[0]),
-    );
+    check(&context, &FastPaths::find(&context, &functions), &functions[0], Graph::new(sample.program, &functions[0]));
 }
 
 fn count_ends(graph: &Graph, is_wanted: impl Fn(&End) -> bool) -> usize {
