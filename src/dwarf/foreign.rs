@@ -35,14 +35,14 @@ pub struct ForeignCallee {
 }
 
 /// What the units of one line table take from others. The callees have that table's numbers for their files.
-pub struct Imports {
+pub struct TableImports {
     pub files: FileTable,
     pub callees: BTreeMap<OldAddr, ForeignCallee>,
 }
 
 #[derive(Default)]
 pub struct AllImports {
-    pub by_line_table: FxHashMap<usize, Imports>,
+    pub by_line_table: FxHashMap<usize, TableImports>,
     /// How many inlined calls have a callee whose lines, or a caller whose files, cannot be read.
     pub lost_calls: usize,
 }
@@ -88,7 +88,7 @@ pub fn find(headers: &[Section], sections: &DebugSections, copies: &Copies, spli
         let calls: Vec<_> = calls.filter_map(|call| Some((call.callee, *sources.get(&call.callee)?))).collect();
         let CodeUnit { line_table, ref folder, .. } = sharing[0];
         let files = (!calls.is_empty()).then(|| FileTable::read(sections, line_table, folder).ok()).flatten();
-        let mut imports = files.map(|files| Imports { files, callees: BTreeMap::new() });
+        let mut imports = files.map(|files| TableImports { files, callees: BTreeMap::new() });
         let mut add = |callee, source: Option<&Exports>| imports.as_mut()?.add(callee, source?).ok();
         let lost = calls.into_iter().filter(|&(callee, source)| add(callee, source).is_none()).count();
         (imports.map(|imports| (line_table, imports)), lost)
@@ -183,7 +183,7 @@ impl CodeUnit {
     }
 }
 
-impl Imports {
+impl TableImports {
     fn add(&mut self, address: OldAddr, source: &Exports) -> Result<()> {
         if self.callees.contains_key(&address) {
             return Ok(());

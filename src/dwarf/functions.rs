@@ -17,7 +17,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::copies::{Copies, CopyTable, InlinedCopy, NewLocations, join_locations, put_first};
 use super::entries::{Attribute, Die, DieReader, MAX_DEPTH, is_aggregate, takes_locations};
-use super::foreign::Imports;
+use super::foreign::TableImports;
 use super::imported::Origins;
 use super::portable::{Declaration, PortableFunction};
 use super::sections::Sect;
@@ -63,7 +63,7 @@ enum CalleeSource<'d> {
 pub struct UnitCode<'d> {
     /// Empty for a skeleton, which leaves its entries to the other half.
     pub ranges: &'d RangeMap<Range<OldAddr>>,
-    pub imports: Option<&'d Imports>,
+    pub imports: Option<&'d TableImports>,
 }
 
 struct DieCopier<'d, 'u> {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::copies::{CopiedCode, Copies, Detour};
-use super::foreign::Imports;
+use super::foreign::TableImports;
 use super::line_program::{LineFlags, LineHeader, LineRow, LineRows, SequenceWriter, SourcePlace};
 use super::sections::Contribution;
 use super::unit::everywhere;
@@ -32,7 +32,7 @@ pub fn rewrite(
     offset: usize,
     hides_entries: bool,
     copies: &Copies,
-    imports: Option<&Imports>,
+    imports: Option<&TableImports>,
 ) -> Result<LineChanges> {
     let (table, mut program) = Contribution::read(section, offset)?;
     let header = LineHeader::read(&mut program, table.offset_size)?;

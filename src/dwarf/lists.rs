@@ -174,7 +174,9 @@ impl DieWriter<'_> {
             self.put_address(dw::DW_AT_low_pc, only.start);
             match u32::try_from(only.size()) {
                 Ok(len) if self.unit.version() >= 4 => {
-                    self.put(dw::DW_AT_high_pc, dw::DW_FORM_data4, &len.to_le_bytes())
+                    // Most entries are of inlined calls, and most of those a few bytes long.
+                    let (form, width) = if len < 256 { (dw::DW_FORM_data1, 1) } else { (dw::DW_FORM_data4, 4) };
+                    self.put(dw::DW_AT_high_pc, form, &len.to_le_bytes()[..width]);
                 }
                 _ => self.put_address(dw::DW_AT_high_pc, only.end),
             }
