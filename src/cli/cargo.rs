@@ -147,7 +147,9 @@ pub fn run(CargoArgs { step }: CargoArgs, console: &Console) -> Result<()> {
 }
 
 fn train(job: &CargoTrain, console: &Console) -> Result<()> {
-    let trained = job.run(&console.monitor)?;
+    let trained = job.run(&console.monitor);
+    optimize::warn_of_pipe(console);
+    let trained = trained?;
     optimize::warn(&trained.summary, console);
     console.tell(|out| {
         let (profile, functions) = (trained.profile.display(), count(trained.summary.functions_moved));
