@@ -20,7 +20,7 @@ use crate::job::overlap::ensure_apart;
 use crate::job::profiles::Profile;
 use crate::map::AddressMap;
 use crate::matching::{Annotated, Matching};
-use crate::optimize::{Optimized, Scopes, Settings, optimize};
+use crate::optimize::{Optimized, Settings, optimize};
 use crate::program::{Pin, Pins, Program};
 use crate::run::Monitor;
 use crate::verify::{Failure, verify_files};
@@ -37,7 +37,6 @@ pub struct Member<'a> {
     pub program: &'a Program<'a>,
     /// Grows as bisection and verification find functions that must stay.
     pub pins: Pins,
-    scopes: Scopes,
     /// Its part of the job's, or its own from training.
     pub profile: Cow<'a, Profile>,
     /// How large that part is, from 0 to 1.
@@ -88,8 +87,6 @@ impl<'a> Member<'a> {
         monitor: &'a Monitor,
     ) -> Result<Self> {
         binary.blame(dwarf::check_given(program.elf, binary.path, &job.debug_files))?;
-        let may_inline = job.settings.inlines && program.isa.shortcuts().is_some();
-        let scopes = if may_inline { dwarf::unit_ranges(program.elf) } else { Scopes::default() };
         binary.file.release();
         Ok(Self {
             job,
@@ -97,7 +94,6 @@ impl<'a> Member<'a> {
             binary,
             program,
             pins: pins.clone(),
-            scopes,
             profile,
             share_of_profile: 1.0,
             matching: Matching::default(),
@@ -156,7 +152,7 @@ impl<'a> Member<'a> {
     }
 
     pub fn optimize<'p>(&'p self, pins: &'p Pins, matching: Matching, settings: &Settings) -> Result<Optimized<'p>> {
-        self.binary.blame(optimize(self.program, pins, matching, settings, &self.scopes))
+        self.binary.blame(optimize(self.program, pins, matching, settings))
     }
 
     fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<()> {
