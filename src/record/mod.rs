@@ -1,0 +1,20 @@
+//! Branch traces from running processes, with no hardware support.
+//!
+//! A timer sample gives a thread's registers. From there the recorder interprets the instructions that the thread is
+//! about to run, on a private view of its memory, and counts their branches.
+
+mod blocks;
+mod events;
+mod files;
+mod maps;
+mod pace;
+mod process;
+mod recorder;
+mod ring;
+mod run_ahead;
+mod schedule;
+mod trace;
+
+pub use events::has_branch_stacks;
+pub use process::has_ended;
+pub use recorder::{Harvest, Recorder};

@@ -1,0 +1,66 @@
+//! Where and when the recorder's threads run.
+
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+/// All that could ever be on line.
+pub fn cores() -> std::ops::Range<usize> {
+    // SAFETY: the call has no pointers.
+    0..unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize
+}
+
+pub fn current_core() -> usize {
+    // SAFETY: the call has no arguments.
+    unsafe { libc::sched_getcpu() as usize }
+}
+
+/// The clock of samples.
+pub fn monotonic_time() -> Duration {
+    time(libc::CLOCK_MONOTONIC)
+}
+
+pub fn own_cpu_time() -> Duration {
+    time(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
+fn time(clock: libc::clockid_t) -> Duration {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live value.
+    unsafe { libc::clock_gettime(clock, &mut now) };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// Keeps this thread on one core, where it is to take over as soon as it wakes. The scheduler favours a thread that
+/// asks for short slices.
+pub fn take_turns_on(core: usize) {
+    /// Above the longest pause, and below the shortest usual slice.
+    const SLICE: Duration = Duration::from_micros(600);
+    // SAFETY: all zeros is an empty set and a thread of no special kind. The sizes are those of live values.
+    unsafe {
+        let (mut cores, mut wishes): (libc::cpu_set_t, libc::sched_attr) = zeroed();
+        if core < libc::CPU_SETSIZE as usize {
+            libc::CPU_SET(core, &mut cores);
+        }
+        libc::sched_setaffinity(0, size_of_val(&cores), &cores);
+        (wishes.size, wishes.sched_runtime) = (size_of_val(&wishes) as u32, SLICE.as_nanos() as u64);
+        wishes.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
+        libc::syscall(libc::SYS_sched_setattr, 0, &wishes, 0);
+    }
+}
+
+/// This thread will then never take a core from another by waking.
+pub fn give_way() {
+    // SAFETY: the pointer is to a live value, for which all zeros are valid.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &zeroed()) };
+}
+
+/// Waits for either file, and returns whether `end` is still open.
+pub fn await_input(input: &impl AsRawFd, end: &io::PipeReader) -> bool {
+    let mut files =
+        [input.as_raw_fd(), end.as_raw_fd()].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    // SAFETY: the count is that of the live array.
+    unsafe { libc::poll(files.as_mut_ptr(), files.len() as libc::nfds_t, -1) };
+    files[1].revents == 0
+}
