@@ -12,6 +12,7 @@ use crate::program::{Pins, Program};
 /// Another tool's parts of a profile know their own way onto the binary that they were taken on.
 pub trait Attach: Extension {
     fn attach(&self, target: &MatchTarget) -> Vec<Attached>;
+    fn function_names(&self) -> impl Iterator<Item = &str>;
 }
 
 impl Matching {
@@ -23,9 +24,17 @@ impl Matching {
         profile: &Profile<impl Attach>,
         profiled: Option<&Program>,
     ) -> Result<Self> {
-        let mut target = MatchTarget::new(program, pins.clone());
-        let mut parts =
-            attach(&target, profile, profiled.map(|program| MatchTarget::new(program, Pins::find(program))))?;
+        let profiled = profiled.map(|program| MatchTarget::new(program, Pins::find(program)));
+        Self::onto(MatchTarget::new(program, pins.clone()), profile, profiled)
+    }
+
+    /// The same for targets that know their files.
+    pub fn onto(
+        mut target: MatchTarget,
+        profile: &Profile<impl Attach>,
+        profiled: Option<MatchTarget>,
+    ) -> Result<Self> {
+        let mut parts = attach(&target, profile, profiled)?;
         balance(&target, profile, &mut parts);
         let (share_matched, report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
@@ -33,7 +42,7 @@ impl Matching {
         let counts = parts.into_iter().flat_map(|part| part.counts).collect();
         let matching = Self::from_counts(&mut target, counts, accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
-        ensure!(has_counts && share_matched > 0.0, "{}", report.failure(&profile.recordings));
+        ensure!(has_counts && share_matched > 0.0, "{}", report.failure(profile));
         Ok(Self { share_matched, report, ..matching })
     }
 }
