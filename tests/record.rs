@@ -70,7 +70,7 @@ fn assert_is_whole(program: &Path, profile: &Path) {
 }
 
 #[test]
-fn a_recording_of_a_command_makes_it_faster_code() {
+fn a_recording_of_a_command_covers_all_its_code_and_can_be_optimized_from() {
     let _alone = alone();
     for toolchain in ["gcc+pie", "gcc+lld+nopie"] {
         let (dir, program, profile) = built(toolchain);

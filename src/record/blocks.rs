@@ -9,7 +9,7 @@ use std::ops::Range;
 use oxc_index::{IndexVec, define_index_type};
 use rustc_hash::FxHashMap;
 
-use super::files::{FileId, LoadedFiles, Residence};
+use super::files::{FileId, Residence, RunningFiles};
 use super::trace::ProcessReader;
 use crate::address::NewAddr;
 use crate::arch::interpret::{Interpret, MicroCode, Onward, PAGE_SIZE, PageSource};
@@ -115,7 +115,7 @@ impl TracedBlocks {
     }
 
     /// Turns the blocks into counts, and forgets them.
-    pub fn settle(&mut self, files: &LoadedFiles) {
+    pub fn settle(&mut self, files: &RunningFiles) {
         let position = |file: FileId, address: NewAddr| match files.files[file].code_at(address) {
             Some(load) => Position::new((load.offset + (address - load.address)).get()),
             None => Position::OUTSIDE,
@@ -164,7 +164,7 @@ impl TracedBlocks {
     }
 
     /// The kernel's own code in a process is no file.
-    pub fn into_counts(mut self, files: &LoadedFiles) -> Vec<FileCounts> {
+    pub fn into_counts(mut self, files: &RunningFiles) -> Vec<FileCounts> {
         self.settle(files);
         let named = |(id, mut counts): (FileId, FileCounts)| {
             let (file, recording) = (&files.files[id], &mut counts.recording);

@@ -21,7 +21,7 @@ pub struct Sampling {
 }
 
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub enum Followed {
     /// With the threads and processes that it goes on to start.
     Thread(pid_t),
     /// The programs that the calling thread starts from now on.
@@ -55,7 +55,7 @@ pub fn open_idle(core: usize) -> io::Result<OwnedFd> {
 }
 
 /// Samples go to the ring of `owner` until the result is closed.
-pub fn open_timer(sampling: Sampling, subject: Subject, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+pub fn open_timer(sampling: Sampling, followed: Followed, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
     let mut event = software_event(perf::PERF_COUNT_SW_CPU_CLOCK);
     let fields =
         perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER;
@@ -64,9 +64,9 @@ pub fn open_timer(sampling: Sampling, subject: Subject, core: usize, owner: &Own
     event.__bindgen_anon_1.sample_period = 1_000_000_000 / u64::from(sampling.frequency);
     event.__bindgen_anon_2.wakeup_events = 1;
     event.set_inherit(1);
-    let thread = match subject {
-        Subject::Thread(id) => id,
-        Subject::Children => {
+    let thread = match followed {
+        Followed::Thread(id) => id,
+        Followed::Children => {
             event.set_disabled(1);
             event.set_enable_on_exec(1);
             0

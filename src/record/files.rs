@@ -27,7 +27,7 @@ define_index_type! {
     pub struct FileId = u32;
 }
 
-pub struct LoadedFile {
+pub struct RunningFile {
     pub path: Vec<u8>,
     pub build_id: Vec<u8>,
     signature: Signature,
@@ -42,7 +42,7 @@ pub enum Constancy {
     Process,
 }
 
-impl LoadedFile {
+impl RunningFile {
     fn read(path: &[u8], thread: Thread, start: RunningAddr) -> Option<Self> {
         let mut page = [0; PAGE_SIZE];
         thread.read(start, &mut page).ok()?;
@@ -102,19 +102,19 @@ impl LoadedFile {
 }
 
 #[derive(Default)]
-pub struct LoadedFiles {
-    pub files: IndexVec<FileId, LoadedFile>,
+pub struct RunningFiles {
+    pub files: IndexVec<FileId, RunningFile>,
     ids: FxHashMap<(Vec<u8>, Signature), FileId>,
 }
 
-impl LoadedFiles {
+impl RunningFiles {
     /// The file whose header is mapped at `start`.
     fn identify(&mut self, path: &[u8], thread: Thread, start: RunningAddr) -> Option<FileId> {
         let key = (path.to_vec(), read_signature(thread, start).filter(|bytes| bytes.starts_with(&abi::ELFMAG))?);
         if let Some(&id) = self.ids.get(&key) {
             return Some(id);
         }
-        let id = self.files.push(LoadedFile::read(path, thread, start)?);
+        let id = self.files.push(RunningFile::read(path, thread, start)?);
         self.ids.insert(key, id);
         Some(id)
     }
@@ -191,7 +191,7 @@ impl Residences {
         address: RunningAddr,
         trace: u64,
         thread: Thread,
-        files: &mut LoadedFiles,
+        files: &mut RunningFiles,
     ) -> Option<Residence> {
         const SHORTEST: Duration = Duration::from_millis(2);
         const LONGEST: Duration = Duration::from_secs(2);
@@ -217,7 +217,7 @@ impl Residences {
         found
     }
 
-    fn read(&mut self, thread: Thread, files: &mut LoadedFiles) {
+    fn read(&mut self, thread: Thread, files: &mut RunningFiles) {
         let text = thread.maps().unwrap_or_default();
         let (areas, mut end) = (maps::parse(&text), RunningAddr::ZERO);
         self.all.clear();

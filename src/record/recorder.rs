@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use libc::pid_t;
 
 use super::blocks::FileCounts;
-use super::events::{self, Sampling, Subject};
+use super::events::{self, Followed, Sampling};
 use super::pace::Pace;
 use super::process::{Thread, cpu_time_and_switches, rule_for_reading};
 use super::ring::{Ring, TimerSample};
@@ -169,16 +169,16 @@ impl Recorder {
         })
     }
 
-    fn sample(&mut self, subject: Subject) -> io::Result<()> {
+    fn sample(&mut self, followed: Followed) -> io::Result<()> {
         for (core, owner) in &self.cores {
-            self.timers.push(events::open_timer(self.sampling, subject, *core, owner)?);
+            self.timers.push(events::open_timer(self.sampling, followed, *core, owner)?);
         }
         Ok(())
     }
 
     /// Starts a command, and follows it from its first instruction.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Child> {
-        self.sample(Subject::Children).map_err(events::refusal)?;
+        self.sample(Followed::Children).map_err(events::refusal)?;
         command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
@@ -199,7 +199,7 @@ impl Recorder {
         // All are listed first, since a thread that starts later has inherited its events.
         let threads: Vec<Thread> = others.flat_map(|&process| Thread::all_of(process)).collect();
         for thread in threads {
-            match self.sample(Subject::Thread(thread.id)) {
+            match self.sample(Followed::Thread(thread.id)) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(_) if !thread.is_readable() => self.shared.was_refused.store(true, Relaxed),
                 result => result.map_err(events::refusal)?,

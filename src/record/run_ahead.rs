@@ -6,7 +6,7 @@ use libc::pid_t;
 use rustc_hash::FxHashMap;
 
 use super::blocks::{BlockExit, FileCounts, TracedBlocks};
-use super::files::{LoadedFiles, Residences};
+use super::files::{Residences, RunningFiles};
 use super::trace::{ConstantPages, ProcessReader, Trace};
 use crate::arch::interpret::{Heading, Interpret};
 
@@ -27,7 +27,7 @@ pub enum Halt {
 
 pub struct RunAhead {
     isa: &'static dyn Interpret,
-    files: LoadedFiles,
+    files: RunningFiles,
     processes: FxHashMap<pid_t, Residences>,
     constants: ConstantPages,
     blocks: TracedBlocks,

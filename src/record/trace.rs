@@ -6,7 +6,7 @@ use libc::pid_t;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::files::{Constancy, FileId, LoadedFiles, Residence, Residences};
+use super::files::{Constancy, FileId, Residence, Residences, RunningFiles};
 use super::process::Thread;
 use super::ring::TimerSample;
 use crate::address::{NewAddr, RunningAddr};
@@ -63,7 +63,7 @@ pub struct ProcessReader<'a> {
     pub origin: &'a TraceOrigin,
     /// Another for each trace.
     pub number: u64,
-    pub files: &'a mut LoadedFiles,
+    pub files: &'a mut RunningFiles,
     pub residences: &'a mut Residences,
     pub constants: &'a mut ConstantPages,
 }

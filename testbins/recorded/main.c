@@ -5,6 +5,7 @@
    prog listen PATH      works until it is ended, with a socket open
    prog forbid CALL ...  runs a command that may not make a system call */
 //# flags: -pthread -fstack-protector-all
+//# libs: -lwork
 #define _GNU_SOURCE
 #include <errno.h>
 #include <linux/filter.h>
@@ -86,7 +87,7 @@ int main(int count, char **words) {
     awaits_input = !strcmp(mode, "input");
     if (atol(mode)) milliseconds = atol(mode);
     for (int number = 1; number < 32; number++)
-        if (number != SIGCHLD && number != SIGTERM) signal(number, on_signal);
+        if (number != SIGCHLD && number != SIGTERM && number != SIGTRAP) signal(number, on_signal);
 
     if (!fork()) return work(in_child), 0;
     pthread_t worker, sleeper;
