@@ -1,8 +1,8 @@
 //! A post-link optimizer for Linux ELF binaries.
 //!
 //! It copies a program's hot code into a new segment, in an order that suits the processor, and leaves the old code
-//! valid where it is. The jobs work on paths: [`Optimize`], [`Instrument`], [`Merge`], [`Inspect`], [`Verify`],
-//! [`Compare`], [`Link`] and [`Bolt`]. Make one with `new`, change its fields, and `run` it. It prints nothing, and it
+//! valid where it is. The jobs work on paths: [`Optimize`], [`Instrument`], [`Record`], [`Merge`], [`Inspect`],
+//! [`Verify`], [`Compare`], [`Link`] and [`Bolt`]. Make one with `new`, change its fields, and `run` it. It prints nothing, and it
 //! either replaces all its outputs or leaves them as they were.
 //!
 //! ```no_run
@@ -34,6 +34,7 @@ mod optimize;
 mod package;
 mod profile;
 mod program;
+mod record;
 mod run;
 mod unwind;
 pub mod verify;

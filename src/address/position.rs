@@ -1,4 +1,4 @@
-//! The three kinds of number that a rewriter would otherwise confuse.
+//! The kinds of number that a rewriter would otherwise confuse.
 
 use std::fmt;
 use std::hash::Hash;
@@ -16,6 +16,8 @@ pub struct Old;
 pub struct New;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct InFile;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Running;
 
 /// An address in the input.
 pub type OldAddr = Addr<Old>;
@@ -23,6 +25,8 @@ pub type OldAddr = Addr<Old>;
 pub type NewAddr = Addr<New>;
 /// An offset in a file.
 pub type FileOffset = Addr<InFile>;
+/// An address in a recorded process.
+pub type RunningAddr = Addr<Running>;
 
 /// A position. A size can be added to one, and two of a kind have a distance.
 ///

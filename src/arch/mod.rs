@@ -12,6 +12,7 @@ pub mod count;
 mod decode;
 mod encode;
 mod inst;
+pub mod interpret;
 mod isa;
 mod reach;
 mod shortcuts;
@@ -34,5 +35,14 @@ pub fn for_machine(machine: abi::Machine) -> Result<&'static dyn Isa> {
         abi::EM_X86_64 => Ok(&x86::X86),
         abi::EM_AARCH64 => Ok(&aarch64::AArch64),
         _ => bail!("built for another architecture (ELF machine {}); only x86-64 and AArch64 are supported", machine.0),
+    }
+}
+
+/// That for the processes of this machine.
+pub fn native_interpreter() -> Result<&'static dyn interpret::Interpret> {
+    match std::env::consts::ARCH {
+        "x86_64" => Ok(&x86::X86),
+        "aarch64" => Ok(&aarch64::AArch64),
+        other => bail!("cannot record on {other}; only x86-64 and AArch64 are supported"),
     }
 }

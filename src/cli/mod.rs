@@ -11,6 +11,7 @@ mod memory;
 mod merge;
 mod optimize;
 mod options;
+mod record;
 mod release;
 mod run;
 mod shims;
@@ -62,6 +63,7 @@ enum Command {
     Optimize(optimize::OptimizeArgs),
     Instrument(instrument::InstrumentArgs),
     Run(run::RunArgs),
+    Record(record::RecordArgs),
     Merge(merge::MergeArgs),
     Inspect(inspect::InspectArgs),
     Compare(compare::CompareArgs),
@@ -95,6 +97,7 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command, console: &Console) -> Result<ExitCode> {
     match command {
         Command::Compare(arguments) => return compare::run(arguments, console),
+        Command::Record(arguments) => return record::run(arguments, console),
         Command::Link(arguments) => return link::run(arguments, console),
         Command::Run(_) => unreachable!("it has to start before any thread does"),
         Command::Optimize(arguments) => optimize::run(arguments, console)?,

@@ -6,7 +6,7 @@ mod capture;
 mod check;
 mod command;
 mod cores;
-mod descendants;
+pub mod descendants;
 mod keeper;
 mod mappings;
 mod metric;

@@ -8,6 +8,7 @@ mod decode;
 mod encode;
 mod errata;
 mod hash;
+mod interpret;
 mod liveness;
 mod reach;
 mod routine;

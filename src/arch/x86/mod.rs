@@ -9,6 +9,7 @@ mod encode;
 mod hash;
 mod indirect;
 mod instructions;
+mod interpret;
 mod llvm_names;
 mod routine;
 mod shortcuts;

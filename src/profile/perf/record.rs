@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use gimli::Reader;
 
+pub use crate::address::RunningAddr;
 use crate::address::{Addr, Bytes};
 
 pub const MMAP: u32 = 1;
@@ -33,11 +34,6 @@ const BRANCH_IN_TRANSACTION: u64 = 1 << 8;
 const BRANCH_CALL_STACK: u64 = 1 << 11;
 const BRANCH_HW_INDEX: u64 = 1 << 17;
 const BRANCH_SIZE: usize = 24;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Running;
-/// An address in a recorded process.
-pub type RunningAddr = Addr<Running>;
 
 pub struct PerfRecord<'a> {
     pub kind: u32,
