@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::binary::Binary;
 use crate::address::{New, NewAddr};
 use crate::elf::Elf;
-use crate::map::{self, AddressMap};
+use crate::map::{self, AddressMap, SpanKind};
 
 /// Takes addresses back to the original, so that its symbols and debug files can explain a crash or a recording.
 #[derive(Clone, Debug)]
@@ -59,9 +59,12 @@ impl Locate {
         let old_image: Vec<_> = old_image.filter(|load| ours.is_some_and(|ours| load.end <= ours)).collect();
         let locate = |&address: &u64| {
             let new = NewAddr::new(address);
-            let (original, inlined_at) = match map.spans.at(new).map(|span| span.origin_of(new)) {
-                Some(origin) if origin.is_selected() => (Some(origin.outer().get()), None),
-                Some(origin) => (Some(origin.at.get()), origin.call.map(|call| call.get())),
+            let (original, inlined_at) = match map.spans.at(new).map(|span| (span.kind, span.origin_of(new))) {
+                // A call that is made on the way out of an inlined callee stands for the call of that callee.
+                Some((kind, origin)) if kind == SpanKind::Added || origin.is_selected() => {
+                    (Some(origin.outer().get()), None)
+                }
+                Some((_, origin)) => (Some(origin.at.get()), origin.call.map(|call| call.get())),
                 None => (old_image.iter().any(|load| load.contains(&new)).then_some(address), None),
             };
             OriginalAddress { address, original, inlined_at }
