@@ -4,7 +4,6 @@ mod binary;
 mod bolt;
 mod cargo;
 mod compare;
-mod destination;
 mod draft;
 mod inspect;
 mod inspect_run;
@@ -18,6 +17,7 @@ mod overlay;
 mod profiles;
 mod required_match;
 mod skip;
+mod tree_output;
 mod verify;
 
 pub use bolt::{Bolt, BoltOutcome};
