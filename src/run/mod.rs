@@ -5,6 +5,7 @@ pub mod attributes;
 mod capture;
 mod check;
 mod command;
+mod cores;
 mod descendants;
 mod keeper;
 mod mappings;
