@@ -36,15 +36,22 @@ pub fn write_page(command: Command, out: &mut dyn Write) -> io::Result<()> {
     man.render_name_section(out)?;
     man.render_synopsis_section(out)?;
     man.render_options_section(out)?;
+    write_subcommands(&command, "", out)?;
+    writeln!(out, ".SH EXIT STATUS\n0 for success, 1 for a failure, 2 for wrong usage.")?;
+    man.render_version_section(out)
+}
+
+/// `outer` holds the words between `relayout` and their names.
+fn write_subcommands(command: &Command, outer: &str, out: &mut dyn Write) -> io::Result<()> {
     for subcommand in command.get_subcommands() {
-        let name = subcommand.get_name();
+        let name = format!("{outer}{}", subcommand.get_name());
         let help = subcommand.clone().bin_name(format!("relayout {name}")).term_width(72).render_help().to_string();
         writeln!(out, ".SH {}\n.nf", name.to_uppercase())?;
         for line in help.lines() {
             writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-"))?;
         }
         writeln!(out, ".fi")?;
+        write_subcommands(subcommand, &format!("{name} "), out)?;
     }
-    writeln!(out, ".SH EXIT STATUS\n0 for success, 1 for a failure, 2 for wrong usage.")?;
-    man.render_version_section(out)
+    Ok(())
 }

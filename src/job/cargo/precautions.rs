@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use regex::Regex;
 
 use crate::job::draft::Draft;
-use crate::job::optimize::{Culprit, Optimize, OptimizeSummary};
+use crate::job::optimize::{Optimize, OptimizeSummary};
 use crate::names;
 use crate::run::Monitor;
 
@@ -18,17 +18,15 @@ fn path_for(profile: &Path) -> PathBuf {
 }
 
 /// The hash in a Rust function's name changes with every version of its package.
-fn lasting_pattern(culprit: &Culprit) -> String {
-    match names::canonical(&culprit.name) {
-        name if name == culprit.name => culprit.skip.clone(),
-        name => format!("^{}", regex::escape(&name)),
-    }
+fn lasting_pattern(symbol: &str) -> String {
+    format!(r"^{}($|\.|17h)", regex::escape(&names::canonical(symbol)))
 }
 
 /// Adds what a training was told to skip, and what it found. Returns the file, if there is one.
 pub fn keep(profile: &Path, skipped: &[Regex], found: &OptimizeSummary, monitor: &Monitor) -> Result<Option<PathBuf>> {
     let (path, mut lines) = (path_for(profile), read(profile)?);
-    let patterns = skipped.iter().map(Regex::to_string).chain(found.culprits.iter().map(lasting_pattern));
+    let patterns =
+        skipped.iter().map(Regex::to_string).chain(found.culprits.iter().map(|own| lasting_pattern(&own.name)));
     let skips = patterns.map(|pattern| format!("--skip {}", pattern.replace('\n', r"\n")));
     let known = lines.len();
     for line in skips.chain(found.precautions.iter().map(ToString::to_string)) {
@@ -66,4 +64,26 @@ pub fn apply(profile: &Path, job: &mut Optimize) -> Result<()> {
         take(line).with_context(|| format!("{}: line {number}", path_for(profile).display()))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_finds_its_function_in_the_next_version_and_no_other() {
+        for (old, new, other) in [
+            (
+                "_ZN3app3run17h0123456789abcdefE",
+                "_ZN3app3run17hfedcba9876543210E",
+                "_ZN3app3run5inner17hfedcba9876543210E",
+            ),
+            ("_RNvCs15kBYyAo9fc_3app3run", "_RNvCs1234_3app3run", "_RNvCs1234_3app6runner"),
+            ("parse.isra.0", "parse.constprop.1", "parser"),
+        ] {
+            let pattern = Regex::new(&lasting_pattern(old)).unwrap();
+            let finds = |symbol| pattern.is_match(symbol) || pattern.is_match(&names::demangle(symbol));
+            assert!(finds(old) && finds(new) && !finds(other), "{pattern}");
+        }
+    }
 }
