@@ -9,8 +9,20 @@ use std::path::PathBuf;
 
 use common::*;
 
-const COMMANDS: [&str; 10] =
-    ["optimize", "instrument", "merge", "inspect", "verify", "compare", "link", "shims", "completions", "man"];
+const COMMANDS: [&str; 12] = [
+    "optimize",
+    "instrument",
+    "merge",
+    "inspect",
+    "verify",
+    "compare",
+    "link",
+    "cargo",
+    "locate",
+    "shims",
+    "completions",
+    "man",
+];
 
 /// A folder, a program in it, and a profile of that.
 fn trained() -> (Scratch, PathBuf, PathBuf) {
