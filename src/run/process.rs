@@ -117,7 +117,7 @@ impl<'w> Workload<'w> {
     pub fn run(&self, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
         match &self.command.server {
             Some(server) => self.serve(server, stage, conditions),
-            None => self.run_command(stage, conditions),
+            None => self.run_command(stage, conditions, None),
         }
     }
 
@@ -129,7 +129,8 @@ impl<'w> Workload<'w> {
         bail!("the command `{command}` {failure}prints no number above 0 that the metric `{metric}` captures{lines}")
     }
 
-    fn run_command(&self, stage: &dyn Stage, conditions: Conditions) -> Result<Run> {
+    /// What a server prints counts towards the limit too.
+    fn run_command(&self, stage: &dyn Stage, conditions: Conditions, of_server: Option<&Capture>) -> Result<Run> {
         let input = self.input.map(File::open).transpose().context("cannot open the command's input")?;
         let (mut command, output) = set_up(self.command, stage, conditions.cores)?;
         command.stdin(input.map_or(Stdio::null(), Stdio::from));
@@ -142,18 +143,19 @@ impl<'w> Workload<'w> {
         if is_under_test {
             stage.prepare(&mut command)?;
         }
+        let output_size = || output.size() + of_server.map_or(0, Capture::size);
         let mut run = watched(watcher.zip(keeper.as_ref()), |watching| {
             let start = Instant::now();
             let ended = self.monitor.supervise(&mut command, |group| {
                 watching.begin();
-                wait_within(group, start, conditions, || output.size())
+                wait_within(group, start, conditions, output_size)
             });
             ended.with_context(|| format!("cannot run {}", command.get_program().display()))
         })?;
         if let Some(status) = keeper.and_then(|keeper| keeper.failure()).filter(|_| run.failure.is_none()) {
             (run.failure, run.usage.exit_status) = (Some(Symptom::Status(status)), shell_status(status));
         }
-        (run.output_size, run.last_lines) = (output.size(), output.last_lines()?);
+        (run.output_size, run.last_lines) = (output_size(), output.last_lines()?);
         if run.failure != Some(Symptom::Hang) {
             let metric = self.command.metric.as_ref();
             (run.stdout, run.stderr) = output.digests(stage.folder().as_os_str().as_bytes(), metric)?;
@@ -179,7 +181,7 @@ impl<'w> Workload<'w> {
                 Awaited::Accepts => begin(),
             }
             let before = keeper.cpu_time();
-            let run = self.run_command(stage, conditions)?;
+            let run = self.run_command(stage, conditions, Some(&output))?;
             let may_lack_workers = is_under_test && keeper.members().iter().any(|member| member.ignores_children);
             anyhow::Ok((Run { may_lack_workers, ..run }, [before, keeper.cpu_time()]))
         };

@@ -137,12 +137,11 @@ pub fn measure(
     let start = Instant::now();
     let clock = if workload.command.metric.is_some() { Clock::Metric } else { plan.clock };
     ensure!(clock != Clock::Metric || workload.command.metric.is_some(), "the command has no metric to judge by");
-    let has_server = workload.command.server.is_some();
-    let cores = if has_server && clock != Clock::Wall { Cores::UpperHalf } else { Cores::All };
+    let cores = first_conditions(workload, clock).cores;
     let mut series = Series { workload, builds, clock, cores, untimed: Vec::new(), timed: Vec::new() };
     series.load()?;
     let is_serial = |run: &Run| run.usage.cpu_seconds < PARALLEL * run.usage.wall_seconds;
-    if clock == Clock::Cpu && !has_server && series.untimed[0].iter().all(is_serial) {
+    if clock == Clock::Cpu && cores == Cores::All && series.untimed[0].iter().all(is_serial) {
         series.cores = Cores::current();
     }
     let (mut samples, mut loaded_at) = (Vec::new(), 0);
@@ -154,10 +153,11 @@ pub fn measure(
         samples.push(series.sample()?);
         progress(series.timed.len());
         if samples.len() >= MIN_SAMPLES {
+            let samples = series.by_the_second().unwrap_or_else(|| samples.clone());
             let interval = statistics::interval(&samples);
             let timing = series.result(&samples, interval);
             let spent = start.elapsed().div_duration_f64(plan.budget);
-            if samples.len() == MAX_SAMPLES
+            if samples.len() >= MAX_SAMPLES
                 || timing.behaves_differently()
                 || is_settled(interval, plan.threshold, spent)
             {
@@ -165,6 +165,12 @@ pub fn measure(
             }
         }
     }
+}
+
+/// For runs of which nothing is known yet.
+pub fn first_conditions(workload: Workload, clock: Clock) -> Conditions {
+    let is_split = workload.command.server.is_some() && clock != Clock::Wall;
+    Conditions { cores: if is_split { Cores::UpperHalf } else { Cores::All }, ..Conditions::default() }
 }
 
 /// A second build that fails is a result. With a first one that cannot be measured there is none.
@@ -237,20 +243,21 @@ impl Series<'_> {
         Ok(pair)
     }
 
+    /// A busy server uses as much CPU time as a fixed-time load happens to last, which is no fault of the build.
+    fn by_the_second(&self) -> Option<Vec<f64>> {
+        let busy = |run: &Run| (run.usage.cpu_seconds.max(1e-6) / run.usage.wall_seconds.max(1e-6)).ln();
+        (self.clock == Clock::Cpu && self.workload.command.tests_server() && has_fixed_length(&self.timed))
+            .then(|| self.timed.iter().map(|[before, after]| busy(before) - busy(after)).collect())
+    }
+
     fn warnings(&self) -> Vec<String> {
-        let runs = || self.timed.iter().flatten();
-        // Some clients look at their timer only now and then, so their runs have two or three lengths.
-        let mut walls: Vec<_> = runs().map(|run| run.usage.wall_seconds).collect();
-        walls.sort_by(f64::total_cmp);
-        let third = walls.len() / 3;
-        let is_fixed = walls.windows(third + 1).any(|near| near[0] > 0.9 && near[third] < near[0] * (1.0 + STEADY));
         let doubts = [
             (
-                is_fixed && self.workload.command.server.is_some() && self.clock != Clock::Metric,
+                self.workload.command.server.is_some() && self.clock != Clock::Metric && has_fixed_length(&self.timed),
                 "the load seems to run for a fixed time, in which a faster server does more work; judge it with --metric",
             ),
             (
-                self.clock == Clock::Cpu && runs().any(|run| run.may_lack_workers),
+                self.clock == Clock::Cpu && self.timed.iter().flatten().any(|run| run.may_lack_workers),
                 "the server ignores SIGCHLD, so workers that end during the load are not counted; try --metric or --wall",
             ),
         ];
@@ -296,6 +303,18 @@ impl Series<'_> {
     }
 }
 
+/// Whether a timer ends the runs of both builds. Some clients look at theirs only now and then, so their runs have two
+/// or three lengths.
+fn has_fixed_length(pairs: &[[Run; 2]]) -> bool {
+    let mut walls: Vec<_> =
+        pairs.iter().flat_map(|pair| pair.iter().map(|run| run.usage.wall_seconds).zip(0..)).collect();
+    walls.sort_by(|one, other| one.0.total_cmp(&other.0));
+    walls.windows(walls.len() / 3 + 1).any(|near| {
+        let (shortest, longest) = (near[0].0, near[near.len() - 1].0);
+        shortest > 0.9 && longest < shortest * (1.0 + STEADY) && near.iter().any(|(_, side)| *side != near[0].1)
+    })
+}
+
 fn drop_from_cache(path: &Path) -> io::Result<()> {
     let file = File::open(path)?;
     // Only clean pages are dropped.
@@ -320,6 +339,16 @@ mod tests {
         let settled_late = |low, high| is_settled(interval(low, high), None, 0.4);
         assert!(settled_late(0.97, 1.03) && settled_late(1.04, 1.12));
         assert!(!settled_late(0.99, 1.15) && !settled_late(1.001, 1.05));
+    }
+
+    #[test]
+    fn a_load_has_a_fixed_length_only_if_both_builds_share_it() {
+        let is_fixed = |walls: fn(f64) -> [f64; 2]| {
+            let run = |wall_seconds| Run { usage: Usage { wall_seconds, ..Usage::default() }, ..Run::default() };
+            has_fixed_length(&Vec::from_iter((0..8).map(|number| walls(number.into()).map(run))))
+        };
+        assert!(is_fixed(|number| [1.0 + number / 1e4, 1.0 + 0.1 * (number % 2.0)]));
+        assert!(!is_fixed(|_| [1.1, 1.0]) && !is_fixed(|number| [1.0 + number / 100.0; 2]) && !is_fixed(|_| [0.1; 2]));
     }
 
     /// Of 100 timings of a command of half a second whose pairs scatter by 3%: the median number of seconds, and how

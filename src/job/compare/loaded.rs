@@ -14,7 +14,7 @@ use bstr::ByteSlice;
 use super::builds::{BuildKind, Builds};
 use crate::compare::report::ChangeStatus;
 use crate::package::has_same_content;
-use crate::run::{Conditions, OpenWatch, Stage, Survey, Symptom, Tracing, Workload, is_rewritten, timing};
+use crate::run::{Conditions, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing};
 
 /// How many files a warning names.
 const NAMED: usize = 3;
@@ -27,14 +27,20 @@ pub struct LoadedFiles {
     pub others: Vec<(PathBuf, f64)>,
     /// The command may also copy a file, or give it to an emulator.
     opened: BTreeSet<usize>,
-    pub survey: Survey,
+    pub survey: RunSurvey,
     pub exit_status: i32,
 }
 
 impl LoadedFiles {
-    pub fn find(workload: Workload, builds: &Builds, side: usize, stage: &dyn Stage) -> Result<Self> {
+    pub fn find(
+        workload: Workload,
+        builds: &Builds,
+        side: usize,
+        stage: &dyn Stage,
+        conditions: Conditions,
+    ) -> Result<Self> {
         let watch = OpenWatch::start(stage.copies().into_iter().map(|copy| vec![copy]));
-        let (run, survey) = Survey::take(workload, stage, Conditions::default(), Tracing::On)?;
+        let (run, survey) = RunSurvey::take(workload, stage, conditions, Tracing::On)?;
         let opened =
             builds.side(side).zip(watch.finish()).filter_map(|((index, ..), is)| is.then_some(index)).collect();
         // Any other failure may come of being traced.

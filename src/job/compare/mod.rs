@@ -114,7 +114,8 @@ impl Compare {
         let try_beside = |home: &Path| {
             workload.monitor.step("warming up");
             let stages = builds.stage([&self.before, home], workload.monitor)?;
-            let find = |side: usize| LoadedFiles::find(workload, builds, side, &stages[side]);
+            let conditions = timing::first_conditions(workload, self.timing.clock);
+            let find = |side: usize| LoadedFiles::find(workload, builds, side, &stages[side], conditions);
             let loaded = [find(0)?, find(1)?];
             anyhow::Ok((stages, loaded))
         };
