@@ -1,4 +1,4 @@
-/* A plug-in for qemu-aarch64 that counts the instructions and taken branches of a run.
+/* A plug-in for qemu-aarch64 that counts the instructions, taken branches and cache lines of code of a run.
 
    Emulation goes block by block, so a branch was taken when a block does not start where the last one ended. Only
    the program itself counts, not its libraries: `code=START-END-START-END` gives its addresses and those of its new
@@ -22,7 +22,8 @@ int qemu_plugin_version = 1;
 enum kind { JUMP, CALL_OR_RETURN, ELSEWHERE, KINDS };
 struct block { uint64_t start, end; enum kind kind; };
 
-static uint64_t low, high, new_low, new_high, instructions, new_instructions, taken[KINDS];
+static uint64_t low, high, new_low, new_high, instructions, new_instructions, taken[KINDS], lines;
+static unsigned char *has_run;
 static const struct block *last = &(struct block){.kind = ELSEWHERE};
 
 static void run(unsigned processor, void *data) {
@@ -42,15 +43,20 @@ static void translate(uint64_t id, struct tb *tb) {
     struct block *block = malloc(sizeof *block);
     enum kind kind = start < low || start >= high ? ELSEWHERE : is_call || is_return ? CALL_OR_RETURN : JUMP;
     *block = (struct block){start, start + 4 * count, kind};
+    /* A block is translated when it first runs. */
+    for (uint64_t line = (start - low) / 64; kind != ELSEWHERE && line <= (block->end - 1 - low) / 64; line++)
+        lines += !has_run[line], has_run[line] = 1;
     qemu_plugin_register_vcpu_tb_exec_cb(tb, run, 0, block);
 }
 
 static void report(uint64_t id, void *data) {
-    fprintf(stderr, "counted %lu %lu %lu %lu\n", instructions, new_instructions, taken[JUMP], taken[CALL_OR_RETURN]);
+    fprintf(stderr, "counted %lu %lu %lu %lu %lu\n", instructions, new_instructions, taken[JUMP],
+            taken[CALL_OR_RETURN], lines);
 }
 
 int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv) {
     if (argc != 1 || sscanf(argv[0], "code=%lx-%lx-%lx-%lx", &low, &high, &new_low, &new_high) != 4) return 1;
+    has_run = calloc((high - low) / 64 + 64, 1);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
     qemu_plugin_register_atexit_cb(id, report, NULL);
     return 0;

@@ -66,6 +66,16 @@ fn counts_are_exact_through_every_kind_of_switch() {
     }
 }
 
+#[track_caller]
+fn assert_rejects_change(original: &Path, image: &Image, address: u64, bits: u32) {
+    let (mut bytes, damaged) = (image.bytes.clone(), with_suffix(&image.path, ".damaged"));
+    let word = &mut bytes[image.offsets(&(address..address + 4))];
+    word.iter_mut().zip(bits.to_le_bytes()).for_each(|(byte, bits)| *byte ^= bits);
+    fs::write(&damaged, bytes).unwrap();
+    let outcome = relayout!["verify", original, damaged].outcome();
+    assert_eq!(outcome.status.code(), Some(1), "{bits:#x} at {address:#x} in {}: {outcome}", image.path.display());
+}
+
 /// Each change leaves a valid instruction, in a sequence that exists only on AArch64.
 #[test]
 fn verify_rejects_damaged_sequences() {
@@ -80,18 +90,13 @@ fn verify_rejects_damaged_sequences() {
     ];
     for (name, damages) in cases {
         let dir = Scratch::new();
-        let (original, optimized, damaged) = (build(name, GNU, &dir), dir.join("optimized"), dir.join("damaged"));
+        let (original, optimized) = (build(name, GNU, &dir), dir.join("optimized"));
         relayout!["optimize", original, "-o", optimized, "--assume-hot"].ok();
         let (image, code) = (Image::read(&optimized), new_arm_instructions(&optimized));
         for &(mnemonic, operands, bits) in damages {
             let found = code.iter().rfind(|inst| inst.1 == mnemonic && inst.2.starts_with(operands));
             let address = found.unwrap_or_else(|| panic!("{name} has no {mnemonic} {operands}")).0;
-            let mut bytes = image.bytes.clone();
-            let word = &mut bytes[image.offsets(&(address..address + 4))];
-            word.iter_mut().zip(bits.to_le_bytes()).for_each(|(byte, bits)| *byte ^= bits);
-            fs::write(&damaged, bytes).unwrap();
-            let outcome = relayout!["verify", original, damaged].outcome();
-            assert_eq!(outcome.status.code(), Some(1), "{mnemonic} {operands} in {name}: {outcome}");
+            assert_rejects_change(&original, &image, address, bits);
         }
     }
 }
@@ -112,4 +117,53 @@ fn verify_rejects_a_veneer_that_takes_a_live_register() {
     write_executable(&optimized, &image.bytes);
     assert_ne!(GNU.run(&optimized).arg("full").ok(), GNU.run(&original).arg("full").ok());
     assert_eq!(relayout!["verify", original, optimized].outcome().status.code(), Some(1));
+}
+
+/// Trains and optimizes a case, and requires the original's output.
+fn optimized(case: Case, toolchain: Toolchain, dir: &Scratch) -> (std::path::PathBuf, serde_json::Value) {
+    let (original, counting, profile) = (case.build(toolchain, dir), dir.join("counting"), dir.join("profile"));
+    instrument(&original, &counting, &profile);
+    toolchain.run(&counting).ok();
+    let (output, summary) = (dir.join("optimized"), optimize(&original, &profile, &dir.join("optimized")));
+    assert_is_verified(&summary);
+    assert_eq!(toolchain.run(&output).arg("full").ok(), toolchain.run(&original).arg("full").ok());
+    assert_new_code_runs(&output, |program| toolchain.run(program));
+    (output, summary)
+}
+
+#[test]
+fn fast_paths_are_inlined() {
+    for (toolchain, least) in [(GNU, 60_000), (LLVM, 40_000)] {
+        let summary = optimized(Case::named("passes/fast-paths"), toolchain, &Scratch::new()).1;
+        assert!(summary["calls_inlined"].as_u64().unwrap() >= least, "{toolchain}: {summary}");
+    }
+}
+
+/// Each case has the instructions of its pass, and a change to any of them is found.
+#[test]
+fn guards_selections_and_bypassed_stubs_work_and_are_proven() {
+    let cases: [(&str, &[(&str, &str, u32)]); 2] = [
+        ("passes/imports", &[("add", "x16, x16", 8 << 10), ("ldr", "x17, [x16]", 1 << 10), ("blr", "x17", 1 << 5)]),
+        (
+            "aarch64/cases/shared-calls",
+            &[
+                ("add", "x30, x30", 8 << 10),
+                ("eor", ", x30", 1 << 5),
+                ("blr", "x30", 1 << 6),
+                ("mov", "x30, x", 1 << 16),
+            ],
+        ),
+    ];
+    for (name, damages) in cases {
+        let dir = Scratch::new();
+        let output = optimized(Case::named(name), GNU, &dir).0;
+        let (image, code) = (Image::read(&output), new_arm_instructions(&output));
+        for &(mnemonic, operands, bits) in damages {
+            let found: Vec<_> = code.iter().filter(|inst| inst.1 == mnemonic && inst.2.contains(operands)).collect();
+            assert!(!found.is_empty(), "{name} has no {mnemonic} {operands}");
+            for &(address, ..) in found {
+                assert_rejects_change(&dir.join("prog"), &image, address, bits);
+            }
+        }
+    }
 }

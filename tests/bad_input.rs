@@ -66,7 +66,6 @@ fn files_that_cannot_be_rewritten_are_refused_by_name() {
     command!["gcc", "-c", testbin("pipelines/app/libwork.c"), "-o", place("object")].ok();
     command!["mkfifo", place("pipe")].ok();
     command!["objcopy", "--only-keep-debug", it.program, place("debug")].ok();
-    command![format!("{LLVM_BIN}/llvm-bolt"), it.program, "-o", place("bolted")].ok();
     optimize(&it.program, &it.profile, &place("optimized"));
     let bad = [
         (place("missing"), "No such file"),
@@ -82,7 +81,6 @@ fn files_that_cannot_be_rewritten_are_refused_by_name() {
         (it.file("signed", [&bytes[..], b"signature"].concat()), "follow the ELF data"),
         (place("object"), "relocatable"),
         (place("debug"), "debug file"),
-        (place("bolted"), "BOLT"),
         (place("optimized"), "already rewritten"),
         (place("prog.counting"), "already rewritten"),
     ];

@@ -65,9 +65,9 @@ pub enum AddressUse {
 pub enum TableKind {
     /// 64-bit addresses.
     Absolute,
-    /// 32-bit distances from the start of the table.
+    /// 32-bit distances from the start of the table, or from a label.
     Relative,
-    /// The table of a [`Switch`], with the size of an entry.
+    /// Distances that are only read, as those of a [`Switch`] are, with the size of an entry.
     Offsets(u8),
 }
 

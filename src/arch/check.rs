@@ -33,6 +33,8 @@ pub enum Action {
     Return,
     /// Does the same wherever it stands, and never reaches the next instruction, like a trap or a computed jump.
     Leave,
+    /// Enters the kernel, which learns its address, and goes on to the next instruction.
+    System,
     /// Invalid, or tied to its address in another way.
     Unknown,
 }
@@ -155,7 +157,7 @@ pub struct Indirect {
 }
 
 /// A comparison with an address and a branch on its result. They change nothing but the flags, and a word below
-/// the stack pointer.
+/// the stack pointer or the register for the return address.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
     pub end: NewAddr,
@@ -163,6 +165,8 @@ pub struct Guard {
     pub expected: NewAddr,
     /// Whether the address is a constant, and so right only in a file that loads at a fixed place.
     pub is_absolute: bool,
+    /// Whether it changes the register for the return address, so that it may stand only before a call.
+    pub needs_call: bool,
     pub if_equal: NewAddr,
     pub otherwise: NewAddr,
 }
@@ -214,9 +218,7 @@ pub trait Disassemble<S: Space>: Sync {
     /// Replaces `out` with the instructions that start in `addresses`. `code` starts with the first.
     fn sweep(&self, code: &[u8], addresses: Range<Addr<S>>, out: &mut Sweep<S>);
 
-    fn indirect(&self, _code: &[u8], _address: Addr<S>) -> Option<Indirect> {
-        None
-    }
+    fn indirect(&self, code: &[u8], address: Addr<S>) -> Option<Indirect>;
 
     /// Instructions that jump far at the price of a register, as one jump. Its operation is for
     /// [`Checker::admits_veneer`].
@@ -226,7 +228,7 @@ pub trait Disassemble<S: Space>: Sync {
 }
 
 /// The methods with a body are about code that the optimizer writes only for some instruction sets. Each accepts
-/// nothing by default.
+/// nothing by default, or finds nothing to object to.
 pub trait Checker: Disassemble<Old> + Disassemble<New> {
     /// Whether exactly one of two branches is taken, whatever the state.
     fn are_opposite(&self, new: &Step<New>, old: &Step<Old>) -> bool;
@@ -240,30 +242,30 @@ pub trait Checker: Disassemble<Old> + Disassemble<New> {
     /// Whether indirect transfers may arrive at the start of `code` when the processor checks them.
     fn has_marker(&self, code: &[u8]) -> bool;
 
-    /// Whether `code` neither uses the stack pointer nor changes a register that a callee has to keep.
-    fn is_frameless(&self, _code: &[u8]) -> bool {
+    /// Whether `code` starts with a prefix without which the instruction has the same operands and successor.
+    fn has_optional_prefix(&self, _code: &[u8]) -> bool {
         false
     }
 
-    fn guard(&self, _code: &[u8], _address: NewAddr) -> Option<Guard> {
-        None
-    }
+    /// Whether `code` neither uses the stack pointer nor changes a register that a callee has to keep.
+    fn is_frameless(&self, code: &[u8]) -> bool;
 
-    /// The instructions at the start of `code`, if they leave a target below the stack pointer and change nothing else
-    /// that a call would keep.
-    fn selection(&self, _code: &[u8], _address: NewAddr) -> Option<SelectionCode> {
-        None
-    }
+    fn guard(&self, code: &[u8], address: NewAddr) -> Option<Guard>;
+
+    /// The instructions at the start of `code`, if they leave a target where a call will put its return address, and
+    /// change nothing else that a call would keep.
+    fn selection(&self, code: &[u8], address: NewAddr) -> Option<SelectionCode>;
 
     /// Whether the processor may be asked to check where the file's indirect transfers arrive.
-    fn may_check_landings(&self, _: &Elf) -> bool {
-        true
+    fn may_check_landings(&self, elf: &Elf) -> bool;
+
+    /// Whether it may then stop the call of a selection, or an indirect call where it would let a jump through.
+    fn may_check_added_calls(&self, _: &Elf) -> bool {
+        false
     }
 
     /// Whether `code` is one call, of the address that a selection has left.
-    fn calls_selection(&self, _code: &[u8]) -> bool {
-        false
-    }
+    fn calls_selection(&self, code: &[u8]) -> bool;
 
     /// The start-up routine that `code` starts with, and where it jumps in the end.
     fn start_up_routine(&self, _code: &[u8], _address: NewAddr) -> Option<(Routine, NewAddr)> {

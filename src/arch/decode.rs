@@ -114,7 +114,7 @@ impl Switch {
 /// Code of the linker's that jumps through a slot.
 pub struct Stub {
     pub slot: OldAddr,
-    /// Whether it does nothing else.
+    /// Whether it does nothing else, but what [`Shortcuts::call_through`](super::Shortcuts::call_through) does too.
     pub is_pure: bool,
 }
 

@@ -7,7 +7,7 @@ use super::decode::Decode;
 use super::encode::{Encode, Errata};
 use super::inst::Flags;
 use super::reach::Reach;
-use super::shortcuts::Shortcuts;
+use super::shortcuts::{HugePageAdvice, Shortcuts};
 use crate::elf::RelocationTypes;
 
 pub trait Isa: Decode + Analyse + Encode + Reach + Errata + Count + Sync {
@@ -16,8 +16,10 @@ pub trait Isa: Decode + Analyse + Encode + Reach + Errata + Count + Sync {
     /// The verifier's view of the instruction set.
     fn checker(&self) -> &'static dyn Checker;
 
-    /// The means for the passes that only timing can justify, if they have been timed on this instruction set.
-    fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {
+    fn shortcuts(&self) -> &'static dyn Shortcuts;
+
+    /// None where huge pages have not been timed, since nothing else can justify them.
+    fn huge_page_advice(&self) -> Option<&'static dyn HugePageAdvice> {
         None
     }
 }

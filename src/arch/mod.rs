@@ -28,7 +28,7 @@ pub use encode::{Encode, Errata, Wrapper};
 pub use inst::{Condition, Flags, Flow, Inst, InstHash, Reference, mix};
 pub use isa::{Abi, Isa};
 pub use reach::{Landing, Mirror, Reach, Scratch};
-pub use shortcuts::Shortcuts;
+pub use shortcuts::{HugePageAdvice, Selectable, Shortcuts};
 
 pub fn for_machine(machine: abi::Machine) -> Result<&'static dyn Isa> {
     match machine {

@@ -13,7 +13,15 @@ pub trait Shortcuts: Sync {
     /// and unwinds alike with and without a call before it.
     fn is_frameless(&self, code: &[u8]) -> bool;
 
-    /// Appends a call through the pointer at `slot`.
+    /// Whether the code behind a call reads the return address from where the call has left it.
+    fn reads_return_address(&self, _behind_call: &[u8]) -> bool {
+        false
+    }
+
+    /// The bytes that it costs to go through a slot in place of its stub, if they matter.
+    fn bypass_bytes(&self) -> u32;
+
+    /// Appends a call through the pointer at `slot`, which hands on what its stub would.
     fn call_through(&self, out: &mut Code, slot: OldAddr);
 
     fn jump_through(&self, out: &mut Code, slot: OldAddr);
@@ -21,25 +29,40 @@ pub trait Shortcuts: Sync {
     /// Appends the indirect jump `inst` as a call.
     fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
 
-    /// Appends code that leaves `target` for [`Shortcuts::call_selected`], below the stack pointer.
+    /// Appends code that leaves `target` for [`Shortcuts::call_selected`], where the call will put its return address.
     fn select(&self, out: &mut Code, elf: &Elf, target: Target);
 
     /// The same for the target of the indirect call or jump `inst`.
     fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
 
-    /// Whether the file asks that indirect transfers arrive only at markers.
-    fn checks_landings(&self, elf: &Elf) -> bool;
+    /// What a selection may lead to, given the checks of indirect transfers that the file asks for.
+    fn selectable(&self, elf: &Elf) -> Selectable;
 
     /// Appends a call of what was selected, which need not be marked as a target of indirect transfers.
     fn call_selected(&self, out: &mut Code);
 
-    /// Whether the operand of the indirect call or jump in `bytes` lies clear of what a comparison changes.
+    /// Whether a comparison costs so little that it pays even if the call stays.
+    fn are_comparisons_cheap(&self) -> bool;
+
+    /// Whether the indirect call or jump in `bytes` needs nothing that a comparison changes.
     fn can_compare_target(&self, bytes: &[u8]) -> bool;
 
     /// Appends a comparison of the target of the indirect call or jump `inst` with an address, and returns the
-    /// condition that says they are equal. It changes nothing but the flags and a word below the stack pointer.
+    /// condition that says they are equal. It changes nothing but the flags and what a call overwrites.
     fn compare_target(&self, out: &mut Code, elf: &Elf, inst: &Inst, expected: OldAddr) -> Condition;
+}
 
+/// In ascending order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Selectable {
+    /// Every indirect call is checked, and by other rules than a jump.
+    Nothing,
+    /// The file's own code, whose call need not be checked.
+    Code,
+    Pointers,
+}
+
+pub trait HugePageAdvice: Sync {
     /// Appends a start-up routine that asks the kernel for huge pages in these ranges, and then goes on at
     /// `then` with its stack and arguments.
     fn advise_huge_pages(&self, out: &mut Code, ranges: &[Range<NewAddr>], then: OldAddr);

@@ -89,6 +89,7 @@ fn write_totals(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> 
     }
     let (nameless, aliases) = (total(|f| f.name.starts_with("0x").into()), total(|f| f.aliases.len()));
     row(out, "functions", format!("{} ({nameless} without a name, {aliases} aliases)", count(functions.len())))?;
+    row(out, "code understood", percent(inspection.code_share_understood))?;
     let code = functions.iter().map(size).sum::<u64>();
     let movable = functions.iter().filter(|function| function.pinned.is_none()).map(size).sum::<u64>();
     let (number, share) = (total(|f| f.pinned.is_none().into()), percent(movable as f64 / code.max(1) as f64));

@@ -197,6 +197,7 @@ fn write_files(out: &mut dyn Write, files: &[FileSummary]) -> io::Result<()> {
 fn write_figures(out: &mut dyn Write, summary: &OptimizeSummary) -> io::Result<()> {
     row(out, "functions moved", format!("{} of {}", count(summary.functions_moved), count(summary.functions)))?;
     if summary.functions_moved > 0 {
+        row(out, "code understood", percent(summary.code_share_understood))?;
         let share = percent(summary.executed_share_moved);
         row(out, "executed code moved", format!("{share}, into {}", HumanBytes(summary.hot_bytes)))?;
         let (before, after) = (summary.taken_branches_before, summary.taken_branches_after);

@@ -155,7 +155,7 @@ impl Execution {
 /// Whether `output` has changed what holds the address of the function at `entry`.
 fn has_moved(original: &Program, slots: &CalledSlots, output: &Elf, entry: OldAddr) -> bool {
     let slots = original.function_at(entry).and_then(|id| slots.holding(id)).unwrap_or_default();
-    let place = slots.first().and_then(|&slot| original.relocation_at(slot)).map(|slot| slot.addend_place);
+    let place = slots.first().and_then(|&slot| original.relocation_at(slot)).and_then(|slot| slot.addend_place);
     place.is_some_and(|place| original.elf.u64_at(place) != output.u64_at(place))
 }
 

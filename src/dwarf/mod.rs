@@ -21,6 +21,7 @@ mod copies;
 mod entries;
 mod files;
 mod foreign;
+mod frames;
 mod functions;
 mod imported;
 mod indexes;
@@ -42,5 +43,5 @@ mod update;
 mod writer;
 
 pub use files::{Companion, DebugFiles, Paths};
-pub use separate::check_given;
+pub use separate::{check_given, find as find_debug_file};
 pub use update::{DebugOutput, LinkChecksum, drop_stale_sections, update};

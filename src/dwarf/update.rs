@@ -9,7 +9,7 @@ use super::copies::Copies;
 use super::files::{Companion, FoundFile, Paths};
 use super::rewrite::rewrite;
 use super::sections::{SectionEdit, has_dwarf};
-use super::separate;
+use super::{frames, separate};
 use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::read_unloaded;
 use crate::elf::{Elf, Output, Section};
@@ -59,7 +59,7 @@ pub fn update<'a>(
         debug.warnings.push(warning.into());
     }
     if has_lines {
-        for edit in debug.rewrite(&elf.sections, &Copies::new(program, map), paths) {
+        for edit in debug.rewrite(&elf.sections, program, map, paths) {
             match edit {
                 SectionEdit::Replace(index, pieces) => {
                     output.replace_section(index, elf.sections[index].in_output(), pieces)
@@ -106,7 +106,7 @@ impl DebugOutput {
         };
         let (path, headers) = (filed.unwrap_or(beside), read_unloaded(&old.data)?.1);
         let stale = (0..headers.len()).filter(|&index| STALE.contains(&headers[index].name)).map(SectionEdit::Remove);
-        let edits = stale.chain(self.rewrite(&headers, &Copies::new(program, map), paths));
+        let edits = stale.chain(self.rewrite(&headers, program, map, paths));
         let bytes = separate::successor(program, map, &new, &old, &headers, edits)?;
         let checksum = LinkChecksum { offset: separate::checksum_offset(&new)?, bytes: separate::checksum(&bytes) };
         self.companions.push(Companion { path, source: old.path, bytes });
@@ -122,12 +122,20 @@ impl DebugOutput {
         path
     }
 
-    fn rewrite<'a>(&mut self, headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Vec<SectionEdit<'a>> {
+    fn rewrite<'a>(
+        &mut self,
+        headers: &[Section<'a>],
+        program: &Program,
+        map: &AddressMap,
+        paths: Paths,
+    ) -> Vec<SectionEdit<'a>> {
         let describe = |error| format!("the debug information describes only the old code: {error:#}");
-        let new =
-            rewrite(headers, copies, paths).map_err(|error| self.warnings.push(describe(error))).unwrap_or_default();
+        let new = rewrite(headers, &Copies::new(program, map), paths)
+            .map_err(|error| self.warnings.push(describe(error)))
+            .unwrap_or_default();
         self.warnings.extend(new.warnings);
         self.companions.extend(new.companions);
-        new.edits
+        let frames = frames::update(headers, program, map).map_err(|error| self.warnings.push(describe(error)));
+        new.edits.into_iter().chain(frames.unwrap_or_default()).collect()
     }
 }

@@ -162,6 +162,12 @@ impl<'a, S: Space> Elf<'a, S> {
         self.load_at(address).map(|load| load.offset + (address - load.address))
     }
 
+    /// Where the byte at `offset` is loaded.
+    pub(crate) fn address_of(&self, offset: FileOffset) -> Option<Addr<S>> {
+        let load = self.loads.iter().find(|load| load.offsets().contains(&offset))?;
+        Some(load.address + (offset - load.offset))
+    }
+
     /// The stored bytes from `address` to the end of its segment.
     pub(crate) fn bytes_from(&self, address: Addr<S>) -> Option<&'a [u8]> {
         let load = self.load_at(address)?;
@@ -207,7 +213,7 @@ impl<'a, S: Space> Elf<'a, S> {
     pub(crate) fn is_loader_table(&self, section: &Section<S>) -> bool {
         use abi::{SHT_DYNSYM, SHT_GNU_HASH, SHT_GNU_VERDEF, SHT_GNU_VERNEED, SHT_GNU_VERSYM, SHT_HASH};
         let symbols = [SHT_HASH, SHT_GNU_HASH, SHT_DYNSYM, SHT_GNU_VERSYM, SHT_GNU_VERNEED, SHT_GNU_VERDEF];
-        let others = [abi::SHT_STRTAB, abi::SHT_RELA, abi::SHT_RELR];
+        let others = [abi::SHT_STRTAB, abi::SHT_RELA, abi::SHT_RELR, abi::SHT_ANDROID_RELA, abi::SHT_ANDROID_RELR];
         !self.dynamic.is_empty() && (symbols.contains(&section.kind) || others.contains(&section.kind))
     }
 

@@ -5,6 +5,7 @@ mod file;
 mod headers;
 mod mapped;
 mod output;
+mod packed;
 mod relocations;
 mod symbols;
 

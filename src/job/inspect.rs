@@ -38,6 +38,8 @@ pub struct Inspection {
     pub position_independent: bool,
     /// Why the file as a whole cannot be rewritten.
     pub refused: Option<String>,
+    /// The share of the bytes of code whose functions have known bounds.
+    pub code_share_understood: f64,
     /// How many functions each reason pins.
     pub pinned_by_reason: BTreeMap<String, usize>,
     /// The share of the profile's executed instructions that found their code.
@@ -112,6 +114,7 @@ impl Inspect {
             file_size: binary.file.len() as u64,
             position_independent: elf.is_position_independent(),
             refused: program.ensure_rewritable().err().map(|error| format!("{error:#}")),
+            code_share_understood: program.share_understood(),
             pinned_by_reason: count_reasons(reasons.into_iter().flatten()),
             profile_share_matched: None,
             matching: None,

@@ -42,9 +42,12 @@ impl Skip {
     fn matches(&self, program: &Program, id: FunctionId) -> bool {
         let function = program.function(id);
         let is_match = |text: &str| self.patterns.iter().any(|pattern| pattern.is_match(text));
-        let starts_label = |pattern: &Regex| pattern.find(&function.label()).is_some_and(|found| found.start() == 0);
+        let starts_address =
+            |pattern: &Regex| pattern.find(&function.address.to_string()).is_some_and(|found| found.start() == 0);
+        // Whether a debug file is at hand to name it must not matter.
+        let has_own_name = !function.name.is_empty() && !program.elf.symbols(object::elf::SHT_SYMTAB).is_empty();
         let mut names = function.regions.iter().flat_map(|&region| program.names(region));
         names.any(|name| is_match(&name.text) || is_match(&names::demangle(&name.text)))
-            || function.name.is_empty() && self.patterns.iter().any(starts_label)
+            || !has_own_name && self.patterns.iter().any(starts_address)
     }
 }

@@ -67,10 +67,15 @@ impl Body<'_> {
         let mut parts = self.write_parts(&relaxed);
         let (program, cfg) = (self.program, self.cfg);
         let way_in = |kind, block| relaxed.labels[label_of(kind, block)];
-        veneers::ensure_reach(program, cfg, &parts)?;
+        if self.may_be_far {
+            veneers::ensure_reach(program, cfg, &parts)?;
+        }
+        let far_jump = self.may_be_far.then(|| program.far_jump(cfg)).flatten();
         let describer = Describer::new(program, cfg)?;
         for (part, pads) in parts.iter_mut().zip(&relaxed.pads) {
-            describer.describe(part, |old| relaxed.labels[*pads.get(&old)?])?;
+            if let Some(describer) = &describer {
+                describer.describe(part, |old| relaxed.labels[*pads.get(&old)?])?;
+            }
             part.code.bytes.shrink_to_fit();
             part.code.fixups.shrink_to_fit();
         }
@@ -84,10 +89,10 @@ impl Body<'_> {
             function: cfg.function,
             variables: 0,
             parts,
-            cie: describer.cie,
+            cie: describer.map(|describer| describer.cie),
             handlers: cfg.handlers.clone(),
             entrances: entered.filter_map(|id| Some((cfg.block(id).address, way_in(EntryKind::Direct, id)?))).collect(),
-            redirects: redirect::plan(program, cfg, rejoins, way_in),
+            redirects: redirect::plan(program, cfg, rejoins, far_jump, way_in),
             mirrors: mirrors.collect(),
         };
         Ok((assembled, relaxed.labels))

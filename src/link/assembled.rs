@@ -9,6 +9,7 @@ use crate::arch::{Code, Local, Mirror};
 use crate::map::{Origin, PartKind, SpanKind};
 use crate::program::{FarJump, FunctionId, Overwrite, TableId};
 use crate::unwind::lsda::Handlers;
+use crate::unwind::rows::Stretch;
 
 pub struct Assembled {
     pub function: FunctionId,
@@ -16,7 +17,8 @@ pub struct Assembled {
     pub variables: u64,
     /// The hot part, then the cold one if there is any.
     pub(super) parts: SmallVec<[PartCode; 1]>,
-    pub(super) cie: u32,
+    /// None if the function has no unwind entry.
+    pub(super) cie: Option<u32>,
     pub(super) handlers: Option<Box<Handlers>>,
     /// The old addresses that other functions go to, each with its copy.
     pub(super) entrances: SmallVec<[(OldAddr, Local); 1]>,
@@ -80,6 +82,12 @@ pub struct PartSpan {
 }
 located!(PartSpan, u32, |span| span.offset..span.offset + span.len);
 
+impl PartSpan {
+    pub fn stretch(&self) -> Stretch {
+        Stretch { offset: self.offset, old: self.old.frame_code(self.kind, self.len), depth: self.depth }
+    }
+}
+
 pub struct PartCallSite {
     pub code: Range<u32>,
     pub pad: Option<Local>,
@@ -90,8 +98,8 @@ pub struct PartCallSite {
 pub enum Redirect {
     /// `far` is what takes its place if it does not reach.
     Jump { room: Overwrite, to: Local, is_entry: bool, far: Option<Box<FarJump>> },
-    /// An entry of a table of distances from its start.
-    Distance { place: OldAddr, table: OldAddr, to: Local },
+    /// An entry of a table of distances from its start, or from a label.
+    Distance { place: OldAddr, base: OldAddr, to: Local },
     /// An entry of any other table, or a word that can only be called.
     Pointer { place: OldAddr, to: Local },
 }

@@ -86,22 +86,38 @@ pub(super) enum Item {
 pub struct Body<'p> {
     pub(super) program: &'p Program<'p>,
     pub(super) cfg: &'p Cfg,
+    /// Whether jumps between it and old code may need veneers.
+    pub(super) may_be_far: bool,
     pub(super) code: Code,
     pub(super) items: Vec<Item>,
     /// The inlined call that the last label belongs to.
     call: Option<OldAddr>,
     /// What each label stands for.
     pub(super) origins: IndexVec<Label, Origin>,
-    /// The tables that have got a mirror, once for each copy of their dispatch, each with its offset.
+    /// The tables that have got a mirror, each with its offset.
     pub(super) mirrored: Vec<(TableId, &'p Mirror, u32)>,
 }
 
 impl<'p> Body<'p> {
+    /// For an output whose new code is about as large as the old at most.
+    pub fn optimized(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
+        Self { may_be_far: !program.is_near_new_code(), ..Self::new(program, cfg) }
+    }
+
     pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
         let origins = cfg.blocks.iter().map(|block| Origin::at(block.address)).collect();
         let code = Code { bytes: Vec::with_capacity(program.function(cfg.function).size as usize), ..Code::default() };
         let items = Vec::with_capacity(4 * cfg.blocks.len());
-        Self { program, cfg, code, items, call: None, origins, mirrored: Vec::new() }
+        Self {
+            program,
+            cfg,
+            may_be_far: program.may_need_veneers(),
+            code,
+            items,
+            call: None,
+            origins,
+            mirrored: Vec::new(),
+        }
     }
 
     /// A new label, for a place where the program is in the state `old`. If that is in an inlined callee, so is what
@@ -179,8 +195,9 @@ impl<'p> Body<'p> {
         let exit = self.cfg.block_containing(site.address).map(|block| self.cfg.block(block).exit);
         let Some(Exit::Table(table)) = exit else { unreachable!("a dispatch ends the block of its table") };
         let mirror = self.cfg.tables[table].mirror.as_deref().expect("a dispatch has a mirror");
-        let offset = self.mirrored.last().map_or(0, |&(_, last, offset)| offset + last.size());
-        self.mirrored.push((table, mirror, offset));
+        let known = self.mirrored.iter().find(|known| known.0 == table).map(|known| known.2);
+        let offset = known.unwrap_or_else(|| self.mirrored.last().map_or(0, |&(_, last, offset)| offset + last.size()));
+        self.mirrored.extend(known.is_none().then_some((table, mirror, offset)));
         self.program.isa.dispatch_by_mirror(&mut self.code, bytes, mirror, Target::Mirrors(offset + mirror.origin()));
     }
 
@@ -227,7 +244,11 @@ impl<'p> Body<'p> {
     }
 
     /// Goes on at `to`, for the jump `original` if there is one. It costs nothing if `to` comes next.
-    pub fn jump(&mut self, to: Destination, original: Option<&Inst>) {
+    pub fn jump(&mut self, mut to: Destination, original: Option<&Inst>) {
+        // What stands for a system call goes to that itself, even if a copied block starts there.
+        if let Some(call) = original.filter(|jump| to == Destination::Old(jump.address)) {
+            to = Destination::Label(self.label(Origin::at(call.address)));
+        }
         let (old, len) = original.map_or((self.origin(to), None), |jump| (self.here(jump.address), Some(jump.len)));
         self.items.push(Item::Jump { to, old, len });
     }

@@ -1,7 +1,5 @@
 //! Gives each new instruction the unwind row and the call site of the old one that it stands for.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use smallvec::SmallVec;
 
@@ -12,7 +10,7 @@ use crate::map::SpanKind;
 use crate::program::{Cfg, Pin, Program};
 use crate::unwind::encoding;
 use crate::unwind::frames::Cie;
-use crate::unwind::rows::{Row, Rows, push_advance};
+use crate::unwind::rows::{Row, Rows};
 
 /// The old unwind information of one function.
 pub struct Describer<'p> {
@@ -25,10 +23,14 @@ pub struct Describer<'p> {
 }
 
 impl<'p> Describer<'p> {
-    pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Result<Self, Pin> {
+    /// None for a function without unwind entries, whose copy gets none either.
+    pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Result<Option<Self>, Pin> {
         let regions = &program.function(cfg.function).regions;
         let mut fdes: SmallVec<[_; 2]> = regions.iter().filter_map(|&region| program.fde(region)).collect();
-        let chosen = *fdes.iter().find(|fde| fde.lsda.is_some()).or(fdes.first()).ok_or(Pin::NoUnwindEntry)?;
+        let Some(&chosen) = fdes.iter().find(|fde| fde.lsda.is_some()).or(fdes.first()) else { return Ok(None) };
+        if fdes.len() < regions.len() {
+            return Err(Pin::OddUnwindEntry);
+        }
         let shared = program.frames.cie(chosen);
         fdes.sort_by_key(|fde| fde.code.start);
         let (mut rows, mut initial) = (Rows::default(), Row::default());
@@ -50,7 +52,7 @@ impl<'p> Describer<'p> {
         {
             return Err(Pin::OddUnwindEntry);
         }
-        Ok(Self { program, cfg, cie: chosen.cie, rows, initial })
+        Ok(Some(Self { program, cfg, cie: chosen.cie, rows, initial }))
     }
 
     /// `pad` gives the place in the part that stands for an old landing pad.
@@ -60,48 +62,19 @@ impl<'p> Describer<'p> {
         Ok(())
     }
 
-    /// The old addresses whose rows and call sites hold for a span, byte for byte if it is a plain copy.
-    fn old_range(span: &PartSpan) -> (Range<OldAddr>, bool) {
-        let is_plain = span.kind == SpanKind::Copy && span.old.call.is_none();
-        let start = span.old.outer();
-        (start..start + if is_plain { span.len.into() } else { 1 }, is_plain)
-    }
-
     fn rows_of(&self, spans: &[PartSpan]) -> Result<Vec<u8>> {
         let cie = &self.program.frames.cies[self.cie as usize];
-        let (mut out, mut change) = (Vec::new(), Vec::new());
-        let (mut current, mut position) = (self.initial, 0);
-        for span in spans {
-            let (old, _) = Self::old_range(span);
-            // An added jump that leaves the function has no row of its own, and changes nothing.
-            if self.cfg.offset_of(old.start).is_none() {
-                continue;
-            }
-            let first = self.rows.index_at(old.start);
-            let later = self.rows.rows[first + 1..].iter().take_while(|row| old.contains(&row.0));
-            for &(address, mut row) in [&self.rows.rows[first]].into_iter().chain(later) {
-                if row.cfa_register == self.program.isa.abi().stack_pointer {
-                    row.cfa_offset = row.cfa_offset.wrapping_add(span.depth.into());
-                }
-                change.clear();
-                self.rows.push_difference(&mut change, cie, &self.initial, &current, &row)?;
-                if !change.is_empty() {
-                    let offset = span.offset + if old.contains(&address) { (address - old.start) as u32 } else { 0 };
-                    push_advance(&mut out, cie, offset - position);
-                    out.extend(&change);
-                    position = offset;
-                }
-                current = row;
-            }
-        }
-        Ok(out)
+        let stretches = spans.iter().map(PartSpan::stretch);
+        // An added jump that leaves the function has no row of its own, and changes nothing.
+        let inside = stretches.filter(|stretch| self.cfg.offset_of(stretch.old.start).is_some());
+        self.rows.transcribe(cie, &self.initial, self.program.isa.abi().stack_pointer, inside)
     }
 
     fn call_sites_of(&self, spans: &[PartSpan], pad: impl Fn(OldAddr) -> Option<Local>) -> Option<Vec<PartCallSite>> {
         let Some(handlers) = &self.cfg.handlers else { return Some(Vec::new()) };
         let mut found: Vec<PartCallSite> = Vec::new();
         for span in spans {
-            let (old, is_plain) = Self::old_range(span);
+            let (old, is_plain) = (span.stretch().old, span.kind == SpanKind::Copy && span.old.call.is_none());
             for site in handlers.call_sites.touching(&old).iter().filter(|site| !site.code.is_empty()) {
                 let offset = |address: OldAddr| span.offset + (address.clamp(old.start, old.end) - old.start) as u32;
                 let code = if is_plain {

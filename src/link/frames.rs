@@ -2,13 +2,15 @@
 
 use anyhow::Result;
 
-use super::placement::{PlacedCode, Placement};
-use crate::address::{push_sleb, push_uleb};
+use super::assembled::PartSpan;
+use super::placement::{PlacedCode, PlacedPart, Placement};
+use crate::address::{NewAddr, push_sleb, push_uleb};
 use crate::arch::{Abi, Code};
 use crate::elf::Output;
 use crate::unwind::frames::Cie;
 use crate::unwind::lsda::CallSite;
-use crate::unwind::rows::push_advance;
+use crate::unwind::rows::{Stretch, push_advance};
+use crate::unwind::sframe::{self, SFrame};
 use crate::unwind::table::FrameTable;
 
 pub fn add_tables(
@@ -37,7 +39,9 @@ pub fn add_tables(
     let (abi, cies) = (program.isa.abi(), &program.frames.cies);
     let mut table = FrameTable::new(&program.frames, output.next_address(8))?;
     for (placed, lsda) in parts.into_iter().zip(lsdas) {
-        table.add(&cies[placed.function.cie as usize], placed.code, lsda, &placed.part.rows)?;
+        if let Some(cie) = placed.function.cie {
+            table.add(&cies[cie as usize], placed.code, lsda, &placed.part.rows)?;
+        }
     }
     let add_cie =
         |table: &mut FrameTable, register| table.add_cie(register, abi.stack_pointer as u8, abi.entry_frame_size as u8);
@@ -50,7 +54,7 @@ pub fn add_tables(
         let entries = placement
             .functions
             .iter()
-            .map(|(copy, _)| (&cies[copy.cie as usize], program.function(copy.function).regions[0]));
+            .filter_map(|(copy, _)| Some((&cies[copy.cie? as usize], program.function(copy.function).regions[0])));
         let mut plain =
             entries.filter(|&(cie, entry)| cie.personality.is_none() && program.starts_like_function(entry));
         if let Some(cie) = own.as_ref().or_else(|| Some(plain.next()?.0)) {
@@ -60,7 +64,24 @@ pub fn add_tables(
     let (records, index) = table.finish()?;
     output.supersede(".eh_frame", ".old.eh_frame", 8, records);
     output.supersede(".eh_frame_hdr", ".old.eh_frame_hdr", 4, index);
+    if let Some(table) = with_sframe(placement, output.next_address(8)) {
+        output.supersede(sframe::SECTION, ".old.sframe", 8, table);
+    }
     Ok(())
+}
+
+fn with_sframe(placement: &Placement, address: NewAddr) -> Option<Vec<u8>> {
+    let program = placement.program;
+    let mut table = SFrame::parse(program.elf.section(sframe::SECTION).filter(|section| section.is_loaded())?)?;
+    for PlacedPart { function, part, code, .. } in placement.parts() {
+        let inside = |stretch: &Stretch| program.function_containing(stretch.old.start) == Some(function.function);
+        table.add(
+            code,
+            program.function(function.function).address,
+            part.spans.iter().map(PartSpan::stretch).filter(inside),
+        );
+    }
+    table.finish(address)
 }
 
 /// The rows of a routine that calls, under a CIE with no rule for registers. Whatever is on its stack starts with its

@@ -12,7 +12,7 @@ use super::placement::{Home, PlacedCode, Placement, Resolver, is_within_reach};
 use crate::address::{AddrRange, NewAddr, OldAddr, RangeMap};
 use crate::arch::{Code, Flow, Landing, Local, TableKind, Target};
 use crate::elf::Patch;
-use crate::program::{BlockId, Cfg, Overwrite, Pins, Program};
+use crate::program::{BlockId, Cfg, FarJump, Overwrite, Pins, Program};
 
 /// Which direct calls in old code are made to go straight to a copy.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +27,7 @@ pub fn plan(
     program: &Program,
     cfg: &Cfg,
     rejoins: Vec<(BlockId, Overwrite)>,
+    mut far_jump: Option<FarJump>,
     way_in: impl Fn(EntryKind, BlockId) -> Option<Local>,
 ) -> SmallVec<[Redirect; 1]> {
     let mut redirects = SmallVec::new();
@@ -39,7 +40,7 @@ pub fn plan(
             if !program.isa.undo_marker(program.bytes(marker.clone())).is_empty() {
                 to.offset += marker.size() as u32;
             }
-            let far = if id == BlockId::ENTRY { program.far_jump(cfg).map(Box::new) } else { None };
+            let far = far_jump.take_if(|_| id == BlockId::ENTRY).map(Box::new);
             let far = far.filter(|far| cfg.blocks_in(id, far.room.end).all(is_copied));
             redirects.push(Redirect::Jump { room, to, is_entry: id == BlockId::ENTRY, far });
         }
@@ -49,10 +50,11 @@ pub fn plan(
             let Some((block, to)) = entry.zip(entry.and_then(|block| way_in(EntryKind::Table(id), block))) else {
                 continue;
             };
-            if table.kind == TableKind::Relative {
-                redirects.push(Redirect::Distance { place, table: table.address, to });
-            } else if program.may_move_label(cfg, block) {
-                redirects.push(Redirect::Pointer { place, to });
+            match (table.kind, table.base) {
+                (TableKind::Relative, None) => redirects.push(Redirect::Distance { place, base: table.address, to }),
+                _ if !program.may_move_label(cfg, block) => {}
+                (_, Some(base)) => redirects.push(Redirect::Distance { place, base, to }),
+                _ => redirects.push(Redirect::Pointer { place, to }),
             }
         }
     }
@@ -133,8 +135,8 @@ impl Patcher<'_> {
                 self.patches.push(patch(program, self.resolver, room.address, code)?);
                 return Ok(Some(room.address..room.end));
             }
-            Redirect::Distance { place, table, to } => {
-                let distance = i32::try_from(home.address_of(to).distance_from(table.in_output()));
+            Redirect::Distance { place, base, to } => {
+                let distance = i32::try_from(home.address_of(to).distance_from(base.in_output()));
                 self.patches.extend(distance.map(|distance| Patch::new(place, &distance.to_le_bytes())));
             }
             Redirect::Pointer { place, to } => self.store_pointer(place, home.address_of(to)),
@@ -145,7 +147,7 @@ impl Patcher<'_> {
     /// Changes the word at `place`, and its relocation if it has one.
     fn store_pointer(&mut self, place: OldAddr, address: NewAddr) {
         let relocation = self.program.relocation_at(place);
-        let addend = relocation.map(|relocation| relocation.addend_place).filter(|&addend| addend != place);
+        let addend = relocation.and_then(|relocation| relocation.addend_place).filter(|&addend| addend != place);
         // Some linkers leave the word zero, as the loader overwrites it anyway.
         let is_filled = relocation.is_none_or(|relocation| self.program.elf.address_at(place) == relocation.target());
         let places = addend.into_iter().chain(is_filled.then_some(place));

@@ -27,9 +27,6 @@ fn far_targets<'p>(isa: &'p dyn Isa, parts: &'p [PartCode]) -> impl Iterator<Ite
 
 /// Fails if the function jumps to a place where a veneer would find no free register.
 pub fn ensure_reach(program: &Program, cfg: &Cfg, parts: &[PartCode]) -> Result<(), Pin> {
-    if !program.may_need_veneers() {
-        return Ok(());
-    }
     let scratch = program.isa.scratch_throughout(&program.code_around(cfg.function));
     // The veneer to an erratum's stub does not know which function the stub returns to.
     let has_stub = cfg.blocks[1..].iter().any(|block| block.arrivals.contains(Arrivals::HELD | Arrivals::ENTERED));

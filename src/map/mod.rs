@@ -47,7 +47,7 @@ impl<S: Space> Origin<S> {
         Self { at, call: Some(call) }
     }
 
-    /// About to make the call at `call`, to a target that has been left below the stack pointer. It is stored as an
+    /// About to make the call at `call`, to a target that has been left in the place of the return address. It is stored as an
     /// address at which no instruction starts.
     pub fn selected(call: Addr<S>) -> Self {
         Self::inlined(call + 1, call)
@@ -68,6 +68,11 @@ impl<S: Space> Origin<S> {
     /// The address in the outer function, whose unwind row and call site hold here.
     pub fn outer(self) -> Addr<S> {
         self.call.unwrap_or(self.at)
+    }
+
+    /// The code whose rows and call sites hold for a span that starts here: byte for byte if it is a plain copy.
+    pub fn frame_code(self, kind: SpanKind, len: u32) -> Range<Addr<S>> {
+        self.outer().span(if kind == SpanKind::Copy && self.call.is_none() { len } else { 1 })
     }
 }
 

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::settings::Settings;
 use crate::address::OldAddr;
-use crate::arch::Shortcuts;
+use crate::arch::{Selectable, Shortcuts};
 use crate::matching::Annotated;
 use crate::program::{CalledSlots, FunctionId, Pins, Program};
 
@@ -13,13 +13,12 @@ pub struct Context<'a> {
     pub program: &'a Program<'a>,
     pub pins: &'a Pins,
     pub settings: &'a Settings,
-    pub shortcuts: Option<&'static dyn Shortcuts>,
+    pub shortcuts: &'static dyn Shortcuts,
     /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
     pub slots: FxHashMap<FunctionId, Vec<OldAddr>>,
     /// Whether functions may get a second part, whose symbol has another name.
     pub splits: bool,
-    /// Whether a pointer may go by way of a selection, whose call the processor does not check.
-    pub selects_pointers: bool,
+    pub selectable: Selectable,
     /// The instructions that the whole program ran.
     pub instructions: f64,
 }
@@ -32,7 +31,6 @@ impl<'a> Context<'a> {
                 (CalledSlots::find(program), functions.par_iter().map(|function| function.cfg.function));
             slots = ids.filter_map(|id| Some((id, called.holding(id)?))).collect();
         }
-        let selects_pointers = shortcuts.is_some_and(|shortcuts| !shortcuts.checks_landings(program.elf));
         let instructions = functions.iter().map(|function| function.executed_instructions() as f64).sum();
         Self {
             program,
@@ -41,7 +39,7 @@ impl<'a> Context<'a> {
             shortcuts,
             slots,
             splits: !program.may_read_symbol_table(),
-            selects_pointers,
+            selectable: shortcuts.selectable(program.elf),
             instructions,
         }
     }

@@ -12,7 +12,7 @@ use object::elf as abi;
 
 use super::settings::Settings;
 use crate::address::{AddrRange, NewAddr, OldAddr};
-use crate::arch::{Code, Shortcuts};
+use crate::arch::{Code, HugePageAdvice};
 use crate::elf::{Elf, Output, Patch};
 use crate::program::Program;
 
@@ -22,7 +22,7 @@ const LEAST_CODE: u64 = 8 * HUGE_PAGE;
 
 pub struct HugePages<'a> {
     elf: &'a Elf<'a>,
-    shortcuts: &'static dyn Shortcuts,
+    advice: &'static dyn HugePageAdvice,
     page_size: u64,
     /// The dynamic tag that names the routine of a library; an executable's is its entry point.
     hook: Option<OldAddr>,
@@ -38,14 +38,14 @@ impl<'a> HugePages<'a> {
         let is_imported = || [&b"madvise"[..], b"posix_madvise"].iter().any(|name| program.imports(name));
         let is_allowed = settings.uses_huge_pages && (settings.allows_madvise || is_imported());
         let is_wanted = is_allowed && code >= LEAST_CODE && hot_bytes > 0;
-        let shortcuts = program.isa.shortcuts().filter(|_| is_wanted)?;
+        let advice = program.isa.huge_page_advice().filter(|_| is_wanted)?;
         let is_pie = elf.dynamic_value(abi::DT_FLAGS_1).is_some_and(|flags| flags & abi::DF_1_PIE.0 != 0);
         let (hook, then) = if is_pie || !elf.is_position_independent() {
             (None, elf.entry())
         } else {
             elf.dynamic.iter().find(|entry| entry.tag == abi::DT_INIT).map(|init| (Some(init.place), init.address()))?
         };
-        Some(Self { elf, shortcuts, page_size: program.isa.abi().page_size, hook, then, hot_bytes })
+        Some(Self { elf, advice, page_size: program.isa.abi().page_size, hook, then, hot_bytes })
     }
 
     /// The padding costs a megabyte of file on average, which only a few huge pages of hot code repay.
@@ -65,7 +65,7 @@ impl<'a> HugePages<'a> {
             [code.clone()].into_iter().chain(read_only).map(|range| range.start.align_down(self.page_size)..range.end);
         let (ranges, mut routine): (Vec<_>, _) =
             (ranges.filter(|range| range.size() >= HUGE_PAGE).collect(), Code::default());
-        self.shortcuts.advise_huge_pages(&mut routine, &ranges, self.then);
+        self.advice.advise_huge_pages(&mut routine, &ranges, self.then);
         routine
     }
 

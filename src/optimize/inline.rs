@@ -21,10 +21,10 @@ use rustc_hash::FxHashMap;
 use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
 use crate::address::OldAddr;
-use crate::arch::Shortcuts;
+use crate::arch::{Inst, Selectable};
 use crate::map::Origin;
 use crate::matching::Annotated;
-use crate::program::{BlockId, Callee, Exit, FunctionId, Program};
+use crate::program::{BlockId, Callee, Exit, FunctionId};
 
 const MAX_BYTES: u32 = 300;
 /// A path that runs more instructions than this for a call hides what the call costs.
@@ -70,13 +70,14 @@ impl<'a> FastPaths<'a> {
         Self { by_address: paths.collect() }
     }
 
-    fn for_call(&self, context: &Context, target: OldAddr, count: u64) -> Option<&FastPath<'a>> {
-        self.get(target).filter(|path| path.pays(context, count))
+    fn for_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> Option<&FastPath<'a>> {
+        let behind = || context.program.elf.bytes_from(call.end()).unwrap_or_default();
+        self.get(target).filter(|path| path.pays(context, count) && !context.shortcuts.reads_return_address(behind()))
     }
 
     /// Whether `count` runs of a call would be inlined with no call left.
-    pub fn replaces_call(&self, context: &Context, target: OldAddr, count: u64) -> bool {
-        self.for_call(context, target, count).is_some_and(|path| path.calls() == 0)
+    pub fn replaces_call(&self, context: &Context, target: OldAddr, call: &Inst, count: u64) -> bool {
+        self.for_call(context, target, call, count).is_some_and(|path| path.calls() == 0)
     }
 
     pub fn get(&self, address: OldAddr) -> Option<&FastPath<'a>> {
@@ -85,14 +86,15 @@ impl<'a> FastPaths<'a> {
 }
 
 /// The frameless blocks on the usual ways from the entry out of the function, the entry first.
-fn choose_blocks(program: &Program, shortcuts: &dyn Shortcuts, function: &Annotated) -> Vec<BlockId> {
+fn choose_blocks(context: &Context, function: &Annotated) -> Vec<BlockId> {
     let cfg = &function.cfg;
     let is_eligible = |id: BlockId| {
         let block = cfg.block(id);
         function.blocks[id] > function.entries / RAREST
             && !(block.runs_off() || matches!(block.exit, Exit::Stop | Exit::Table(_)))
             && !cfg.has_call(id)
-            && shortcuts.is_frameless(program.bytes(block.code()))
+            && (block.exit != Exit::Indirect || context.selectable > Selectable::Nothing)
+            && context.shortcuts.is_frameless(context.program.bytes(block.code()))
     };
     let (mut chosen, mut pending, mut bytes) = (Vec::new(), vec![BlockId::ENTRY], 0);
     while let Some(hottest) = (0..pending.len()).max_by_key(|&at| function.blocks[pending[at]]) {
@@ -121,11 +123,9 @@ impl<'a> FastPath<'a> {
         let is_candidate = context.settings.inlines
             && context.is_frequent(function.entries as f64, context.settings.price_of_byte)
             && function.cfg.handlers.is_none()
-            && context.pins[id].is_none();
-        let shortcuts = context
-            .shortcuts
-            .filter(|_| is_candidate && program.starts_like_function(program.function(id).regions[0]))?;
-        Self::new(context, function, &choose_blocks(program, shortcuts, function))
+            && context.pins[id].is_none()
+            && program.starts_like_function(program.function(id).regions[0]);
+        is_candidate.then(|| Self::new(context, function, &choose_blocks(context, function)))?
     }
 
     fn new(context: &Context, function: &'a Annotated, blocks: &[BlockId]) -> Option<Self> {
@@ -164,7 +164,8 @@ impl<'a> FastPath<'a> {
             path.nodes[node] = Node { code, sites, call: None, count, end };
         }
         let late_calls = &path.nodes.as_raw_slice()[1 + blocks.len()..];
-        let can_share = path.calls() <= 1 || path.calls() == late_calls.len() || context.selects_pointers;
+        let needed = if path.calls() == late_calls.len() { Selectable::Code } else { Selectable::Pointers };
+        let can_share = path.calls() <= 1 || context.selectable >= needed;
         if path.calls() > 1 {
             path.earn(GAIN_OF_SELECTION, late_calls.iter().fold(0, |sum, late| late.count.saturating_add(sum)));
             path.bytes += SELECTION_BYTES * path.calls() as u32;
@@ -240,15 +241,15 @@ pub fn run<'a>(context: &Context, paths: &FastPaths<'a>, graph: &mut Graph<'a>) 
         if node.call.is_some() || !context.is_frequent(count as f64 * GAIN_OF_RETURN, 0.0) {
             continue;
         }
-        let path_for = |target: OldAddr| paths.for_call(context, target, count);
+        let path_for = |target: OldAddr, call: &Inst| paths.for_call(context, target, call, count);
         let calls = node.sites.iter().enumerate().filter(|(_, site)| site.flow.is_call());
         let mut inlinable = calls.filter_map(|(index, site)| match context.program.callee(site) {
-            Callee::Known(target) => Some((index, site.address, path_for(target)?)),
+            Callee::Known(target) => Some((index, site.address, path_for(target, site)?)),
             _ => None,
         });
         let (path, call, then) = match (inlinable.next(), node.end) {
             (Some((index, call, path)), _) => (path, call, To::Node(graph.split(id, index))),
-            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target) => {
+            (None, End::Call { target, original: Some(site), then }) if let Some(path) = path_for(target, site) => {
                 (path, site.address, then)
             }
             _ => continue,

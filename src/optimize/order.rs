@@ -60,7 +60,8 @@ pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<ColdBlo
     cfg.ids().for_each(|id| is_copied[id] |= has_run(id) || is_whole);
     // A jump in the old code destroys what it covers. Just behind it the old copy's debug information starts, where
     // a breakpoint on the function would stop a second time.
-    let rooms = program.rooms_for_jumps(cfg).chain(program.far_jump(cfg).map(|far| (BlockId::ENTRY, far.room)));
+    let far_jump = (!program.is_near_new_code()).then(|| program.far_jump(cfg)).flatten();
+    let rooms = program.rooms_for_jumps(cfg).chain(far_jump.map(|far| (BlockId::ENTRY, far.room)));
     let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
     covered.for_each(|id| is_copied[id] = true);
     let rejoins = paths.settle(&mut is_copied)?;

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way};
 use super::inline::FastPaths;
 use crate::address::OldAddr;
-use crate::arch::{Flow, Inst};
+use crate::arch::{Flow, Inst, Selectable};
 use crate::map::Origin;
 use crate::matching::{Annotated, CallCount};
 use crate::program::{Arrivals, Callee, Exit};
@@ -19,7 +19,10 @@ const GUARD_BYTES: f64 = 20.0;
 
 pub fn run<'a>(context: &Context, paths: &FastPaths, function: &'a Annotated, graph: &mut Graph<'a>) {
     let (program, cfg) = (context.program, &function.cfg);
-    let Some(shortcuts) = context.shortcuts.filter(|_| !program.passes_flags_by_pointer()) else { return };
+    if program.passes_flags_by_pointer() {
+        return;
+    }
+    let may_keep_call = context.selectable == Selectable::Pointers && context.shortcuts.are_comparisons_cheap();
     let has_labels = cfg.blocks.iter().any(|block| block.arrivals.contains(Arrivals::LABEL));
     // Later sites first, so that the earlier ones of a block stay in its node.
     for calls in function.calls.chunk_by(|a, b| a.site == b.site).rev() {
@@ -33,11 +36,12 @@ pub fn run<'a>(context: &Context, paths: &FastPaths, function: &'a Annotated, gr
             && program.flags_needed_outside(cfg, block).is_empty();
         if (site.flow == Flow::IndirectCall || is_tail_call)
             && matches!(program.callee(site), Callee::Unknown)
-            && shortcuts.can_compare_target(program.bytes(site.code()))
+            && context.shortcuts.can_compare_target(program.bytes(site.code()))
         {
             let mut targets = usual_targets(context, calls, graph.nodes[id].count);
-            let needs_no_call = |&(target, count): &_| is_tail_call || paths.replaces_call(context, target, count);
-            targets.retain(|target| context.selects_pointers || needs_no_call(target));
+            let needs_no_call =
+                |&(target, count): &_| is_tail_call || paths.replaces_call(context, target, site, count);
+            targets.retain(|target| may_keep_call || needs_no_call(target));
             if !targets.is_empty() {
                 promote(graph, id, index, &targets);
             }

@@ -1,6 +1,6 @@
 //! Gives each call one return address, where promotion and inlining have made several calls of it.
 //!
-//! Each of them leaves its target below the stack pointer instead, and all go on to one call of that:
+//! Each of them leaves its target in the place of the return address instead, and all go on to one call of that:
 //!
 //! ```text
 //!     call f                    movq $f,-8(%rsp)

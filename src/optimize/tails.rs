@@ -14,7 +14,7 @@ const END_BYTES: u64 = 2;
 /// Returns whether the graph has changed, and needs a new order.
 pub fn run(context: &Context, graph: &mut Graph, order: &[NodeId]) -> bool {
     let before = graph.nodes.len();
-    for (at, &start) in order.iter().enumerate().filter(|_| context.shortcuts.is_some()) {
+    for (at, &start) in order.iter().enumerate() {
         let follower = order.get(at + 1).copied();
         let (mut id, mut budget) = (start, context.settings.tail_bytes);
         while let End::Jump { to: To::Node(to), .. } = graph.nodes[id].end {

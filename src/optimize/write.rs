@@ -8,7 +8,7 @@ use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, Selection, To, Way};
 use super::order::ColdBlocks;
 use crate::address::OldAddr;
-use crate::arch::{Code, Flow, Inst, Shortcuts, Target};
+use crate::arch::{Code, Flow, Inst, Target};
 use crate::link::{Body, Destination, Likelier};
 use crate::program::{Callee, Cfg};
 
@@ -17,7 +17,7 @@ const CACHE_LINE: u8 = 64;
 const ALIGNED_RATE: f64 = 10_000.0;
 
 pub fn body<'a>(context: &Context<'a>, cfg: &'a Cfg, graph: &Graph, hot: &[NodeId], cold: &ColdBlocks) -> Body<'a> {
-    let mut body = Body::new(context.program, cfg);
+    let mut body = Body::optimized(context.program, cfg);
     for node in &graph.nodes[graph.first_added..] {
         body.label(node.origin());
     }
@@ -54,25 +54,30 @@ fn likelier([taken, next]: [Way; 2]) -> Likelier {
 }
 
 impl Context<'_> {
-    /// The slot that the code at `target` does nothing but jump through.
-    fn slot_behind(&self, target: OldAddr) -> Option<(&'static dyn Shortcuts, OldAddr)> {
+    /// The slot that the code at `target` does nothing but jump through, if it pays for `node` to go there itself.
+    fn slot_behind(&self, target: OldAddr, node: &Node) -> Option<OldAddr> {
+        // The verifier proves a longer form only for a call or jump of the function itself.
+        let price = self.settings.price_of_byte * f64::from(self.shortcuts.bypass_bytes());
+        let pays = || {
+            self.shortcuts.bypass_bytes() == 0 || (node.call.is_none() && self.is_frequent(node.count as f64, price))
+        };
         match self.program.callee_at(target) {
-            Callee::Import(import) if import.is_pure => Some((self.shortcuts?, import.slot)),
+            Callee::Import(import) if import.is_pure && pays() => Some(import.slot),
             _ => None,
         }
     }
 
-    fn write_call(&self, code: &mut Code, target: OldAddr) {
-        match self.slot_behind(target) {
-            Some((shortcuts, slot)) => shortcuts.call_through(code, slot),
+    fn write_call(&self, code: &mut Code, target: OldAddr, node: &Node) {
+        match self.slot_behind(target, node) {
+            Some(slot) => self.shortcuts.call_through(code, slot),
             None => self.program.isa.call(code, Target::Code(target)),
         }
     }
 
     /// Where a call goes, if there is a shorter way to get there.
-    fn shorter_call(&self, site: &Inst) -> Option<OldAddr> {
+    fn shorter_call(&self, site: &Inst, node: &Node) -> Option<OldAddr> {
         match site.flow {
-            Flow::Call => self.slot_behind(site.target).map(|_| site.target),
+            Flow::Call => self.slot_behind(site.target, node).map(|_| site.target),
             Flow::IndirectCall if let Callee::Known(target) = self.program.callee(site) => Some(target),
             _ => None,
         }
@@ -83,9 +88,9 @@ fn write_node(context: &Context, body: &mut Body, id: NodeId, node: &Node) {
     body.place(id.into());
     let (mut done, mut first) = (node.code.start, 0);
     for (index, site) in node.sites.iter().enumerate() {
-        if let Some(target) = context.shorter_call(site) {
+        if let Some(target) = context.shorter_call(site, node) {
             body.copy(done..site.address, &node.sites[first..index]);
-            body.recode(site.address, |code| context.write_call(code, target));
+            body.recode(site.address, |code| context.write_call(code, target, node));
             (done, first) = (site.end(), index + 1);
         }
     }
@@ -103,11 +108,11 @@ fn write_node(context: &Context, body: &mut Body, id: NodeId, node: &Node) {
 fn write_end(context: &Context, body: &mut Body, node: &Node) {
     let (elf, isa, bytes) =
         (context.program.elf, context.program.isa, |inst: &Inst| context.program.bytes(inst.code()));
-    let shortcuts = || context.shortcuts.expect("only passes that need them make such nodes");
+    let shortcuts = context.shortcuts;
     match node.end {
         End::Final(block) => body.resume_after_trap(block),
         End::Jump { to: To::Old(target), original: Some(jump) }
-            if let Some((shortcuts, slot)) = context.slot_behind(target) =>
+            if let Some(slot) = context.slot_behind(target, node) =>
         {
             body.recode(jump.address, |code| shortcuts.jump_through(code, slot));
         }
@@ -119,25 +124,25 @@ fn write_end(context: &Context, body: &mut Body, node: &Node) {
             body.branch(original, condition, ways.map(|way| destination(way.to)), likelier(ways))
         }
         End::Guard { site, expected, ways } => {
-            let equal = body.add(site.address, |code| shortcuts().compare_target(code, elf, site, expected));
+            let equal = body.add(site.address, |code| shortcuts.compare_target(code, elf, site, expected));
             body.branch(site, equal, ways.map(|way| destination(way.to)), likelier(ways));
         }
         End::Call { target, original: Some(site), .. } => {
-            body.recode(site.address, |code| context.write_call(code, target))
+            body.recode(site.address, |code| context.write_call(code, target, node))
         }
-        End::Call { target, .. } => body.add(target, |code| context.write_call(code, target)),
+        End::Call { target, .. } => body.add(target, |code| context.write_call(code, target, node)),
         End::Select { selection: Selection::Code(target), .. } => {
-            body.add(target, |code| shortcuts().select(code, elf, Target::Code(target)))
+            body.add(target, |code| shortcuts.select(code, elf, Target::Code(target)))
         }
         End::Select { selection: Selection::Operand(transfer), .. } => {
-            body.add(transfer.address, |code| shortcuts().select_operand(code, transfer, bytes(transfer)));
+            body.add(transfer.address, |code| shortcuts.select_operand(code, transfer, bytes(transfer)));
         }
-        End::CallSelected { .. } => body.add(node.code.start, |code| shortcuts().call_selected(code)),
+        End::CallSelected { .. } => body.add(node.code.start, |code| shortcuts.call_selected(code)),
         End::CallIndirect { transfer, .. } if transfer.flow == Flow::IndirectCall => {
             body.copy(transfer.code(), &[*transfer])
         }
         End::CallIndirect { transfer, .. } => {
-            body.add(transfer.address, |code| shortcuts().call_instead_of_jump(code, transfer, bytes(transfer)))
+            body.add(transfer.address, |code| shortcuts.call_instead_of_jump(code, transfer, bytes(transfer)))
         }
     }
 }

@@ -67,6 +67,7 @@ impl Program<'_> {
         settle_mirrors(&cfg, &mut dispatches, buffers);
         self.cut_blocks(&mut cfg, buffers);
         connect(&mut cfg, &dispatches, &buffers.numbers);
+        leave_system_calls(&mut cfg)?;
         self.ensure_no_hidden_entry(&cfg, &dispatches)?;
         self.find_live_flags(&mut cfg, &buffers.kept_flags);
         cfg.hash = hash::of_function(&cfg.blocks);
@@ -117,11 +118,13 @@ impl Program<'_> {
         let jumps = buffers.decoded.insts.iter().filter(|inst| inst.flow.is_direct_jump());
         jumps.clone().for_each(|inst| mark(inst.target, Arrivals::empty()));
         // A linker avoids an erratum by moving an instruction out to a stub, which jumps back into old code.
-        let is_stub = |address| self.region_at(address).is_none_or(|region| self.fde(region).is_none());
+        let is_stub = |address| self.region_at(address).is_none_or(|region| !self.is_bounded(region));
         let detours = jumps.filter(|jump| self.references.suspected.contains(jump.end()) && is_stub(jump.target));
         for jump in detours.filter(|jump| self.isa.may_replace_instruction(jump)) {
             mark(jump.end(), Arrivals::ENTERED | Arrivals::HELD);
         }
+        let system_calls = buffers.decoded.insts.iter().filter(|inst| inst.flow == Flow::System);
+        system_calls.for_each(|call| mark(call.end(), Arrivals::ENTERED | Arrivals::HELD));
         for table in &dispatches.tables {
             let arrivals = if table.only_jump.is_some() { Arrivals::empty() } else { Arrivals::LABEL };
             table.targets.iter().for_each(|&target| mark(target, arrivals));
@@ -185,7 +188,7 @@ impl Program<'_> {
                     block.live_flags |= kept & self.flags_needed_by(self.callee(inst));
                     kept = Flags::empty();
                 }
-                if inst.flow.ends_block() {
+                if inst.flow.ends_block() || inst.flow == Flow::System {
                     block.exit = exit_of(inst.flow);
                     break;
                 }
@@ -239,7 +242,7 @@ fn settle_mirrors(cfg: &Cfg, dispatches: &mut Dispatches, Buffers { marks, decod
 
 fn exit_of(flow: Flow) -> Exit {
     match flow {
-        Flow::Jump => Exit::Jump { to: None },
+        Flow::Jump | Flow::System => Exit::Jump { to: None },
         Flow::Branch(condition) => Exit::Branch { to: None, condition },
         Flow::IndirectJump => Exit::Indirect,
         Flow::Return => Exit::Return,
@@ -252,7 +255,7 @@ fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[Option<BlockId>]) 
     let number = |cfg: &Cfg, address: OldAddr| numbers[cfg.offset_of(address)? as usize];
     for id in cfg.ids() {
         let taken = cfg.terminator(id).filter(|last| last.flow.is_direct()).and_then(|last| number(cfg, last.target));
-        let starts_region = |next: &Block| cfg.regions.iter().any(|region| region.1 == next.offset);
+        let starts_region = |next: &Block| cfg.regions.binary_search_by_key(&next.offset, |region| region.1).is_ok();
         let has_next = cfg.blocks.get(id.index() + 1).is_some_and(|next| !starts_region(next));
         let block = &mut cfg.blocks[id.index()];
         if let Exit::Jump { to } | Exit::Branch { to, .. } = &mut block.exit {
@@ -279,10 +282,23 @@ fn connect(cfg: &mut Cfg, dispatches: &Dispatches, numbers: &[Option<BlockId>]) 
         cfg.tables.push(JumpTable {
             address: table.found.address,
             kind: table.found.kind,
+            base: table.found.base,
             entries,
             targets,
             has_one_jump: table.only_jump.is_some(),
             mirror: table.mirror.clone(),
         });
     }
+}
+
+/// Filters and signal handlers may know a system call by its address, so it runs only in old code. To the graph it is
+/// a jump that leaves for its own address, and what follows is entered from outside.
+fn leave_system_calls(cfg: &mut Cfg) -> Result<(), Pin> {
+    if cfg.terminator(BlockId::ENTRY).is_some_and(|last| last.flow == Flow::System) {
+        return Err(Pin::SystemCall);
+    }
+    for call in cfg.sites.iter_mut().filter(|site| site.flow == Flow::System) {
+        (call.flow, call.target) = (Flow::Jump, call.address);
+    }
+    Ok(())
 }

@@ -139,6 +139,8 @@ impl Block {
 pub struct JumpTable {
     pub address: OldAddr,
     pub kind: TableKind,
+    /// The label that the entries count from, if they are differences of labels.
+    pub base: Option<OldAddr>,
     /// The block of each entry that names one.
     pub entries: Vec<Option<BlockId>>,
     /// The distinct blocks among the entries, sorted.
@@ -166,7 +168,7 @@ pub struct Cfg {
     /// The flags that may be read after an [`Exit::Indirect`].
     pub live_after_indirect: Flags,
     pub(super) sites: Vec<Inst>,
-    /// The code of each region, and the offset of its start.
+    /// The code of each region, and the offset of its start. The fragments follow the first in address order.
     pub(super) regions: SmallVec<[(Range<OldAddr>, u32); 2]>,
 }
 
@@ -213,13 +215,22 @@ impl Cfg {
             .map_or((sites, block.code()), |last| (&sites[..sites.len() - 1], block.address..last.address))
     }
 
+    /// The address of the system call that ends the block, and that stays in old code.
+    pub fn system_call(&self, id: BlockId) -> Option<OldAddr> {
+        let last = self.terminator(id).filter(|_| self.block(id).jumps_out())?;
+        (last.target == last.address).then_some(last.address)
+    }
+
     pub fn has_call(&self, id: BlockId) -> bool {
         self.sites(id).iter().any(|site| site.flow.is_call())
     }
 
     /// The offset of an address of the function, as [`Block::offset`] counts.
     pub fn offset_of(&self, address: OldAddr) -> Option<u32> {
-        let (code, offset) = self.regions.iter().find(|(code, _)| code.contains(&address))?;
+        let (own, fragments) = self.regions.split_first()?;
+        let fragment = || fragments.get(fragments.partition_point(|(code, _)| code.end <= address));
+        let (code, offset) =
+            if own.0.contains(&address) { own } else { fragment().filter(|found| found.0.start <= address)? };
         Some(offset + (address - code.start) as u32)
     }
 

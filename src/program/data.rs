@@ -12,6 +12,7 @@ use super::loaded::Loaded;
 use super::references::References;
 use crate::address::{AddrRange, OldAddr};
 use crate::elf::Section;
+use crate::unwind::sframe;
 
 /// Words per parallel task.
 const BATCH: usize = 1 << 14;
@@ -88,7 +89,7 @@ pub struct DataWords {
 pub fn scan(file: &Loaded, references: &References) -> DataWords {
     let is_data = |section: &&Section| {
         let kinds = [abi::SHT_PROGBITS, abi::SHT_INIT_ARRAY, abi::SHT_FINI_ARRAY, abi::SHT_PREINIT_ARRAY];
-        let is_for_unwinding = section.name.starts_with(".eh_frame") || section.name == ".sframe";
+        let is_for_unwinding = section.name.starts_with(".eh_frame") || section.name == sframe::SECTION;
         section.is_loaded() && !section.is_code() && kinds.contains(&section.kind) && !is_for_unwinding
     };
     let mut sections: Vec<_> = file.elf.sections.iter().filter(is_data).collect();

@@ -45,6 +45,7 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     let mut found: Vec<_> = function.regions.iter().flat_map(|&region| program.tables.used_by(region)).collect();
     found.sort_by_key(|table| table.address);
     found.dedup_by_key(|table| table.address);
+    let of_labels: Vec<_> = found.extract_if(.., |table| table.base.is_some()).collect();
     let index_of = |dispatch: Dispatch| match dispatch {
         Dispatch::Table { kind, address: Some(address), .. } => {
             found.binary_search_by_key(&address, |table| table.address).ok().filter(|&at| found[at].kind == kind)
@@ -61,13 +62,23 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     });
     let is_relative = |jump: &&IndirectJump| matches!(jump.dispatch, Dispatch::Table { kind: TableKind::Relative, .. });
     let relative_jumps: Vec<_> = jumps.iter().filter(is_relative).collect();
+    // Sums that are only stored may serve for anything.
+    if relative_jumps.is_empty() && tables.is_empty() && !of_labels.is_empty() {
+        return Err(Pin::ComputedJump);
+    }
+    let bases: Vec<_> = of_labels.iter().filter_map(|table| table.base).collect();
+    let as_labels = |found: &'p FoundTable| UsedTable { found, targets: &found.targets, only_jump: None, mirror: None };
+    tables.extend(of_labels.into_iter().map(as_labels));
     let has_pointer_jump = jumps.len() > relative_jumps.len() || tables.iter().any(|table| table.mirror.is_none());
-    let loose_labels = loose_labels(program, function, has_pointer_jump)?;
+    let loose_labels = loose_labels(program, function, has_pointer_jump, &bases)?;
     let relative_tables = found.iter().filter(|table| table.kind == TableKind::Relative).count();
     let is_unexplained = |jump: &IndirectJump| match jump.dispatch {
         Dispatch::Computed => true,
         Dispatch::Table { kind: TableKind::Relative, address, .. } => {
-            relative_tables == 0 || address.is_some_and(|base| program.code.contains(base))
+            match address.filter(|&base| program.code.contains(base)) {
+                Some(base) => !bases.contains(&base),
+                None => relative_tables == 0 && (bases.is_empty() || address.is_some()),
+            }
         }
         _ => false,
     };
@@ -77,7 +88,7 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
 
     let unclaimed =
         found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
-    let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1;
+    let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1 && bases.is_empty();
     for (found, (known, len)) in found.into_iter().zip(claims) {
         let has_unknown_jumps = match found.kind {
             // The sum may be formed on the way to a jump that several tables share.
@@ -149,8 +160,14 @@ fn last_join(insts: &[Inst], window: std::ops::Range<usize>) -> Option<usize> {
 }
 
 /// An address inside a function is a label if the function can jump to one. Otherwise it is there to be compared
-/// with a program counter, which a copy would never equal.
-fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) -> Result<Vec<OldAddr>, Pin> {
+/// with a program counter, which a copy would never equal. Nothing may be added to one, but the entries of the tables that
+/// count from these `bases`.
+fn loose_labels(
+    program: &Program,
+    function: &Function,
+    has_pointer_jump: bool,
+    bases: &[OldAddr],
+) -> Result<Vec<OldAddr>, Pin> {
     let mut labels = Vec::new();
     for &region in &function.regions {
         let code = &program.region(region).code;
@@ -162,14 +179,17 @@ fn loose_labels(program: &Program, function: &Function, has_pointer_jump: bool) 
             let is_sure = |held: &HeldAddress| {
                 matches!(
                     held.holder,
-                    AddressHolder::Instruction(..) | AddressHolder::Relocation(_) | AddressHolder::Other
+                    AddressHolder::Instruction(..)
+                        | AddressHolder::Relocation(_)
+                        | AddressHolder::Packed(_)
+                        | AddressHolder::Other
                 )
             };
             if holders.iter().any(is_sure) && !(is_instruction && has_pointer_jump) {
                 return Err(if is_instruction { Pin::InteriorAddress } else { Pin::DataInCode });
             }
             let is_summed = |held: &HeldAddress| matches!(held.holder.instruction(), Some((_, AddressUse::Arithmetic)));
-            if is_instruction && has_pointer_jump && holders.iter().any(is_summed) {
+            if is_instruction && has_pointer_jump && holders.iter().any(is_summed) && !bases.contains(&address) {
                 return Err(Pin::ComputedJump);
             } else if is_instruction && has_pointer_jump {
                 labels.push(address);

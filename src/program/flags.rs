@@ -16,7 +16,7 @@ impl Program<'_> {
             Callee::Unknown if self.passes_flags_by_pointer() => return Flags::CONDITIONS,
             _ => return Flags::empty(),
         };
-        let is_entry = |&region: &_| self.region(region).code.start == address && self.fde(region).is_some();
+        let is_entry = |&region: &_| self.region(region).code.start == address && self.is_bounded(region);
         let keeps_convention = self.region_at(address).filter(is_entry).is_some_and(|region| {
             !self.facts(region).prologue.reads_flags
                 && (self.references.called.contains(address) || self.has_function_name(region))

@@ -85,7 +85,7 @@ fn is_fragment(file: &Loaded, references: &References, region: RegionId) -> bool
     let at_start = references.links.starting_at(start);
     let is_used_as_function = !references.held.starting_at(start).is_empty()
         || (!at_start.is_empty() && at_start.iter().all(|link| link.is_jump));
-    file.fde(region).is_some() && !(is_used_as_function && file.starts_like_function(region))
+    file.is_bounded(region) && !(is_used_as_function && file.starts_like_function(region))
 }
 
 /// The functions by address, and the function of each region.

@@ -14,7 +14,7 @@ use super::regions::RegionId;
 use super::scan;
 use super::tables::Tables;
 use crate::address::OldAddr;
-use crate::elf::Elf;
+use crate::elf::{Elf, Section};
 
 /// A binary with its functions, and with all that names a place in its code. It never changes.
 pub struct Program<'a> {
@@ -40,7 +40,12 @@ impl<'a> Deref for Program<'a> {
 
 impl<'a> Program<'a> {
     pub fn load(elf: &'a Elf<'a>) -> Result<Self> {
-        let loaded = Loaded::new(elf)?;
+        Self::with_names(elf, &elf.sections)
+    }
+
+    /// The symbols among `headers` name the code. They may be those of a separate debug file.
+    pub fn with_names(elf: &'a Elf<'a>, headers: &[Section<'a>]) -> Result<Self> {
+        let loaded = Loaded::new(elf, headers)?;
         let (references, stored_returns) = scan::references(&loaded);
         let (tables, references) = Tables::find(&loaded, references);
         let (functions, owners) = functions::join(&loaded, &references);

@@ -7,13 +7,13 @@ use object::elf as abi;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::imports::{Callee, Import, Imports};
-use super::regions::{CodeSymbol, Region, RegionId, Regions};
-use crate::address::{OldAddr, RangeMap};
+use super::regions::{Bounds, CodeSymbol, Region, RegionId, Regions};
+use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::{self, Decoded, Flow, Inst, Isa, Reference, Scanned};
-use crate::elf::{Elf, Relocation, Symbol};
+use crate::elf::{Elf, Relocation, Section, Symbol};
 use crate::names;
 use crate::unwind::frames::{Fde, Frames};
-use crate::unwind::rows::{Rows, Rule};
+use crate::unwind::rows;
 
 pub struct Loaded<'a> {
     pub elf: &'a Elf<'a>,
@@ -30,11 +30,11 @@ pub fn build_of_id(id: &[u8]) -> u64 {
 }
 
 impl<'a> Loaded<'a> {
-    pub(super) fn new(elf: &'a Elf<'a>) -> Result<Self> {
+    pub(super) fn new(elf: &'a Elf<'a>, headers: &[Section<'a>]) -> Result<Self> {
         let isa = arch::for_machine(elf.machine())?;
         let (frames, relocations) = rayon::join(|| Frames::parse(elf), || elf.relocations(isa.abi().relocation_types));
         let frames = frames?;
-        let (code, imports) = (Regions::find(elf, isa, &frames), Imports::find(elf, isa, &relocations));
+        let (code, imports) = (Regions::find(elf, headers, isa, &frames), Imports::find(elf, isa, &relocations));
         Ok(Self { elf, isa, frames, relocations, code, imports })
     }
 
@@ -58,11 +58,34 @@ impl<'a> Loaded<'a> {
     }
 
     pub fn fde(&self, id: RegionId) -> Option<&Fde<'a>> {
-        self.region(id).fde.map(|index| &self.frames.fdes[index as usize])
+        if let Bounds::Described(index) = self.region(id).bounds {
+            Some(&self.frames.fdes[index as usize])
+        } else {
+            None
+        }
+    }
+
+    /// Whether the bounds of the region are a compiler's or assembler's own.
+    pub(super) fn is_bounded(&self, id: RegionId) -> bool {
+        self.region(id).bounds != Bounds::Guessed
     }
 
     pub fn region_at(&self, address: OldAddr) -> Option<RegionId> {
         self.code.at(address)
+    }
+
+    /// Whether `address` is in code other than the linker's stubs.
+    pub fn is_own_code(&self, address: OldAddr) -> bool {
+        self.code.contains(address)
+    }
+
+    /// The share of that code which lies in regions with true bounds, or in the short gaps that follow them.
+    pub fn share_understood(&self) -> f64 {
+        const LONGEST_PADDING: u64 = 64;
+        let padding = |id| Some(self.code.gap_after(id).size()).filter(|&size| size < LONGEST_PADDING).unwrap_or(0);
+        let known =
+            self.code.ids().filter(|&id| self.is_bounded(id)).map(|id| self.region(id).code.size() + padding(id));
+        known.sum::<u64>() as f64 / self.code.sections.iter().map(AddrRange::size).sum::<u64>().max(1) as f64
     }
 
     /// The bytes of old code; empty if the range is not in the file.
@@ -103,16 +126,15 @@ impl<'a> Loaded<'a> {
         }
     }
 
-    /// Whether the region's first unwind row is that of a function that has just been called.
+    /// Whether the region starts in the state of a function that has just been called.
     pub fn starts_like_function(&self, region: RegionId) -> bool {
-        let Some(fde) = self.fde(region) else { return false };
-        let (abi, mut rows) = (self.isa.abi(), Rows::default());
-        let Ok(initial) = rows.add(self.frames.cie(fde), fde, fde.code.start + 1) else { return false };
-        let row = &rows.rows[0].1;
-        let frame = (row.cfa_expression, row.cfa_register, row.cfa_offset);
-        frame == (None, abi.stack_pointer, abi.entry_frame_size)
-            && rows.rules(row) == rows.rules(&initial)
-            && rows.rules(row).iter().all(|rule| rule.1 != Rule::Undefined)
+        let abi = self.isa.abi();
+        match (self.region(region).bounds, self.fde(region)) {
+            (Bounds::Compiled { is_entry }, _) => is_entry.unwrap_or_else(|| self.has_function_name(region)),
+            (_, fde) => fde.is_some_and(|fde| {
+                rows::starts_like_function(&self.frames, fde, abi.stack_pointer, abi.entry_frame_size)
+            }),
+        }
     }
 
     /// The name of the parent that the region's own name proposes.

@@ -37,9 +37,9 @@ impl fmt::Display for Pin {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
             Self::Skipped => "skipped on request",
-            Self::GoCode => "part of a Go program, whose runtime looks code up by address",
+            Self::GoCode => "is Go code, which the runtime looks up by address",
             Self::FrameTables => "a garbage collector's tables describe it by address",
-            Self::NoUnwindEntry => "has no unwind entry",
+            Self::NoUnwindEntry => "has no unwind entry, and no sign of an ordinary compiler",
             Self::OddUnwindEntry => "its unwind entry cannot be carried over",
             Self::SignalFrame => "a signal trampoline",
             Self::OddExceptionTable => "its exception table cannot be carried over",
@@ -47,7 +47,7 @@ impl fmt::Display for Pin {
             Self::Undecodable => "holds bytes that are not instructions",
             Self::OverlappingInstructions => "a branch goes into the middle of an instruction",
             Self::UnsupportedInstruction => "uses an instruction that cannot be moved",
-            Self::SystemCall => "makes a system call, which may be recognised by its address",
+            Self::SystemCall => "starts with a system call, which may be recognised by its address",
             Self::ReturnAddressAsData => "a return address in it is used as data",
             Self::DataInCode => "its bytes are read as data",
             Self::InteriorAddress => "an address inside it is used as a value",

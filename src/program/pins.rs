@@ -5,9 +5,10 @@ use std::ops::{Index, IndexMut};
 use oxc_index::{IndexVec, index_vec};
 
 use super::functions::FunctionId;
+use super::go;
 use super::load::Program;
 use super::pin::Pin;
-use super::regions::RegionId;
+use super::regions::{Bounds, RegionId};
 use crate::address::{AddrRange, OldAddr};
 
 const MAX_FUNCTION_SIZE: u64 = 64 << 20;
@@ -56,12 +57,14 @@ impl IndexMut<FunctionId> for Pins {
 fn of_region(program: &Program, id: RegionId) -> Option<Pin> {
     let (region, facts, references) = (program.region(id), program.facts(id), &program.references);
     let interior = region.code.start + 1..region.code.end;
-    let Some(fde) = program.fde(id) else { return Some(Pin::NoUnwindEntry) };
+    if region.bounds == Bounds::Guessed {
+        return Some(Pin::NoUnwindEntry);
+    }
     let holds_data = !references.reads.within(&interior).is_empty()
         || program.code.names.within(&interior).iter().any(|name| !name.is_function && name.size > 0);
     let mut entered = references.links.within(&region.code).iter();
     (region.is_contested.then_some(Pin::OddUnwindEntry))
-        .or(program.frames.cie(fde).is_signal_frame.then_some(Pin::SignalFrame))
+        .or(program.fde(id).is_some_and(|fde| program.frames.cie(fde).is_signal_frame).then_some(Pin::SignalFrame))
         .or((region.code.size() > MAX_FUNCTION_SIZE).then_some(Pin::TooLarge))
         .or(holds_data.then_some(Pin::DataInCode))
         .or(facts.flaw)
@@ -73,7 +76,8 @@ fn of_region(program: &Program, id: RegionId) -> Option<Pin> {
 
 /// What a region's own bytes and those of its callees show.
 fn by_own_code(program: &Program) -> Vec<(RegionId, Pin)> {
-    let mut pins: Vec<_> = listed_places(program).map(|region| (region, Pin::PatchedAtRunTime)).collect();
+    let mut pins: Vec<_> = program.code.within(go::code(program)).map(|region| (region, Pin::GoCode)).collect();
+    pins.extend(listed_places(program).map(|region| (region, Pin::PatchedAtRunTime)));
     pins.extend(program.code.ids().filter_map(|region| Some((region, of_region(program, region)?))));
     let takes_return_address: IndexVec<RegionId, _> = (program.code.ids())
         .map(|region| {

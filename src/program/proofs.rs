@@ -58,7 +58,7 @@ impl Program<'_> {
         let is_entered =
             references.named.contains_any(address + 1..end) || later.map(|id| cfg.block(id)).any(is_target);
         let is_read = !references.reads.within(&(block.address..end)).is_empty();
-        if is_entered || is_read || references.probes.has_start(address) {
+        if is_entered || is_read || references.probes.has_start(address) || cfg.system_call(id) == Some(address) {
             return None;
         }
         let mut boundaries = (end..code.end).every(1).filter(|&at| references.instruction_starts.contains(at));
@@ -99,7 +99,7 @@ impl Program<'_> {
     pub fn may_patch_operands(&self, region: RegionId, pins: &Pins) -> bool {
         let code = &self.region(region).code;
         self.facts(region).is_clean
-            && matches!(pins[self.owner(region)], None | Some(Pin::SystemCall | Pin::NamesFrames))
+            && matches!(pins[self.owner(region)], None | Some(Pin::NamesFrames))
             && self.references.reads.within(code).is_empty()
     }
 }

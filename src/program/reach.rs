@@ -13,7 +13,7 @@ pub struct FarJump {
 }
 
 impl Program<'_> {
-    /// Whether the program's new code could be large or far enough to need veneers.
+    /// Whether a counting copy could be large or far enough to need veneers.
     pub fn may_need_veneers(&self) -> bool {
         /// Even atomic counters make code less than this many times larger.
         const GROWTH: u64 = 8;
@@ -25,13 +25,12 @@ impl Program<'_> {
     pub fn is_near_new_code(&self) -> bool {
         /// For inlining, alignment and the start of a segment.
         const MARGIN: u64 = 4 << 20;
-        self.elf.end() - self.code.span.start + self.code.span.size() + MARGIN < self.isa.jump_reach()
+        self.elf.end() - self.code.span.start + self.code.span.size() / 4 * 5 + MARGIN < self.isa.jump_reach()
     }
 
-    /// A veneer for the function's entry, if it could need one and has both room and a register for it.
+    /// A veneer for the function's entry, if it has both room and a register for it.
     pub fn far_jump(&self, cfg: &Cfg) -> Option<FarJump> {
-        let room =
-            self.may_need_veneers().then(|| self.room_for_jump(cfg, BlockId::ENTRY, self.isa.veneer_size()))??;
+        let room = self.room_for_jump(cfg, BlockId::ENTRY, self.isa.veneer_size())?;
         Some(FarJump { scratch: self.scratch_at(room.address)?, room })
     }
 

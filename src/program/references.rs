@@ -53,6 +53,8 @@ pub enum AddressHolder {
     Instruction(OldAddr, AddressUse),
     /// The relocation with this index in [`Loaded::relocations`].
     Relocation(u32),
+    /// The same, if its addend cannot be changed.
+    Packed(u32),
     DynamicSymbol,
     /// A word of data at this place, in a file without relocations: an address or a number.
     Word(OldAddr),

@@ -17,10 +17,6 @@ impl Loaded<'_> {
             !has(map::SECTION) && elf.new_code().is_none(),
             "already rewritten by relayout; start from the original binary"
         );
-        ensure!(
-            !has(".note.bolt_info") && !has(".bolt.org.text"),
-            "already rewritten by BOLT; start from the original binary"
-        );
         ensure!(!self.code.sections.is_empty(), "it holds no code; is it a separate debug file?");
         ensure!(!elf.has_unknown_relocations(), "it has dynamic relocations in an unsupported format");
         if let trailing @ 1.. = elf.trailing_bytes() {
@@ -49,9 +45,7 @@ impl Loaded<'_> {
     /// A reason that holds for every function of the file.
     pub fn pin_for_all(&self) -> Option<Pin> {
         let has = |name| self.elf.section(name).is_some();
-        if has(".gopclntab") || has(".go.buildinfo") || has(".note.go.buildid") {
-            Some(Pin::GoCode)
-        } else if self.elf.dynamic_value(abi::DT_NEEDED).is_none() && has_text(self.elf, b"\0GMON_OUT_PREFIX\0") {
+        if self.elf.dynamic_value(abi::DT_NEEDED).is_none() && has_text(self.elf, b"\0GMON_OUT_PREFIX\0") {
             // The C library's profiling code is linked in, perhaps with no symbol to show who calls it.
             Some(Pin::Profiled)
         } else {

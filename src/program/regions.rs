@@ -1,7 +1,7 @@
 //! Cuts the code into regions, each a function or a fragment, and attaches the symbols.
 //!
-//! Bounds come from the unwind entries, which stripping leaves alone. A symbol adds a region only where there is
-//! no such entry.
+//! Bounds come from the unwind entries, which stripping leaves alone. Debug information and symbols add regions only
+//! where there is no such entry.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -10,9 +10,10 @@ use object::elf as abi;
 use oxc_index::define_nonmax_u32_index_type;
 use rayon::prelude::*;
 
+use super::compiled::{self, Compiled, SizedSymbol};
 use crate::address::{AddrRange, OldAddr, RangeMap, located};
 use crate::arch::{Isa, Mapping};
-use crate::elf::{Elf, Section};
+use crate::elf::{Elf, Section, SymbolTable};
 use crate::unwind::frames::Frames;
 
 /// The bytes of code that share one entry of the look-up index.
@@ -23,12 +24,23 @@ define_nonmax_u32_index_type! { pub struct RegionId; }
 #[derive(Clone, Debug)]
 pub struct Region {
     pub code: Range<OldAddr>,
-    pub(super) fde: Option<u32>,
+    pub(super) bounds: Bounds,
     /// Whether several unwind entries claim these bytes.
     pub(super) is_contested: bool,
     names: Range<u32>,
 }
 located!(Region, OldAddr, |region| region.code.clone());
+
+/// What gives a region its start and end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bounds {
+    /// The unwind entry with this index.
+    Described(u32),
+    /// As for [`Compiled`].
+    Compiled { is_entry: Option<bool> },
+    /// A symbol, with nothing to vouch for the code.
+    Guessed,
+}
 
 /// A symbol in code.
 #[derive(Clone, Debug)]
@@ -64,15 +76,17 @@ pub fn holds_stubs(section: &Section) -> bool {
 }
 
 impl<'a> Regions<'a> {
-    pub fn find(elf: &Elf<'a>, isa: &dyn Isa, frames: &Frames) -> Self {
+    pub fn find(elf: &Elf<'a>, headers: &[Section<'a>], isa: &dyn Isa, frames: &Frames) -> Self {
         let code = elf.sections.iter().filter(|section| section.is_code() && !holds_stubs(section));
         let mut sections: Vec<_> = code.map(Section::addresses).collect();
         sections.sort_by_key(|section| section.start);
         sections.dedup_by(|next, kept| next.start < kept.end);
         let span = sections.first().zip(sections.last()).map(|(first, last)| first.start..last.end).unwrap_or_default();
         let sections = RangeMap::new(sections);
-        let (names, data_marks) = read_names(elf, isa, &sections);
+        let (names, data_marks) = read_names(headers, isa, &sections);
         let mut regions = described(frames, &sections);
+        regions.extend(compiled(elf, isa, &regions, &names, &sections));
+        regions.sort_by_key(|region| region.code.start);
         regions.extend(undescribed(&regions, &names, &sections));
         let mut regions = RangeMap::new(regions);
         let mut name = 0;
@@ -144,14 +158,23 @@ impl<'a> Regions<'a> {
 type CodeSections = RangeMap<Range<OldAddr>>;
 
 /// The symbols in code, and the addresses at which mapping symbols say that data starts.
-fn read_names<'a>(elf: &Elf<'a>, isa: &dyn Isa, sections: &CodeSections) -> (RangeMap<CodeSymbol<'a>>, Vec<OldAddr>) {
-    let (table, mut file, mut group) = (elf.best_symbols(), &[][..], 0);
+fn read_names<'a>(
+    headers: &[Section<'a>],
+    isa: &dyn Isa,
+    sections: &CodeSections,
+) -> (RangeMap<CodeSymbol<'a>>, Vec<OldAddr>) {
+    let of_kind = |kind| headers.iter().find(|section| section.kind == kind);
+    let table = of_kind(abi::SHT_SYMTAB).or(of_kind(abi::SHT_DYNSYM)).map(|table| SymbolTable::new(headers, table));
+    // In a debug file the sections of code are empty.
+    let is_code: Vec<_> =
+        headers.iter().map(|section| section.is_loaded() && section.has(abi::SHF_EXECINSTR)).collect();
+    let (table, mut file, mut group) = (table.unwrap_or_default(), &[][..], 0);
     let (mut found, mut data_marks) = (Vec::new(), Vec::new());
     for (symbol, index) in table.iter().zip(0..) {
         if symbol.kind() == abi::STT_FILE {
             (file, group) = (table.name(&symbol), index);
         }
-        let in_code = symbol.section_index().and_then(|index| elf.sections.get(index)).is_some_and(Section::is_code);
+        let in_code = symbol.section_index().is_some_and(|index| is_code.get(index) == Some(&true));
         if in_code && symbol.kind() != abi::STT_SECTION && sections.at(symbol.address).is_some() {
             match (symbol.kind() == abi::STT_NOTYPE).then(|| isa.mapping(table.name(&symbol))).flatten() {
                 Some(Mapping::Data) => data_marks.push(symbol.address),
@@ -179,7 +202,50 @@ fn described(frames: &Frames, sections: &CodeSections) -> Vec<Region> {
             Some(last) if fde.code.start < last.code.end => {
                 (last.code.end, last.is_contested) = (last.code.end.max(end), true);
             }
-            _ => regions.push(Region { code: fde.code.start..end, fde: Some(index), is_contested, names: 0..0 }),
+            _ => regions.push(Region {
+                code: fde.code.start..end,
+                bounds: Bounds::Described(index),
+                is_contested,
+                names: 0..0,
+            }),
+        }
+    }
+    regions
+}
+
+/// The functions of known compilers that lie clear of the `described` regions and of each other.
+fn compiled(
+    elf: &Elf,
+    isa: &dyn Isa,
+    described: &[Region],
+    names: &[CodeSymbol],
+    sections: &CodeSections,
+) -> Vec<Region> {
+    let is_described = |code: &Range<OldAddr>| {
+        let next = described.get(described.partition_point(|region| region.code.end <= code.start));
+        next.is_some_and(|region| region.code.start < code.end)
+    };
+    let functions = names.par_iter().filter(|name| name.is_function && name.size > 0).map(|name| {
+        let code = name.address..name.address.saturating_add(name.size);
+        let (is_main, has_unwind_entry) = (name.text == "main", is_described(&code));
+        SizedSymbol { code, is_main, file: name.file, group: name.group, has_unwind_entry }
+    });
+    let mut found = compiled::by_debug_information(elf, isa.abi());
+    found.extend(compiled::by_symbols(elf, &functions.collect::<Vec<_>>()));
+    found.retain(|Compiled { code, .. }| {
+        !code.is_empty()
+            && !is_described(code)
+            && sections.at(code.start).is_some_and(|section| code.end <= section.end)
+    });
+    found.sort_by_key(|found| found.code.start);
+    let mut regions: Vec<Region> = Vec::new();
+    for Compiled { code, is_entry } in found {
+        match regions.last_mut() {
+            Some(last) if code.start < last.code.end => {
+                (last.is_contested, last.code.end) =
+                    (last.is_contested || code != last.code, last.code.end.max(code.end));
+            }
+            _ => regions.push(Region { code, bounds: Bounds::Compiled { is_entry }, is_contested: false, names: 0..0 }),
         }
     }
     regions
@@ -197,7 +263,7 @@ fn undescribed(described: &[Region], names: &[CodeSymbol], sections: &CodeSectio
         let mut later = functions[index..].iter().map(|other| other.address).filter(|&other| other > name.address);
         let end = if name.size > 0 { name.address.saturating_add(name.size) } else { later.next().unwrap_or(limit) };
         let end = end.min(limit).min(sections.at(name.address).map_or(name.address, |section| section.end));
-        added.push(Region { code: name.address..end, fde: None, is_contested: false, names: 0..0 });
+        added.push(Region { code: name.address..end, bounds: Bounds::Guessed, is_contested: false, names: 0..0 });
     }
     added
 }

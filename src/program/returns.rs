@@ -55,7 +55,7 @@ impl Program<'_> {
             |places: Range<OldAddr>| places.every(8).filter_map(|place| self.pointer_at(place)).any(is_label);
         match held.holder {
             _ if self.region(region).code.start == held.target => false,
-            AddressHolder::Relocation(index) => {
+            AddressHolder::Relocation(index) | AddressHolder::Packed(index) => {
                 let place = self.relocations[index as usize].place;
                 !labels_near(place.saturating_sub(STRIDE)..place + STRIDE)
             }

@@ -154,7 +154,7 @@ impl Scanner<'_> {
         file.isa.scan(bytes, code.start, &file.absolute_addresses(), scanned);
         self.sets.instruction_starts.insert_words(code.start, &scanned.starts);
         let mut facts = RegionFacts {
-            is_clean: region.fde.is_some() && !region.is_contested,
+            is_clean: file.is_bounded(id) && !region.is_contested,
             is_open_ended: scanned.is_open_ended,
             prologue: file.isa.prologue(bytes),
             ..RegionFacts::default()
@@ -217,7 +217,7 @@ impl Scanner<'_> {
             Flow::Invalid => return flaw(Pin::Undecodable, false),
             Flow::Unsupported => return flaw(Pin::UnsupportedInstruction, false),
             Flow::System => {
-                flaw(Pin::SystemCall, true);
+                self.sets.named.insert(inst.address);
                 (facts.calls_out, facts.returns_from_outside, facts.enters_kernel) = (true, true, true);
                 return;
             }
@@ -350,7 +350,10 @@ impl Scanner<'_> {
         for (relocation, index) in file.relocations.iter().zip(0..) {
             match relocation.kind {
                 RelocationKind::Relative(target) | RelocationKind::Indirect(target) => {
-                    self.hold(target, AddressHolder::Relocation(index));
+                    let holder = relocation
+                        .addend_place
+                        .map_or(AddressHolder::Packed(index), |_| AddressHolder::Relocation(index));
+                    self.hold(target, holder);
                 }
                 RelocationKind::Symbolic { addend: 0, .. } => {}
                 RelocationKind::Symbolic { symbol, addend } => {

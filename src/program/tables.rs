@@ -8,9 +8,10 @@
 //! its length may be a guess: a target that is missed runs in old code, and one too many only splits a block.
 
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
+use super::label_tables::{self, LabelTable};
 use super::loaded::Loaded;
 use super::references::{AddressHolder, HeldAddress, References, Transfer};
 use super::regions::RegionId;
@@ -20,6 +21,8 @@ use crate::arch::{Switch, TableKind};
 pub struct FoundTable {
     pub address: OldAddr,
     pub kind: TableKind,
+    /// The label that the entries count from, if they are differences of labels.
+    pub base: Option<OldAddr>,
     pub targets: Vec<OldAddr>,
     /// The regions that name the table.
     pub users: SmallVec<[RegionId; 2]>,
@@ -49,8 +52,12 @@ impl Tables {
             .unzip();
         let switches = references.switches.par_iter();
         let switches = switches.filter_map(|&(region, switch)| read_switch(file, &references, region, switch));
-        let (tables, mut uses) =
-            (RangeMap::from_iter(tables.into_iter().flatten()), FxHashMap::<_, SmallVec<_>>::default());
+        let tables = RangeMap::from_iter(tables.into_iter().flatten());
+        let of_labels = of_labels(file, &references, &tables);
+        let (tables, mut uses) = (
+            RangeMap::from_iter(tables.into_vec().into_iter().chain(of_labels)),
+            FxHashMap::<_, SmallVec<_>>::default(),
+        );
         for (table, index) in tables.iter().zip(0..) {
             table.users.iter().for_each(|&user| uses.entry(user).or_default().push(index));
         }
@@ -101,6 +108,25 @@ impl Tables {
     }
 }
 
+/// The tables of label differences, in the regions that surely have one. Those in doubt are only read.
+fn of_labels(file: &Loaded, references: &References, others: &RangeMap<FoundTable>) -> Vec<FoundTable> {
+    let mut found = label_tables::find(file, references);
+    found.retain(|table| others.at(table.address).is_none());
+    found.sort_by_key(|table| (table.address, table.region));
+    found.iter().flat_map(|table| &table.targets).for_each(|&target| references.named.insert(target));
+    let dispatching: FxHashSet<_> = found.iter().filter(|table| table.is_certain).map(|table| table.region).collect();
+    found.retain(|table| dispatching.contains(&table.region));
+    // Identical functions may share a table, which then cannot lead to the copy of either.
+    let shared: FxHashSet<_> =
+        found.windows(2).filter(|pair| pair[0].address == pair[1].address).map(|pair| pair[0].address).collect();
+    let table = |LabelTable { address, region, base, targets, is_certain, is_private }| {
+        let may_change = is_certain && is_private && !shared.contains(&address) && file.isa.page_of(address).is_none();
+        let kind = if may_change { TableKind::Relative } else { TableKind::Offsets(4) };
+        FoundTable { address, kind, base: Some(base), targets, users: smallvec![region] }
+    };
+    found.into_iter().map(table).collect()
+}
+
 /// The table at `address`, if it is one, and the instructions that its further words may lead to.
 fn examine(
     file: &Loaded,
@@ -149,7 +175,7 @@ fn examine(
     let further = further.map_while(|place| file.elf.relative_at(place, address));
     let others = further.take_while(|&target| references.instruction_starts.contains(target)).collect();
     targets.truncate(len);
-    ((len > 0).then_some(FoundTable { address, kind, targets, users }), others)
+    ((len > 0).then_some(FoundTable { address, kind, base: None, targets, users }), others)
 }
 
 /// That an address is an entry of a table of some regions.
@@ -206,6 +232,7 @@ fn read_switch(file: &Loaded, references: &References, region: RegionId, switch:
     let table = FoundTable {
         address: switch.table,
         kind: TableKind::Offsets(switch.entry_size),
+        base: None,
         targets: targets.collect(),
         users: smallvec![region],
     };

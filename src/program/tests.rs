@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use super::*;
+use crate::arch::TableKind;
 use crate::elf::Elf;
 
 pub struct Sample {
@@ -73,5 +74,20 @@ fn what_a_copy_could_not_do_pins_a_function() {
     assert_eq!(pin(SWITCH), Some(Pin::ComputedJump));
     assert_eq!(pin("syscall; ret"), Some(Pin::SystemCall));
     assert_eq!(pin("call 1f; 1: pop %rax; ret"), Some(Pin::ReturnAddressAsData));
-    assert_eq!(pin("jz .+3; lock incl (%rax); ret"), Some(Pin::OverlappingInstructions));
+    assert_eq!(pin("jz 1f; syscall; 1: ret"), None);
+    assert_eq!(pin("jz .+3; lock incl (%rax); ret"), None);
+    assert_eq!(pin("jz .+3; incq (%rax); ret"), Some(Pin::OverlappingInstructions));
+}
+
+#[test]
+fn differences_of_labels_are_changed_only_if_they_explain_unreached_code() {
+    let code = "lea 8f(%rip),%rdx; lea 9f(%rip),%rsi; movslq (%rdx,%rdi,4),%rax; lea 1f(%rip),%rcx; add %rcx,%rax;
+        jmp *%rax; 1: ret; 2: inc %eax; 3: ret; 4: ret";
+    let kinds = |data| {
+        let cfg = Sample::new(&[("f", code)], data).cfg(0);
+        cfg.map(|cfg| cfg.tables.iter().map(|table| table.kind).collect::<Vec<_>>())
+    };
+    let (changed, read) = (TableKind::Relative, TableKind::Offsets(4));
+    assert_eq!(kinds("8: .long 0, 2b-1b, 4b-1b; 9: .long 3b-1b"), Ok(vec![changed, read]));
+    assert_eq!(kinds("8: .long 0, 2b-1b; 9: .long 3b-1b"), Err(Pin::InteriorAddress));
 }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::process::{Conditions, Run, Symptom, Workload};
+use super::sampler::SampledPlaces;
 use super::staging::Staging;
 use super::survey::{RunSurvey, Tracing};
 
@@ -50,13 +51,16 @@ pub struct Check<'c> {
     baseline: Option<Run>,
     is_output_steady: bool,
     passes_needed: u32,
+    /// Of the run of the originals.
+    pub places: SampledPlaces,
     pub runs: u32,
     pub warnings: Vec<String>,
 }
 
 impl<'c> Check<'c> {
     pub fn new(workload: Workload<'c>, staging: Staging<'c>) -> Self {
-        Self { workload, staging, baseline: None, is_output_steady: true, passes_needed: 1, runs: 0, warnings: vec![] }
+        let (baseline, places, warnings) = Default::default();
+        Self { workload, staging, baseline, is_output_steady: true, passes_needed: 1, places, runs: 0, warnings }
     }
 
     /// Also finds out where the time goes.
@@ -73,7 +77,7 @@ impl<'c> Check<'c> {
         };
         let baseline = self.passed(run, "with the original binary")?;
         self.workload.ensure_metric(&baseline)?;
-        self.baseline = Some(baseline);
+        (self.baseline, self.places) = (Some(baseline), survey.places.clone());
         Ok(survey)
     }
 

@@ -9,9 +9,13 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 use libc::pid_t;
 
-/// The executable memory of a process, with the file if it is from one.
+use crate::address::FileOffset;
+
+/// The executable memory of a process, with the file and the offset if it is from one.
 #[derive(Default)]
-pub struct CodeMappings(Vec<(Range<u64>, Option<PathBuf>)>);
+pub struct CodeMappings(Vec<CodeMapping>);
+
+type CodeMapping = (Range<u64>, Option<(PathBuf, FileOffset)>);
 
 impl CodeMappings {
     /// Empty if the process is gone.
@@ -19,22 +23,24 @@ impl CodeMappings {
         Self(fs::read(format!("/proc/{pid}/maps")).unwrap_or_default().lines().filter_map(parse).collect())
     }
 
-    pub fn at(&self, address: u64) -> Option<Option<&Path>> {
-        self.0.iter().find(|(range, _)| range.contains(&address)).map(|(_, file)| file.as_deref())
+    pub fn at(&self, address: u64) -> Option<Option<(&Path, FileOffset)>> {
+        let (range, file) = self.0.iter().find(|(range, _)| range.contains(&address))?;
+        Some(file.as_ref().map(|(path, offset)| (&**path, *offset + (address - range.start))))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.0.iter().filter_map(|(_, file)| file.as_ref())
+        self.0.iter().filter_map(|(_, file)| Some(&file.as_ref()?.0))
     }
 }
 
-fn parse(line: &[u8]) -> Option<(Range<u64>, Option<PathBuf>)> {
+fn parse(line: &[u8]) -> Option<CodeMapping> {
     let mut fields = line.splitn_str(6, " ");
     let (start, end) = fields.next()?.to_str().ok()?.split_once('-')?;
     fields.next().filter(|rights| rights.contains(&b'x'))?;
-    let name = fields.nth(3).unwrap_or_default().trim_ascii_start();
+    let offset = FileOffset::new(u64::from_str_radix(fields.next()?.to_str().ok()?, 16).ok()?);
+    let name = fields.nth(2).unwrap_or_default().trim_ascii_start();
     // Compilers at run time map their code from files that have no name any more.
     let is_file = name.starts_with(b"/") && !name.ends_with(b" (deleted)");
-    let file = is_file.then(|| OsStr::from_bytes(&name.replace("\\012", "\n")).into());
+    let file = is_file.then(|| (OsStr::from_bytes(&name.replace("\\012", "\n")).into(), offset));
     Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, file))
 }

@@ -35,6 +35,7 @@ pub use mounts::{Isolation, Mounts};
 pub use opened::OpenWatch;
 pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;
+pub use sampler::SampledPlaces;
 pub use stage::{Installed, Stage};
 pub use staging::Staging;
 pub use survey::{RunSurvey, Tracing};

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::mappings::CodeMappings;
 use super::watcher::Watched;
+use crate::address::FileOffset;
 
 /// Samples start this close, for short commands, and grow rarer.
 const SHORTEST_PERIOD: Duration = Duration::from_micros(500);
@@ -22,11 +23,15 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(10);
 const MAPPINGS_LAST: Duration = Duration::from_millis(20);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 
+/// By file: where each of its samples fell.
+pub type SampledPlaces = BTreeMap<PathBuf, Vec<FileOffset>>;
+
 /// Seconds by where they were spent.
 #[derive(Default)]
 pub struct Sampled {
     /// All that were seen loaded.
     pub files: BTreeMap<PathBuf, f64>,
+    pub places: SampledPlaces,
     pub kernel: f64,
     pub outside_files: f64,
     pub samples: u64,
@@ -140,7 +145,9 @@ impl Sampler {
             self.found.note(&mappings);
             (Instant::now(), mappings)
         });
-        let file = mappings.at(address).flatten().and_then(|file| self.found.files.get_mut(file));
+        let place = mappings.at(address).flatten();
+        place.into_iter().for_each(|(file, offset)| self.found.places.entry(file.into()).or_default().push(offset));
+        let file = place.and_then(|(file, _)| self.found.files.get_mut(file));
         *file.unwrap_or(&mut self.found.outside_files) += seconds;
     }
 }

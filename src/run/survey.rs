@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 use super::process::{Conditions, Run, Workload};
-use super::sampler::{Sampled, Sampler};
+use super::sampler::{Sampled, SampledPlaces, Sampler};
 use super::stage::Stage;
 use super::watcher::{Watched, Watcher};
 
@@ -16,6 +16,7 @@ use super::watcher::{Watched, Watcher};
 pub struct RunSurvey {
     /// All that were seen loaded, by their real paths.
     pub files: BTreeMap<PathBuf, f64>,
+    pub(crate) places: SampledPlaces,
     /// In system calls.
     pub kernel: f64,
     /// In code that was made at run time, and in the vDSO.
@@ -45,12 +46,12 @@ impl RunSurvey {
         let is_held = tracing == Tracing::On && !workload.command.tests_server();
         let surveyor = Surveyor { tracing, is_held, found: OnceLock::new() };
         let run = Workload { watcher: Some(&surveyor), ..workload }.run(stage, conditions)?;
-        let (Sampled { mut files, kernel, outside_files, samples }, tracing) =
+        let (Sampled { mut files, places, kernel, outside_files, samples }, tracing) =
             surveyor.found.into_inner().unwrap_or_default();
         let total = (files.values().sum::<f64>() + kernel + outside_files).max(f64::MIN_POSITIVE);
         files.values_mut().for_each(|seconds| *seconds /= total);
         let (kernel, outside_files, cpu_seconds) = (kernel / total, outside_files / total, run.usage.cpu_seconds);
-        Ok((run, Self { files, kernel, outside_files, samples, cpu_seconds, tracing }))
+        Ok((run, Self { files, places, kernel, outside_files, samples, cpu_seconds, tracing }))
     }
 
     /// Whether the run was long enough for the shares to say where most of its time went.

@@ -1,4 +1,4 @@
-//! An index of `.eh_frame`: which code each record covers, and where its pointers are stored.
+//! An index of `.eh_frame` or `.debug_frame`: which code each record covers, and where its pointers are stored.
 //!
 //! The records give function bounds even in a stripped file. The pointer fields matter because the
 //! whole section is copied to a new address, where each relative one has to be stored anew.
@@ -95,6 +95,24 @@ impl<'a> Frames<'a> {
         Ok(frames)
     }
 
+    /// The same for `.debug_frame`, whose records name their CIE by its offset. `records` is the whole section.
+    pub fn parse_debug(data: &'a [u8]) -> Result<Self> {
+        let (mut frames, mut fdes) = (Self { records: data, ..Self::default() }, Vec::new());
+        let mut cursor = Cursor::new(data, OldAddr::ZERO);
+        while cursor.len() >= 4 {
+            let (offset, length) = (cursor.position().get() as u32, cursor.read_u32()?);
+            let mut record = cursor.take(length.into())?;
+            match (length > 0).then(|| record.read_u32()).transpose()? {
+                Some(u32::MAX) => frames.cies.push(parse_cie(record, offset, OldAddr::ZERO)?),
+                // Linkers give the functions that they drop an address at either end of the range.
+                Some(cie) => fdes.extend(frames.read_fde(record, offset, cie, OldAddr::ZERO).ok()),
+                None => {}
+            }
+        }
+        fdes.retain(|fde| fde.code.start != OldAddr::ZERO && !fde.code.is_empty());
+        Ok(Self { fdes: RangeMap::new(fdes), ..frames })
+    }
+
     /// Keeps a CIE, and returns an FDE.
     fn read_record(&mut self, mut record: Cursor<'a, Old>, offset: u32, base: OldAddr) -> Result<Option<Fde<'a>>> {
         let distance = record.read_u32()?;
@@ -102,7 +120,10 @@ impl<'a> Frames<'a> {
             self.cies.push(parse_cie(record, offset, base)?);
             return Ok(None);
         }
-        let cie_offset = (offset + 4).wrapping_sub(distance);
+        self.read_fde(record, offset, (offset + 4).wrapping_sub(distance), base).map(Some)
+    }
+
+    fn read_fde(&self, mut record: Cursor<'a, Old>, offset: u32, cie_offset: u32, base: OldAddr) -> Result<Fde<'a>> {
         let index = self.cies.binary_search_by_key(&cie_offset, |cie| cie.offset).ok().context("no such CIE")?;
         let cie = &self.cies[index];
         let start = read_pointer(&mut record, cie.address_encoding)?.unwrap_or_default();
@@ -118,7 +139,7 @@ impl<'a> Frames<'a> {
             }
         }
         let instructions = record.slice();
-        Ok(Some(Fde { offset, cie: index as u32, code: start..end, lsda, lsda_offset, instructions }))
+        Ok(Fde { offset, cie: index as u32, code: start..end, lsda, lsda_offset, instructions })
     }
 
     pub fn cie(&self, fde: &Fde) -> &Cie<'a> {
@@ -140,8 +161,10 @@ impl<'a> Frames<'a> {
 
 fn parse_cie<'a>(mut record: Cursor<'a, Old>, offset: u32, base: OldAddr) -> Result<Cie<'a>> {
     let version = record.read_u8()?;
-    ensure!(matches!(version, 1 | 3), "version {version}");
+    ensure!(matches!(version, 1 | 3 | 4), "version {version}");
     let letters = record.read_null_terminated_slice()?.slice();
+    // The sizes of an address and of a segment selector.
+    ensure!(version < 4 || record.read_u16()? == 8, "addresses of another size");
     let mut cie = Cie {
         offset,
         code_factor: record.read_uleb128()?,

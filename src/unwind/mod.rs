@@ -4,4 +4,5 @@ pub mod encoding;
 pub mod frames;
 pub mod lsda;
 pub mod rows;
+pub mod sframe;
 pub mod table;

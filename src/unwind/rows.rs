@@ -4,11 +4,13 @@
 //! reordered. We run it to get whole rows, and write the new code's description as the differences between
 //! the rows of neighbouring instructions.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail, ensure};
 use gimli::{Reader, constants as dw};
 use smallvec::SmallVec;
 
-use super::frames::{Cie, Fde};
+use super::frames::{Cie, Fde, Frames};
 use crate::address::{Bytes, OldAddr, RangeMap, bytes, push_sleb, push_uleb};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,14 @@ pub struct Rows<'a> {
     /// Each row with the address where it starts to apply.
     pub rows: RangeMap<(OldAddr, Row<'a>)>,
     rule_sets: Vec<Rules<'a>>,
+}
+
+/// New code from `offset` on, which unwinds as some old code does.
+pub struct Stretch {
+    pub offset: u32,
+    pub old: Range<OldAddr>,
+    /// The bytes that added code has pushed.
+    pub depth: u32,
 }
 
 struct Interpreter<'a, 't> {
@@ -108,6 +118,37 @@ impl<'a> Rows<'a> {
         self.rows.iter().filter_map(|(_, row)| row.cfa_expression).chain(of_rules)
     }
 
+    /// The instructions of a description, under `cie`, that gives these stretches the rows of their old code.
+    pub fn transcribe(
+        &self,
+        cie: &Cie,
+        initial: &Row<'a>,
+        stack_pointer: u64,
+        stretches: impl Iterator<Item = Stretch>,
+    ) -> Result<Vec<u8>> {
+        let (mut out, mut change) = (Vec::new(), Vec::new());
+        let (mut current, mut position) = (*initial, 0);
+        for Stretch { offset, old, depth } in stretches {
+            let first = self.index_at(old.start);
+            let later = self.rows[first + 1..].iter().take_while(|row| old.contains(&row.0));
+            for &(address, mut row) in [&self.rows[first]].into_iter().chain(later) {
+                if row.cfa_register == stack_pointer {
+                    row.cfa_offset = row.cfa_offset.wrapping_add(depth.into());
+                }
+                change.clear();
+                self.push_difference(&mut change, cie, initial, &current, &row)?;
+                if !change.is_empty() {
+                    let offset = offset + if old.contains(&address) { (address - old.start) as u32 } else { 0 };
+                    push_advance(&mut out, cie, offset - position);
+                    out.extend(&change);
+                    position = offset;
+                }
+                current = row;
+            }
+        }
+        Ok(out)
+    }
+
     /// Appends the instructions that turn row `from` into row `to`, under `cie`, which starts from `initial`.
     pub fn push_difference(&self, out: &mut Vec<u8>, cie: &Cie, initial: &Row, from: &Row, to: &Row) -> Result<()> {
         push_cfa_difference(out, cie, from, to)?;
@@ -130,6 +171,17 @@ impl<'a> Rows<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether the first row is that of a function that has just been called, with its frame address so far above the
+/// stack pointer.
+pub fn starts_like_function(frames: &Frames, fde: &Fde, stack_pointer: u64, frame_size: i64) -> bool {
+    let mut rows = Rows::default();
+    let Ok(initial) = rows.add(frames.cie(fde), fde, fde.code.start + 1) else { return false };
+    let row = &rows.rows[0].1;
+    (row.cfa_expression, row.cfa_register, row.cfa_offset) == (None, stack_pointer, frame_size)
+        && rows.rules(row) == rows.rules(&initial)
+        && rows.rules(row).iter().all(|rule| rule.1 != Rule::Undefined)
 }
 
 fn rule_of<'a>(rules: &[(u64, Rule<'a>)], register: u64) -> Option<Rule<'a>> {

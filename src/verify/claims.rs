@@ -18,7 +18,7 @@ use super::image::{Image, Rest};
 use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
 use crate::arch::check::{Action, Checker, Functions, Indirect, Step, Sweep, WatchList};
 use crate::arch::{Abi, Isa};
-use crate::elf::Relocation;
+use crate::elf::{Elf, Relocation};
 use crate::map::{AddressMap, Origin, Span, SpanKind};
 use crate::names;
 
@@ -31,6 +31,8 @@ pub struct Claims<'a> {
     pub before: Image<'a, Old>,
     pub after: Image<'a, New>,
     pub old_frames: &'a FrameRecords<'a, Old>,
+    /// The code of each function or fragment of the original, as far as its bounds are known.
+    pub bounds: RangeMap<Range<OldAddr>>,
     /// Those of the original.
     pub relocations: &'a RangeMap<Relocation>,
     pub map: &'a AddressMap,
@@ -50,14 +52,14 @@ pub struct Claims<'a> {
 
 impl Functions for Claims<'_> {
     fn around(&self, address: OldAddr) -> Option<Range<OldAddr>> {
-        self.old_frames.records.at(address).map(|record| record.code())
+        self.bounds.at(address).cloned()
     }
 
     fn is_called(&self, address: OldAddr) -> bool {
         let find = || {
             let (elf, mut sweep, mut called) = (self.before.elf, Sweep::default(), FxHashSet::default());
-            for record in self.old_frames.records.iter() {
-                self.before.sweep(record.code(), &mut sweep);
+            for code in self.bounds.iter() {
+                self.before.sweep(code.clone(), &mut sweep);
                 called.extend(sweep.steps.iter().filter(|step| step.action == Action::Call).map(|step| step.target));
             }
             for table in [abi::SHT_SYMTAB, abi::SHT_DYNSYM].map(|kind| elf.symbols(kind)) {
@@ -69,6 +71,21 @@ impl Functions for Claims<'_> {
         };
         self.called.get_or_init(find).contains(&address)
     }
+}
+
+/// Symbols count only in a file that has had functions without an unwind record moved.
+fn bounds(before: &Elf, frames: &FrameRecords<Old>, map: &AddressMap) -> RangeMap<Range<OldAddr>> {
+    let mut all: Vec<_> = frames.records.iter().map(|record| record.code()).collect();
+    if map.entries().any(|part| frames.records.at(part.function).is_none()) {
+        let sized =
+            before.best_symbols().functions().map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size));
+        let mut more: Vec<_> =
+            sized.filter(|code| !code.is_empty() && frames.records.touching(code).is_empty()).collect();
+        more.sort_by_key(|code| code.start);
+        more.dedup_by(|next, kept| next.start < kept.end);
+        all.extend(more);
+    }
+    RangeMap::new(all)
 }
 
 impl<'a> Claims<'a> {
@@ -94,6 +111,7 @@ impl<'a> Claims<'a> {
             abi: isa.abi(),
             checker: isa.checker(),
             tails: WatchList::new(map.overwritten.iter().map(tail).collect()),
+            bounds: bounds(before.elf, old_frames, map),
             before,
             after,
             old_frames,
@@ -111,6 +129,14 @@ impl<'a> Claims<'a> {
     /// Makes stronger claims for the spans at these addresses.
     pub fn strengthened(self, stronger: FxHashMap<NewAddr, Origin>) -> Self {
         Self { stronger, ..self }
+    }
+
+    /// The function around `address`, or else all that lies between the two next to it.
+    pub fn stretch_around(&self, address: OldAddr) -> Range<OldAddr> {
+        self.around(address).unwrap_or_else(|| {
+            let start = self.bounds.floor(address).map_or(OldAddr::ZERO, |code| code.end);
+            start..self.bounds.from(address).first().map_or(OldAddr::MAX, |code| code.start)
+        })
     }
 
     pub fn relocation_at(&self, place: OldAddr) -> Option<&'a Relocation> {
@@ -218,10 +244,19 @@ impl<'a> Claims<'a> {
     /// The destinations that lie inside an instruction or a sequence, once all new code has been decoded.
     pub fn false_starts(&self) -> impl Iterator<Item = Finding> {
         let words = self.arrivals.iter().zip(&self.starts).zip(self.new_code.start.align_down(64).steps(64));
-        words.filter_map(|((arrivals, starts), base)| {
-            let wrong = arrivals.load(Relaxed) & !starts.load(Relaxed);
-            let address = (wrong != 0).then(|| base + u64::from(wrong.trailing_zeros()))?;
+        let wrong = words.map(|((arrivals, starts), base)| (arrivals.load(Relaxed) & !starts.load(Relaxed), base));
+        wrong.filter(|&(bits, _)| bits != 0).filter_map(|(bits, base)| {
+            let mut addresses = (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| base + bit);
+            let address = addresses.find(|&address| !self.is_behind_prefix(address))?;
             Some(Flaw::Target.at(address).of(self.origin(address)?.at))
         })
+    }
+
+    /// What is left of a copied instruction without its first prefix equals what is left of the original.
+    fn is_behind_prefix(&self, address: NewAddr) -> bool {
+        let prefix = address.offset(-1);
+        self.span_at(prefix).is_some_and(|span| span.kind == SpanKind::Copy && address < span.end())
+            && self.starts[self.word_index(prefix)].load(Relaxed) >> (prefix.get() % 64) & 1 == 1
+            && self.checker.has_optional_prefix(self.after.bytes_from(prefix))
     }
 }

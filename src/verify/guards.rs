@@ -33,7 +33,8 @@ pub fn find(claims: &Claims, spans: &[Span]) -> Option<Guard> {
 fn state_if_equal(claims: &Claims, guard: &Guard, site: OldAddr) -> Option<Origin> {
     let transfer = claims.indirect_at(site)?;
     let call = transfer.is_call.then_some(site);
-    (transfer.operand == guard.operand).then_some(Origin { at: guard.expected.in_input(), call })
+    (transfer.operand == guard.operand && (transfer.is_call || !guard.needs_call))
+        .then_some(Origin { at: guard.expected.in_input(), call })
 }
 
 /// The stronger claims, by the address of their span. Like the address map they are guesses, and proven later.

@@ -34,8 +34,7 @@ pub fn check_stored_returns(code: &OldCode, calls: &RangeMap<OldAddr>, tally: &m
         let call = calls.split(address).0.last().filter(|&&call| address - call <= LONGEST_CALL);
         call.is_some_and(|&call| claims.before.step(call).end == address)
     };
-    let is_inside =
-        |address: OldAddr| claims.old_frames.records.at(address).is_some_and(|record| record.start != address);
+    let is_inside = |address: OldAddr| claims.bounds.at(address).is_some_and(|code| code.start != address);
     let is_label = |place| {
         let stored = claims.relocation_at(place).and_then(Relocation::target);
         stored.is_some_and(|other| is_inside(other) && !is_return(other))

@@ -44,7 +44,9 @@ pub fn constant_slots<S: Space>(
         before.sections.iter().filter(|section| section.is_loaded() && matches!(section.name, ".got" | ".got.plt"));
     let slots = tables.flat_map(|table| table.address.span(table.data.len() as u64).every(8));
     let content = move |slot: OldAddr| match relocations.starting_at(slot) {
-        [relocation, ..] => relocation.pointer().and(word(relocation.addend_place)),
+        [relocation, ..] => {
+            relocation.pointer().and_then(|packed| relocation.addend_place.map_or(Some(Addr::new(packed.get())), &word))
+        }
         [] => word(slot).filter(|_| !before.is_position_independent()),
     };
     slots.filter(|&slot| sealed::is_read_only(before, slot)).filter_map(move |slot| Some((slot, content(slot)?)))

@@ -49,7 +49,7 @@ impl<'a> SectionPairs<'a> {
         let by_address: RangeMap<_> = loaded.map(|section| (section.address, section)).collect();
         let mut pairs = Vec::new();
         for old in before.sections.iter().filter(|section| takes_addresses(section)) {
-            let is_superseded = matches!(old.name, ".eh_frame" | ".eh_frame_hdr");
+            let is_superseded = matches!(old.name, ".eh_frame" | ".eh_frame_hdr" | ".sframe");
             let mut here = by_address.starting_at(old.address.in_output()).iter().map(|found| found.1);
             let new = match here.find(|new| new.name == old.name || is_superseded || new.name == OLD_TEXT_SECTION) {
                 None if is_superseded => return Err(Failure::new(vec![Flaw::OldImage.at(old.address)], before).into()),
@@ -158,6 +158,7 @@ impl<'a> SectionPairs<'a> {
         let essence = |segment: &Segment<New>, address: NewAddr| match segment.kind {
             abi::PT_GNU_STACK => Some((segment.kind.0, segment.flags.0, NewAddr::ZERO, segment.memory_size)),
             // These are judged by their effect.
+            abi::PT_GNU_SFRAME => Some((segment.kind.0, 0, NewAddr::ZERO, 0)),
             abi::PT_LOAD | abi::PT_NOTE | abi::PT_GNU_RELRO | abi::PT_GNU_EH_FRAME | abi::PT_PHDR | abi::PT_NULL => {
                 None
             }

@@ -20,6 +20,7 @@ mod pointers;
 mod returns;
 mod rows;
 mod sealed;
+mod sframe;
 mod slots;
 mod start_up;
 mod steps;
@@ -114,6 +115,7 @@ fn run(before: &Elf, after: &Elf<New>, pages: Pages) -> Result<Report> {
     let calls = RangeMap::new(calls);
     identity::check_stored_returns(&code, &calls, &mut tally);
     tally.findings.extend(identity::check_profiling(&claims, &calls));
+    tally.findings.extend(sframe::check(&claims).err());
     tally.findings.extend(symbols::check(before, after, &map));
     claims.release(None);
     check_data(&Pointers { code: &code, layout: &layout, start_up: start_up.as_ref() }, &mut tally);
@@ -163,9 +165,9 @@ fn check_code(
     tally: &mut Tally,
 ) {
     let (claims, parts) = (code.claims, &code.claims.map.parts);
-    let described = parts.iter().zip(records).take_while(|(part, record)| part.code == record.code()).count();
-    let stray = parts.get(described).map(|part| part.code.start).or(records.get(described).map(|record| record.start));
-    tally.findings.extend(stray.map(|address| Flaw::UnwindRecord.at(address)));
+    let mut unused = records.iter().peekable();
+    let records: Vec<_> = parts.iter().map(|part| unused.next_if(|record| record.code() == part.code)).collect();
+    tally.findings.extend(unused.next().map(|record| Flaw::UnwindRecord.at(record.start)));
     let outside = parts.iter().map(|part| part.function).chain(claims.map.overwritten.iter().map(|jump| jump.start));
     tally.findings.extend(outside.filter(|&old| !code.contains(old)).map(|old| Flaw::AddressMap.at(old)));
 
@@ -178,12 +180,11 @@ fn check_code(
         code.check(slice.clone(), &mut tally);
         for own in by_function.within(&slice).chunk_by(|one, other| one.0 == other.0) {
             for &(_, index) in own {
-                let mut outcome = new_code.check_part(claims, &parts[index], &mut tally);
-                if index < described {
-                    outcome = outcome.and_then(|()| {
-                        unwinding.check_part(&parts[index], &records[index], &new_code.depths, &mut tally)
-                    });
-                }
+                let part = &parts[index];
+                let outcome = new_code.check_part(claims, part, &mut tally).and_then(|()| match records[index] {
+                    Some(record) => unwinding.check_part(part, record, &new_code.depths, &mut tally),
+                    None => unwind::check_undescribed(claims, part),
+                });
                 tally.findings.extend(outcome.err());
                 returns.note_part(claims, &new_code.sweep);
             }
@@ -230,7 +231,7 @@ fn check_data(pointers: &Pointers, tally: &mut Tally) {
     let mut formed = std::mem::take(&mut tally.formed);
     formed.par_sort_unstable();
     let formed = RangeMap::new(formed);
-    let tables = TableCheck { code, formed: &formed };
+    let tables = TableCheck::new(code, &formed);
     tables.check_changes(&changes, tally);
     tables.check_unchanged(tally);
     pointers.check_identity(&formed, tally);

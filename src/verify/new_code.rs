@@ -13,8 +13,8 @@ use crate::address::{AddrRange, New, NewAddr, OldAddr, RangeMap};
 use crate::arch::check::{Action, Indirect, Recoding, SelectionSource, Step, Sweep};
 use crate::map::{Origin, Part, Span, SpanKind};
 
-/// Most added spans are jumps that are shorter than this.
-const SHORTEST_SELECTION: u32 = 5;
+/// Many added spans are jumps that are shorter than this.
+const SHORTEST_SELECTION: u32 = 4;
 
 /// Checks parts one after another, and keeps its memory from one to the next.
 #[derive(Default)]
@@ -165,7 +165,7 @@ impl SpanCheck<'_> {
     fn check_inlined(&self) -> Result<(), Flaw> {
         require(self.claims.checker.is_frameless(self.code), Flaw::Inlining)?;
         let record = self.claims.old_frames.records.at(self.origin.at);
-        require(record.is_some_and(|record| !self.claims.old_frames.has_handlers(record)), Flaw::Inlining)
+        require(record.is_none_or(|record| !self.claims.old_frames.has_handlers(record)), Flaw::Inlining)
     }
 
     /// Checks instructions that do not depend on their address.
@@ -183,6 +183,8 @@ impl SpanCheck<'_> {
             }
             origin.after(end - start)
         } else if self.is_call_for_jump() || (origin.is_selected() && self.claims.checker.calls_selection(self.code)) {
+            let is_checked = self.claims.checker.may_check_added_calls(self.claims.before.elf);
+            require(!is_checked, Flaw::Hardening).map_err(|flaw| self.finding(flaw, start))?;
             self.claims.before.after_return(origin)
         } else {
             let step = |address: NewAddr| (address < end).then(|| self.claims.after.step(address));

@@ -51,8 +51,8 @@ impl<'c> OldCode<'c> {
         for section in self.sections.iter() {
             let mut start = section.start;
             while start < section.end {
-                let next = self.claims.old_frames.records.from(start + size).first();
-                let end = next.map_or(section.end, |record| record.start.min(section.end));
+                let next = self.claims.bounds.from(start + size).first();
+                let end = next.map_or(section.end, |code| code.start.min(section.end));
                 slices.push(start..end);
                 start = end;
             }
@@ -63,10 +63,7 @@ impl<'c> OldCode<'c> {
     /// The nearest address at or before `address` where an instruction is known to start: the start of its
     /// function, or else of the gap between functions.
     pub fn anchor(&self, address: OldAddr) -> OldAddr {
-        let known = self.claims.old_frames.records.floor(address).map_or(OldAddr::ZERO, |record| match record.end() {
-            end if end <= address => end,
-            _ => record.start,
-        });
+        let known = self.claims.stretch_around(address).start;
         self.sections.at(address).map_or(address, |section| known.max(section.start))
     }
 
@@ -140,7 +137,7 @@ impl<'c> OldCode<'c> {
             Flaw::Redirect
         } else if claims.has_marker(address) {
             Flaw::Hardening
-        } else if self.claims.old_frames.records.from(address + 1).first().is_some_and(|next| next.start < end) {
+        } else if claims.bounds.from(address + 1).first().is_some_and(|next| next.start < end) {
             Flaw::EntersJump
         } else {
             return Ok(());

@@ -73,7 +73,11 @@ impl Pointers<'_> {
     }
 
     fn check_relocation(&self, relocation: &Relocation, old: OldAddr, changes: &mut Changes, tally: &mut Tally) {
-        let Relocation { place, addend_place, .. } = *relocation;
+        let place = relocation.place;
+        // A change to packed relocations finds no explanation.
+        let Some(addend_place) = relocation.addend_place else {
+            return self.hold(place.in_output(), old, old.in_output(), tally);
+        };
         let new = self.new_address(addend_place, old);
         self.hold(place.in_output(), old, new, tally);
         if new != old.in_output() {
@@ -154,4 +158,5 @@ fn names_table(tag: abi::DynamicTag) -> bool {
     };
     [DT_SYMTAB, DT_STRTAB, DT_HASH, DT_GNU_HASH, DT_VERSYM, DT_VERDEF, DT_VERNEED, DT_RELA, DT_JMPREL, DT_RELR]
         .contains(&tag)
+        || matches!(tag, abi::DT_ANDROID_RELA | abi::DT_ANDROID_RELR)
 }

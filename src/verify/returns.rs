@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::claims::Claims;
 use super::findings::{Finding, Flaw};
 use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
-use crate::arch::check::{Action, Functions, Sweep};
+use crate::arch::check::{Action, Sweep};
 
 /// Gathers what the parts of one function do, and then checks it.
 #[derive(Default)]
@@ -51,12 +51,11 @@ impl Returns {
 
     /// Follows direct jumps through the stretches of old code that hold copied calls, up to the jumps to new code.
     fn reachable_call(&mut self, claims: &Claims, calls: &RangeMap<(OldAddr, NewAddr)>) -> Option<(OldAddr, NewAddr)> {
-        let mut rest = &calls[..];
-        while let Some(code) = rest.first().and_then(|call| claims.around(call.0)) {
+        let (mut rest, exits) = (&calls[..], RangeMap::new(self.exits.clone()));
+        while let Some(code) = rest.first().map(|call| claims.stretch_around(call.0)) {
             rest = calls.from(code.end);
-            let exits = self.exits.iter().copied();
             let mut pending: Vec<_> =
-                exits.filter(|exit| code.contains(exit) && !claims.is_overwritten(*exit)).collect();
+                exits.within(&code).iter().copied().filter(|&exit| !claims.is_overwritten(exit)).collect();
             let mut seen = FxHashSet::default();
             while let Some(start) = pending.pop() {
                 if !code.contains(&start) || !seen.insert(start) {

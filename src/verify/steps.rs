@@ -41,6 +41,7 @@ pub fn compare(claims: &Claims, new: &Step<New>, origin: Origin, tally: &mut Tal
             return Ok(Some(origin.moved_to(next)));
         }
         (Action::Return | Action::Leave, _) if is_same_operation && origin.call.is_none() => return Ok(None),
+        (Action::System, _) => return Err(Flaw::KnownAddress),
         (Action::Page, _) if is_same_operation => require(new.target == old.target.in_output(), Flaw::Operand)?,
         (Action::Memory, _) if is_same_operation => {
             require(new.target == old.target.in_output(), Flaw::Operand)?;

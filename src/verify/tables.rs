@@ -2,9 +2,13 @@
 //!
 //! An entry is an address, or a 32-bit distance from the start of its table. Nothing in the file says where a
 //! table starts, so the verifier takes the nearest address at or below the entry that an instruction forms. An
-//! entry that was patched as part of the table before its own therefore fails.
+//! entry that was patched as part of the table before its own therefore fails. If the function that forms the address
+//! of a table also forms exactly one inside itself, distances may count from that label.
+
+use std::ops::Range;
 
 use object::elf as abi;
+use rustc_hash::FxHashMap;
 
 use super::changes::Changes;
 use super::findings::{Finding, Flaw};
@@ -12,16 +16,38 @@ use super::old_code::OldCode;
 use super::sealed;
 use super::tally::Tally;
 use crate::address::{AddrRange, OldAddr, RangeMap};
-use crate::arch::check::Candidate;
+use crate::arch::check::{Candidate, Functions, Sweep};
 use crate::elf::Section;
 
 pub struct TableCheck<'c> {
-    pub code: &'c OldCode<'c>,
+    code: &'c OldCode<'c>,
     /// The addresses that old code seems to form.
-    pub formed: &'c RangeMap<Candidate>,
+    formed: &'c RangeMap<Candidate>,
+    /// By the start of each function that forms addresses inside itself: the only one, if it is.
+    labels: FxHashMap<OldAddr, Option<OldAddr>>,
 }
 
-impl TableCheck<'_> {
+impl<'c> TableCheck<'c> {
+    pub fn new(code: &'c OldCode<'c>, formed: &'c RangeMap<Candidate>) -> Self {
+        let mut labels = FxHashMap::<_, Option<_>>::default();
+        for candidate in formed.iter().filter(|candidate| code.contains(candidate.target)) {
+            let (label, function) = (Some(candidate.target), code.claims.around(candidate.target));
+            if let Some(function) = function.filter(|own| own.start < candidate.target && own.contains(&candidate.at))
+                && labels.get(&function.start).is_none_or(|&known| known.is_some() && known != label)
+                && code.confirm(candidate).is_some()
+            {
+                labels.entry(function.start).and_modify(|known| *known = None).or_insert(label);
+            }
+        }
+        Self { code, formed, labels }
+    }
+
+    /// The label that the entries of a table with these users may count from.
+    fn label_for(&self, users: &[Candidate]) -> Option<OldAddr> {
+        let label = |user: &Candidate| *self.labels.get(&self.code.claims.around(user.at)?.start)?;
+        users.iter().filter(|_| !self.labels.is_empty()).find_map(label)
+    }
+
     /// Takes every remaining change to read-only data for an entry.
     pub fn check_changes(&self, changes: &Changes, tally: &mut Tally) {
         const ENOUGH: usize = 1000;
@@ -69,7 +95,9 @@ impl TableCheck<'_> {
             return Err((Flaw::ChangedByte, None));
         };
         let check = |table: OldAddr| {
-            let (old, new) = (table.offset(old), table.in_output().offset(new));
+            let label = || self.label_for(self.formed.starting_at(table));
+            let base = if self.is_label(table.offset(old)) { table } else { label().unwrap_or(table) };
+            let (old, new) = (base.offset(old), base.in_output().offset(new));
             if !self.is_label(old) {
                 return Err((Flaw::ChangedByte, None));
             }
@@ -77,7 +105,7 @@ impl TableCheck<'_> {
         };
         // A candidate may be bytes that only look like an instruction, and the base of a table shifted a little explains
         // an entry as well as the true one. Decoding settles it, unless it lies in the very function that the entry names.
-        let function = |address: OldAddr| claims.old_frames.records.at(address).map(|record| record.start);
+        let function = |address: OldAddr| claims.around(address).map(|code| code.start);
         const MOST_DISMISSED: usize = 64;
         let below = self.formed.up_to(place).iter().rev();
         for candidate in below.take(MOST_DISMISSED) {
@@ -113,6 +141,23 @@ impl TableCheck<'_> {
         }
     }
 
+    /// The same for the words from the start of `table` on that lead from `label` to instructions of its function.
+    fn check_unchanged_labels(&self, table: Range<OldAddr>, label: OldAddr, tally: &mut Tally) {
+        let (claims, mut sweep) = (self.code.claims, Sweep::default());
+        let (before, after, function) = (claims.before.elf, claims.after.elf, claims.around(label).unwrap_or_default());
+        let entries = table.every(4).map_while(|place| Some((place, before.relative_at(place, label)?)));
+        let entries = entries.take_while(|entry| function.contains(&entry.1));
+        if !sealed::is_read_only(before, table.start) || !entries.clone().any(|entry| claims.tails.contains(entry.1)) {
+            return;
+        }
+        claims.before.sweep(function.clone(), &mut sweep);
+        for (place, target) in entries.take_while(|entry| sweep.is_start(entry.1)) {
+            if claims.tails.contains(target) && after.i32_at(place.in_output()) == before.i32_at(place) {
+                tally.findings.push(Flaw::EntersJump.at(place).of(target));
+            }
+        }
+    }
+
     /// Any number could be a distance, so only the tables of the overwritten function itself count.
     fn check_unchanged_distances(&self, tally: &mut Tally) {
         let claims = self.code.claims;
@@ -123,6 +168,9 @@ impl TableCheck<'_> {
             let end = groups.peek().map_or(OldAddr::MAX, |next| next[0].target);
             if self.code.contains(table) {
                 continue;
+            }
+            if let Some(label) = self.label_for(users) {
+                self.check_unchanged_labels(table..end, label, tally);
             }
             let entry = |place| Some((place, before.relative_at(place, table)?));
             let entries = (table..end).every(4).map_while(entry).take_while(|entry| self.is_label(entry.1));

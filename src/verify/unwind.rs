@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use gimli::Pointer;
+use rustc_hash::FxHashMap;
 
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
@@ -94,9 +95,10 @@ pub struct Unwinding<'c> {
     /// The personality routines whose functions must not have copies.
     untested: &'c [Pointer],
     new: Description<New>,
-    /// The first `known` are those of `function`; the others are kept for their memory.
+    /// The first are those of `function`; the others are kept for their memory.
     old: Vec<Description<Old>>,
-    known: usize,
+    /// The index of each of the former, by its start.
+    known: FxHashMap<OldAddr, usize>,
     function: OldAddr,
 }
 
@@ -108,7 +110,7 @@ impl<'c> Unwinding<'c> {
             untested,
             new: Description::default(),
             old: Vec::new(),
-            known: 0,
+            known: FxHashMap::default(),
             function: OldAddr::ZERO,
         }
     }
@@ -122,7 +124,7 @@ impl<'c> Unwinding<'c> {
         tally: &mut Tally,
     ) -> Result<(), Finding> {
         if std::mem::replace(&mut self.function, part.function) != part.function {
-            self.known = 0;
+            self.known.clear();
         }
         let read = self.new.read(self.claims.after.elf, self.new_frames, record);
         read.map_err(|_| Flaw::UnwindRecord.at(part.code.start).of(part.function))?;
@@ -173,12 +175,16 @@ impl<'c> Unwinding<'c> {
 
     /// The index of the description of the old code at `address`.
     fn describe(&mut self, address: OldAddr) -> Option<usize> {
-        self.old[..self.known].iter().rposition(|old| old.code.contains(&address)).or_else(|| {
-            let record = self.claims.old_frames.records.at(address)?;
-            self.old.resize_with(self.old.len().max(self.known + 1), Description::default);
-            self.old[self.known].read(self.claims.before.elf, self.claims.old_frames, record).ok()?;
-            self.known += 1;
-            Some(self.known - 1)
+        let next = self.known.len();
+        if next > 0 && self.old[0].code.contains(&address) {
+            return Some(0);
+        }
+        let record = self.claims.old_frames.records.at(address)?;
+        self.known.get(&record.start).copied().or_else(|| {
+            self.old.resize_with(self.old.len().max(next + 1), Description::default);
+            self.old[next].read(self.claims.before.elf, self.claims.old_frames, record).ok()?;
+            self.known.insert(record.start, next);
+            Some(next)
         })
     }
 
@@ -215,6 +221,15 @@ impl<'c> Unwinding<'c> {
             _ => Err(Flaw::CallSite),
         })
     }
+}
+
+/// New code may lack a record only if the old code that it stands for has none.
+pub fn check_undescribed(claims: &Claims, part: &Part) -> Result<(), Finding> {
+    let own = claims.map.spans_of(part).iter().filter(|span| span.kind != SpanKind::Added || span.old.call.is_some());
+    let old = own.map(|span| span.old.call.map_or(span.old.at..span.old_end().max(span.old.at + 1), OldAddr::byte));
+    let is_described =
+        old.chain([part.function.byte()]).any(|code| !claims.old_frames.records.touching(&code).is_empty());
+    if is_described { Err(Flaw::UnwindRecord.at(part.code.start).of(part.function)) } else { Ok(()) }
 }
 
 /// Old exception tables stay in use, so their landing pads must not have been overwritten.

@@ -7,6 +7,7 @@ mod addresses;
 mod calls;
 mod layout;
 mod map;
+mod reach;
 mod unwinding;
 
 use std::fs;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::assemble::BR_X17;
 use super::word::{NOP, Word, Words};
 use super::{AArch64, hash, text, values};
 use crate::address::OldAddr;
@@ -109,8 +110,10 @@ impl Decode for AArch64 {
         let first = usize::from(words.get(0)?.is_bti());
         let (page, load) = (words.get(first)?, words.get(first + 1)?);
         let offset = load.unsigned_offset().filter(|_| page.is_adrp() && load.rn() == page.rd())?;
-        // The stub also hands the slot's address to the lazy resolver.
-        Some(Stub { slot: words.target(first).offset(offset as i64), is_pure: false })
+        // ldr x17, [x16, #offset]; add x16, x16, #offset; br x17
+        let usual = [0xf940_0211 | (offset as u32) << 7, 0x9100_0210 | (offset as u32) << 10, BR_X17];
+        let is_pure = words.iter().skip(first + 1).take(3).eq(usual.map(Word));
+        Some(Stub { slot: words.target(first).offset(offset as i64), is_pure })
     }
 
     fn are_starts_telling(&self) -> bool {

@@ -12,6 +12,7 @@ mod interpret;
 mod liveness;
 mod reach;
 mod routine;
+mod shortcuts;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -24,7 +25,7 @@ mod wrappers;
 use object::elf as abi;
 
 use super::check::Checker;
-use super::{Abi, Flags, Isa};
+use super::{Abi, Flags, Isa, Shortcuts};
 use crate::elf::RelocationTypes;
 
 /// The register that the added routines return through.
@@ -34,6 +35,10 @@ pub struct AArch64;
 
 impl Isa for AArch64 {
     fn checker(&self) -> &'static dyn Checker {
+        &AArch64
+    }
+
+    fn shortcuts(&self) -> &'static dyn Shortcuts {
         &AArch64
     }
 

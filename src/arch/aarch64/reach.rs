@@ -12,8 +12,8 @@ use crate::arch::{Code, Condition, Field, Landing, Mirror, Reach, Scratch, Switc
 use crate::elf::Elf;
 
 /// `GNU_PROPERTY_AARCH64_FEATURE_1_AND`, and its bits for branch target identification and a guarded control stack.
-const FEATURES: u32 = 0xc000_0000;
-const CHECKS_LANDINGS: u32 = 1;
+pub const FEATURES: u32 = 0xc000_0000;
+pub const CHECKS_LANDINGS: u32 = 1;
 const CHECKS_RETURNS: u32 = 4;
 
 fn read_in(function: &[&[u8]]) -> Registers {

@@ -8,7 +8,7 @@ use super::AArch64;
 use super::text::disassembler;
 use super::word::{Registers, Word};
 use crate::address::OldAddr;
-use crate::arch::{Analyse, Code, Decode, Decoded, Encode, Flow, Inst, Reach, Reference, Scanned, Target};
+use crate::arch::{Analyse, Code, Decode, Decoded, Encode, Flow, Inst, Isa, Reach, Reference, Scanned, Target};
 
 const ADDRESS: OldAddr = OldAddr::new(0x2_0000_1ff8);
 const NONE: std::ops::Range<OldAddr> = OldAddr::ZERO..OldAddr::ZERO;
@@ -167,4 +167,17 @@ fn random_bytes_never_panic() {
         AArch64.dispatch(code, address);
         AArch64.scratch_at(code, address, address + 4, &[code]);
     }
+}
+
+#[test]
+fn the_verifier_admits_whatever_is_inlined() {
+    let mut admitted = 0;
+    for_valid_words(7, |word, found, _| {
+        let code = word.0.to_le_bytes();
+        if AArch64.shortcuts().is_frameless(&code) && word.flow() != Flow::Return {
+            assert!(AArch64.checker().is_frameless(&code), "{found}");
+            admitted += 1;
+        }
+    });
+    assert!(admitted > 2000);
 }

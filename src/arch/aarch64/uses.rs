@@ -5,7 +5,7 @@ use super::word::{CALLER_SAVED, LINK, PAGE, Registers, STACK, Word, Words, only}
 use super::{AArch64, routine};
 use crate::address::OldAddr;
 use crate::arch::count::Syscall;
-use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Flow, Move, Prologue};
+use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Flow, Move, Prologue, TableKind};
 
 const LOOK_AHEAD: usize = 10;
 const ARGUMENTS: Registers = 0xff;
@@ -177,6 +177,12 @@ impl Analyse for AArch64 {
             let is_page = |at: usize| words.at(at).forms_page(words.address_of(at));
             let completes_address =
                 word.added_constant().is_some() && last_write(words, at, word.rn()).is_some_and(is_page);
+            let is_entry = |register| {
+                last_write(words, at, register).is_some_and(|load| words.at(load).is(0xff20_0c00, 0xb820_0800))
+            };
+            if word.is(0xffe0_fc00, 0x8b00_0000) && (is_entry(word.rn()) || is_entry(word.rm())) {
+                return Dispatch::Table { kind: TableKind::Relative, address: None, len: None };
+            }
             return if word.is_sum() && !completes_address { Dispatch::Computed } else { Dispatch::Pointer };
         }
         Dispatch::Pointer

@@ -50,6 +50,28 @@ fn describe(decoder: &Decoder, instruction: &Instruction, flow: Flow) -> Inst {
     inst
 }
 
+/// glibc branches over a `lock` prefix while a program has one thread. If `instruction` is such a branch, this reads on
+/// to the instruction behind it, and returns both as one that can be copied as it is.
+#[inline(always)]
+fn with_optional_lock(decoder: &mut Decoder, instruction: &mut Instruction, code: &[u8]) -> Option<Inst> {
+    const LOCK: u8 = 0xf0;
+    let at = decoder.position();
+    if !instruction.is_jcc_short() || !matches!(code[at - 1..], [1, LOCK, ..]) {
+        return None;
+    }
+    let branch = *instruction;
+    decoder.decode_out(instruction);
+    let locked = describe(decoder, instruction, flow(instruction, &code[..decoder.position()]));
+    Some(Inst {
+        address: OldAddr::new(branch.ip()),
+        len: locked.len + branch.len() as u8,
+        field: locked.field + branch.len() as u8,
+        flags_read: flags_read(&branch) | flags_read(instruction),
+        flags_written: flags_written(instruction),
+        ..locked
+    })
+}
+
 /// The low half of a `jcc` opcode, or the opcode and address size of `loop` and `jrcxz`.
 fn condition(instruction: &Instruction, bytes: &[u8]) -> Condition {
     if instruction.is_jcc_near() {
@@ -86,8 +108,11 @@ impl Decode for X86 {
         let mut instruction = Instruction::default();
         while decoder.can_decode() {
             decoder.decode_out(&mut instruction);
-            let mut inst = describe(&decoder, &instruction, flow(&instruction, &code[..decoder.position()]));
-            (inst.flags_read, inst.flags_written) = (flags_read(&instruction), flags_written(&instruction));
+            let inst = with_optional_lock(&mut decoder, &mut instruction, code).unwrap_or_else(|| Inst {
+                flags_read: flags_read(&instruction),
+                flags_written: flags_written(&instruction),
+                ..describe(&decoder, &instruction, flow(&instruction, &code[..decoder.position()]))
+            });
             out.hashes.push(hash::hash(&instruction, inst.flow, addresses));
             out.insts.push(inst);
         }
@@ -108,6 +133,7 @@ impl Decode for X86 {
                 out.insts[call].flags_read |= flags_read(&instruction) & from_call;
                 from_call -= flags_written(&instruction);
             }
+            let with_lock = with_optional_lock(&mut decoder, &mut instruction, code);
             if !addresses.is_empty() {
                 constants(&instruction, addresses, |constant| out.constants.push(constant));
             }
@@ -121,7 +147,7 @@ impl Decode for X86 {
                     (call, from_call) =
                         (out.insts.len(), if flow.is_call() { Flags::CONDITIONS } else { Flags::empty() });
                 }
-                out.insts.push(describe(&decoder, &instruction, flow));
+                out.insts.push(with_lock.unwrap_or_else(|| describe(&decoder, &instruction, flow)));
             }
         }
     }

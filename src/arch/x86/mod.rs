@@ -20,7 +20,7 @@ mod wrappers;
 use object::elf as abi;
 
 use super::check::Checker;
-use super::{Abi, Errata, Flags, Isa, Reach, Shortcuts};
+use super::{Abi, Errata, Flags, HugePageAdvice, Isa, Reach, Shortcuts};
 use crate::elf::RelocationTypes;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
@@ -54,7 +54,11 @@ impl Isa for X86 {
         &X86
     }
 
-    fn shortcuts(&self) -> Option<&'static dyn Shortcuts> {
+    fn shortcuts(&self) -> &'static dyn Shortcuts {
+        &X86
+    }
+
+    fn huge_page_advice(&self) -> Option<&'static dyn HugePageAdvice> {
         Some(&X86)
     }
 }

@@ -10,7 +10,7 @@ use super::instructions::{first, instructions, writes};
 use super::{X86, assembler, indirect, routine};
 use crate::address::{AddrRange, NewAddr, OldAddr};
 use crate::arch::count::Syscall;
-use crate::arch::{Code, Condition, Inst, Shortcuts, Target};
+use crate::arch::{Code, Condition, HugePageAdvice, Inst, Selectable, Shortcuts, Target};
 use crate::elf::Elf;
 
 const EQUAL: Condition = Condition(4);
@@ -33,6 +33,10 @@ impl Shortcuts for X86 {
                 _ => true,
             })
         })
+    }
+
+    fn bypass_bytes(&self) -> u32 {
+        0
     }
 
     fn call_through(&self, out: &mut Code, slot: OldAddr) {
@@ -67,14 +71,18 @@ impl Shortcuts for X86 {
         }
     }
 
-    fn checks_landings(&self, elf: &Elf) -> bool {
+    fn selectable(&self, elf: &Elf) -> Selectable {
         const FEATURES: u32 = 0xc000_0002;
         const INDIRECT_BRANCH_TRACKING: u32 = 1;
-        elf.property(FEATURES) & INDIRECT_BRANCH_TRACKING != 0
+        if elf.property(FEATURES) & INDIRECT_BRANCH_TRACKING == 0 { Selectable::Pointers } else { Selectable::Code }
     }
 
     fn call_selected(&self, out: &mut Code) {
         out.put(b"\x3e\xff\x54\x24\xf8"); // notrack call *-8(%rsp)
+    }
+
+    fn are_comparisons_cheap(&self) -> bool {
+        true
     }
 
     fn can_compare_target(&self, bytes: &[u8]) -> bool {
@@ -103,7 +111,9 @@ impl Shortcuts for X86 {
         }
         EQUAL
     }
+}
 
+impl HugePageAdvice for X86 {
     fn advise_huge_pages(&self, out: &mut Code, ranges: &[Range<NewAddr>], then: OldAddr) {
         const MADV_HUGEPAGE: u32 = 14;
         out.append(&assembler::assemble(|asm| {

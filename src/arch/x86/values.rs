@@ -6,6 +6,10 @@ use super::instructions::{decoder, flags_read, flags_written, instructions, writ
 use crate::address::OldAddr;
 use crate::arch::{Dispatch, Flags, Prologue, TableKind};
 
+/// The kernel maps nothing lower, and no constant of 32 bits names anything higher.
+const LOWEST_ADDRESS: u64 = 1 << 16;
+const HIGHEST_ADDRESS: u64 = 1 << 31;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Contents {
     #[default]
@@ -65,6 +69,13 @@ impl RegisterFile {
                 sum(self.get(instruction.memory_base()), self.get(instruction.memory_index()))
             }
             Mnemonic::Add if immediate.is_none() => sum(self.operand(instruction, 0), self.operand(instruction, 1)),
+            // Where addresses are fixed, a label is a constant.
+            Mnemonic::Add
+                if let (Contents::Word(_), Some(label @ LOWEST_ADDRESS..HIGHEST_ADDRESS)) =
+                    (self.operand(instruction, 0), immediate) =>
+            {
+                sum(Contents::Word(None), Contents::Address(label))
+            }
             Mnemonic::Lea | Mnemonic::Add | Mnemonic::Sub | Mnemonic::Inc | Mnemonic::Dec => {
                 Contents::Target(Dispatch::Computed)
             }

@@ -39,6 +39,9 @@ impl Output<'_> {
                 (abi::PT_NOTE, _) if self.notes_in(old).any(|index| self.shift(index) != 0) => {
                     segments.extend(self.note_segments(old));
                 }
+                (abi::PT_GNU_SFRAME, _) if let Some(&Section { offset, address, size, .. }) = self.added(".sframe") => {
+                    segments.push(Segment { offset, address, file_size: size, memory_size: size, ..old.in_output() });
+                }
                 (_, Some(index)) => {
                     let (section, inside) = (self.section(index), old.address - self.elf.sections[index].address);
                     segments.push(Segment {
@@ -53,8 +56,7 @@ impl Output<'_> {
         }
         let after_loads = segments.iter().rposition(|segment| segment.kind == abi::PT_LOAD).map_or(0, |last| last + 1);
         segments.splice(after_loads..after_loads, self.new_segments.iter().copied());
-        let mut headers = self.sections.iter().map(|section| &section.header);
-        if let Some(&Section { offset, address, size, .. }) = headers.find(|header| header.name == ".eh_frame_hdr") {
+        if let Some(&Section { offset, address, size, .. }) = self.added(".eh_frame_hdr") {
             let (kind, flags) = (abi::PT_GNU_EH_FRAME, abi::PF_R);
             segments.push(Segment { kind, flags, offset, address, file_size: size, memory_size: size, align: 4 });
         }
@@ -65,6 +67,13 @@ impl Output<'_> {
                 Segment { offset: FileOffset::new(HEADER_SIZE), address, file_size: size, memory_size: size, ..*table };
         }
         segments
+    }
+
+    fn added(&self, name: &str) -> Option<&Section<'_, New>> {
+        self.sections[self.elf.sections.len()..]
+            .iter()
+            .map(|section| &section.header)
+            .find(|header| header.name == name)
     }
 
     fn load(&self, old: &Segment) -> Segment<New> {

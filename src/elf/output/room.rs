@@ -1,7 +1,7 @@
 //! Making room for more program headers.
 //!
-//! Strip tools want the table right behind the ELF header, so it grows where it is. What lies in its way must be
-//! known only to headers and dynamic tags:
+//! Strip tools want the table right behind the ELF header, so it grows there, also if a tool has moved it away. What lies
+//! in its way must be known only to headers and dynamic tags:
 //!
 //! - Notes move on within the first page, which is all that a core dump keeps of a file.
 //! - The interpreter's name goes to the new read-only segment.
@@ -13,7 +13,6 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use object::LittleEndian as LE;
 use object::elf as abi;
 
 use crate::address::{AddrRange, FileOffset, OldAddr};
@@ -156,7 +155,7 @@ impl<'e> Front<'e> {
     }
 
     fn grow_in_place(&self, table_end: FileOffset, tables: LoaderTables) -> Option<Room> {
-        if self.elf.header.e_phoff.get(LE) != HEADER_SIZE || table_end > self.limit() {
+        if table_end > self.limit() {
             return None;
         }
         let is_in_the_way = |placed: &FrontSection| placed.offsets.start < table_end;

@@ -21,13 +21,15 @@ use crate::elf::headers::Header;
 const WRITE_SIZE: usize = 2 << 20;
 
 /// The dynamic tags that hold the address of a table.
-const TABLE_TAGS: [abi::DynamicTag; 10] = [
+const TABLE_TAGS: [abi::DynamicTag; 12] = [
     abi::DT_HASH,
     abi::DT_GNU_HASH,
     abi::DT_SYMTAB,
     abi::DT_STRTAB,
     abi::DT_RELA,
     abi::DT_RELR,
+    abi::DT_ANDROID_RELA,
+    abi::DT_ANDROID_RELR,
     abi::DT_JMPREL,
     abi::DT_VERSYM,
     abi::DT_VERNEED,
@@ -161,8 +163,7 @@ impl<'a> Output<'a> {
     /// Derives the build id from the old one and from everything loaded that is new.
     fn renew_build_id(&mut self) {
         let Some(old) = self.elf.build_id() else { return };
-        let offset = self.elf.offset_of(old);
-        let Some(load) = self.elf.loads().iter().find(|load| load.offsets().contains(&offset)) else { return };
+        let Some(start) = self.elf.address_of(self.elf.offset_of(old)) else { return };
         let mut hash = Xxh3::new();
         hash.update(old);
         for patch in &self.patches {
@@ -173,7 +174,7 @@ impl<'a> Output<'a> {
                 pieces.iter().for_each(|piece| hash.update(piece));
             }
         }
-        for (old_part, address) in old.chunks(16).zip((load.address + (offset - load.offset)).steps(16)) {
+        for (old_part, address) in old.chunks(16).zip(start.steps(16)) {
             hash.update(old_part);
             let patch = Patch::new(address, &hash.digest128().to_le_bytes()[..old_part.len()]);
             self.patches.push(patch);

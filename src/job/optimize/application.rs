@@ -55,7 +55,9 @@ fn rewrite<'a>(
     let paths = tree.binaries.iter().map(|binary| (tree.path_of(binary), Path::new("/").join(&binary.names[0])));
     let (inputs, outputs): (Vec<_>, Vec<_>) = paths.unzip();
     let chosen = (0..inputs.len()).filter(|&id| roster.left_alone[id].is_none());
-    let binaries = Vec::from_iter(chosen.filter_map(|id| Some((id, files.admit(id, Binary::open(&inputs[id]))?))));
+    let binaries = Vec::from_iter(
+        chosen.filter_map(|id| Some((id, files.admit(id, Binary::open_with(&inputs[id], &job.debug_files))?))),
+    );
     let elves = Vec::from_iter(binaries.iter().filter_map(|(id, it)| Some((*id, it, files.admit(*id, it.elf())?))));
     let claimants = Vec::from_iter(elves.iter().map(|(_, binary, elf)| Claimant { path: binary.path, elf }));
     let (mut programs, mut parts) = (Vec::new(), Vec::new());

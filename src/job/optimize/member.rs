@@ -11,6 +11,7 @@ use object::elf as abi;
 
 use super::options::Optimize;
 use super::summary::{FileStatus, OptimizeSummary};
+use super::unseen::{self, Unmovable};
 use crate::address::{New, NewAddr, OldAddr};
 use crate::dwarf::{self, Companion, DebugOutput, LinkChecksum};
 use crate::elf::{Elf, MappedFile, Section};
@@ -22,13 +23,15 @@ use crate::map::AddressMap;
 use crate::matching::{Annotated, Matching};
 use crate::optimize::{Optimized, Settings, optimize};
 use crate::program::{Pin, Pins, Program};
-use crate::run::Monitor;
+use crate::run::{Monitor, SampledPlaces};
 use crate::verify::{Failure, verify_files};
 
 /// Each round mends all findings that have shown so far, so further ones are rare.
 const MOST_ROUNDS: usize = 8;
 /// More functions than this are only counted.
 const MOST_NAMED: usize = 5;
+/// Time and instructions are shared out differently, so samples overrule the counts only by more than this.
+const NOTABLE_SHARE: f64 = 0.03;
 
 pub struct Member<'a> {
     job: &'a Optimize,
@@ -196,6 +199,26 @@ impl<'a> Member<'a> {
         }
         self.summary.warnings.extend_from_slice(&warnings);
         !warnings.is_empty()
+    }
+
+    pub fn unmovable(&self, places: &SampledPlaces) -> Option<Unmovable> {
+        Unmovable::find(self.program, &self.pins, self.binary.path, places)
+    }
+
+    /// Corrects the share that moved by what the samples of the original show.
+    pub fn heed_samples(&mut self, places: &SampledPlaces) {
+        let counted = 1.0 - self.summary.executed_share_moved;
+        match self.unmovable(places).filter(|found| found.least_share > counted + NOTABLE_SHARE) {
+            _ if self.summary.functions_moved == 0 => {}
+            Some(found) => {
+                self.summary.executed_share_moved = 1.0 - found.share;
+                self.summary.warnings.push(format!("{} {}", self.binary.path.display(), found.explain()));
+            }
+            None if places.is_empty() => {
+                self.summary.warnings.extend(unseen::warn_of_unknown_code(self.summary.code_share_understood));
+            }
+            None => {}
+        }
     }
 
     /// If no function can move, says why in a warning.

@@ -12,6 +12,7 @@ mod set;
 mod summary;
 mod training;
 mod tune;
+mod unseen;
 
 use std::borrow::Cow;
 
@@ -38,7 +39,8 @@ impl Optimize {
     fn run_on_binaries(&self, monitor: &Monitor) -> Result<OptimizeSummary> {
         monitor.step("reading");
         let (inputs, outputs) = self.paths();
-        let binaries = inputs.iter().map(|path| Binary::open(path)).collect::<Result<Vec<_>>>()?;
+        let binaries =
+            inputs.iter().map(|path| Binary::open_with(path, &self.debug_files)).collect::<Result<Vec<_>>>()?;
         let elves = binaries.iter().map(Binary::elf).collect::<Result<Vec<_>>>()?;
         let load = || binaries.iter().zip(&elves).map(|(binary, elf)| binary.rewritable(elf, &self.skip)).collect();
         let (programs, profile): (Vec<_>, _) = with_profiles(&self.profiles, load)?;

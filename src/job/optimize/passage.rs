@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::check::write_until_it_passes;
 use super::set::Set;
 use super::{training, tune};
-use crate::run::{Check, Staging};
+use crate::run::{Check, SampledPlaces, Staging};
 
 /// `check` has run the originals if the job wants that. `second_staging` makes another place for the same files.
 pub fn write_drafts<'s>(
@@ -14,7 +14,11 @@ pub fn write_drafts<'s>(
     second_staging: &dyn Fn() -> Result<Staging<'s>>,
 ) -> Result<()> {
     let job = set.job;
-    let Some(mut check) = check else { return set.match_profiles().and_then(|()| set.write_once()) };
+    let Some(mut check) = check else {
+        set.match_profiles().and_then(|()| set.write_once())?;
+        set.members.iter_mut().for_each(|member| member.heed_samples(&SampledPlaces::new()));
+        return Ok(());
+    };
     if job.profiles.is_empty() && !job.assume_hot && set.taking_part().any(|(_, member)| member.can_move_anything()) {
         training::train(set, &mut check)?;
     }
@@ -25,6 +29,7 @@ pub fn write_drafts<'s>(
     {
         write_until_it_passes(set, &mut check)?;
     }
+    set.members.iter_mut().for_each(|member| member.heed_samples(&check.places));
     set.summary.add_check(check);
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::unseen::advice;
 use crate::job::inspect::count_reasons;
 use crate::matching::MatchReport;
 use crate::optimize::Effects;
@@ -20,8 +21,10 @@ pub struct OptimizeSummary {
     pub functions: usize,
     /// Those with a new copy.
     pub functions_moved: usize,
-    /// Of the instructions that ran in matched functions.
+    /// Of the instructions that ran in matched functions; or of the time, if samples show much of it elsewhere.
     pub executed_share_moved: f64,
+    /// The share of the bytes of code whose functions have known bounds.
+    pub code_share_understood: f64,
     /// The share of the profile's executed instructions that found their code.
     pub profile_share_matched: f64,
     /// Jumps and branches within moved functions.
@@ -156,7 +159,7 @@ impl OptimizeSummary {
         });
         self.pinned = pinned.collect();
         self.pinned_by_reason = count_reasons(self.pinned.iter().map(|pinned| pinned.reason.as_str()));
-        self.functions = program.functions.len();
+        (self.functions, self.code_share_understood) = (program.functions.len(), program.share_understood());
         self.functions_moved = effects.moved.len();
         self.executed_share_moved = effects.executed_share_moved;
         (self.taken_branches_before, self.taken_branches_after) =
@@ -180,7 +183,7 @@ impl OptimizeSummary {
 
     /// Sets the totals from `files`.
     pub(super) fn add_files(&mut self, mut files: Vec<FileSummary>) {
-        let (mut moved, mut weight) = (0.0, 0.0);
+        let (mut moved, mut understood, mut weight) = (0.0, 0.0, 0.0);
         for FileSummary { path, share_of_run, summary: own, .. } in
             files.iter_mut().filter(|file| file.status == FileStatus::Optimized)
         {
@@ -201,18 +204,22 @@ impl OptimizeSummary {
             }
             let share = share_of_run.max(f64::EPSILON);
             self.pinned.extend(own.pinned.iter().map(|it| PinnedFunction { share: it.share * share, ..it.clone() }));
+            understood += share * own.code_share_understood;
             (moved, weight) = (moved + share * own.executed_share_moved, weight + share);
         }
         self.pinned.iter_mut().for_each(|pinned| pinned.share /= weight);
         self.pinned.sort_by(|one, other| other.share.total_cmp(&one.share));
+        self.code_share_understood = understood / weight;
         (self.executed_share_moved, self.files) = (moved / weight, files);
     }
 
     /// Says why nothing can move, given the pin of each function.
     pub(super) fn explain_pins(&mut self, pins: impl Iterator<Item = Pin>) {
-        self.pinned_by_reason = count_reasons(pins);
-        let commonest = self.pinned_by_reason.iter().max_by_key(|&(_, count)| count);
-        let reason = commonest.map_or("no functions were found", |(reason, _)| reason);
-        self.warnings.push(format!("no function can move, so the code is as it was: {reason}"));
+        let mut pins: Vec<_> = pins.collect();
+        pins.sort_unstable();
+        let commonest = pins.chunk_by(PartialEq::eq).max_by_key(|same| same.len()).map(|same| same[0]);
+        let reason = commonest.map_or("no functions were found".into(), |pin| pin.to_string());
+        self.warnings.push(format!("no function can move, so the code is as it was: {reason}{}", advice(commonest)));
+        self.pinned_by_reason = count_reasons(pins.into_iter());
     }
 }

@@ -49,7 +49,10 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
         member.profile = Cow::Owned(profiles::read(&counter_file.profile)?);
         if member.profile.is_empty() && member.summary.culprits.is_empty() && !set.is_application {
             let (command, binary) = (check.workload.command, member.binary.path.display());
-            unused.push(format!("the command `{command}` never ran {binary}, or none of its functions that can move"));
+            unused.push(match member.unmovable(&check.places) {
+                Some(found) => format!("nothing that ran can move: {binary} {}", found.explain()),
+                None => format!("the command `{command}` never ran {binary}, or none of its functions that can move"),
+            });
             member.summary.warnings.extend(unused.last().cloned());
         }
     }

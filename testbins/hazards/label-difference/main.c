@@ -1,5 +1,6 @@
 /* A table of label differences (&&a - &&b) is folded to plain numbers by the assembler:
    no relocation marks it, and it is right only while the blocks keep their distances. */
+//# moves if x86+pie+gcc: step
 #include "check.h"
 
 static const unsigned char usual[] = {0, 2, 4, 2, 0, 5}, rare[] = {1, 0, 3, 4, 1, 5};

@@ -3,6 +3,7 @@
 
 mod recoding;
 mod registers;
+mod shortcuts;
 mod words;
 
 use std::ops::Range;
@@ -11,11 +12,11 @@ use super::AArch64;
 use crate::address::{Addr, New, NewAddr, Old, OldAddr, Space};
 use crate::arch::Wrapper;
 use crate::arch::check::{
-    Action, Candidate, Candidates, Checker, Disassemble, Functions, Recoding, Routine, Step, Sweep, WatchList,
-    wrapper_routine,
+    Action, Candidate, Candidates, Checker, Disassemble, Functions, Guard, Indirect, Recoding, Routine, SelectionCode,
+    Step, Sweep, WatchList, wrapper_routine,
 };
 use crate::elf::Elf;
-use words::{BR, PAGE, RET, describe, formed_address, is_computed_call, steps, word_of};
+use words::{BLR, BR, LINK, PAGE, RET, describe, formed_address, is_computed_call, steps, word_of};
 
 impl<S: Space> Disassemble<S> for AArch64 {
     fn step(&self, code: &[u8], address: Addr<S>) -> Step<S> {
@@ -39,6 +40,10 @@ impl<S: Space> Disassemble<S> for AArch64 {
             }
             out.end = step.end;
         }
+    }
+
+    fn indirect(&self, code: &[u8], _: Addr<S>) -> Option<Indirect> {
+        shortcuts::indirect(word_of(code, 0)?)
     }
 
     fn veneer(&self, code: &[u8], address: Addr<S>) -> Option<Step<S>> {
@@ -78,6 +83,30 @@ impl Checker for AArch64 {
         matches!(word_of(code, 0), Some(0xd503_245f | 0xd503_249f | 0xd503_24df | 0xd503_233f | 0xd503_237f))
     }
 
+    fn is_frameless(&self, code: &[u8]) -> bool {
+        code.as_chunks().0.iter().copied().map(u32::from_le_bytes).all(shortcuts::is_frameless)
+    }
+
+    fn guard(&self, code: &[u8], address: NewAddr) -> Option<Guard> {
+        shortcuts::guard(code, address)
+    }
+
+    fn selection(&self, code: &[u8], address: NewAddr) -> Option<SelectionCode> {
+        shortcuts::selection(code, address)
+    }
+
+    fn may_check_landings(&self, elf: &Elf) -> bool {
+        elf.property(0xc000_0000) & 1 != 0
+    }
+
+    fn may_check_added_calls(&self, elf: &Elf) -> bool {
+        self.may_check_landings(elf)
+    }
+
+    fn calls_selection(&self, code: &[u8]) -> bool {
+        code == (BLR | LINK << 5).to_le_bytes()
+    }
+
     fn wrapper(&self, code: &[u8], address: NewAddr) -> Option<(Wrapper, Routine)> {
         const LONGEST: usize = 16;
         let (index, (_, table)) = (0..LONGEST)
@@ -96,14 +125,16 @@ impl Checker for AArch64 {
 
     fn recoding(&self, before: &Elf, old: OldAddr, after: &Elf<New>, new: NewAddr) -> Option<Recoding> {
         let (old, new) = ((before.bytes_from(old)?, old), (after.bytes_from(new)?, new));
-        recoding::of_operand(old, new).or_else(|| recoding::of_switch(before, old, after, new))
+        recoding::of_operand(old, new)
+            .or_else(|| shortcuts::bypass(before, old.1, new.0, new.1))
+            .or_else(|| recoding::of_switch(before, old, after, new))
     }
 
     fn admits_veneer(&self, veneer: &Step<New>, before: &Elf, functions: &dyn Functions, at: OldAddr) -> bool {
         let register = veneer.operation as u32 >> 5 & 31;
         let is_linkers = matches!(register, 16 | 17);
         let (checks_landings, checks_returns) =
-            (before.property(0xc000_0000) & 1 != 0, before.property(0xc000_0000) & 4 != 0);
+            (self.may_check_landings(before), before.property(0xc000_0000) & 4 != 0);
         let is_let_through = match veneer.operation as u32 & !(31 << 5) {
             BR => !checks_landings || (is_linkers && self.has_marker(before.bytes_from(at).unwrap_or_default())),
             _ => !checks_returns,

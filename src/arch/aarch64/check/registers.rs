@@ -73,9 +73,9 @@ pub fn is_free(elf: &Elf, functions: &dyn Functions, start: OldAddr, register: u
             (Use::Read, _) => return false,
             (Use::Overwritten, _) => {}
             _ if !seen.insert(address) => {}
-            _ if (is_call || step.action == Action::Leave) && !is_linkers => return false,
+            _ if (is_call || matches!(step.action, Action::Leave | Action::Return)) && !is_linkers => return false,
             _ if is_computed_jump && code.every(4).any(reads) => return false,
-            (_, Action::Leave) => {}
+            (_, Action::Leave | Action::Return) => {}
             _ if is_call => {}
             (_, Action::Jump) => open.push(step.target),
             (_, Action::Branch) => open.extend([step.target, step.end]),

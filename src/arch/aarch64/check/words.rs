@@ -6,6 +6,8 @@ use crate::arch::check::{Action, Step};
 pub const PAGE: u64 = 4096;
 pub const BR: u32 = 0xd61f_0000;
 pub const RET: u32 = 0xd65f_0000;
+pub const BLR: u32 = 0xd63f_0000;
+pub const LINK: u32 = 30;
 const ADD_CONSTANT: u32 = 0x9100_0000;
 
 pub fn word_of(code: &[u8], index: usize) -> Option<u32> {
@@ -13,7 +15,7 @@ pub fn word_of(code: &[u8], index: usize) -> Option<u32> {
 }
 
 pub fn is_computed_call(word: u32) -> bool {
-    word & 0xfeff_f000 == 0xd63f_0000
+    word & 0xfeff_f000 == BLR
 }
 
 /// The signed field that ends below bit `top` and starts at bit `bottom`.
@@ -37,6 +39,8 @@ pub fn describe<S: Space>(word: u32, address: Addr<S>) -> Step<S> {
         0x18 | 0x58 | 0x98 | 0xd8 | 0x1c | 0x5c | 0x9c => (Action::Memory, near(24, 5), word & !OFFSET_19),
         0xd5 if word == 0xd503_201f => (Action::Nop, Addr::ZERO, 0),
         0xd5 if word & !0xc0 == 0xd503_241f => (Action::Marker, Addr::ZERO, 0),
+        0xd4 if word & 0x00e0_001f == 1 => (Action::System, Addr::ZERO, 0),
+        0xd6 if word == RET | LINK << 5 => (Action::Return, Addr::ZERO, word),
         0xd6 | 0xd7 if word >> 21 & 7 != 1 => (Action::Leave, Addr::ZERO, word),
         0x00 if word >> 16 == 0 => (Action::Leave, Addr::ZERO, word),
         // Branches that later versions of the architecture add, and signing with the program counter.

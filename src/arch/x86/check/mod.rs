@@ -75,6 +75,10 @@ impl Checker for X86 {
         code.starts_with(&super::ENDBR64)
     }
 
+    fn has_optional_prefix(&self, code: &[u8]) -> bool {
+        code.starts_with(&[0xf0]) && first(code).has_lock_prefix()
+    }
+
     fn is_frameless(&self, code: &[u8]) -> bool {
         shortcuts::is_frameless(code)
     }
@@ -144,7 +148,7 @@ fn action(instruction: &Instruction) -> Action {
         Code::Retnq => Action::Return,
         Code::Jmp_rm64 | Code::Retnq_imm16 | Code::Hlt => Action::Leave,
         Code::Endbr64 => Action::Marker,
-        Code::Syscall | Code::Sysenter => Action::Plain,
+        Code::Syscall | Code::Sysenter | Code::Int_imm8 => Action::System,
         Code::INVALID => Action::Unknown,
         code => match instruction.flow_control() {
             FlowControl::ConditionalBranch => Action::Branch,
@@ -177,7 +181,7 @@ fn describe<S: Space>(decoder: &Decoder, instruction: &Instruction, code: &[u8])
             (instruction.memory_displacement64(), bytes() & !field)
         }
         Action::Return | Action::Leave => (0, bytes()),
-        Action::Plain | Action::Nop | Action::Marker | Action::Page | Action::Unknown => (0, 0),
+        Action::Plain | Action::Nop | Action::Marker | Action::Page | Action::System | Action::Unknown => (0, 0),
     };
     Step { address, end: address.offset(len.max(1) as i64), action, target: Addr::new(target), operation }
 }

@@ -127,7 +127,7 @@ pub fn guard(code: &[u8], address: NewAddr) -> Option<Guard> {
         ConditionCode::ne => (end, taken),
         _ => return None,
     };
-    Some(Guard { end, operand: first_operand(&compare), expected, is_absolute, if_equal, otherwise })
+    Some(Guard { end, operand: first_operand(&compare), expected, is_absolute, needs_call: false, if_equal, otherwise })
 }
 
 /// Accepts a routine that saves each register before it changes it, and whose system calls all advise huge pages.
