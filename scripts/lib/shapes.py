@@ -54,7 +54,8 @@ def callees(count: int) -> Lines:
 
 def switches(count: int) -> Lines:
     index = "mov %ebx, %eax\nand $1, %eax"
-    return work(f"{switch([f'.La{n}', f'.Lb{n}'], index)}\n.La{n}: rol $7, %rbx\n.Lb{n}: inc %rbx" for n in range(count))
+    jumps = (switch([f".La{n}", f".Lb{n}"], index) for n in range(count))
+    return work(f"{jump}\n.La{n}: rol $7, %rbx\n.Lb{n}: inc %rbx" for n, jump in enumerate(jumps))
 
 
 def cases(count: int) -> Lines:
