@@ -70,7 +70,7 @@ fn run_command(arguments: InspectArgs, console: &Console) -> Result<()> {
     if arguments.json {
         return console.print_json(&found);
     }
-    let others = [(found.share_in_kernel, "system calls"), (found.share_outside_files, "code that is in no file")];
+    let others = [(found.share_in_kernel, "the kernel"), (found.share_outside_files, "code that is in no file")];
     let files = found.files.iter().map(|file| (file.share_of_run, &*file.path));
     let mut places: Vec<_> = files.chain(others).filter(|&(share, _)| share > 0.0 || found.samples == 0).collect();
     places.sort_by(|one, other| other.0.total_cmp(&one.0));

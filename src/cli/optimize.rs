@@ -84,7 +84,7 @@ pub struct OptimizeArgs {
     /// Run the command only for training, and check nothing
     #[arg(long, requires = "command", conflicts_with_all = ["tune", "profiles", "assume_hot"])]
     no_check: bool,
-    /// Lose no counts of threads in training; several times slower
+    /// Lose no counts in training even with over 1,024 threads at once; slower
     #[arg(long, requires = "command")]
     atomic: bool,
     /// Move every function, without a profile; for testing

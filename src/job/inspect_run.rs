@@ -17,7 +17,7 @@ pub struct InspectRun {
     pub input: Option<PathBuf>,
 }
 
-/// What [`InspectRun`] found. The shares are of the time in which threads ran, and add up to 1.
+/// What [`InspectRun`] found. The shares are of the CPU time, and add up to 1.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RunInspection {
@@ -27,7 +27,7 @@ pub struct RunInspection {
     pub samples: u64,
     /// All that were loaded, with the largest share first.
     pub files: Vec<LoadedFile>,
-    /// In system calls.
+    /// In system calls, above all.
     pub share_in_kernel: f64,
     /// In code that was made at run time, and in the vDSO.
     pub share_outside_files: f64,

@@ -34,7 +34,7 @@ pub struct Instrument {
     pub profile: PathBuf,
     /// When that is made.
     pub profile_file: ProfileFile,
-    /// Whether threads lose no counts, at several times the cost.
+    /// Whether no counts are lost even if threads outnumber their slots, which is slower.
     pub atomic: bool,
     /// The functions to leave alone.
     pub skip: Skip,

@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
@@ -62,7 +62,10 @@ pub fn copy(root: &Path, entries: &[TreeEntry], changes: &[FileChange], target: 
             (Entry::Occupied(first), _) => fs::hard_link(first.get(), to),
             (Entry::Vacant(first), content) => {
                 first.insert(to.to_owned());
-                content.map_or_else(|| copy_content(from, to), |content| attributes::create(to)?.write_all(content))
+                content.map_or_else(
+                    || copy_content(from, to),
+                    |content| attributes::fill(&attributes::create(to)?, content),
+                )
             }
         },
         _ => make_node(&entry.metadata, to),

@@ -1,8 +1,8 @@
-//! Giving a new file what an old one has besides its content.
+//! Making a file that is like an old one in all but its content.
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::Path;
 
 use filetime::FileTime;
@@ -15,6 +15,15 @@ const SIGNATURES: [&str; 2] = ["security.ima", "security.evm"];
 /// A new file, which is private until it gets its mode.
 pub fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
+}
+
+/// Writes a new file. The hole that an output has for zero-filled data stays one.
+pub fn fill(file: &File, content: &[u8]) -> io::Result<()> {
+    const PIECE: usize = 1 << 20;
+    let pieces = (0..).step_by(PIECE).zip(content.chunks(PIECE));
+    let mut filled = pieces.filter(|(_, piece)| piece.iter().any(|&byte| byte != 0));
+    filled.try_for_each(|(offset, piece)| file.write_all_at(piece, offset))?;
+    file.set_len(content.len() as u64)
 }
 
 /// Gives a file the owner and the group of `model`, as far as that is allowed.

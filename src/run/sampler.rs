@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use bstr::ByteSlice;
 use libc::{c_int, pid_t};
 use rustc_hash::FxHashMap;
 
 use super::mappings::CodeMappings;
+use super::thread_state::{self, StopPlace, Ticks};
 use super::watcher::Watched;
 
 /// Samples start this close, for short commands, and grow rarer.
@@ -30,6 +30,10 @@ pub struct Sampled {
     pub kernel: f64,
     pub outside_files: f64,
     pub samples: u64,
+    /// Those outside the kernel.
+    pub samples_in_code: u64,
+    /// Of all threads.
+    pub ticks: Ticks,
 }
 
 #[derive(Default)]
@@ -37,6 +41,10 @@ struct TracedThread {
     /// The seconds that the sample stands for, from when it is asked to stop until it does.
     asked: Option<f64>,
     mappings: Option<(Instant, CodeMappings)>,
+    /// Its CPU time at the last sample.
+    cpu_seconds: f64,
+    /// Those from before it was traced, and those that are counted already.
+    ticks: Ticks,
 }
 
 #[derive(Default)]
@@ -63,8 +71,8 @@ impl Sampler {
     fn seize(&mut self, thread: pid_t) -> bool {
         let starts = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
         let options = starts | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT;
-        trace(libc::PTRACE_SEIZE as _, thread, options)
-            && self.threads.insert(thread, TracedThread::default()).is_none()
+        let traced = || TracedThread { ticks: thread_state::ticks(thread).unwrap_or_default(), ..Default::default() };
+        trace(libc::PTRACE_SEIZE as _, thread, options) && self.threads.insert(thread, traced()).is_none()
     }
 
     pub fn run(mut self, processes: &Watched) -> Sampled {
@@ -81,12 +89,13 @@ impl Sampler {
         }
         // A server has not ended yet.
         processes.members().into_iter().for_each(|pid| self.found.note(&CodeMappings::read(pid)));
+        Vec::from_iter(self.threads.keys().copied()).into_iter().for_each(|id| self.count_ticks(id));
         self.found
     }
 
     fn ask_running(&mut self, seconds: f64) {
         for (&id, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.asked.is_none()) {
-            if !self.is_before_start && is_running(id) && trace(libc::PTRACE_INTERRUPT as _, id, 0) {
+            if !self.is_before_start && thread_state::is_running(id) && trace(libc::PTRACE_INTERRUPT as _, id, 0) {
                 thread.asked = Some(seconds);
             }
         }
@@ -111,29 +120,41 @@ impl Sampler {
             libc::PTRACE_EVENT_STOP => asked.into_iter().for_each(|seconds| self.sample(id, seconds)),
             libc::PTRACE_EVENT_EXEC => {
                 self.is_before_start = false;
-                self.threads.insert(id, TracedThread::default());
+                self.threads.entry(id).or_default().mappings = None;
                 self.found.note(&CodeMappings::read(id));
             }
-            libc::PTRACE_EVENT_EXIT if !self.is_before_start => self.found.note(&CodeMappings::read(id)),
+            libc::PTRACE_EVENT_EXIT if !self.is_before_start => {
+                self.found.note(&CodeMappings::read(id));
+                self.count_ticks(id);
+            }
             _ => {}
         }
         trace(answer.0 as _, id, answer.1);
         true
     }
 
-    fn sample(&mut self, id: pid_t, seconds: f64) {
-        // The number of the system call, or -1, comes first, and the program counter last.
-        let state = fs::read_to_string(format!("/proc/{id}/syscall")).unwrap_or_default();
-        let Some(address) = state.trim_end().rsplit_once(" 0x").and_then(|(_, it)| u64::from_str_radix(it, 16).ok())
-        else {
-            return;
-        };
-        self.found.samples += 1;
-        if !state.starts_with("-1 ") {
+    fn count_ticks(&mut self, id: pid_t) {
+        let Some(now) = thread_state::ticks(id) else { return };
+        let before = std::mem::replace(&mut self.threads.entry(id).or_default().ticks, now);
+        self.found.ticks.user += now.user.saturating_sub(before.user);
+        self.found.ticks.kernel += now.kernel.saturating_sub(before.kernel);
+    }
+
+    fn sample(&mut self, id: pid_t, period: f64) {
+        let Some(place) = thread_state::stop_place(id) else { return };
+        let (thread, mut seconds) = (self.threads.entry(id).or_default(), period);
+        // On a busy machine a thread may only have waited for a core, and is found in the same place again and again.
+        if let Some(now) = thread_state::cpu_seconds(id) {
+            seconds = (2.0 * (now - std::mem::replace(&mut thread.cpu_seconds, now))).clamp(0.0, period);
+        }
+        let is_fresh = u64::from(seconds >= period / 2.0);
+        self.found.samples += is_fresh;
+        let StopPlace::Code(address) = place else {
             self.found.kernel += seconds;
             return;
-        }
-        let known = &mut self.threads.entry(id).or_default().mappings;
+        };
+        self.found.samples_in_code += is_fresh;
+        let known = &mut thread.mappings;
         known.take_if(|(read, mappings)| read.elapsed() > MAPPINGS_LAST || mappings.at(address).is_none());
         let (_, mappings) = known.get_or_insert_with(|| {
             let mappings = CodeMappings::read(id);
@@ -157,6 +178,21 @@ impl Sampled {
         found
     }
 
+    /// The share of the time in the kernel. A thread tends to give way to us in a system call, which the samples then
+    /// overrate. The kernel's own figures are better, unless rounding has eaten them, as it does with short processes.
+    pub fn share_in_kernel(&self, cpu_seconds: f64) -> f64 {
+        let ticks = (self.ticks.user + self.ticks.kernel) as f64;
+        match self.seconds_in_code() {
+            0.0 => f64::from(u8::from(self.kernel > 0.0)),
+            _ if ticks >= (80.0 * cpu_seconds).max(20.0) => self.ticks.kernel as f64 / ticks,
+            in_code => self.kernel / (self.kernel + in_code),
+        }
+    }
+
+    pub fn seconds_in_code(&self) -> f64 {
+        self.files.values().sum::<f64>() + self.outside_files
+    }
+
     fn note(&mut self, mappings: &CodeMappings) {
         mappings.files().for_each(|file| _ = self.files.entry(file.clone()).or_default());
     }
@@ -165,11 +201,6 @@ impl Sampled {
 fn threads_of(processes: &Watched) -> impl Iterator<Item = pid_t> {
     let tasks = processes.members().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
     tasks.flatten().flatten().filter_map(|task| task.file_name().to_str()?.parse().ok())
-}
-
-fn is_running(thread: pid_t) -> bool {
-    let line = fs::read(format!("/proc/{thread}/task/{thread}/stat")).unwrap_or_default();
-    line.rsplit_once_str(") ").is_some_and(|(_, rest)| rest.starts_with(b"R"))
 }
 
 /// Fails if the thread has been killed, which the next wait tells.

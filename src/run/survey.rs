@@ -11,16 +11,16 @@ use super::sampler::{Sampled, Sampler};
 use super::stage::Stage;
 use super::watcher::{Watched, Watcher};
 
-/// Shares are of the time in which threads ran, from 0 to 1. All are 0 if there are no samples.
+/// Shares are of the CPU time, from 0 to 1. All are 0 if there are no samples.
 #[derive(Clone, Debug, Default)]
 pub struct RunSurvey {
     /// All that were seen loaded, by their real paths.
     pub files: BTreeMap<PathBuf, f64>,
-    /// In system calls.
     pub kernel: f64,
     /// In code that was made at run time, and in the vDSO.
     pub outside_files: f64,
     pub samples: u64,
+    samples_in_code: u64,
     pub cpu_seconds: f64,
     /// What came of the wish to trace.
     pub tracing: Tracing,
@@ -45,12 +45,13 @@ impl RunSurvey {
         let is_held = tracing == Tracing::On && !workload.command.tests_server();
         let surveyor = Surveyor { tracing, is_held, found: OnceLock::new() };
         let run = Workload { watcher: Some(&surveyor), ..workload }.run(stage, conditions)?;
-        let (Sampled { mut files, kernel, outside_files, samples }, tracing) =
-            surveyor.found.into_inner().unwrap_or_default();
-        let total = (files.values().sum::<f64>() + kernel + outside_files).max(f64::MIN_POSITIVE);
-        files.values_mut().for_each(|seconds| *seconds /= total);
-        let (kernel, outside_files, cpu_seconds) = (kernel / total, outside_files / total, run.usage.cpu_seconds);
-        Ok((run, Self { files, kernel, outside_files, samples, cpu_seconds, tracing }))
+        let ((found, tracing), cpu_seconds) = (surveyor.found.into_inner().unwrap_or_default(), run.usage.cpu_seconds);
+        let kernel = found.share_in_kernel(cpu_seconds);
+        let scale = (1.0 - kernel) / found.seconds_in_code().max(f64::MIN_POSITIVE);
+        let Sampled { mut files, outside_files, samples, samples_in_code, .. } = found;
+        files.values_mut().for_each(|seconds| *seconds *= scale);
+        let outside_files = outside_files * scale;
+        Ok((run, Self { files, kernel, outside_files, samples, samples_in_code, cpu_seconds, tracing }))
     }
 
     /// Whether the run was long enough for the shares to say where most of its time went.
@@ -62,10 +63,11 @@ impl RunSurvey {
         self.files.get(file).copied().unwrap_or(0.0)
     }
 
-    /// Whether the samples leave it open that a file has at least this share.
+    /// Whether the samples leave it open that a file with the share `found` has `share` of the time outside the kernel.
     pub fn may_reach(&self, found: f64, share: f64) -> bool {
-        let hits = found * self.samples as f64;
-        hits + 3.0 * hits.sqrt() + 4.0 >= share * self.samples as f64
+        let samples = self.samples_in_code as f64;
+        let hits = samples * found / (1.0 - self.kernel).max(f64::EPSILON);
+        hits + 3.0 * hits.sqrt() + 4.0 >= share * samples
     }
 
     /// The largest share first.

@@ -75,8 +75,8 @@ impl<'m> Swap<'m> {
     pub fn put(&self, names: &[PathBuf], content: &[u8]) -> Result<()> {
         let (original, new) = (beside(&names[0], ORIGINAL), beside(&names[0], NEW));
         let put = || {
-            let mut file = self.temporary.monitor.uninterrupted(|| attributes::create(&new))?;
-            file.write_all(content)?;
+            let file = self.temporary.monitor.uninterrupted(|| attributes::create(&new))?;
+            attributes::fill(&file, content)?;
             attributes::copy(&original, &original.metadata()?, &new)?;
             // The machine may need this file to start again.
             file.sync_all()?;

@@ -107,11 +107,15 @@ fn deliver<'a>(
 ) -> Result<OptimizeSummary> {
     let (job, tree, mut drafts) = (set.job, &roster.tree, Vec::from_iter(set.saved_profile.take()));
     let executed = set.members.iter().map(|member| member.executed).sum::<f64>().max(1.0);
-    let (mut binaries, mut debug_files) = (Vec::new(), Vec::new());
+    let (mut binaries, mut debug_files, mut about_debugging) = (Vec::new(), Vec::new(), Vec::new());
     for (member, &id) in set.members.iter_mut().zip(ids) {
         if member.takes_part() {
             binaries.push((&tree.binaries[id].names, MappedFile::open(member.draft.path())?));
+            let (known, label) = (member.summary.warnings.len(), &files.list[id].path);
             debug_files.extend(place_companions(job, tree, member, &mut drafts)?);
+            let mut warnings = member.summary.warnings.iter().map(|it| format!("{label}: {}", files.plainly(it)));
+            set.summary.warnings.extend(warnings.by_ref().take(known));
+            about_debugging.extend(warnings);
         }
         if job.profiles.is_empty() {
             files.set_share(id, member.executed / executed);
@@ -126,7 +130,12 @@ fn deliver<'a>(
     output.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
 
     let mut summary = set.summary;
-    summary.warnings.extend(files.namesakes(roster));
+    summary.warnings.splice(..0, files.namesakes(roster));
+    // Each file of a distribution names a debug file that is not installed.
+    if let more @ 1.. = about_debugging.len().saturating_sub(1) {
+        about_debugging[0] += &format!("; --json lists {more} more about debug information");
+    }
+    summary.warnings.extend(about_debugging.into_iter().take(1));
     if tree.is_signed() {
         summary.warnings.push("the input's signature was left out, since it no longer holds; sign the output".into());
     }

@@ -45,7 +45,7 @@ pub struct Optimize {
     pub input: Option<PathBuf>,
     /// Whether the command also runs on the original and on the result, to find functions that must not move.
     pub checks: bool,
-    /// Whether training loses no counts of threads, at several times the cost.
+    /// Whether training loses no counts even if threads outnumber their slots, which is slower.
     pub atomic: bool,
     /// How long to spend on timing the command with other settings.
     pub tune: Option<Duration>,

@@ -181,7 +181,7 @@ impl OptimizeSummary {
     /// Sets the totals from `files`.
     pub(super) fn add_files(&mut self, mut files: Vec<FileSummary>) {
         let (mut moved, mut weight) = (0.0, 0.0);
-        for FileSummary { path, share_of_run, summary: own, .. } in
+        for FileSummary { share_of_run, summary: own, .. } in
             files.iter_mut().filter(|file| file.status == FileStatus::Optimized)
         {
             (own.checked, own.command_runs) = (self.checked, self.command_runs);
@@ -195,7 +195,6 @@ impl OptimizeSummary {
             self.file_size_after += own.file_size_after;
             self.debug_files.extend_from_slice(&own.debug_files);
             self.culprits.extend_from_slice(&own.culprits);
-            self.warnings.extend(own.warnings.iter().map(|warning| format!("{path}: {warning}")));
             for (reason, count) in &own.pinned_by_reason {
                 *self.pinned_by_reason.entry(reason.clone()).or_default() += count;
             }
