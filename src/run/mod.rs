@@ -24,6 +24,7 @@ mod staging;
 mod statistics;
 mod survey;
 mod swap;
+mod thread_state;
 pub mod timing;
 mod watcher;
 
