@@ -91,7 +91,7 @@ impl<'m> FolderDraft<'m> {
         };
         let is_apart = source.is_none_or(|source| !target.starts_with(source) && !source.starts_with(&target));
         ensure!(is_apart, "it and the input lie inside each other");
-        let create = || tempfile::Builder::new().prefix(".relayout-").make_in(home, |path| make_private(path));
+        let create = || tempfile::Builder::new().prefix(".relayout-").make_in(home, make_private);
         let temporary = monitor.temporary(|| Ok(create()?.keep()?.1))?;
         let path = temporary.path.clone();
         temporary.before_removal(Box::new(move || unlock(&path)));

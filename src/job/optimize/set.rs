@@ -64,7 +64,7 @@ impl<'a> Set<'a> {
         let (mut errors, mut has_matched, mut sum) = (Vec::new(), false, None::<Profile>);
         for member in self.members.iter_mut().filter(|own| own.takes_part() && own.can_move_anything()) {
             // A single binary is told what is wrong with an empty profile.
-            if member.profile.is_empty() && !job.assume_hot && !(is_alone && !job.profiles.is_empty()) {
+            if member.profile.is_empty() && !job.assume_hot && (!is_alone || job.profiles.is_empty()) {
                 if !job.profiles.is_empty() {
                     let unused = format!("the profile has no counts of {}", member.binary.path.display());
                     member.summary.warnings.push(format!("{unused}; the code is as it was"));
