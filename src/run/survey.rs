@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 use super::process::{Conditions, Run, Workload};
-use super::sampler::{Sampled, Sampler};
+use super::sampler::{Sampled, SampledPlaces, Sampler};
 use super::stage::Stage;
 use super::watcher::{Watched, Watcher};
 
@@ -16,6 +16,7 @@ use super::watcher::{Watched, Watcher};
 pub struct RunSurvey {
     /// All that were seen loaded, by their real paths.
     pub files: BTreeMap<PathBuf, f64>,
+    pub(crate) places: SampledPlaces,
     pub kernel: f64,
     /// In code that was made at run time, and in the vDSO.
     pub outside_files: f64,
@@ -48,10 +49,10 @@ impl RunSurvey {
         let ((found, tracing), cpu_seconds) = (surveyor.found.into_inner().unwrap_or_default(), run.usage.cpu_seconds);
         let kernel = found.share_in_kernel(cpu_seconds);
         let scale = (1.0 - kernel) / found.seconds_in_code().max(f64::MIN_POSITIVE);
-        let Sampled { mut files, outside_files, samples, samples_in_code, .. } = found;
+        let Sampled { mut files, places, outside_files, samples, samples_in_code, .. } = found;
         files.values_mut().for_each(|seconds| *seconds *= scale);
         let outside_files = outside_files * scale;
-        Ok((run, Self { files, kernel, outside_files, samples, samples_in_code, cpu_seconds, tracing }))
+        Ok((run, Self { files, places, kernel, outside_files, samples, samples_in_code, cpu_seconds, tracing }))
     }
 
     /// Whether the run was long enough for the shares to say where most of its time went.
