@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
@@ -20,7 +21,12 @@ type CodeMapping = (Range<u64>, Option<(PathBuf, FileOffset)>);
 impl CodeMappings {
     /// Empty if the process is gone.
     pub fn read(pid: pid_t) -> Self {
-        Self(fs::read(format!("/proc/{pid}/maps")).unwrap_or_default().lines().filter_map(parse).collect())
+        let (lines, root) = (fs::read(format!("/proc/{pid}/maps")).unwrap_or_default(), name_of_our_root(pid));
+        let from_our_root = |(addresses, file): CodeMapping| {
+            let rename = |path: PathBuf| path.strip_prefix(&root).map_or(path.clone(), |it| Path::new("/").join(it));
+            (addresses, file.map(|(path, offset)| (rename(path), offset)))
+        };
+        Self(lines.lines().filter_map(parse).map(from_our_root).collect())
     }
 
     pub fn at(&self, address: u64) -> Option<Option<(&Path, FileOffset)>> {
@@ -31,6 +37,13 @@ impl CodeMappings {
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
         self.0.iter().filter_map(|(_, file)| Some(&file.as_ref()?.0))
     }
+}
+
+/// Inside a `chroot`, the kernel names the files of another mount namespace as they are seen from outside.
+fn name_of_our_root(pid: pid_t) -> PathBuf {
+    let inode = |path: &str| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    let link = format!("/proc/{pid}/root");
+    fs::read_link(&link).ok().filter(|_| inode(&link) == inode("/")).unwrap_or_else(|| "/".into())
 }
 
 fn parse(line: &[u8]) -> Option<CodeMapping> {

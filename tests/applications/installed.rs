@@ -118,3 +118,16 @@ fn installed_files_are_replaced_even_after_a_killed_job() {
         command
     });
 }
+
+#[test]
+fn where_mounts_are_allowed_nobody_else_sees_the_counting_copies() {
+    let it = Site::new();
+    make_root(&it);
+    let enter = r#"mount --bind root root; mount --rbind /proc root/proc; mount --bind /dev/null root/dev/null
+        exec unshare --root=root relayout optimize --all --in-place -- sh -ec "$0""#;
+    let script = format!("test ! -e /app/lib/.relayout-original-libcore.so.1.0; /app/bin/app {LONG}");
+    let mut command = command!["unshare", "--map-root-user", "--mount", "sh", "-ec", enter, script];
+    command.current_dir(&*it.dir).env_remove("TMPDIR").ok();
+    assert_eq!(it.differing("root/app", "app"), BUSY[1..]);
+    assert_eq!(in_root(&it, "/app/bin/app 777").ok(), it.sh("app/bin/app 777"));
+}
