@@ -36,7 +36,7 @@ pub struct RecordArgs {
     /// Record for at most this long [default: until the process ends]
     #[arg(long, value_name = "N", value_parser = seconds)]
     seconds: Option<Duration>,
-    /// Samples in a second of CPU time; each 100 slow the program by about 1%
+    /// Samples in a second of CPU time; each 100 slow the program by about 1.5%
     #[arg(long, value_name = "N", default_value_t = Record::DEFAULT_FREQUENCY)]
     frequency: u32,
     #[command(flatten)]

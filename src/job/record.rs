@@ -94,7 +94,7 @@ impl Watcher for ServerWatch<'_> {
 
 impl Record {
     /// A prime, so as not to keep step with a program's own timers.
-    pub const DEFAULT_FREQUENCY: u32 = 251;
+    pub const DEFAULT_FREQUENCY: u32 = 181;
     /// At this rate, a thread spends about half its time waiting.
     pub const MAX_FREQUENCY: u32 = 10_000;
 
