@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use common::*;
 
-const COMMANDS: [&str; 11] = [
+const COMMANDS: [&str; 13] = [
     "optimize",
     "instrument",
     "record",
@@ -18,6 +18,8 @@ const COMMANDS: [&str; 11] = [
     "verify",
     "compare",
     "link",
+    "cargo",
+    "locate",
     "shims",
     "completions",
     "man",
