@@ -21,6 +21,7 @@ pub struct Context<'a> {
     pub selectable: Selectable,
     /// The instructions that the whole program ran.
     pub instructions: f64,
+    pub is_sampled: bool,
 }
 
 impl<'a> Context<'a> {
@@ -41,12 +42,14 @@ impl<'a> Context<'a> {
             splits: !program.may_read_symbol_table(),
             selectable: shortcuts.selectable(program.elf),
             instructions,
+            is_sampled: false,
         }
     }
 
     /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.
-    /// A handful of runs never counts, however short the training was.
+    /// A handful of runs never counts, however short the training was. One sample stands for many.
     pub fn is_frequent(&self, count: f64, rate: f64) -> bool {
-        count >= (self.instructions * 1e-9 * rate).max(50.0)
+        let least = if self.is_sampled { 2.0 } else { 50.0 };
+        count >= (self.instructions * 1e-9 * rate).max(least)
     }
 }

@@ -75,7 +75,8 @@ pub fn optimize<'a>(
     // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
     let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE;
     let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
-    let context = Context::new(program, pins, settings, &matching.functions);
+    let context =
+        Context { is_sampled: matching.is_sampled, ..Context::new(program, pins, settings, &matching.functions) };
     let rewritten = rewrite_all(context, matching.functions, &mut effects);
 
     let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
