@@ -133,6 +133,32 @@ fn an_entry_that_needs_its_flags_finds_its_counters_too() {
 }
 
 #[test]
+fn an_interpreter_has_the_count_of_each_jump_to_each_label() {
+    let builds = [("gcc", &[][..]), ("clang+nopie", &[]), ("gcc", &["--atomic"]), ("arm", &[])];
+    for_each_in_parallel(
+        &builds,
+        |build| format!("{build:?}"),
+        |&(toolchain, options)| {
+            let (dir, toolchain) = (Scratch::new(), Toolchain::named(toolchain));
+            let original = Case::named("programs/interpreter").build(toolchain, &dir);
+            let (counting, profile) = (dir.join("counting"), dir.join("profile"));
+            let summary =
+                relayout!["instrument", original, "-o", counting, "-p", profile, "--json"].args(options).json();
+            assert!(summary["counters"].as_u64().unwrap() > 110, "there is no matrix: {summary}");
+            let pairs = toolchain.run(&counting).ok();
+            let mut edges = edge_counts(&profile, "interpret");
+            for count in pairs.lines().map(|line| line.parse::<u64>().unwrap()) {
+                let edge =
+                    edges.iter().position(|&edge| edge == count).unwrap_or_else(|| panic!("no {count} in {edges:?}"));
+                edges.swap_remove(edge);
+            }
+            let summary = relayout!["optimize", original, "-o", dir.join("fast"), "-p", profile, "--json"].json();
+            assert_is_verified(&summary);
+        },
+    );
+}
+
+#[test]
 fn calls_that_never_return_still_count() {
     let counter = Counter::new();
     counter.command("longjmp").ok();

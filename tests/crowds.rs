@@ -152,6 +152,6 @@ fn other_bus_errors_go_where_they_would_have() {
         for steps in ["1 fault", "1 raise", "1 unload fault"] {
             assert_eq!(crowd.command(steps).outcome().status.signal(), Some(libc::SIGBUS), "{steps}");
         }
-        crowd.run("1 handle unload fault");
+        crowd.run("1 handle unload vfork fault");
     });
 }

@@ -23,8 +23,8 @@ pub trait Count {
         false
     }
 
-    /// Appends code that adds one to the thread's own version of the 64-bit `counter`.
-    fn count(&self, out: &mut Code, counter: Target, spot: Spot, technique: Technique);
+    /// Appends code that changes the thread's own version of the 64-bit `word`, or of a counter behind it.
+    fn count(&self, out: &mut Code, word: Target, change: CounterChange, spot: Spot, technique: Technique);
 
     /// Appends code that hands the target of the indirect call or jump `inst` to the routine that
     /// [`Count::recorder`] made. Returns the offset in `out` that identifies the site, if the target can be had.
@@ -63,11 +63,23 @@ pub enum Increment {
     Atomic,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CounterChange {
+    AddOne,
+    Store(u16),
+    /// Adds one to a counter of the row that starts `offset` bytes behind the word. The word's lowest `bits` say which:
+    /// no more, since anyone may write to the file.
+    AddOneInRow {
+        offset: u32,
+        bits: u32,
+    },
+}
+
 /// Where a thread keeps its distance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DistanceHome {
     /// In a register that costs nothing to add. There is only one, so it is for the executable. The word at `features`
-    /// holds the kernel's `AT_HWCAP2`.
+    /// holds the kernel's `AT_HWCAP2`. Increments are plain.
     Register { features: Target },
     /// In a table that starts a page. The number of the page with the thread pointer is the index, less its high bits.
     Table(Target),

@@ -8,7 +8,7 @@ use oxc_index::IndexVec;
 use crate::address::RangeMap;
 use crate::arch::Inst;
 use crate::arch::count::Syscall;
-use crate::program::{Callee, FunctionId, Pin, Pins, Program, Service};
+use crate::program::{Callee, FunctionId, Pins, Program, Service};
 
 /// Whether each function has some property.
 type Property = IndexVec<FunctionId, bool>;
@@ -40,11 +40,11 @@ impl<'p> CallEffects<'p> {
                 || (pins[id].is_some() && may_leave[id])
         });
         let may_fork = spread(may_fork.collect(), jumps.into_iter());
-        let sets_action = |region| program.isa.may_make_system_call(program.bytes_of(region), Syscall::Sigaction);
-        let may_set_signal_action = program
-            .function_ids()
-            .map(|id| pins[id] == Some(Pin::SystemCall) && regions(id).any(sets_action))
-            .collect();
+        let sets_action = |region| {
+            program.facts(region).returns_from_outside
+                && program.isa.may_make_system_call(program.bytes_of(region), Syscall::Sigaction)
+        };
+        let may_set_signal_action = program.function_ids().map(|id| regions(id).any(sets_action)).collect();
         Self { program, may_fork, may_leave, may_set_signal_action, names_own_frames: program.names_own_frames() }
     }
 

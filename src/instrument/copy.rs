@@ -4,16 +4,17 @@ use oxc_index::IndexVec;
 use rustc_hash::FxHashMap;
 
 use super::callees::CallEffects;
+use super::dispatch::{self, Interpreter};
 use super::flow::{ArcId, FlowGraph};
 use super::runtime;
 use crate::address::OldAddr;
-use crate::arch::count::{Spot, Technique};
+use crate::arch::count::{CounterChange, Spot, Technique};
 use crate::arch::{Flags, Inst, Target};
 use crate::link::{Assembled, Body, Destination, EntryKind, Label, Likelier};
 use crate::map::Origin;
 use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
 use crate::profile::{BlockProfile, Identity};
-use crate::program::{Arrivals, BlockId, Callee, Cfg, Exit, Pin, Program, TableId};
+use crate::program::{BlockId, Callee, Cfg, Exit, Pin, Program, TableId};
 
 pub struct CountingCopy {
     pub code: Assembled,
@@ -39,6 +40,7 @@ struct CopyWriter<'p> {
     callees: &'p CallEffects<'p>,
     technique: Technique,
     graph: FlowGraph,
+    interpreter: Interpreter,
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
     counted_on_arrival: IndexVec<BlockId, Option<ArcId>>,
     body: Body<'p>,
@@ -58,12 +60,14 @@ pub fn with_counters<'p>(
     callees: &'p CallEffects<'p>,
     technique: Technique,
 ) -> Result<CountingCopy, Pin> {
+    let interpreter = Interpreter::find(program, cfg);
     let mut writer = CopyWriter {
         program,
         cfg,
         callees,
         technique,
-        graph: FlowGraph::new(cfg, callees),
+        graph: FlowGraph::new(cfg, callees, &interpreter),
+        interpreter,
         counted_on_arrival: cfg.map(|_| None),
         body: Body::new(program, cfg),
         stubs: Vec::new(),
@@ -77,7 +81,7 @@ pub fn with_counters<'p>(
     cfg.ids().for_each(|id| writer.write_block(id));
     (0..writer.stubs.len()).for_each(|index| writer.write_stub(index));
 
-    let CopyWriter { body, entries, graph, calls, sites, .. } = writer;
+    let CopyWriter { body, entries, graph, interpreter, calls, sites, .. } = writer;
     let label_of = |kind, id| {
         let table = if let EntryKind::Table(table) = kind { Some(table) } else { None };
         let is_own_edge = table.is_some_and(|table| cfg.tables[table].has_one_jump);
@@ -92,7 +96,7 @@ pub fn with_counters<'p>(
     }
     code.align(16);
     let offset_of = |label: Label| offsets[label].map_or(0, |place| place.offset);
-    let labels = cfg.ids().filter(|&id| id != BlockId::ENTRY && cfg.block(id).arrivals.contains(Arrivals::LABEL));
+    let counters = graph.counters + interpreter.counters();
     let map = FunctionMap {
         identity: Identity::of(program.function(cfg.function), cfg.hash),
         blocks: cfg.map(|id| BlockProfile::of(cfg.block(id), 0)),
@@ -102,17 +106,18 @@ pub fn with_counters<'p>(
             .into_iter()
             .map(|(block, offset, label)| SitePlan { block, offset, new_offset: offset_of(label) })
             .collect(),
-        labels: labels
+        labels: dispatch::labels(cfg)
             .map(|block| LabelPlan {
                 block,
                 old_address: cfg.block(block).address,
                 new_offset: offset_of(label_of(EntryKind::Foreign, block)),
             })
             .collect(),
+        jumps: interpreter.jumps,
     };
-    let jumps = cfg.blocks.iter().filter(|block| block.exit == Exit::Indirect).count();
+    let jumps = cfg.blocks.iter().filter(|block| block.exit == Exit::Indirect).count() - map.jumps.len();
     let expected_pairs = (map.sites.len() + (jumps * map.labels.len()).min(1 << 13)) as u64;
-    Ok(CountingCopy { code, counters: graph.counters, record: map.encode(), expected_pairs })
+    Ok(CountingCopy { code, counters, record: map.encode(), expected_pairs })
 }
 
 impl CopyWriter<'_> {
@@ -139,19 +144,33 @@ impl CopyWriter<'_> {
         }
     }
 
-    fn count(&mut self, arc: ArcId, old: OldAddr, live: Flags) {
+    fn change_counter(&mut self, counter: u32, change: CounterChange, old: OldAddr, live: Flags) {
         // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
-        if let Some(counter) = self.graph.arcs[arc].counter.filter(|_| !live.contains(Flags::RESERVATION)) {
-            let spot = Spot { elf: self.program.elf, next: old, live };
-            self.body
-                .add(old, |code| self.program.isa.count(code, Target::Variables(8 * counter), spot, self.technique));
+        if !live.contains(Flags::RESERVATION) {
+            let (word, spot) = (Target::Variables(8 * counter), Spot { elf: self.program.elf, next: old, live });
+            self.body.add(old, |code| self.program.isa.count(code, word, change, spot, self.technique));
+        }
+    }
+
+    /// How the matrix counts the arc, if it does.
+    fn in_matrix(&self, id: ArcId) -> Option<CounterChange> {
+        let arc = self.graph.arcs[id];
+        self.interpreter.arriving(arc.to.filter(|_| arc.from.is_none())?)
+    }
+
+    fn count(&mut self, arc: ArcId, old: OldAddr, live: Flags) {
+        if let Some(change) = self.in_matrix(arc) {
+            self.change_counter(self.graph.counters, change, old, live);
+        } else if let Some(counter) = self.graph.arcs[arc].counter {
+            self.change_counter(counter, CounterChange::AddOne, old, live);
         }
     }
 
     /// Whether the arc has a counter that its target does not take care of.
     fn needs_own_counter(&self, id: ArcId) -> bool {
         let arc = self.graph.arcs[id];
-        arc.counter.is_some() && arc.to.is_none_or(|to| self.counted_on_arrival[to] != Some(id))
+        (arc.counter.is_some() || self.in_matrix(id).is_some())
+            && arc.to.is_none_or(|to| self.counted_on_arrival[to] != Some(id))
     }
 
     fn call_routine(&mut self, routine: u32, old: OldAddr, live: Flags) {
@@ -288,7 +307,9 @@ impl CopyWriter<'_> {
             exit => {
                 let live = live();
                 taken.into_iter().for_each(|arc| self.count(arc, last.address, live));
-                if block.jumps_out() || exit == Exit::Indirect {
+                if let Some(change) = self.interpreter.leaving(id) {
+                    self.change_counter(self.graph.counters, change, last.address, live);
+                } else if block.jumps_out() || exit == Exit::Indirect {
                     self.note_transfer(id, last, None, live);
                 }
                 match exit {

@@ -6,6 +6,7 @@
 use oxc_index::{IndexVec, define_nonmax_u32_index_type};
 
 use super::callees::CallEffects;
+use super::dispatch::Interpreter;
 use crate::arch::Flags;
 use crate::profile::counters::Arc;
 use crate::program::{BlockId, Cfg, Exit};
@@ -34,7 +35,7 @@ pub struct FlowGraph {
 const UNCOUNTABLE: f32 = f32::INFINITY;
 
 impl FlowGraph {
-    pub fn new(cfg: &Cfg, callees: &CallEffects) -> Self {
+    pub fn new(cfg: &Cfg, callees: &CallEffects, interpreter: &Interpreter) -> Self {
         let heat = estimate_heat(cfg);
         let (mut arcs, mut firsts, mut costs, mut inflows) =
             (IndexVec::new(), IndexVec::new(), Vec::new(), cfg.map(|_| 0));
@@ -48,7 +49,12 @@ impl FlowGraph {
             };
             if !block.arrivals.is_empty() {
                 // The entry count is what users look at, so it has a counter of its own and is exact come what may.
-                add(None, Some(id), if id == BlockId::ENTRY { 0.0 } else { heat[id] });
+                // The matrix counts its labels in any case.
+                add(
+                    None,
+                    Some(id),
+                    if id == BlockId::ENTRY || interpreter.arriving(id).is_some() { 0.0 } else { heat[id] },
+                );
             }
             shares(cfg, id).for_each(|(to, share)| add(Some(id), Some(to), share * heat[id]));
             let leaks = cfg.sites(id).iter().any(|site| site.flow.is_call() && callees.may_leave(site))

@@ -3,6 +3,7 @@
 mod callees;
 mod copy;
 mod destination;
+mod dispatch;
 mod flow;
 mod loading;
 mod runtime;

@@ -4,7 +4,7 @@ use crate::program::tests::Sample;
 
 fn graph(code: &str) -> FlowGraph {
     let sample = Sample::new(&[("f", code)], "");
-    FlowGraph::new(&sample.cfg(0).unwrap(), &CallEffects::find(sample.program, &sample.pins))
+    FlowGraph::new(&sample.cfg(0).unwrap(), &CallEffects::find(sample.program, &sample.pins), &Default::default())
 }
 
 #[test]

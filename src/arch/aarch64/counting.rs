@@ -13,7 +13,9 @@ use super::routine::{add, load, load_distance, own_address, thread_pointer};
 use super::word::{STACK, Word};
 use super::{AArch64, RETURN_REGISTER, routine};
 use crate::address::OldAddr;
-use crate::arch::count::{Count, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique};
+use crate::arch::count::{
+    Count, CounterChange, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique,
+};
 use crate::arch::{Code, Flags, Inst, Target};
 
 /// Adds one to the word at `pointer`. `status` serves only if that is to be atomic. The atomic instructions of
@@ -55,11 +57,26 @@ fn return_unless(out: &mut Code, branch: u32, otherwise: Target) {
 }
 
 impl Count for AArch64 {
-    fn count(&self, out: &mut Code, counter: Target, _: Spot, Technique { increment, home }: Technique) {
+    fn count(&self, out: &mut Code, word: Target, change: CounterChange, _: Spot, technique: Technique) {
+        let Technique { increment, home } = technique;
         let saved = &[[16, 17], [14, 15]][..1 + usize::from(increment == Increment::Atomic)];
         saved.iter().for_each(|&pair| push(out, pair, 16));
-        own_address(out, [16, 17], counter, home);
-        add_one(out, [16, 17, 15], increment);
+        own_address(out, [16, 17], word, home);
+        match change {
+            CounterChange::AddOne => add_one(out, [16, 17, 15], increment),
+            CounterChange::Store(value) => {
+                number(out, 17, value.into());
+                put(out, 0xf900_0211); // str x17, [x16]
+            }
+            CounterChange::AddOneInRow { offset, bits } => {
+                load(out, 17, 16);
+                put(out, 0xd340_0231 | (bits - 1) << 10); // ubfx x17, x17, #0, #bits
+                put(out, 0x8b11_0e10); // add x16, x16, x17, lsl #3
+                number(out, 17, offset.into());
+                add(out, 16, 17);
+                add_one(out, [16, 17, 15], increment);
+            }
+        }
         saved.iter().rev().for_each(|&pair| pop(out, pair, 16));
     }
 

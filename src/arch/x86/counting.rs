@@ -15,8 +15,10 @@ use super::instructions::first;
 use super::routine::{ARCH_PRCTL, ARCH_SET_GS, TABLE_MASK, load_distance};
 use super::{ENDBR64, X86, dead_registers, indirect, routine};
 use crate::address::OldAddr;
-use crate::arch::count::{Count, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique};
-use crate::arch::{Code, Flags, Flow, Inst, Target};
+use crate::arch::count::{
+    Count, CounterChange, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique,
+};
+use crate::arch::{Code, Field, Flags, Flow, Inst, Target};
 use crate::elf::Elf;
 
 const LOCK: u8 = 0xf0;
@@ -145,13 +147,9 @@ fn write_owner_check(asm: &mut Assembler, ownership: &Ownership, home: DistanceH
     asm.restore(saved)
 }
 
-fn count_by_register(out: &mut Code, counter: Target, live: Flags, increment: Increment) {
-    let is_atomic = increment == Increment::Atomic;
-    let add = |out: &mut Code| with_rel32(out, &[LOCK, GS, 0x48, 0xff, 0x05][usize::from(!is_atomic)..], counter);
+fn add_by_register(out: &mut Code, counter: Target, live: Flags) {
     if !live.contains(Flags::OTHERS) {
-        add(out);
-    } else if is_atomic {
-        below_red_zone(out, |out| keeping_flags(out, add));
+        with_rel32(out, &[GS, 0x48, 0xff, 0x05], counter); // incq %gs:counter
     } else {
         // Several times quicker than restoring the flags.
         below_red_zone(out, |out| {
@@ -164,40 +162,93 @@ fn count_by_register(out: &mut Code, counter: Target, live: Flags, increment: In
     }
 }
 
-/// Changes the flags and the two registers, which are among those that calls need not keep.
-fn add_by_table(out: &mut Code, counter: Target, table: Target, [index, base]: [u8; 2], increment: Increment) {
-    let rex = |register: u8, index: u8, base: u8| 0x40 | register >> 3 << 2 | index >> 3 << 1 | base >> 3;
-    let (index_field, base_field) = ((index & 7) << 3, (base & 7) << 3);
-    let load_base = |out: &mut Code, target| with_rel32(out, &[rex(base, 0, 0) | 8, 0x8d, base_field | 5], target);
-    let sum = index_field | base & 7;
-    out.put(&[FS]);
-    out.bytes.extend((index >= 8).then_some(rex(index, 0, 0)));
-    out.put(&[0x8b, index_field | 4, 0x25, 1, 0, 0, 0]); // mov %fs:1,index
-    out.bytes.extend((index >= 8).then_some(rex(0, 0, index)));
-    out.put(&[0x81, 0xe0 | index & 7]); // and $TABLE_MASK,index
-    out.put(&TABLE_MASK.to_le_bytes());
-    load_base(out, table);
-    out.put(&[rex(index, index, base) | 8, 0x8b, index_field | 4, sum]); // mov (base,index),index
-    load_base(out, counter);
-    out.bytes.extend((increment == Increment::Atomic).then_some(LOCK));
-    out.put(&[rex(0, index, base) | 8, 0xff, 0x04, sum]); // incq (base,index)
+/// Two registers that calls need not keep, by their numbers.
+#[derive(Clone, Copy)]
+struct Spares {
+    index: u8,
+    base: u8,
 }
 
-fn count_by_table(out: &mut Code, counter: Target, table: Target, spot: Spot, increment: Increment) {
+fn rex(register: u8, index: u8, base: u8) -> u8 {
+    0x40 | register >> 3 << 2 | index >> 3 << 1 | base >> 3
+}
+
+impl Spares {
+    fn load_base(self, out: &mut Code, target: Target) {
+        with_rel32(out, &[rex(self.base, 0, 0) | 8, 0x8d, (self.base & 7) << 3 | 5], target); // lea
+    }
+
+    fn mask_index(self, out: &mut Code, mask: u32) {
+        out.bytes.extend((self.index >= 8).then_some(rex(0, 0, self.index)));
+        out.put(&[0x81, 0xe0 | self.index & 7]); // and
+        out.put(&mask.to_le_bytes());
+    }
+
+    /// Appends a 64-bit instruction on the memory at `(base,index)`. `other` is a register or extends the opcode.
+    fn on_sum(self, out: &mut Code, opcode: u8, other: u8) {
+        let Self { index, base } = self;
+        out.put(&[rex(other, index, base) | 8, opcode, (other & 7) << 3 | 4, (index & 7) << 3 | base & 7]);
+    }
+
+    /// Puts the thread's distance into `index`.
+    fn load_distance(self, out: &mut Code, table: Target) {
+        out.put(&[FS]);
+        out.bytes.extend((self.index >= 8).then_some(rex(self.index, 0, 0)));
+        out.put(&[0x8b, (self.index & 7) << 3 | 4, 0x25, 1, 0, 0, 0]); // mov %fs:1,index
+        self.mask_index(out, TABLE_MASK);
+        self.load_base(out, table);
+        self.on_sum(out, 0x8b, self.index); // mov
+    }
+
+    /// Changes the flags and both registers.
+    fn count(self, out: &mut Code, word: Target, change: CounterChange, Technique { increment, home }: Technique) {
+        let Self { index, base } = self;
+        let (lock, mut segment) = ((increment == Increment::Atomic).then_some(LOCK), Some(GS));
+        if let DistanceHome::Table(table) = home {
+            self.load_distance(out, table);
+            segment = None;
+        }
+        self.load_base(out, word);
+        match change {
+            CounterChange::AddOne => {
+                out.bytes.extend(lock);
+                self.on_sum(out, 0xff, 0); // inc
+            }
+            CounterChange::Store(value) => {
+                self.on_sum(out, 0xc7, 0); // mov
+                out.put(&u32::from(value).to_le_bytes());
+            }
+            CounterChange::AddOneInRow { offset, bits } => {
+                if segment.is_none() {
+                    self.on_sum(out, 0x8d, base); // lea
+                }
+                out.bytes.extend(segment);
+                out.put(&[rex(index, 0, base) | 8, 0x8b, (index & 7) << 3 | base & 7]); // mov (base),index
+                self.mask_index(out, (1 << bits) - 1);
+                out.bytes.extend(lock.into_iter().chain(segment));
+                out.put(&[rex(0, index, base) | 8, 0xff, 0x84, 0xc0 | (index & 7) << 3 | base & 7]); // incq offset(base,index,8)
+                out.put(&offset.to_le_bytes());
+            }
+        }
+    }
+}
+
+/// Runs `body` with two registers and the flags to change. It saves those that the program needs.
+fn with_spares(out: &mut Code, spot: Spot, body: impl FnOnce(&mut Code, Spares)) {
     let dead = dead_registers::at(spot.elf, spot.next, 2);
     let is_dead = |register: &u8| dead >> register & 1 == 1;
     let mut chosen = (0..16).filter(is_dead).chain((0..2).filter(|register| !is_dead(register)));
-    let registers = [(); 2].map(|()| chosen.next().unwrap_or_default());
-    let saved = || registers.into_iter().filter(|register| !is_dead(register));
-    let add = |out: &mut Code| {
+    let [index, base] = [(); 2].map(|()| chosen.next().unwrap_or_default());
+    let saved = || [index, base].into_iter().filter(|register| !is_dead(register));
+    let run = |out: &mut Code| {
         saved().for_each(|register| stack(out, &[0x50 + register], 8)); // push
-        add_by_table(out, counter, table, registers, increment);
+        body(out, Spares { index, base });
         saved().rev().for_each(|register| stack(out, &[0x58 + register], -8)); // pop
     };
     match (spot.live.is_empty(), saved().count()) {
-        (true, 0) => add(out),
-        (true, _) => below_red_zone(out, add),
-        (false, _) => below_red_zone(out, |out| keeping_flags(out, add)),
+        (true, 0) => run(out),
+        (true, _) => below_red_zone(out, run),
+        (false, _) => below_red_zone(out, |out| keeping_flags(out, run)),
     }
 }
 
@@ -205,9 +256,13 @@ fn count_by_table(out: &mut Code, counter: Target, table: Target, spot: Spot, in
 fn may_set_gs(code: &[u8], imports_call: bool) -> bool {
     const NEARBY: usize = 64;
     let is_instruction = |at: usize| matches!(code[at.saturating_sub(2)..], [0xf3, 0x48 | 0x49, _, _, 0xd8..=0xdf, ..]);
+    // The opcodes of `mov` into the registers for a call's number and its first two arguments.
+    let is_moved =
+        |code: &[u8], at: usize| matches!(code[..at], [.., 0xb8 | 0xbe | 0xbf] | [.., 0xc7, 0xc0 | 0xc6 | 0xc7]);
     let is_call = |at: usize| {
         let around = &code[at.saturating_sub(NEARBY)..code.len().min(at + NEARBY)];
-        imports_call || memmem::find(around, &ARCH_PRCTL.to_le_bytes()).is_some()
+        let has_number = || memmem::find_iter(around, &ARCH_PRCTL.to_le_bytes()).any(|at| is_moved(around, at));
+        is_moved(code, at) && (imports_call || has_number())
     };
     memmem::find_iter(code, b"\x0f\xae").any(is_instruction)
         || memmem::find_iter(code, &ARCH_SET_GS.to_le_bytes()).any(is_call)
@@ -221,10 +276,15 @@ impl Count for X86 {
         !elf.sections.iter().any(|section| section.is_code() && may_set_gs(section.data, imports_call))
     }
 
-    fn count(&self, out: &mut Code, counter: Target, spot: Spot, technique: Technique) {
-        match technique.home {
-            DistanceHome::Register { .. } => count_by_register(out, counter, spot.live, technique.increment),
-            DistanceHome::Table(table) => count_by_table(out, counter, table, spot, technique.increment),
+    fn count(&self, out: &mut Code, word: Target, change: CounterChange, spot: Spot, technique: Technique) {
+        match (technique.home, change) {
+            (DistanceHome::Register { .. }, CounterChange::AddOne) => add_by_register(out, word, spot.live),
+            (DistanceHome::Register { .. }, CounterChange::Store(value)) => {
+                out.put(&[GS, 0x48, 0xc7, 0x05, 0, 0, 0, 0]); // movq $value,%gs:word
+                out.put(&u32::from(value).to_le_bytes());
+                out.refer(8, Field(8), word);
+            }
+            _ => with_spares(out, spot, |out, spares| spares.count(out, word, change, technique)),
         }
     }
 

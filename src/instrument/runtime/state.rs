@@ -29,7 +29,7 @@ pub const FEATURES_AT: Target = Target::Globals(WIPED + 32);
 pub const PATH: Cell = global(WIPED + 40);
 pub const FILE_LIMIT: Cell = global(WIPED + 48);
 pub const MEMORY_LIMIT: Cell = global(WIPED + 56);
-/// The handler of SIGBUS while it is making way for the program's call, or 0.
+/// The first handler of SIGBUS while it is making way for the program's call, or 0.
 pub const HANDLER_ASIDE: Cell = global(WIPED + 64);
 /// Nonzero if the C library is known to be GNU's. Others have less memory around the thread pointer.
 pub const HAS_ROBUST_LISTS: Cell = global(WIPED + 72);

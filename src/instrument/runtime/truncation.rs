@@ -5,6 +5,8 @@
 //! its own, since a library may be unloaded: a page of code, and behind that its data.
 //!
 //! It makes way while instrumented code calls `sigaction` for this signal, so that the program neither sees nor loses it.
+//! A child of `vfork` that resets the signal shares our data, and must not make us forget its parent's action. So the
+//! page holds the handler twice, each with a saved action of its own: one for the default, and one for any other.
 
 use super::linux::*;
 use super::state::{ARENA, ARENA_END, HANDLER_ASIDE, SETTLED};
@@ -25,52 +27,61 @@ pub const SIGNAL_RETURN: u32 = TEMPLATE_SIZE - 16;
 /// The mapping has this much for code, and as much for data. It suits every page size.
 const PART_SIZE: i32 = 1 << 16;
 
+/// From the handler for the default action to the other one.
+const SECOND: i32 = 2048;
+
+/// Either of the two, unless it is said to be the first.
 const HANDLER: Variable = Variable(1);
 const CURSOR: Variable = Variable(2);
 const END: Variable = Variable(3);
 
-/// A byte of the mapping.
+/// Counts from the start of the handler's copy of the template.
 const fn mapped(offset: i32) -> Cell {
     Behind(HANDLER, offset - SIGNATURE.len() as i32)
 }
 
 /// The program's own `struct sigaction`.
 const ACTION: [Cell; 4] = [mapped(PART_SIZE), mapped(PART_SIZE + 8), mapped(PART_SIZE + 16), mapped(PART_SIZE + 24)];
-/// A list of the start and the end of each arena.
-const ARENAS: Cell = mapped(PART_SIZE + 48);
+/// For the first handler: a list of the start and the end of each arena.
+const ARENAS: Cell = mapped(PART_SIZE + 2 * SECOND);
 const ARENAS_END: Cell = mapped(PART_SIZE + 32);
+
+fn go_to_first(script: &mut Script) {
+    script.compute(HANDLER, Operator::And, !i64::from(SECOND));
+}
 
 fn set_action(script: &mut Script, action: Cell) {
     system!(script, Sigaction, SIGBUS, Address(action), 0, 8);
 }
 
-/// Sets [`HANDLER`] to the current one, and goes to `foreign` unless that is ours.
-fn find_handler(script: &mut Script, foreign: Mark) {
-    script.store(Stack(0), SIG_DFL);
+/// Puts the current action on the stack and its handler in `found`, and goes to `foreign` unless that is ours.
+fn find_handler(script: &mut Script, found: Variable, foreign: Mark) {
+    // A failure then leaves the signal alone.
+    script.store(Stack(0), SIG_IGN);
     system!(script, Sigaction, SIGBUS, 0, Address(Stack(0)), 8);
-    script.set(HANDLER, Stack(0));
-    script.set_to(RESULT, HANDLER, Operator::And, 0xfff);
+    script.set(found, Stack(0));
+    script.set_to(RESULT, found, Operator::And, i64::from(SECOND - 1));
     script.goto_if(RESULT, NotEqual, SIGNATURE.len() as i64, foreign);
-    script.goto_if(mapped(0), NotEqual, i64::from_le_bytes(SIGNATURE), foreign);
+    script.goto_if(Behind(found, -(SIGNATURE.len() as i32)), NotEqual, i64::from_le_bytes(SIGNATURE), foreign);
 }
 
-/// Puts [`HANDLER`] in front of the current action, with the flags and the mask of that.
+/// Puts a handler in front of the action on the stack, with the flags and the mask of that. It needs and keeps the first.
 fn install(script: &mut Script) {
-    let [handler, flags, restorer, mask] = ACTION;
-    system!(script, Sigaction, SIGBUS, 0, Address(handler), 8);
+    let [handler, flags, restorer] = [0, 1, 2].map(Stack);
     // A signal that is ignored has to stay so across `exec`.
     script.when(handler, NotEqual, SIG_IGN, |script| {
+        script.when(handler, NotEqual, SIG_DFL, |script| script.add(HANDLER, i64::from(SECOND)));
+        ACTION.into_iter().zip(0..).for_each(|(saved, word)| script.store(saved, Stack(word)));
         script.set(RESULT, flags);
-        script.store(Stack(2), restorer);
         script.when(handler, Equal, SIG_DFL, |script| {
             script.set(RESULT, SA_RESTORER | SA_ONSTACK);
-            script.store(Stack(2), Address(mapped(SIGNAL_RETURN as i32)));
+            script.store(restorer, Address(mapped(SIGNAL_RETURN as i32)));
         });
         script.compute(RESULT, Operator::Or, SA_SIGINFO);
-        script.store(Stack(0), HANDLER);
-        script.store(Stack(1), RESULT);
-        script.store(Stack(3), mask);
-        set_action(script, Stack(0));
+        script.store(flags, RESULT);
+        script.store(handler, HANDLER);
+        set_action(script, handler);
+        go_to_first(script);
     });
 }
 
@@ -79,7 +90,8 @@ pub fn guard(script: &mut Script) {
     script.block(|script, done| {
         script.block(|script, ready| {
             script.block(|script, missing| {
-                find_handler(script, missing);
+                find_handler(script, HANDLER, missing);
+                go_to_first(script);
                 script.goto_if(ARENAS_END, Less, Address(mapped(2 * PART_SIZE)), ready);
             });
             system!(script, Mmap, 0, 2 * i64::from(PART_SIZE), PROT_READ_WRITE, MAP_PRIVATE_ANONYMOUS, -1, 0);
@@ -88,6 +100,7 @@ pub fn guard(script: &mut Script) {
             script.set(CURSOR, Address(At(Target::Runtime(TEMPLATE))));
             script.step_to(CURSOR, 8, Address(At(Target::Runtime(TEMPLATE + TEMPLATE_SIZE))), |script| {
                 script.store(Behind(RESULT, 0), Behind(CURSOR, 0));
+                script.store(Behind(RESULT, SECOND), Behind(CURSOR, 0));
                 script.add(RESULT, 8);
             });
             system!(script, Mprotect, Address(mapped(0)), i64::from(PART_SIZE), PROT_READ_EXEC);
@@ -107,6 +120,7 @@ pub fn handler() -> Script {
     const CODE: Variable = Variable(5);
     let mut script = Script::default();
     script.set(HANDLER, Start);
+    go_to_first(&mut script);
     script.set(INFO, Argument(1));
     script.set(CODE, 0);
     script.block(|script, done| {
@@ -130,6 +144,7 @@ pub fn handler() -> Script {
                 });
             });
         });
+        script.set(HANDLER, Start);
         script.set(RESULT, ACTION[0]);
         script.goto_if(RESULT, NotEqual, SIG_DFL, done);
         set_action(script, ACTION[0]);
@@ -150,8 +165,9 @@ pub fn step_aside() -> Script {
     script.block(|script, done| {
         script.set_to(RESULT, Argument(0), Operator::And, 0xffff_ffff);
         script.goto_if(RESULT, NotEqual, SIGBUS, done);
-        find_handler(script, done);
+        find_handler(script, HANDLER, done);
         set_action(script, ACTION[0]);
+        go_to_first(script);
         script.store(HANDLER_ASIDE, HANDLER);
         script.store(SETTLED, 0);
     });
@@ -164,6 +180,10 @@ pub fn step_back(script: &mut Script) {
         script.set(HANDLER, HANDLER_ASIDE);
         script.goto_if(HANDLER, Equal, 0, done);
         script.replace(HANDLER_ASIDE, HANDLER, 0, done);
+        script.block(|script, displaced| {
+            find_handler(script, CURSOR, displaced);
+            script.goto(done);
+        });
         install(script);
     });
 }

@@ -3,6 +3,8 @@
 //! A header, an index with an entry of fixed size for every function in address order, and then a record for each.
 //! With the index, a reader decodes only the functions that ran.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use gimli::Reader;
 
@@ -75,6 +77,34 @@ pub struct FunctionMap {
     pub calls: Vec<CallPlan>,
     pub sites: Vec<SitePlan>,
     pub labels: Vec<LabelPlan>,
+    /// The blocks whose indirect jumps are counted in a [`JumpMatrix`]. The list is stored only if there are any.
+    pub jumps: Vec<BlockId>,
+}
+
+/// Counts the dispatch of an interpreter, far more quickly than the table of indirect transfers would.
+///
+/// It follows the counters of the function's arcs: a word in which each jump leaves its number, and then a row for each
+/// label with a counter for each jump. The arc into a label has the sum of that row for a counter.
+#[derive(Clone, Copy, Debug)]
+pub struct JumpMatrix {
+    pub jumps: usize,
+}
+
+impl JumpMatrix {
+    /// The place of a label's row, in words.
+    pub fn row(self, label: usize) -> Range<usize> {
+        1 + label * self.jumps..1 + (label + 1) * self.jumps
+    }
+
+    /// How many bits the number of a jump takes.
+    pub fn bits(self) -> u32 {
+        self.jumps.max(2).next_power_of_two().ilog2()
+    }
+
+    /// In words. Whatever those bits hold, they name one of these.
+    pub fn size(self, labels: usize) -> usize {
+        self.row(labels).start + (1 << self.bits())
+    }
 }
 
 stored_by_field! {
@@ -140,6 +170,9 @@ impl FunctionMap {
         self.calls.put(&mut out);
         self.sites.put(&mut out);
         self.labels.put(&mut out);
+        if !self.jumps.is_empty() {
+            self.jumps.put(&mut out);
+        }
         out.shrink_to_fit();
         out
     }
@@ -165,9 +198,12 @@ impl FunctionMap {
             Ok(Arc { from, to, is_counted: words[0] & 1 == 1 })
         })?;
         let (calls, (sites, labels)) = Wire::get(data)?;
-        let map = Self { identity, blocks: blocks.into(), arcs, calls, sites, labels };
+        let jumps = if data.is_empty() { Vec::new() } else { Wire::get(data)? };
+        let map = Self { identity, blocks: blocks.into(), arcs, calls, sites, labels, jumps };
+        let matrix_size = map.jumps.len().saturating_mul(map.labels.len());
+        ensure!(matrix_size <= entry.counters as usize, "a function has too few counters");
         let named = map.calls.iter().map(|call| call.block).chain(map.sites.iter().map(|site| site.block));
-        let last = named.chain(map.labels.iter().map(|label| label.block)).max();
+        let last = named.chain(map.labels.iter().map(|label| label.block)).chain(map.jumps.iter().copied()).max();
         ensure!(last.is_none_or(|block| block < map.blocks.len()), "no such block");
         Ok(map)
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::map::{Arc, FunctionMap, MapIndex, decode_map};
+use super::map::{Arc, FunctionMap, JumpMatrix, MapIndex, decode_map};
 use crate::address::{NewAddr, RangeMap, located};
 use crate::profile::{ByRecord, CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
 use crate::program::BlockId;
@@ -86,15 +86,25 @@ fn indirect_counts<'a>(tables: impl Iterator<Item = &'a [[u8; 8]]>, base: NewAdd
 }
 
 fn solve_function(
-    FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels }: FunctionMap,
+    FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels, jumps }: FunctionMap,
     new_address: NewAddr,
     counters: impl Iterator<Item = u64>,
     pairs: &RangeMap<IndirectCount>,
     index: &MapIndex,
 ) -> FunctionProfile {
-    let flows = solve_arcs(blocks.len(), &arcs, counters);
     let (mut edges, mut calls, outside) = (Vec::with_capacity(arcs.len()), Vec::new(), blocks.len() as u32);
     let block = |node: u32| (node != outside).then(|| BlockId::new(node as usize));
+    let counters: Vec<_> = counters.collect();
+    let counted = arcs.iter().filter(|arc| arc.is_counted);
+    let (matrix, mut arrivals) = (counters.get(counted.clone().count()..).unwrap_or_default(), FxHashMap::default());
+    for (index, label) in labels.iter().enumerate().filter(|_| !jumps.is_empty()) {
+        let row = matrix.get(JumpMatrix { jumps: jumps.len() }.row(index)).unwrap_or_default();
+        let taken = jumps.iter().zip(row).filter(|&(_, &count)| count > 0);
+        edges.extend(taken.map(|(&from, &count)| EdgeProfile { from, to: label.block, count }));
+        arrivals.insert((outside, label.block.index() as u32), total(row.iter().copied()));
+    }
+    let counts = counted.zip(&counters).map(|(arc, own)| *arrivals.get(&(arc.from, arc.to)).unwrap_or(own));
+    let flows = solve_arcs(blocks.len(), &arcs, counts);
     for (arc, &count) in arcs.iter().zip(&flows) {
         let Some(to) = block(arc.to) else { continue };
         add(&mut blocks[to].count, count);

@@ -146,6 +146,12 @@ static void handle_bus_errors(void) {
     CHECK(!sigaction(SIGBUS, 0, &old) && old.sa_sigaction == recover);
 }
 
+/* As a library does before `exec`. */
+static void reset_in_child(void) {
+    if (!vfork()) signal(SIGBUS, SIG_DFL), _exit(0);
+    wait_for_children();
+}
+
 static void make_bus_error(void) {
     beyond_the_end = mmap(0, 4096, PROT_READ, MAP_SHARED, fileno(tmpfile()), 0);
     if (!sigsetjmp(recovery, 1)) CHECK(*beyond_the_end && 0);
@@ -170,6 +176,7 @@ int main(int argc, char **argv) {
         if (IS("robust")) robust_mutexes();
         if (IS("truncate")) CHECK(!truncate(value + 1, 0));
         if (IS("handle")) handle_bus_errors();
+        if (IS("vfork")) reset_in_child();
         if (IS("fault")) make_bus_error();
         if (IS("raise")) raise(SIGBUS);
         if (IS("kill")) raise(SIGKILL);
