@@ -1,16 +1,20 @@
 //! The command line: arguments in, a job run, messages out.
 
 mod bolt;
+mod cargo;
 mod compare;
 mod console;
 mod inspect;
 mod instrument;
 mod link;
+mod locate;
 mod manual;
 mod memory;
 mod merge;
 mod optimize;
 mod options;
+mod release;
+mod run;
 mod shims;
 mod signals;
 mod text;
@@ -59,11 +63,14 @@ struct General {
 enum Command {
     Optimize(optimize::OptimizeArgs),
     Instrument(instrument::InstrumentArgs),
+    Run(run::RunArgs),
     Merge(merge::MergeArgs),
     Inspect(inspect::InspectArgs),
     Compare(compare::CompareArgs),
     Verify(verify::VerifyArgs),
     Link(link::LinkArgs),
+    Cargo(cargo::CargoArgs),
+    Locate(locate::LocateArgs),
     Shims(shims::ShimsArgs),
     Completions(manual::Completions),
     Man(manual::ManPage),
@@ -82,19 +89,29 @@ pub fn main() -> ExitCode {
     if name.ends_with(link::CC_NAME) {
         return execute(General::default(), |console| link::run_as_cc(words.collect(), console));
     }
-    let arguments = CommandLine::parse();
-    execute(arguments.general, |console| dispatch(arguments.command, console))
+    let arguments = if name == cargo::CARGO_NAME {
+        CommandLine::parse_from(cargo::command_line(words))
+    } else {
+        CommandLine::parse()
+    };
+    match arguments.command {
+        Command::Run(arguments) => run::run(arguments),
+        command => execute(arguments.general, |console| dispatch(command, console)),
+    }
 }
 
 fn dispatch(command: Command, console: &Console) -> Result<ExitCode> {
     match command {
         Command::Compare(arguments) => return compare::run(arguments, console),
         Command::Link(arguments) => return link::run(arguments, console),
+        Command::Run(_) => unreachable!("it has to start before any thread does"),
         Command::Optimize(arguments) => optimize::run(arguments, console)?,
         Command::Instrument(arguments) => instrument::run(arguments, console)?,
         Command::Merge(arguments) => merge::run(arguments, console)?,
         Command::Inspect(arguments) => inspect::run(arguments, console)?,
         Command::Verify(arguments) => verify::run(arguments, console)?,
+        Command::Cargo(arguments) => cargo::run(arguments, console)?,
+        Command::Locate(arguments) => locate::run(arguments, console)?,
         Command::Shims(arguments) => shims::run(arguments, console)?,
         Command::Completions(arguments) => manual::completions(arguments, CommandLine::command(), console)?,
         Command::Man(_) => console.print(|out| manual::write_page(CommandLine::command(), out))?,

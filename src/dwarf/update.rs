@@ -1,18 +1,16 @@
 //! The phase as a job sees it: it edits an output, and then makes the debug file that belongs to the written bytes.
 //! Faults in the debug information are warnings, not errors.
 
-use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::copies::Copies;
 use super::files::{Companion, FoundFile, Paths};
 use super::rewrite::rewrite;
-use super::sections::{Sect, SectionEdit, has_dwarf};
+use super::sections::{SectionEdit, has_dwarf};
 use super::separate;
-use super::unit::code_by_unit;
-use crate::address::{FileOffset, New, OldAddr, RangeMap};
+use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::read_unloaded;
 use crate::elf::{Elf, Output, Section};
 use crate::map::AddressMap;
@@ -34,14 +32,6 @@ pub struct DebugOutput {
 pub struct LinkChecksum {
     pub offset: FileOffset,
     pub bytes: [u8; 4],
-}
-
-/// The code of each compilation unit, with the unit's offset. An inlined copy is described with the callee's entries
-/// and lines, so a debugger sees it only if the call lies in the same unit.
-pub fn unit_ranges(elf: &Elf) -> RangeMap<(Range<OldAddr>, usize)> {
-    const NEEDED: [Sect; 5] = [Sect::Info, Sect::Abbrev, Sect::Addr, Sect::Ranges, Sect::Rnglists];
-    let contents = Sect::all().map(|id| NEEDED.contains(&id).then(|| elf.debug_section(id.name()).ok())?);
-    code_by_unit(&contents.each_ref().map(|content| content.as_deref().unwrap_or_default()))
 }
 
 /// Drops what would mislead a debugger about an optimized output.
@@ -78,12 +68,14 @@ pub fn update<'a>(
                 SectionEdit::Add(header, pieces) => _ = output.add_section(header, pieces),
             }
         }
-    } else if let Some(old) = separate::find(elf, paths.input) {
+    } else if let Some(old) = separate::find(elf, paths.input, paths.given) {
         has_lines = has_dwarf(&read_unloaded(&old.data)?.1);
         let path = separate::add_link(&old, paths, output);
         debug.separate = Some((old, path));
     } else if let Some((name, _)) = separate::link(elf) {
         debug.warnings.push(format!("cannot find the debug file {}, which will not fit the output", name.display()));
+    } else if paths.given.input.is_some() || paths.given.output.is_some() {
+        debug.warnings.push(format!("found no debug information for {}", paths.input.display()));
     }
     if has_lines && !map.parts.is_empty() {
         output.name_new_code_text();
@@ -92,8 +84,8 @@ pub fn update<'a>(
 }
 
 impl DebugOutput {
-    /// Makes the output's separate debug file, if the input has one. That repeats the headers and build id of the
-    /// `written` output, whose link in turn holds its checksum. So the checksum is written last.
+    /// Makes the output's separate debug file, if the input has one or a folder is given for it. That repeats the
+    /// headers and build id of the `written` output, whose link in turn holds its checksum. So the checksum comes last.
     pub fn make_debug_file(
         &mut self,
         program: &Program,
@@ -101,14 +93,33 @@ impl DebugOutput {
         paths: Paths,
         written: &[u8],
     ) -> Result<Option<LinkChecksum>> {
-        let Some((old, path)) = self.separate.take() else { return Ok(None) };
-        let (new, headers) = (Elf::<New>::parse(written)?, read_unloaded(&old.data)?.1);
+        if self.separate.is_none() && (paths.given.output.is_none() || !has_dwarf(&program.elf.sections)) {
+            return Ok(None);
+        }
+        let new = Elf::<New>::parse(written)?;
+        let filed = paths.given.output.as_deref().and_then(|folder| self.path_in(folder, &new, paths));
+        let Some((old, beside)) = self.separate.take() else {
+            if let Some(path) = filed {
+                self.companions.push(Companion { path, source: paths.input.into(), bytes: separate::extract(&new)? });
+            }
+            return Ok(None);
+        };
+        let (path, headers) = (filed.unwrap_or(beside), read_unloaded(&old.data)?.1);
         let stale = (0..headers.len()).filter(|&index| STALE.contains(&headers[index].name)).map(SectionEdit::Remove);
         let edits = stale.chain(self.rewrite(&headers, &Copies::new(program, map), paths));
         let bytes = separate::successor(program, map, &new, &old, &headers, edits)?;
         let checksum = LinkChecksum { offset: separate::checksum_offset(&new)?, bytes: separate::checksum(&bytes) };
         self.companions.push(Companion { path, source: old.path, bytes });
         Ok(Some(checksum))
+    }
+
+    fn path_in(&mut self, folder: &Path, new: &Elf<New>, paths: Paths) -> Option<PathBuf> {
+        let path = new.build_id().and_then(|id| separate::by_build_id(folder, id));
+        if path.is_none() {
+            let (input, folder) = (paths.input.display(), folder.display());
+            self.warnings.push(format!("{input} has no build id, so nothing is written to {folder}"));
+        }
+        path
     }
 
     fn rewrite<'a>(&mut self, headers: &[Section<'a>], copies: &Copies, paths: Paths) -> Vec<SectionEdit<'a>> {
