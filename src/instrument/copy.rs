@@ -4,7 +4,7 @@ use oxc_index::IndexVec;
 use rustc_hash::FxHashMap;
 
 use super::callees::CallEffects;
-use super::dispatch::{self, Interpreter};
+use super::dispatch::{self, MatrixPlan};
 use super::flow::{ArcId, FlowGraph};
 use super::runtime;
 use crate::address::OldAddr;
@@ -40,7 +40,7 @@ struct CopyWriter<'p> {
     callees: &'p CallEffects<'p>,
     technique: Technique,
     graph: FlowGraph,
-    interpreter: Interpreter,
+    interpreter: MatrixPlan,
     /// For each block, the counted arc that is the only way into it, unless the arc's source does the counting.
     counted_on_arrival: IndexVec<BlockId, Option<ArcId>>,
     body: Body<'p>,
@@ -60,7 +60,7 @@ pub fn with_counters<'p>(
     callees: &'p CallEffects<'p>,
     technique: Technique,
 ) -> Result<CountingCopy, Pin> {
-    let interpreter = Interpreter::find(program, cfg);
+    let interpreter = MatrixPlan::find(program, cfg);
     let mut writer = CopyWriter {
         program,
         cfg,

@@ -16,12 +16,12 @@ pub fn labels(cfg: &Cfg) -> impl Iterator<Item = BlockId> {
 
 /// Both lists are sorted, and empty if the function has no matrix.
 #[derive(Default)]
-pub struct Interpreter {
+pub struct MatrixPlan {
     pub jumps: Vec<BlockId>,
     labels: Vec<BlockId>,
 }
 
-impl Interpreter {
+impl MatrixPlan {
     pub fn find(program: &Program, cfg: &Cfg) -> Self {
         let labels: Vec<_> = labels(cfg).collect();
         if labels.len() < LEAST_LABELS {

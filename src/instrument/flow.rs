@@ -6,7 +6,7 @@
 use oxc_index::{IndexVec, define_nonmax_u32_index_type};
 
 use super::callees::CallEffects;
-use super::dispatch::Interpreter;
+use super::dispatch::MatrixPlan;
 use crate::arch::Flags;
 use crate::profile::counters::Arc;
 use crate::program::{BlockId, Cfg, Exit};
@@ -35,7 +35,7 @@ pub struct FlowGraph {
 const UNCOUNTABLE: f32 = f32::INFINITY;
 
 impl FlowGraph {
-    pub fn new(cfg: &Cfg, callees: &CallEffects, interpreter: &Interpreter) -> Self {
+    pub fn new(cfg: &Cfg, callees: &CallEffects, interpreter: &MatrixPlan) -> Self {
         let heat = estimate_heat(cfg);
         let (mut arcs, mut firsts, mut costs, mut inflows) =
             (IndexVec::new(), IndexVec::new(), Vec::new(), cfg.map(|_| 0));
