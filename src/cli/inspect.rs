@@ -70,7 +70,7 @@ fn run_command(arguments: InspectArgs, console: &Console) -> Result<()> {
     if arguments.json {
         return console.print_json(&found);
     }
-    let others = [(found.share_in_kernel, "system calls"), (found.share_outside_files, "code that is in no file")];
+    let others = [(found.share_in_kernel, "the kernel"), (found.share_outside_files, "code that is in no file")];
     let files = found.files.iter().map(|file| (file.share_of_run, &*file.path));
     let mut places: Vec<_> = files.chain(others).filter(|&(share, _)| share > 0.0 || found.samples == 0).collect();
     places.sort_by(|one, other| other.0.total_cmp(&one.0));
@@ -89,6 +89,7 @@ fn write_totals(out: &mut dyn Write, inspection: &Inspection) -> io::Result<()> 
     }
     let (nameless, aliases) = (total(|f| f.name.starts_with("0x").into()), total(|f| f.aliases.len()));
     row(out, "functions", format!("{} ({nameless} without a name, {aliases} aliases)", count(functions.len())))?;
+    row(out, "code understood", percent(inspection.code_share_understood))?;
     let code = functions.iter().map(size).sum::<u64>();
     let movable = functions.iter().filter(|function| function.pinned.is_none()).map(size).sum::<u64>();
     let (number, share) = (total(|f| f.pinned.is_none().into()), percent(movable as f64 / code.max(1) as f64));

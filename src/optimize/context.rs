@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::settings::Settings;
 use crate::address::OldAddr;
-use crate::arch::Shortcuts;
+use crate::arch::{Selectable, Shortcuts};
 use crate::matching::Annotated;
 use crate::program::{CalledSlots, FunctionId, Pins, Program};
 
@@ -13,15 +13,15 @@ pub struct Context<'a> {
     pub program: &'a Program<'a>,
     pub pins: &'a Pins,
     pub settings: &'a Settings,
-    pub shortcuts: Option<&'static dyn Shortcuts>,
+    pub shortcuts: &'static dyn Shortcuts,
     /// By function: the slots that are to hold the address of its copy, and are all that holds its address.
     pub slots: FxHashMap<FunctionId, Vec<OldAddr>>,
     /// Whether functions may get a second part, whose symbol has another name.
     pub splits: bool,
-    /// Whether a pointer may go by way of a selection, whose call the processor does not check.
-    pub selects_pointers: bool,
+    pub selectable: Selectable,
     /// The instructions that the whole program ran.
     pub instructions: f64,
+    pub is_sampled: bool,
 }
 
 impl<'a> Context<'a> {
@@ -32,7 +32,6 @@ impl<'a> Context<'a> {
                 (CalledSlots::find(program), functions.par_iter().map(|function| function.cfg.function));
             slots = ids.filter_map(|id| Some((id, called.holding(id)?))).collect();
         }
-        let selects_pointers = shortcuts.is_some_and(|shortcuts| !shortcuts.checks_landings(program.elf));
         let instructions = functions.iter().map(|function| function.executed_instructions() as f64).sum();
         Self {
             program,
@@ -41,14 +40,16 @@ impl<'a> Context<'a> {
             shortcuts,
             slots,
             splits: !program.may_read_symbol_table(),
-            selects_pointers,
+            selectable: shortcuts.selectable(program.elf),
             instructions,
+            is_sampled: false,
         }
     }
 
     /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.
-    /// A handful of runs never counts, however short the training was.
+    /// A handful of runs never counts, however short the training was. One sample stands for many.
     pub fn is_frequent(&self, count: f64, rate: f64) -> bool {
-        count >= (self.instructions * 1e-9 * rate).max(50.0)
+        let least = if self.is_sampled { 2.0 } else { 50.0 };
+        count >= (self.instructions * 1e-9 * rate).max(least)
     }
 }

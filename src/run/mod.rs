@@ -24,6 +24,7 @@ mod staging;
 mod statistics;
 mod survey;
 mod swap;
+mod thread_state;
 pub mod timing;
 mod watcher;
 
@@ -35,6 +36,7 @@ pub use mounts::{Isolation, Mounts};
 pub use opened::OpenWatch;
 pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;
+pub use sampler::SampledPlaces;
 pub use stage::{Installed, Stage};
 pub use staging::Staging;
 pub use survey::{RunSurvey, Tracing};
