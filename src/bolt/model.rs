@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::profile::wire::{stored_as_number, stored_by_field};
-use crate::profile::{Accuracy, ByRecord, Extension, Keyed, Record, RecordId, Sum, add, summed};
+use crate::profile::{Accuracy, ByRecord, Extension, Keyed, Listed, RecordId, Sum, add, summed};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BoltCounts {
@@ -61,7 +61,7 @@ pub struct FdataSymbol {
 }
 summed!(FdataSymbol { branches, samples, loads } by |symbol| &symbol.name);
 
-impl Record for FdataSymbol {
+impl Listed for FdataSymbol {
     fn references(&mut self) -> impl Iterator<Item = &mut RecordId> {
         let loaded = self.loads.iter_mut().map(|load| &mut load.symbol);
         self.branches.iter_mut().map(|branch| &mut branch.symbol).chain(loaded)
@@ -123,7 +123,7 @@ pub struct YamlFunction {
 }
 summed!(YamlFunction { entries, external_entries, blocks, edges, calls } by |it| (&it.name, it.hash, it.block_count));
 
-impl Record for YamlFunction {
+impl Listed for YamlFunction {
     fn references(&mut self) -> impl Iterator<Item = &mut RecordId> {
         self.calls.iter_mut().flat_map(|call| &mut call.callee)
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::thinness::Thinness;
 use super::{
     Attached, GraphMatcher, MatchReport, MatchTarget, Matching, block_map, export_graphs, graphs, propeller,
     recordings, source,
@@ -36,14 +37,18 @@ impl Matching {
     ) -> Result<Self> {
         let mut parts = attach(&target, profile, profiled)?;
         balance(&target, profile, &mut parts);
-        let (share_matched, report) = MatchReport::new(&parts);
+        let (share_matched, mut report) = MatchReport::new(&parts);
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
         let accuracy = accuracies.min().unwrap_or_default();
         let counts = parts.into_iter().flat_map(|part| part.counts).collect();
         let matching = Self::from_counts(&mut target, counts, accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
         ensure!(has_counts && share_matched > 0.0, "{}", report.failure(profile));
-        Ok(Self { share_matched, report, ..matching })
+        let thinness = Thinness::of(matching.functions.iter().map(|function| (&function.cfg, &function.blocks)));
+        if !matching.is_sampled {
+            report.judge_training(thinness);
+        }
+        Ok(Self { share_matched, report, thinness, ..matching })
     }
 }
 

@@ -26,10 +26,22 @@ pub fn is_transfer(inst: &Inst) -> bool {
 /// The block's call or jump that lies nearest to `offset` bytes from its start.
 pub fn transfer_near(cfg: &Cfg, block: BlockId, offset: u32) -> Option<&Inst> {
     let address = cfg.block(block).address.offset(offset);
-    cfg.sites(block)
-        .iter()
-        .filter(|site| is_transfer(site))
-        .min_by_key(|site| site.address.distance_from(address).abs())
+    let (before, after) = cfg.sites(block).split_at(cfg.sites(block).partition_point(|site| site.address < address));
+    let nearest = [before.iter().rfind(|site| is_transfer(site)), after.iter().find(|site| is_transfer(site))];
+    nearest.into_iter().flatten().min_by_key(|site| site.address.distance_from(address).abs())
+}
+
+pub fn site_at(cfg: &Cfg, block: BlockId, address: OldAddr) -> Option<&Inst> {
+    let sites = cfg.sites(block);
+    sites.binary_search_by_key(&address, |site| site.address).ok().map(|index| &sites[index])
+}
+
+/// The calls and tail calls of known functions that run as often as their blocks, in order.
+pub fn sure_calls(program: &Program, cfg: &Cfg) -> Vec<(BlockId, FunctionId)> {
+    let sites = cfg.ids().flat_map(|block| cfg.sites(block).iter().map(move |site| (block, site)));
+    let is_last = |block| cfg.successors(block).next().is_none();
+    let leaving = sites.filter(|&(block, site)| site.flow.is_call() || (is_transfer(site) && is_last(block)));
+    leaving.filter_map(|(block, site)| Some((block, callee(program, site)?))).collect()
 }
 
 /// The function that a call or jump is known to enter.

@@ -15,7 +15,7 @@ use super::{Attach, GraphMatcher, MatchTarget};
 use crate::elf::Elf;
 use crate::map::AddressMap;
 use crate::names;
-use crate::profile::{ByRecord, FunctionProfile, Profile, Record, Recording, Sum};
+use crate::profile::{ByRecord, FunctionProfile, Listed, Profile, Recording, Sum};
 use crate::program::{Pins, Program, build_of_id};
 
 /// With this share of a build's names, a binary is its owner unless another has nearly as many.

@@ -6,7 +6,7 @@
 
 use super::circulation::{ArcCost, PricedArc, circulate};
 use super::graph::FunctionGraph;
-use super::{FunctionCounts, SAMPLE_WEIGHT, static_odds};
+use super::{FunctionCounts, static_odds};
 use crate::profile::ByBlock;
 use crate::program::{Arrivals, BlockId, Exit};
 
@@ -15,8 +15,6 @@ pub enum Known {
     Nothing,
     /// A count, and how sure it is that it belongs here, from 1 to [`SURE`].
     Count(u64, u8),
-    /// How many timer samples hit a block; 0 says that it is not very hot.
-    Samples(u64),
 }
 
 pub const SURE: u8 = 8;
@@ -78,29 +76,16 @@ impl<'a> Evidence<'a> {
         FunctionCounts::new(self.graph, 0, self.blocks.iter().map(count).collect(), &edges)
     }
 
-    fn is_sampled(&self) -> bool {
-        matches!(self.blocks.first(), Some(Known::Samples(_)))
-    }
-
-    /// The time that a block takes, in instructions. A branch or a call costs several.
-    fn time(&self, block: BlockId) -> f64 {
-        f64::from(self.graph.cfg.block(block).instructions) + 2.0
-    }
-
     fn estimate(&self, order: &[BlockId]) -> Estimates {
-        // Each round takes the flow once more around the loops. Samples show loops by themselves.
-        let rounds = if self.is_sampled() { 1 } else { 3 };
-        let entries = self.entries.count().map_or_else(|| self.sampled_entries(order), |count| count as f64);
+        /// Each takes the flow once more around the loops.
+        const ROUNDS: usize = 3;
+        let entries = self.entries.count().unwrap_or(0) as f64;
         let (mut blocks, mut edges) = (self.graph.for_each_block(0.0), vec![0.0; self.edges.len()]);
         let mut inflow = blocks.clone();
         inflow[BlockId::ENTRY] = entries;
-        for &block in std::iter::repeat_n(order, rounds).flatten() {
-            let expected = f64::max(inflow[block], 0.0);
-            blocks[block] = f64::round(match self.blocks[block] {
-                Known::Nothing => expected,
-                Known::Count(count, _) => count as f64,
-                Known::Samples(samples) => weigh(samples, SAMPLE_WEIGHT / self.time(block), expected),
-            });
+        for &block in std::iter::repeat_n(order, ROUNDS).flatten() {
+            blocks[block] =
+                self.blocks[block].count().map_or(f64::max(inflow[block], 0.0).round(), |count| count as f64);
             let (mut left, mut known_odds) = (blocks[block], 0.0);
             for (edge, _) in self.graph.edges_from(block) {
                 if let Some(known) = self.edges[edge].count() {
@@ -121,19 +106,6 @@ impl<'a> Evidence<'a> {
         Estimates { entries, blocks, edges }
     }
 
-    /// The number of calls that would explain half the function's samples if every branch went by its odds.
-    fn sampled_entries(&self, order: &[BlockId]) -> f64 {
-        let (mut reach, mut time, mut samples) = (self.graph.for_each_block(0.0), 0.0, 0.0);
-        reach[BlockId::ENTRY] = 1.0;
-        for &block in order {
-            if let Known::Samples(count) = self.blocks[block] {
-                (time, samples) = (time + reach[block] * self.time(block), samples + count as f64);
-            }
-            self.graph.edges_from(block).for_each(|(edge, to)| reach[to] += reach[block] * f64::from(self.odds[edge]));
-        }
-        samples * SAMPLE_WEIGHT / f64::max(time, 1.0) / 2.0
-    }
-
     /// The arcs of the blocks, then those of the edges, then the entry's, then other ways in and out. Each block leads
     /// from a node of its own to another.
     fn network(&self, estimates: &Estimates, costs: Costs) -> Vec<PricedArc> {
@@ -142,7 +114,7 @@ impl<'a> Evidence<'a> {
         let mut arcs = Vec::with_capacity(2 * self.blocks.len() + self.edges.len());
         let mut add = |from, to, cost| arcs.push(PricedArc { from, to, cost });
         for id in graph.blocks() {
-            add(start(id), end(id), costs.block(self.blocks[id], estimates.blocks[id], self.time(id)));
+            add(start(id), end(id), costs.counted_or(self.blocks[id], estimates.blocks[id], [0.0; 2], [0.0; 2]));
         }
         for (edge, (from, to)) in graph.edges().enumerate() {
             add(end(from), start(to), costs.edge(self.edges[edge], estimates.edges[edge], self.odds[edge]));
@@ -167,13 +139,12 @@ impl<'a> Evidence<'a> {
     /// An unknown block is not a cold one: whatever the flow could plausibly reach gets a count of 1.
     fn keep_unknown_warm(&self, order: &[BlockId], blocks: &mut ByBlock<u64>, edges: &mut [u64]) {
         const PLAUSIBLE: f32 = 0.01;
-        let least = if self.is_sampled() { 20.0 } else { 1.0 };
         let mut reach: ByBlock<f64> = blocks.iter().map(|&count| count as f64).collect();
         for &block in order {
             for (edge, to) in self.graph.edges_from(block).filter(|&(edge, _)| self.odds[edge] > PLAUSIBLE) {
                 let flow = reach[block] * f64::from(self.odds[edge]);
                 let is_cold = [self.edges[edge], self.blocks[to]].iter().any(|known| known.count() == Some(0));
-                if edges[edge] == 0 && blocks[block] > 0 && (flow >= least || blocks[to] > 0) && !is_cold {
+                if edges[edge] == 0 && blocks[block] > 0 && (flow >= 1.0 || blocks[to] > 0) && !is_cold {
                     (edges[edge], blocks[to], reach[to]) = (1, blocks[to].max(1), reach[to].max(flow));
                 }
             }
@@ -181,23 +152,10 @@ impl<'a> Evidence<'a> {
     }
 }
 
-/// The mean of a Poisson rate, given the samples, the count that one stands for, and what the flow so far suggests.
-fn weigh(samples: u64, per_sample: f64, expected: f64) -> f64 {
-    /// The suggestion rests on guessed odds, and is worth this many samples.
-    const TRUST: f64 = 0.08;
-    if samples == 0 && expected < per_sample / 2.0 {
-        return expected;
-    }
-    let prior = expected.max(per_sample / 2.0);
-    (samples as f64 + TRUST) * prior / (prior / per_sample + TRUST)
-}
-
 /// What a unit of flow costs, as tuned with `scripts/stale-score`. Changing an estimate costs a few.
 mod price {
     /// Changing a count, for each degree of trust in it.
     pub const OBSERVED: f64 = 40.0;
-    /// Changing a sampled block, for each of its instructions: a long block is the better witness.
-    pub const SAMPLED: f64 = 2.0;
     /// Raising an edge, for each factor of e against it.
     pub const SURPRISE: f64 = 6.0;
     /// Arriving at a landing pad or a second entry.
@@ -229,16 +187,6 @@ impl Costs {
         let Known::Count(count, trust) = known else { return self.near(estimate, raise, lower) };
         let price = price::OBSERVED * f64::from(trust);
         self.near(count as f64, [0.7 * price, price], [price, 2.0 * price])
-    }
-
-    /// The prices follow the slopes of the Poisson likelihood, which is steep towards zero.
-    fn block(&self, known: Known, estimate: f64, time: f64) -> ArcCost {
-        let price = price::SAMPLED * time.min(200.0);
-        match known {
-            Known::Samples(0) => self.above(estimate, price),
-            Known::Samples(_) => self.near(estimate, [0.3 * price, price], [0.5 * price, 32.0 * price]),
-            _ => self.counted_or(known, estimate, [0.0; 2], [0.0; 2]),
-        }
     }
 
     fn edge(&self, known: Known, estimate: f64, odds: f32) -> ArcCost {

@@ -4,6 +4,7 @@
 //! address, is tied to the profiled binary first and so becomes a graph with hashes, which `graphs` matches to any
 //! other build.
 
+mod acyclic;
 mod attach;
 mod attached;
 mod block_map;
@@ -19,16 +20,20 @@ mod graph;
 mod graphs;
 mod inference;
 mod kinship;
+mod learning;
 mod observations;
 mod odds;
 mod propeller;
 mod recordings;
 mod report;
 mod result;
+mod samples;
 mod source;
 mod stale;
 mod tally;
 mod target;
+mod thin;
+mod thinness;
 
 pub use attach::Attach;
 pub use attached::{Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, RecordMatch, SAMPLE_WEIGHT};

@@ -1,13 +1,16 @@
 //! Counts by address, whichever format they came from, sorted by function and put onto its blocks.
 
+use std::iter::repeat;
+
+use rayon::iter::Either;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::graph::FunctionGraph;
-use super::inference::{Evidence, Known};
 use super::tally::Sight;
 use super::{
-    EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, MatchTarget, Precision, SAMPLE_WEIGHT, callees, static_odds,
+    EdgeTally, FunctionCounts, INSTRUCTIONS_PER_BRANCH, MatchTarget, Precision, SAMPLE_WEIGHT, callees, samples,
+    static_odds,
 };
 use crate::address::OldAddr;
 use crate::arch::Flow;
@@ -37,7 +40,7 @@ pub struct Fitted {
     pub counts: FunctionCounts,
     /// If so, its counts are at best a guess from its entries.
     pub has_changed: bool,
-    /// About how many instructions were observed, whether they fit or not.
+    /// About how many instructions were observed, whether they fit or not; 0 if it is only taken to have been called.
     pub weight: f64,
 }
 
@@ -84,7 +87,19 @@ impl<'a> Observations<'a> {
     pub fn fit(mut self, complete: impl Fn(EdgeTally) -> FunctionCounts + Sync) -> Vec<Fitted> {
         let mut functions: Vec<_> = self.functions.drain().collect();
         functions.sort_by_key(|function| function.0);
-        functions.into_par_iter().map(|(id, own)| self.fit_function(id, &own, &complete)).collect()
+        let target = self.target;
+        let (hit, others): (Vec<_>, Vec<_>) =
+            functions.into_par_iter().partition_map(|(id, own)| match target.cfg(id) {
+                Ok(cfg) if !own.samples.is_empty() => Either::Left((cfg, own.samples)),
+                _ => Either::Right(self.fit_function(id, &own, &complete)),
+            });
+        let weights: Vec<_> =
+            hit.iter().map(|(_, hits)| total(hits.iter().map(|hit| hit.1)) as f64 * SAMPLE_WEIGHT).collect();
+        let estimated = samples::estimate(target, hit).into_iter().zip(weights.into_iter().chain(repeat(0.0)));
+        let mut all: Vec<_> =
+            estimated.map(|(counts, weight)| Fitted { counts, has_changed: false, weight }).chain(others).collect();
+        all.sort_by_key(|fitted| fitted.counts.function);
+        all
     }
 
     fn fit_function(&self, id: FunctionId, own: &Observed, complete: impl Fn(EdgeTally) -> FunctionCounts) -> Fitted {
@@ -99,9 +114,6 @@ impl<'a> Observations<'a> {
             return unchanged(FunctionCounts::pinned(id, entries, (branches + samples) as u64));
         };
         let graph = FunctionGraph::new(target, cfg);
-        if !own.samples.is_empty() {
-            return unchanged(from_samples(&graph, &own.samples));
-        }
         let mut tally = EdgeTally::new(&graph, self.precision, self.sight, entries);
         let mut misfits =
             total(own.branches.iter().filter(|it| tally.branch(it.0, it.1, it.2).is_none()).map(|it| it.2));
@@ -119,13 +131,4 @@ impl<'a> Observations<'a> {
             _ => unchanged(complete(tally)),
         }
     }
-}
-
-fn from_samples(graph: &FunctionGraph, samples: &[(OldAddr, u64)]) -> FunctionCounts {
-    let (mut hits, mut evidence) = (graph.for_each_block(0), Evidence::new(graph));
-    for (block, count) in samples.iter().filter_map(|&(at, count)| Some((graph.cfg.block_containing(at)?, count))) {
-        add(&mut hits[block], count);
-    }
-    evidence.blocks = hits.into_iter().map(Known::Samples).collect();
-    evidence.infer()
 }

@@ -201,11 +201,12 @@ impl<'a> Recorded<'a> {
             let target = observations.target;
             let with_record = |Fitted { counts, has_changed, weight }| {
                 let name = target.function(counts.function).label().into_owned();
-                let (weight, stage) = (f64::max(weight, 1.0), (!has_changed).then_some(MatchStage::Exact));
+                let stage = (!has_changed).then_some(MatchStage::Exact);
                 (counts, RecordMatch { name, weight, stage, has_changed })
             };
             let (counts, records) = observations.fit(|tally| tally.sampled()).into_iter().map(with_record).unzip();
             let mut part = Attached::new(Accuracy::Sampled, counts, records);
+            part.inferred = part.records.iter().filter(|record| record.weight == 0.0).count();
             let strays = RecordMatch { name: "[addresses in no function]".into(), weight, ..RecordMatch::default() };
             part.records.extend((weight > 0.0).then_some(strays));
             callees::warm(target, &mut part, &[], &static_odds);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::thinness::Thinness;
 use super::{Attached, MatchStage};
 use crate::names;
 use crate::profile::{Extension, Profile, Recording, total};
@@ -43,6 +44,10 @@ pub struct MatchReport {
     pub hottest_unmatched: Vec<Unmatched>,
     /// Functions without a profile that got counts because code that ran calls them.
     pub functions_inferred: usize,
+    /// The share of the executed instructions that ran only once, which grows as training gets thinner. 0 for samples.
+    pub share_run_once: f64,
+    /// Whether that is so much that real use is likely to run much other code.
+    pub is_thin: bool,
     /// Sentences for the user, such as advice to give `--profiled`.
     pub warnings: Vec<String>,
 }
@@ -79,6 +84,17 @@ impl MatchReport {
         report.functions_inferred = parts.iter().map(|part| part.inferred).sum();
         report.warnings = parts.iter().flat_map(|part| part.warnings.clone()).collect();
         (share(matched), report)
+    }
+
+    pub(super) fn judge_training(&mut self, thinness: Thinness) {
+        (self.share_run_once, self.is_thin) = (thinness.share_seen_once, thinness.is_thin());
+        if self.is_thin {
+            self.warnings.push(format!(
+                "the training looks thin: {:.2}% of the instructions that it executed ran only once; \
+                 a longer and more varied one should gain more",
+                100.0 * self.share_run_once
+            ));
+        }
     }
 
     /// Why nothing matched.

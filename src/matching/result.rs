@@ -4,6 +4,7 @@ use rayon::iter::Either;
 use rayon::prelude::*;
 
 use super::graph::edges_of;
+use super::thinness::Thinness;
 use super::{CallCount, FunctionCounts, MatchReport, MatchTarget};
 use crate::profile::{Accuracy, ByBlock, EdgeProfile, fold_equal_keys, total};
 use crate::program::{BlockId, Cfg, FunctionId, Pin, Pins, Program};
@@ -40,9 +41,14 @@ pub struct Matching {
     pub report: MatchReport,
     /// Whether every count is an estimate from samples.
     pub is_sampled: bool,
+    pub thinness: Thinness,
 }
 
 impl Annotated {
+    pub(super) fn new(cfg: Cfg, FunctionCounts { entries, blocks, edges, calls, .. }: FunctionCounts) -> Self {
+        Self { cfg, entries, blocks, edges, calls }
+    }
+
     pub fn executed_instructions(&self) -> u64 {
         let blocks = self.cfg.blocks.iter().zip(&self.blocks);
         total(blocks.map(|(block, count)| count.saturating_mul(block.instructions.into())))
@@ -86,10 +92,7 @@ impl Matching {
         let mut matching = Self { is_sampled: accuracy == Accuracy::Sampled, ..Self::default() };
         for counts in all {
             match target.take_cfg(counts.function) {
-                Ok(cfg) => {
-                    let FunctionCounts { entries, blocks, edges, calls, .. } = counts;
-                    matching.functions.push(Annotated { cfg, entries, blocks, edges, calls });
-                }
+                Ok(cfg) => matching.functions.push(Annotated::new(cfg, counts)),
                 Err(pin) => matching.pinned.push(PinnedHot::new(target, pin, &counts)),
             }
         }

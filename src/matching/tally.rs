@@ -6,7 +6,7 @@
 
 use smallvec::SmallVec;
 
-use super::code::{callee, is_transfer};
+use super::code::{callee, is_transfer, site_at};
 use super::graph::FunctionGraph;
 use super::inference::{Evidence, Known, SURE};
 use super::{CallCount, FunctionCounts};
@@ -112,7 +112,7 @@ impl<'a> EdgeTally<'a> {
         let is_elsewhere = |address| program.region_at(address) != program.region_at(from);
         let may_enter =
             |call: &Inst| inside == Some(BlockId::ENTRY) && (!call.flow.is_direct() || Some(call.target) == to);
-        match (cfg.sites(id).iter().find(|site| site.address == from && site.flow != Flow::Next), block.taken()) {
+        match (site_at(cfg, id, from).filter(|site| site.flow != Flow::Next), block.taken()) {
             (Some(site), _) if site.flow == Flow::Return => {
                 add(&mut self.leaving[id], count);
                 return Some(());
@@ -126,6 +126,8 @@ impl<'a> EdgeTally<'a> {
             {
                 return self.walk(id, taken, count);
             }
+            // A branch over a `lock` prefix is part of one instruction.
+            (None, _) if to == Some(from + 3) && from + 3 < block.end() => return Some(()),
             (None, _) if self.precision == Precision::Instruction && block.exit != Exit::Fall => return None,
             _ => {}
         }
@@ -146,7 +148,7 @@ impl<'a> EdgeTally<'a> {
         let stays = |site: &Inst| site.flow.is_direct_jump() && cfg.block(block).taken().is_some();
         let mut sites = cfg.sites(block).iter().filter(|site| is_transfer(site) && !stays(site));
         let could_reach = |site: &&Inst| named.is_none() || !site.flow.is_direct() || callee(program, site) == named;
-        let exact = sites.clone().find(|site| site.address == from);
+        let exact = site_at(cfg, block, from).filter(|site| is_transfer(site) && !stays(site));
         let site = exact.or_else(|| sites.find(could_reach).filter(|_| self.precision != Precision::Instruction))?;
         if !site.flow.is_call() {
             add(&mut self.leaving[block], count);
@@ -208,8 +210,8 @@ impl<'a> EdgeTally<'a> {
         let count = |id: BlockId, inflow: &ByBlock<u64>, outflow: &ByBlock<u64>| {
             inflow[id].max(outflow[id]).max(self.floors[id])
         };
-        // The return from a call that ends its block starts a run, and so passes no edge.
-        for id in cfg.ids().filter(|&id| cfg.block(id).exit == Exit::Fall && cfg.has_call(id)) {
+        // The return from a call or system call that ends its block starts a run, and so passes no edge.
+        for id in cfg.ids().filter(|&id| cfg.block(id).exit == Exit::Fall) {
             for (edge, to) in graph.edges_from(id) {
                 let unexplained = count(to, &inflow, &outflow) - inflow[to];
                 let returns = unexplained.min(count(id, &inflow, &outflow) - outflow[id]);

@@ -15,4 +15,4 @@ pub mod wire;
 
 pub use model::*;
 pub(crate) use sum::summed;
-pub use sum::{ByBlock, ByRecord, Keyed, Record, RecordId, Sum, add, fold_equal_keys, scaled, total};
+pub use sum::{ByBlock, ByRecord, Keyed, Listed, RecordId, Sum, add, fold_equal_keys, scaled, total};

@@ -7,7 +7,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use super::sum::{ByBlock, ByRecord, Keyed, Record, RecordId, Sum, add, summed};
+use super::sum::{ByBlock, ByRecord, Keyed, Listed, RecordId, Sum, add, summed};
 use super::wire::Wire;
 use crate::address::OldAddr;
 use crate::program::{Block, BlockHash, BlockId, Function};
@@ -108,7 +108,7 @@ impl Keyed for FunctionProfile {
     }
 }
 
-impl Record for FunctionProfile {
+impl Listed for FunctionProfile {
     fn references(&mut self) -> impl Iterator<Item = &mut RecordId> {
         self.calls.iter_mut().flat_map(|call| &mut call.callee)
     }

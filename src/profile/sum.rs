@@ -52,7 +52,7 @@ pub trait Keyed: Sum {
 }
 
 /// An item that refers to others of its list, as a function does to its callees.
-pub trait Record: Keyed + Default + Send + Sync {
+pub trait Listed: Keyed + Default + Send + Sync {
     fn references(&mut self) -> impl Iterator<Item = &mut RecordId>;
 }
 
@@ -155,7 +155,7 @@ impl<T: Sum + Default> Sum for ByBlock<T> {
 }
 
 /// Like any list, but references follow the records as they move.
-impl<R: Record> Sum for ByRecord<R> {
+impl<R: Listed> Sum for ByRecord<R> {
     fn absorb(&mut self, other: &mut Self) {
         if !self.is_empty() {
             other.iter_mut().flat_map(R::references).for_each(|id| *id += self.len());

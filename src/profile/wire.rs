@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use gimli::Reader;
 use oxc_index::Idx;
 
-use super::sum::{ByRecord, Record, RecordId};
+use super::sum::{ByRecord, Listed, RecordId};
 use crate::address::{Bytes, OldAddr, push_uleb};
 use crate::program::{BlockId, FunctionId};
 
@@ -123,7 +123,7 @@ impl<K: Wire + Ord, V: Wire> Wire for BTreeMap<K, V> {
     }
 }
 
-impl<R: Wire + Record> Wire for ByRecord<R> {
+impl<R: Wire + Listed> Wire for ByRecord<R> {
     fn put(&self, out: &mut Vec<u8>) {
         self.raw.put(out);
     }
@@ -133,7 +133,7 @@ impl<R: Wire + Record> Wire for ByRecord<R> {
     }
 }
 
-pub fn checked_records<R: Record>(mut records: Vec<R>) -> Result<ByRecord<R>> {
+pub fn checked_records<R: Listed>(mut records: Vec<R>) -> Result<ByRecord<R>> {
     let count = records.len();
     ensure!(records.iter_mut().flat_map(R::references).all(|id| *id < count), "the profile is malformed");
     Ok(records.into())

@@ -8,6 +8,7 @@ mod binary;
 mod native;
 mod recordings;
 mod source;
+mod thin;
 
 use std::fs;
 use std::path::Path;

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::{fs, ptr};
 
-use iced_x86::{Decoder, FlowControl, Instruction};
+use iced_x86::{Decoder, FlowControl, Instruction, OpKind};
 use relayout::Format;
 
 use crate::binary::*;
@@ -203,6 +203,42 @@ fn the_folder_of_a_threaded_perf_is_one_recording() {
         perf.args(options).arg(&binary.path).arg("20000000").ok();
         for input in [dir.join(name), folder.join("data"), folder] {
             assert!(binary.entries(&binary.matched(&input), "pick") > 0, "{input:?}");
+        }
+    }
+}
+
+#[test]
+fn timer_samples_become_edge_counts_with_skid_and_without() {
+    let dir = Scratch::new();
+    let traced = Traced::new(&dir);
+    for seed in 0..6 {
+        let (mut random, has_skid) = (fastrand::Rng::with_seed(seed), seed % 2 == 0);
+        let sample = |[before, this, next]: &[Instruction; 3]| {
+            let is_load = this.op_kinds().skip(1).any(|kind| kind == OpKind::Memory);
+            let wait = 1 + 3 * u32::from(is_load) + 6 * u32::from(this.ip() != before.next_ip());
+            let (at, time) = if has_skid { (next, wait) } else { (this, 3) };
+            (random.u32(..60) < time).then(|| format!("S {:x} 1\n", at.ip()))
+        };
+        let samples =
+            traced.binary.file(".samples", traced.steps.array_windows().filter_map(sample).collect::<String>());
+        traced.assert_is_plausible(&traced.binary.matched(&samples));
+    }
+}
+
+#[test]
+fn absurd_samples_leave_the_counts_consistent() {
+    let dir = Scratch::new();
+    let traced = Traced::new(&dir);
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..30 {
+        let hits = random.usize(1..12);
+        let mut sample =
+            |_| format!("S {:x} {}\n", random.choice(&traced.steps).unwrap().ip(), u64::MAX >> random.u32(..64));
+        let matching =
+            traced.binary.matched(&traced.binary.file(".samples", (0..hits).map(&mut sample).collect::<String>()));
+        assert_eq!(matching.share_matched, 1.0);
+        for native::Function { blocks, edges, .. } in &matching.functions {
+            assert!(edges.iter().all(|&(from, to, count)| blocks[from].count.min(blocks[to].count) >= count));
         }
     }
 }
