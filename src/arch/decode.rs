@@ -34,6 +34,9 @@ pub trait Decode {
     /// Whether the instructions of one build are unlikely to start where those of another do.
     fn are_starts_telling(&self) -> bool;
 
+    /// Reports the length of each instruction of `code`, and whether it has to wait for memory that it reads.
+    fn find_loads(&self, code: &[u8], found: &mut dyn FnMut(u8, bool));
+
     fn is_padding(&self, code: &[u8]) -> bool;
 
     /// The first instruction of `code` as text, and its length. `address` is only for show, and may be of any file.

@@ -53,7 +53,7 @@ impl Flow {
 }
 
 /// What a conditional branch tests. Only its instruction set knows what the bits mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(Rust, packed)]
 pub struct Condition(pub(super) u32);
 

@@ -32,6 +32,7 @@ use crate::layout::{self, NodeIndex};
 use crate::link::{Assembled, Extras, Finished, OldCalls, Placed, Segments};
 use crate::map::{self, AddressMap};
 use crate::matching::{Annotated, Matching, PinnedHot};
+use crate::profile::scaled;
 use crate::program::{FunctionId, Pins, Program};
 use context::Context;
 use function::Rewritten;
@@ -68,15 +69,19 @@ pub struct Optimized<'a> {
 pub fn optimize<'a>(
     program: &'a Program<'a>,
     pins: &'a Pins,
-    matching: Matching,
+    mut matching: Matching,
     settings: &Settings,
 ) -> Result<Optimized<'a>> {
     program.ensure_rewritable()?;
-    // What an old or sampled profile has missed still runs, and should not pay for the jump at each old entry.
-    let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE;
+    // What an old, thin or sampled profile missed still runs, and should not pay for the jump at each old entry.
+    let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE && !matching.thinness.is_thin();
+    let scale = matching.complete(program, pins);
     let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
     let context = Context::new(program, pins, settings, &matching.functions);
     let rewritten = rewrite_all(context, matching.functions, &mut effects);
+    for count in [&mut effects.taken_branches_before, &mut effects.taken_branches_after, &mut effects.calls_inlined] {
+        *count = scaled(*count, 1.0 / scale);
+    }
 
     let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
     let segments = Segments { code_align: huge_pages.as_ref().map_or(0, HugePages::code_align), variables: None };

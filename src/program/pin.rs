@@ -31,6 +31,7 @@ pub enum Pin {
     TooLarge,
     OutOfReach,
     Unverified,
+    BetterLaidOut,
 }
 
 impl fmt::Display for Pin {
@@ -61,6 +62,7 @@ impl fmt::Display for Pin {
             Self::NamesFrames => "asks for the names of addresses without a linker's stub",
             Self::TwoReturnAddresses => "a call in it could run in both copies",
             Self::Unverified => "its copy did not pass verification",
+            Self::BetterLaidOut => "the compiler laid it out by a better profile than this thin one",
             Self::TooLarge => "is larger than 64 MiB",
             Self::OutOfReach => "jumps too far for a copy, with no register free for a veneer",
         })

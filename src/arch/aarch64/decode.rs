@@ -120,6 +120,10 @@ impl Decode for AArch64 {
         false
     }
 
+    fn find_loads(&self, code: &[u8], found: &mut dyn FnMut(u8, bool)) {
+        Words::new(code, OldAddr::ZERO).iter().for_each(|word| found(4, word.is(0x0a40_0000, 0x0840_0000)));
+    }
+
     fn is_padding(&self, code: &[u8]) -> bool {
         // lld fills gaps with a byte that makes no instruction.
         let is_filler = |word: &[u8]| word == NOP.0.to_le_bytes() || word.iter().all(|&byte| byte == 0 || byte == 0xd4);

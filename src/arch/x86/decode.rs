@@ -190,6 +190,18 @@ impl Decode for X86 {
         true
     }
 
+    fn find_loads(&self, code: &[u8], found: &mut dyn FnMut(u8, bool)) {
+        for instruction in decoder(code, OldAddr::ZERO) {
+            let mut operands = (0..instruction.op_count()).filter(|&at| instruction.op_kind(at) == OpKind::Memory);
+            let is_load = match instruction.mnemonic() {
+                Mnemonic::Lea | Mnemonic::Nop => false,
+                Mnemonic::Mov | Mnemonic::Movups | Mnemonic::Movaps => operands.any(|at| at > 0),
+                _ => operands.next().is_some(),
+            };
+            found(instruction.len() as u8, is_load);
+        }
+    }
+
     fn is_padding(&self, code: &[u8]) -> bool {
         let is_filler = |instruction: Instruction| matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
         code.iter().all(|&byte| byte == 0xcc) || instructions(code).all(is_filler)
