@@ -5,6 +5,7 @@ mod common;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Mutex;
@@ -131,7 +132,11 @@ fn signal(child: &Child, signal: i32) {
 fn ending_the_recorder_leaves_the_program_running() {
     let (_alone, (_dir, program, profile)) = (alone(), built("gcc"));
     for ending in [libc::SIGKILL, libc::SIGTERM, libc::SIGINT] {
-        let mut working = Working::start(record(&profile).arg("--").arg(&program).stderr(Stdio::null()));
+        let mut recorder = record(&profile);
+        // A shell's `&` has SIGINT ignored, which the recorder would respect.
+        // SAFETY: this only makes a system call.
+        unsafe { recorder.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
+        let mut working = Working::start(recorder.arg("--").arg(&program).stderr(Stdio::null()));
         thread::sleep(Duration::from_millis(400));
         signal(&working.0, ending);
         let input = working.0.stdin.take();

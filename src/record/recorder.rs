@@ -9,7 +9,7 @@ use std::mem::swap;
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -30,6 +30,10 @@ use crate::run::descendants::each_descendant;
 
 /// How long a sample keeps its thread waiting for the trace, if the timers run all the time.
 const PAUSE: Duration = Duration::from_micros(50);
+/// With no idle core to go on, so short a pause is spent on getting started. Pauses are then saved up for one this long.
+const LONG_PAUSE: Duration = Duration::from_micros(500);
+/// So many traces in a row that nobody has continued show that.
+const UNAIDED: u32 = 3;
 /// The most instructions in a trace. Further on, too much of the memory has changed.
 const LENGTH: u32 = 20_000;
 /// After this, the thread has probably run on since its sample, and after that too far.
@@ -79,6 +83,8 @@ struct Shared {
     pause_nanoseconds: AtomicU64,
     /// The latest, until it has been looked at; else 0.
     sampled_thread: AtomicI32,
+    /// The traces left in the relay since one last found an idle core.
+    unaided: AtomicU32,
     samples: AtomicU64,
     late_samples: AtomicU64,
     was_refused: AtomicBool,
@@ -131,7 +137,7 @@ impl Recorder {
         let worker =
             || Mutex::new(Worker { run_ahead: RunAhead::new(isa), trace: Box::default(), rests_until: Instant::now() });
         let pause_nanoseconds = AtomicU64::new(PAUSE.as_nanos() as u64);
-        let (relay, sampled_thread, samples, late_samples, was_refused, is_over) = Default::default();
+        let (relay, sampled_thread, unaided, samples, late_samples, was_refused, is_over) = Default::default();
         let shared = Arc::new(Shared {
             isa,
             first: worker(),
@@ -139,6 +145,7 @@ impl Recorder {
             second: worker(),
             pause_nanoseconds,
             sampled_thread,
+            unaided,
             samples,
             late_samples,
             was_refused,
@@ -213,7 +220,9 @@ impl Recorder {
         let sampled = Some(self.shared.sampled_thread.swap(0, Relaxed)).filter(|&thread| thread != 0);
         if let Some((cpu_time, switches)) = sampled.and_then(cpu_time_and_switches) {
             self.pace.observe(cpu_time, switches);
-            self.shared.pause_nanoseconds.store(PAUSE.div_f64(self.pace.share()).as_nanos() as u64, Relaxed);
+            self.shared
+                .pause_nanoseconds
+                .store(PAUSE.div_f64(self.pace.share()).min(LONG_PAUSE).as_nanos() as u64, Relaxed);
         }
         let now = Instant::now();
         if now >= self.next_toggle && self.pace.advance(now) {
@@ -252,7 +261,8 @@ impl Shared {
     fn attend(&self, core: usize, mut ring: Ring, owner: &OwnedFd, ended: &PipeReader, second: &thread::Thread) {
         schedule::take_turns_on(core);
         let own = std::process::id() as pid_t;
-        let (registers, mut debt) = (self.isa.sampled_registers().count_ones() as usize, Duration::ZERO);
+        // The credit is the seconds for which threads may yet be kept waiting.
+        let (registers, mut credit) = (self.isa.sampled_registers().count_ones() as usize, 0.0);
         while schedule::await_input(owner, ended) {
             while let Some(sample) = ring.next(registers) {
                 // The thread that started the command has a timer too.
@@ -261,11 +271,14 @@ impl Shared {
                 }
                 self.samples.fetch_add(1, Relaxed);
                 self.sampled_thread.store(sample.thread.id, Relaxed);
-                let (start, pause) = (Instant::now(), Duration::from_nanos(self.pause_nanoseconds.load(Relaxed)));
-                if debt < pause && self.begin_trace(&sample, core, start, pause) {
+                let (start, earned) = (Instant::now(), Duration::from_nanos(self.pause_nanoseconds.load(Relaxed)));
+                let pause = if self.unaided.load(Relaxed) >= UNAIDED { LONG_PAUSE } else { earned };
+                credit = LONG_PAUSE.as_secs_f64().min(credit + (earned + PAUSE / 4).as_secs_f64());
+                if credit >= pause.as_secs_f64() && self.begin_trace(&sample, core, start, pause) {
+                    self.unaided.fetch_add(1, Relaxed);
                     second.unpark();
                 }
-                debt = (debt + start.elapsed()).saturating_sub(pause + PAUSE / 4).min(pause * MAX_DEBT);
+                credit -= start.elapsed().min(earned * MAX_DEBT).as_secs_f64();
             }
         }
     }
@@ -303,6 +316,9 @@ impl Shared {
             drop(relay);
             let start = Instant::now();
             let has_idle_core = start - left < WAKING && schedule::current_core() != core;
+            if has_idle_core {
+                self.unaided.store(0, Relaxed);
+            }
             if has_idle_core && worker.rests_until <= start {
                 let halt = worker.advance(start, SEQUEL, 1);
                 self.note(halt, &worker.trace);
