@@ -142,7 +142,9 @@ fn fast_paths_are_inlined() {
 /// Each case has the instructions of its pass, and a change to any of them is found.
 #[test]
 fn guards_selections_and_bypassed_stubs_work_and_are_proven() {
-    let cases: [(&str, &[(&str, &str, u32)]); 2] = [
+    /// A mnemonic, its operands, and the bits to flip.
+    type Change = (&'static str, &'static str, u32);
+    let cases: [(&str, &[Change]); 2] = [
         ("passes/imports", &[("add", "x16, x16", 8 << 10), ("ldr", "x17, [x16]", 1 << 10), ("blr", "x17", 1 << 5)]),
         (
             "aarch64/cases/shared-calls",

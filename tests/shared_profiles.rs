@@ -88,7 +88,7 @@ fn a_set_divides_one_profile_among_its_binaries() {
         for profile in profiles {
             let (inputs, outputs) = (&application.folder, dir.folder("fast"));
             let mut job = Optimize::new(inputs.join("host"), outputs.join("host"));
-            MODULES.iter().for_each(|name| _ = job.add_binary(inputs.join(name), outputs.join(name)));
+            MODULES.iter().for_each(|name| job.add_binary(inputs.join(name), outputs.join(name)));
             job.profiles = vec![Input::new(profile)];
             let summary = job.run(&Monitor::default()).unwrap();
             let [first, second, idle] = &summary.others[..] else { panic!("there are three modules") };
