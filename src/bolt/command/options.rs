@@ -47,7 +47,10 @@ impl BoltOptions {
                     let known = table::look_up(&name).with_context(|| format!("unknown option -{name}"))?;
                     let value = parts.next().map(OsString::from);
                     let value = value.or_else(|| if known.takes_value { words.next() } else { Some(OsString::new()) });
-                    let value = value.with_context(|| format!("-{name} needs a value"))?;
+                    let value = value.with_context(|| match known.kind {
+                        OptionKind::Hint => "the last option needs a value".to_owned(),
+                        _ => format!("-{name} needs a value"),
+                    })?;
                     options.take(known, &value).with_context(|| format!("-{name}"))?;
                 }
                 _ => options.files.push(word.into()),
