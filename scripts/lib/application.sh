@@ -12,11 +12,6 @@
 . "$(dirname "$0")/../lib/workload.sh"
 script=$root/scripts/workloads/${0##*/}
 
-relayout() {
-    [ -n "${RELAYOUT:-}" ] || (cd "$root" && need_rust && cargo build --locked --release)
-    "${RELAYOUT:-$root/target/release/relayout}" "$@"
-}
-
 # Prepares a wheel, and an environment to test it in.
 download_wheel() { # REQUIREMENT TEST_TOOL...
     need python3-venv

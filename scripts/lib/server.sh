@@ -11,11 +11,6 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 . "$root/scripts/lib/setup.sh"
 script=$root/scripts/workloads/${0##*/}
 
-relayout() {
-    [ -n "${RELAYOUT:-}" ] || (cd "$root" && need_rust && cargo build --locked --release)
-    "${RELAYOUT:-$root/target/release/relayout}" "$@"
-}
-
 # The server and its load run in a fresh folder, which workers of another user can enter.
 enter_scratch() {
     # shellcheck disable=SC2086 # a list of words

@@ -42,3 +42,9 @@ need_python_tools() {
     fi
     PATH=$tools/bin:$PATH
 }
+
+# Runs $RELAYOUT, or else a fresh release build.
+relayout() {
+    [ -n "${RELAYOUT:-}" ] || (cd "$root" && need_rust && cargo build --locked --release)
+    "${RELAYOUT:-$root/target/release/relayout}" "$@"
+}

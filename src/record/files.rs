@@ -12,11 +12,11 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use oxc_index::{IndexVec, define_index_type};
 use rustc_hash::FxHashMap;
 
-use super::maps::{self, MemoryArea};
 use super::process::Thread;
 use crate::address::{AddrRange, FileOffset, New, NewAddr, RangeMap, RunningAddr, located};
 use crate::arch::interpret::PAGE_SIZE;
 use crate::elf::{ADDRESS_LIMIT, Segment};
+use crate::run::maps::{self, MemoryArea};
 
 type ElfHeader = abi::FileHeader64<LE>;
 
@@ -218,7 +218,7 @@ impl Residences {
     }
 
     fn read(&mut self, thread: Thread, files: &mut RunningFiles) {
-        let text = thread.maps().unwrap_or_default();
+        let text = maps::read(thread.id);
         let (areas, mut end) = (maps::parse(&text), RunningAddr::ZERO);
         self.all.clear();
         self.checked.clear();

@@ -6,7 +6,6 @@
 mod blocks;
 mod events;
 mod files;
-mod maps;
 mod pace;
 mod process;
 mod recorder;

@@ -50,10 +50,6 @@ impl Thread {
         Ok(())
     }
 
-    pub fn maps(self) -> io::Result<Vec<u8>> {
-        fs::read(format!("/proc/{}/maps", self.id))
-    }
-
     /// glibc tells the kernel of a list that lies in the thread's descriptor.
     pub fn robust_list(self) -> Option<RunningAddr> {
         let (mut head, mut size) = (0u64, 0usize);

@@ -9,6 +9,7 @@ mod cores;
 pub mod descendants;
 mod keeper;
 mod mappings;
+pub mod maps;
 mod metric;
 mod monitor;
 mod mounts;

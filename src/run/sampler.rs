@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::mappings::CodeMappings;
 use super::thread_state::{self, StopPlace, Ticks};
 use super::watcher::Watched;
-use crate::address::FileOffset;
+use crate::address::{FileOffset, RunningAddr};
 
 /// Samples start this close, for short commands, and grow rarer.
 const SHORTEST_PERIOD: Duration = Duration::from_micros(500);
@@ -159,7 +159,7 @@ impl Sampler {
             return;
         };
         self.found.samples_in_code += is_fresh;
-        let known = &mut thread.mappings;
+        let (address, known) = (RunningAddr::new(address), &mut thread.mappings);
         known.take_if(|(read, mappings)| read.elapsed() > MAPPINGS_LAST || mappings.at(address).is_none());
         let (_, mappings) = known.get_or_insert_with(|| {
             let mappings = CodeMappings::read(id);

@@ -1,8 +1,10 @@
 //! The lines of `/proc/PID/maps`.
 
+use std::fs;
 use std::ops::Range;
 
 use bstr::ByteSlice;
+use libc::pid_t;
 
 use crate::address::{FileOffset, RunningAddr};
 
@@ -12,6 +14,12 @@ pub struct MemoryArea<'a> {
     pub offset: FileOffset,
     /// Of a file, or the kernel's name in brackets. Empty for plain memory.
     pub path: &'a [u8],
+    pub is_deleted: bool,
+}
+
+/// Empty if the thread is gone.
+pub fn read(thread: pid_t) -> Vec<u8> {
+    fs::read(format!("/proc/{thread}/maps")).unwrap_or_default()
 }
 
 /// In the order of their addresses.
@@ -24,13 +32,14 @@ fn parse_line(line: &[u8]) -> Option<MemoryArea<'_>> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let ((start, end), rights, offset) = (fields.next()?.split_once_str("-")?, fields.next()?, fields.next()?);
     let path = fields.nth(2).unwrap_or_default().trim_ascii_start();
-    let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
+    let (path, is_deleted) = path.strip_suffix(b" (deleted)").map_or((path, false), |path| (path, true));
     let is_plain = path.starts_with(b"[anon") || path == b"/anon_hugepage";
     Some(MemoryArea {
         addresses: RunningAddr::new(number(start)?)..RunningAddr::new(number(end)?),
         is_executable: rights.get(2) == Some(&b'x'),
         offset: FileOffset::new(number(offset)?),
         path: if is_plain { &[] } else { path },
+        is_deleted,
     })
 }
 
@@ -47,5 +56,6 @@ mod tests {
         let seen: Vec<_> =
             areas.iter().map(|it| (it.addresses.end.get(), it.is_executable, it.offset.get(), it.path)).collect();
         assert_eq!(seen, [(0x3000, true, 0x2000, &b"/a b/c  d"[..]), (0x5000, false, 0, b""), (0x7000, true, 0, b"")]);
+        assert_eq!(Vec::from_iter(areas.iter().map(|it| it.is_deleted)), [true, false, true]);
     }
 }
