@@ -57,9 +57,10 @@ impl Pair {
     fn same_session(&self, script: &str) -> String {
         let [before, after] = [&self.original, &self.optimized].map(|program| session(program, script));
         // gdb 13 misreads some lists of split units, and then knows less about the original than about the copy.
-        // And a callee that is inlined from another split unit has no values.
         let is_unknown = |line: &str| self.is_split && line.ends_with("<optimized out>");
-        let is_foreign = |line: &str| is_unknown(line) && script.contains("other.c");
+        // A callee that is inlined from another unit has no values if that is split, or beside type units.
+        let is_isolated = self.is_split || Image::read(&self.original).section(".debug_types").is_some();
+        let is_foreign = |line: &str| is_isolated && line.ends_with("<optimized out>") && script.contains("other.c");
         let differs = |&(old, new): &(&str, &str)| old != new && !is_unknown(old) && !is_foreign(new);
         let difference = before.lines().zip(after.lines()).find(differs);
         let is_same = before.lines().count() == after.lines().count() && difference.is_none();

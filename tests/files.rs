@@ -36,7 +36,7 @@ fn mode(path: &Path) -> u32 {
 
 #[test]
 fn what_the_command_makes_beside_the_binary_ends_up_beside_the_original() {
-    for ending in ["", "; exit 3", "; kill -INT $PPID; sleep 9"] {
+    for ending in ["", "; exit 3", "; kill -INT $JOB; sleep 9"] {
         let (dir, temporary) = (Scratch::new(), Scratch::new());
         let program = program(&dir.folder("bin"), "");
         fs::write(dir.folder("bin/inbox").join("order"), "the only copy").unwrap();
@@ -44,7 +44,8 @@ fn what_the_command_makes_beside_the_binary_ends_up_beside_the_original() {
         let script = format!(
             "{{}} && cd $(dirname {{}}) && mkdir -p done && mv inbox/order done; echo new >../next && mv ../next ../settings{ending}"
         );
-        let mut job = relayout!["optimize", program, "-o", "/dev/null", "--", "sh", "-c", script];
+        let mut job = command!["sh", "-c", r#"JOB=$$ exec "$@""#, "sh", relayout_path(), "optimize", program];
+        job.args(["-o", "/dev/null", "--", "sh", "-c", &script]);
         let outcome = job.env("TMPDIR", &*temporary).outcome();
         assert_eq!(outcome.status.success(), ending.is_empty(), "{outcome}");
         assert_eq!(outcome.stderr.contains("settings.1"), ending.is_empty(), "{outcome}");

@@ -209,9 +209,13 @@ fn time_in_code_without_bounds_is_not_called_moved() {
     };
     command!["gcc", "-O2", "-fno-asynchronous-unwind-tables", "-c", sources.join("hot.c"), "-o", hot].ok();
     build(&["-s"]);
-    let summary = relayout!["optimize", program, "-o", output, "--json", "--", "{}"].json();
+    let profile = dir.join("profile");
+    let unsampled =
+        || relayout!["optimize", program, "-o", output, "-p", profile, "--json"].json()["warnings"].to_string();
+    let summary = relayout!["optimize", program, "-o", output, "--save-profile", profile, "--json", "--", "{}"].json();
     assert!(share_moved(&summary) < 0.1 && summary["code_share_understood"].as_f64().unwrap() < 0.5, "{summary}");
     assert!(summary["warnings"].to_string().contains("no unwind entries or symbols"), "{summary}");
+    assert!(unsampled().contains("no known bounds"));
 
     let outcome = relayout!["optimize", program, "-o", output, "--skip", ".", "--", "{}"].outcome();
     assert!(outcome.stderr.contains("no function can move") && outcome.stderr.contains("--skip"), "{outcome}");

@@ -79,13 +79,17 @@ impl<'a> Loaded<'a> {
         self.code.contains(address)
     }
 
+    pub fn own_code_size(&self) -> u64 {
+        self.code.sections.iter().map(AddrRange::size).sum()
+    }
+
     /// The share of that code which lies in regions with true bounds, or in the short gaps that follow them.
     pub fn share_understood(&self) -> f64 {
         const LONGEST_PADDING: u64 = 64;
         let padding = |id| Some(self.code.gap_after(id).size()).filter(|&size| size < LONGEST_PADDING).unwrap_or(0);
         let known =
             self.code.ids().filter(|&id| self.is_bounded(id)).map(|id| self.region(id).code.size() + padding(id));
-        known.sum::<u64>() as f64 / self.code.sections.iter().map(AddrRange::size).sum::<u64>().max(1) as f64
+        known.sum::<u64>() as f64 / self.own_code_size().max(1) as f64
     }
 
     /// The bytes of old code; empty if the range is not in the file.

@@ -42,6 +42,8 @@ fn is_frameless(word: Word) -> bool {
         Flow::IndirectJump => word.is(0xffff_fc1f, BR),
         // Their copies take several instructions, which cannot be proven within a callee.
         Flow::Next if word.is_adr() || word.is_literal_load() => false,
+        // Stores of memory tags may take theirs from the stack pointer.
+        Flow::Next if word.is(0xff20_0000, 0xd920_0000) => false,
         Flow::Next if word.is_data_processing() => !names_stack(word),
         Flow::Next if word.is_memory_access() => word.rn() != STACK && !(word.bit(26) && may_write_kept_vector(word)),
         Flow::Next if word.bits(25, 3) == 0b111 => !may_write_kept_vector(word),

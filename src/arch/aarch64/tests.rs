@@ -171,13 +171,14 @@ fn random_bytes_never_panic() {
 
 #[test]
 fn the_verifier_admits_whatever_is_inlined() {
-    let mut admitted = 0;
+    let (mut admitted, mut refused) = (0, Vec::new());
     for_valid_words(7, |word, found, _| {
         let code = word.0.to_le_bytes();
         if AArch64.shortcuts().is_frameless(&code) && word.flow() != Flow::Return {
-            assert!(AArch64.checker().is_frameless(&code), "{found}");
+            refused.extend((!AArch64.checker().is_frameless(&code)).then(|| found.to_string()));
             admitted += 1;
         }
     });
+    assert!(refused.is_empty(), "{refused:#?}");
     assert!(admitted > 2000);
 }

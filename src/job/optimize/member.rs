@@ -214,9 +214,7 @@ impl<'a> Member<'a> {
                 self.summary.executed_share_moved = 1.0 - found.share;
                 self.summary.warnings.push(format!("{} {}", self.binary.path.display(), found.explain()));
             }
-            None if places.is_empty() => {
-                self.summary.warnings.extend(unseen::warn_of_unknown_code(self.summary.code_share_understood));
-            }
+            None if places.is_empty() => self.summary.warnings.extend(unseen::warn_of_unknown_code(self.program)),
             None => {}
         }
     }

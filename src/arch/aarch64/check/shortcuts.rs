@@ -16,7 +16,10 @@ pub fn is_frameless(word: u32) -> bool {
     let is_among = |name: &str, kinds: &[char], numbers: std::ops::Range<u32>| {
         name.strip_prefix(kinds).and_then(|number| number.parse().ok()).is_some_and(|number| numbers.contains(&number))
     };
-    let results = operands.split(if mnemonic.starts_with("ld") { '[' } else { ',' }).next().unwrap_or_default();
+    let results = match mnemonic {
+        "fcmp" | "fcmpe" | "fccmp" | "fccmpe" => "",
+        _ => operands.split(if mnemonic.starts_with("ld") { '[' } else { ',' }).next().unwrap_or_default(),
+    };
     !IMPLICIT.iter().any(|start| mnemonic.starts_with(start))
         && !names(operands)
             .any(|name| matches!(name, "sp" | "wsp" | "fp" | "lr") || is_among(name, &['x', 'w'], 19..31))
