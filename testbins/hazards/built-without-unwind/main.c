@@ -1,7 +1,8 @@
-/* A whole program without unwind tables. The symbol table shows that a compiler of C has made it. */
+/* A whole program without unwind tables. The symbol table shows that a compiler of C has made it. In a static one,
+   whose libraries outweigh it, only GNU ld's table is exact enough. */
 //# flags: -fno-asynchronous-unwind-tables -fno-unwind-tables
-//# moves: classify
-//# moves if dynamic: run
+//# moves if bfd: classify
+//# moves if dynamic: classify run
 #include "check.h"
 
 static NOINLINE u64 classify(u64 x) {
