@@ -94,9 +94,12 @@ impl<'c> TableCheck<'c> {
         else {
             return Err((Flaw::ChangedByte, None));
         };
+        let function = |address: OldAddr| claims.around(address).map(|code| code.start);
         let check = |table: OldAddr| {
-            let label = || self.label_for(self.formed.starting_at(table));
-            let base = if self.is_label(table.offset(old)) { table } else { label().unwrap_or(table) };
+            // Where data follows code closely, a small distance leads to some code from the table too.
+            let stays_with = |label, base: OldAddr| function(base.offset(old)) == function(label);
+            let label = self.label_for(self.formed.starting_at(table));
+            let base = label.filter(|&label| stays_with(label, label) && !stays_with(label, table)).unwrap_or(table);
             let (old, new) = (base.offset(old), base.in_output().offset(new));
             if !self.is_label(old) {
                 return Err((Flaw::ChangedByte, None));
@@ -105,7 +108,6 @@ impl<'c> TableCheck<'c> {
         };
         // A candidate may be bytes that only look like an instruction, and the base of a table shifted a little explains
         // an entry as well as the true one. Decoding settles it, unless it lies in the very function that the entry names.
-        let function = |address: OldAddr| claims.around(address).map(|code| code.start);
         const MOST_DISMISSED: usize = 64;
         let below = self.formed.up_to(place).iter().rev();
         for candidate in below.take(MOST_DISMISSED) {
