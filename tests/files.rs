@@ -44,7 +44,9 @@ fn what_the_command_makes_beside_the_binary_ends_up_beside_the_original() {
         let script = format!(
             "{{}} && cd $(dirname {{}}) && mkdir -p done && mv inbox/order done; echo new >../next && mv ../next ../settings{ending}"
         );
-        let mut job = command!["sh", "-c", r#"JOB=$$ exec "$@""#, "sh", relayout_path(), "optimize", program];
+        // Tests that a shell has started with `&` inherit an ignored SIGINT.
+        let launch = r#"JOB=$$ exec env --default-signal=INT "$@""#;
+        let mut job = command!["sh", "-c", launch, "sh", relayout_path(), "optimize", program];
         job.args(["-o", "/dev/null", "--", "sh", "-c", &script]);
         let outcome = job.env("TMPDIR", &*temporary).outcome();
         assert_eq!(outcome.status.success(), ending.is_empty(), "{outcome}");
