@@ -207,3 +207,33 @@ fn running_out_of_memory_is_an_error_that_leaves_nothing_behind() {
     }
     assert!(exhausted > 0 && output.exists(), "{exhausted} runs were out of memory");
 }
+
+#[test]
+fn the_next_job_clears_up_after_a_killed_one_and_removes_nothing_else() {
+    let dir = Scratch::new();
+    program(&dir.folder("bin"), "");
+    let script = r#"export TMPDIR=$PWD/tmp; mkdir -p tmp/relayout-master/kept
+        job() { input=$1; shift; sh -c 'JOB=$$ exec "$@"' sh "$RELAYOUT" optimize $input -o new-${input#*/} -- sh -ec "$@"; }
+        job bin/prog 'echo precious >"$0.log"; kill -9 $JOB' {} || :
+        job bin/prog 'kill -9 $JOB' {} || :
+        job bin 'mkdir -p "$0/cache/locked"; chmod 500 "$0/cache"; kill -9 $JOB' {} || :
+        ls -d .relayout-*/ >/dev/null
+        # The inner jobs leave the folders of the outer one alone.
+        job bin '"$RELAYOUT" compare -q bin bin >/dev/null; "$0/prog"' {} >/dev/null
+        ls tmp | wc -l; ls tmp/relayout-master; find . -type d -name '.relayout-*'; find tmp -name prog.log | xargs cat"#;
+    let outcome = command!["sh", "-ec", script].current_dir(&*dir).env("RELAYOUT", relayout_path()).outcome();
+    assert_eq!(outcome.stdout, "2\nkept\nprecious\n", "{outcome}");
+    assert!(outcome.stderr.contains("the command of a killed job made"), "{outcome}");
+}
+
+#[test]
+fn what_the_command_leaves_mounted_in_a_tree_is_not_removed_with_it() {
+    let dir = Scratch::new();
+    program(&dir.folder("tree"), "");
+    fs::write(dir.folder("home").join("letter"), "the only copy").unwrap();
+    let mut job = command!["unshare", "--map-root-user", "--mount", relayout_path(), "optimize", "tree", "-o", "new"];
+    job.args(["--", "sh", "-c", "mkdir {}/home && mount --bind home {}/home && exit 3"]);
+    let outcome = job.current_dir(&*dir).env("TMPDIR", dir.folder("tmp")).outcome();
+    assert!(outcome.stderr.contains("the command `sh"), "{outcome}");
+    assert_eq!(names_in(&dir.join("home")), ["letter"]);
+}

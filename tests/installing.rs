@@ -36,9 +36,12 @@ fn the_executable_the_debian_package_and_the_wheel_install_and_repeat() {
 
         python3 -m venv venv
         venv/bin/pip install -q --disable-pip-version-check --no-index --find-links first relayout==1.2.3rc1
+        for file in first/*.licences.txt root/usr/share/doc/relayout/copyright $(find venv -name NOTICES); do
+            grep -q 'GNU LESSER GENERAL PUBLIC LICENSE' $file; grep -q '^For .*gimli' $file; echo -n '[licence]'
+        done
         venv/bin/relayout wheel
         venv/bin/cargo-relayout relayout train 'two words'"#;
     let package = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/package");
     let printed = command!["bash", "-euc", script, package].current_dir(&*dir).ok();
-    assert_eq!(printed, "[bare][deb][man][wheel][cargo][train][two words]");
+    assert_eq!(printed, "[bare][deb][man][licence][licence][licence][wheel][cargo][train][two words]");
 }

@@ -1,11 +1,13 @@
 # shellcheck shell=sh
-# The frame of a script in scripts/workloads for a whole application. The script sets `kind` to `installed`, `folder` or
-# `wheel`, defines `prepare`, `train` and `measure`, and calls `dispatch_application`. `train` and `measure` get
-# the root and print a checksum. A wheel also has `own_tests`, which gets an interpreter.
+# The frame of a script in scripts/workloads for a whole application. The script sets `kind` to `installed`, `folder`,
+# `in-place` or `wheel`, defines `prepare`, `train` and `measure`, and calls `dispatch_application`. `train` and `measure`
+# get the root and print a checksum. A wheel also has `own_tests`, which gets an interpreter.
 #
 #   NAME prepare DIR              makes DIR/plain, or puts a wheel in that folder
-#   NAME optimize DIR [OPTION...] makes DIR/fast in one command, and checks it on another input
+#   NAME optimize DIR [OPTION...] makes DIR/fast in one command
+#   NAME check DIR                installs and tests a wheel, and requires the same checksum of both on another input
 #   NAME compare DIR [OPTION...]  times both on that other input
+#   NAME run BUILD train|measure  runs one input with DIR/plain or DIR/fast
 #
 # The tool is $RELAYOUT, or else a fresh release build. No installed file is changed.
 # shellcheck source=scripts/lib/workload.sh
@@ -23,22 +25,34 @@ download_wheel() { # REQUIREMENT TEST_TOOL...
 
 optimize() {
     case ${kind:?} in
-        installed)
-            relayout optimize --all -o fast "$@" -- "$script" train /
-            plain=$("$script" measure /) fast=$(relayout run fast -- "$script" measure /) ;;
-        folder)
-            relayout optimize plain -o fast "$@" -- "$script" train {}
-            plain=$("$script" measure plain) fast=$("$script" measure fast) ;;
+        installed) relayout optimize --all -o fast "$@" -- "$script" train / ;;
+        folder) relayout optimize plain -o fast "$@" -- "$script" train {} ;;
+        # The files are replaced by name, so those of `plain` stay.
+        in-place) rm -rf fast && cp -al plain fast && relayout optimize fast -o fast "$@" -- "$script" train {} ;;
         wheel)
             mkdir -p fast
-            wheel=$(basename plain/*.whl)
-            relayout optimize "plain/$wheel" -o "fast/$wheel" "$@" -- "$script" train {}
-            for build in plain fast; do
-                environment/bin/pip install --quiet --no-deps --no-compile --upgrade --target "$build/site" "$build/$wheel"
-            done
-            PYTHONPATH=$PWD/fast/site own_tests environment/bin/python
-            plain=$("$script" measure plain/site) fast=$("$script" measure fast/site) ;;
+            relayout optimize plain/*.whl -o "fast/$(basename plain/*.whl)" "$@" -- "$script" train {} ;;
     esac
+}
+
+run_build() { # BUILD INPUT
+    case "$kind ${1##*/}" in
+        "installed plain") "$script" "$2" / ;;
+        "installed fast") relayout run "$1" -- "$script" "$2" / ;;
+        "wheel "*) "$script" "$2" "$1/site" ;;
+        *) "$script" "$2" "$1" ;;
+    esac
+}
+
+check() {
+    if [ "$kind" = wheel ]; then
+        for build in plain fast; do
+            environment/bin/pip install --quiet --no-deps --upgrade --target "$build/site" "$build"/*.whl
+        done
+        PYTHONPATH=$PWD/fast/site own_tests environment/bin/python
+    fi
+    plain=$(run_build plain measure)
+    fast=$(run_build fast measure)
     [ -n "$plain" ] && [ "$plain" = "$fast" ] && return
     echo "$0: the result prints \`$fast', and the original \`$plain'" >&2
     exit 1
@@ -47,19 +61,20 @@ optimize() {
 compare() {
     case $kind in
         installed) relayout compare --overlay fast "$@" -- "$script" measure / ;;
-        folder) relayout compare plain fast "$@" -- "$script" measure {} ;;
         wheel) relayout compare plain/*.whl fast/*.whl "$@" -- "$script" measure {} ;;
+        *) relayout compare plain fast "$@" -- "$script" measure {} ;;
     esac
 }
 
 dispatch_application() {
     case "${1:-} $#" in
         "prepare 2" | "train 2" | "measure 2") dispatch "$@" ;;
-        "optimize "[2-9] | "compare "[2-9])
+        "run 3") run_build "$2" "$3" ;;
+        "optimize "[2-9] | "check 2" | "compare "[2-9])
             verb=$1
             cd "$2"
             shift 2
             "$verb" "$@" ;;
-        *) echo "usage: $0 prepare DIR | optimize DIR [OPTION...] | compare DIR [OPTION...]" >&2; exit 2 ;;
+        *) echo "usage: $0 prepare|check DIR | optimize|compare DIR [OPTION...] | run BUILD train|measure" >&2; exit 2 ;;
     esac
 }

@@ -3,7 +3,8 @@
 # `tools`, `serve`, `ready` and `metric`, defines `configure`, `train` and `measure`, and calls `dispatch`.
 #
 #   NAME prepare DIR              downloads DIR/plain.deb
-#   NAME optimize DIR             makes DIR/fast.deb in one command, and has dpkg unpack and check it in DIR/root
+#   NAME optimize DIR [OPTION...] makes DIR/fast.deb in one command
+#   NAME check DIR                has dpkg unpack that in DIR/root, and checks its sums
 #   NAME compare DIR [OPTION...]  holds that root against the original, on another load and by the client's own figure
 #
 # The tool is $RELAYOUT, or else a fresh release build. No service is installed or started.
@@ -34,18 +35,19 @@ dispatch() {
         "load 2") "$2" ;;
         "prepare 2")
             mkdir -p "$2" && cd "$2" && apt-get download -qq "${package:?}" && mv "$package"_*.deb plain.deb ;;
-        "optimize 2")
+        "optimize "[2-9])
             dir=$(realpath "$2")
+            shift 2
             enter_scratch
-            relayout optimize "$dir/plain.deb" -o "$dir/fast.deb" --serve "${serve:?}" --ready "${ready:?}" \
-                -- "$script" load train
-            unpack "$dir/fast.deb" "$dir/root" ;;
+            relayout optimize "$dir/plain.deb" -o "$dir/fast.deb" --serve "${serve:?}" --ready "${ready:?}" "$@" \
+                -- "$script" load train ;;
+        "check 2") unpack "$2/fast.deb" "$(realpath "$2")/root" ;;
         "compare "[2-9])
             dir=$(realpath "$2")
             shift 2
             enter_scratch
             relayout compare "$dir/plain.deb" "$dir/root" --serve "$serve" --ready "$ready" --metric "${metric:?}" "$@" \
                 -- "$script" load measure ;;
-        *) echo "usage: $0 prepare DIR | optimize DIR | compare DIR [OPTION...]" >&2; exit 2 ;;
+        *) echo "usage: $0 prepare|check DIR | optimize|compare DIR [OPTION...]" >&2; exit 2 ;;
     esac
 }

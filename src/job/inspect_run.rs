@@ -61,7 +61,7 @@ impl InspectRun {
         }
         let warning = match survey.tracing {
             Tracing::Off => Some("the command cannot be traced, so only its files are known"),
-            Tracing::On => (!survey.is_telling()).then_some("the command is too short for the shares to say much"),
+            _ => (!survey.is_telling()).then_some("the command is too short for the shares to say much"),
         };
         let files = survey.ranked().into_iter();
         Ok(RunInspection {

@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 
 use super::draft::{self, Draft, Replace, cannot_write, follow_links};
 use crate::package::{FileChange, Tree, TreeKind, has_same_content};
-use crate::run::{Monitor, Swap, Temporary, attributes, is_rewritten};
+use crate::run::{Monitor, Swap, Temporary, attributes, is_rewritten, leftovers, remove_all};
 
 pub enum TreeOutput<'m> {
     Archive(Box<Draft<'m>>, TreeKind),
@@ -91,10 +91,7 @@ impl<'m> FolderDraft<'m> {
         };
         let is_apart = source.is_none_or(|source| !target.starts_with(source) && !source.starts_with(&target));
         ensure!(is_apart, "it and the input lie inside each other");
-        let create = || tempfile::Builder::new().prefix(".relayout-").make_in(home, make_private);
-        let temporary = monitor.temporary(|| Ok(create()?.keep()?.1))?;
-        let path = temporary.path.clone();
-        temporary.before_removal(Box::new(move || unlock(&path)));
+        let temporary = leftovers::hidden_folder(&home, monitor)?;
         let draft = Self { temporary, target, source: source.map(Path::to_owned) };
         draft.ensure_no_loss()?;
         make_private(&draft.content())?;
@@ -140,7 +137,7 @@ impl<'m> FolderDraft<'m> {
             move_entry(from, to).inspect_err(undo)?;
         }
         // Removing it later would change the time of the output.
-        let _ = unlock(&self.temporary.path) && fs::remove_dir_all(&self.temporary.path).is_ok();
+        remove_all(&self.temporary.path);
         // An output that was there may be somebody else's, and then keeps its own.
         let _ = attributes::copy(model, &model.metadata()?, &self.target);
         Ok(())
@@ -161,12 +158,4 @@ fn move_entry(from: &Path, to: &Path) -> io::Result<()> {
     fs::set_permissions(from, Permissions::from_mode(0o700))?;
     let moved = fs::rename(from, to);
     fs::set_permissions(if moved.is_ok() { to } else { from }, found.permissions()).and(moved)
-}
-
-/// Lets all that is in a folder be removed. Always true.
-fn unlock(folder: &Path) -> bool {
-    for entry in WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_dir()) {
-        let _ = fs::set_permissions(entry.path(), Permissions::from_mode(0o700));
-    }
-    true
 }

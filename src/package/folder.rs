@@ -46,6 +46,7 @@ pub fn has_same_content(one: &Path, other: &Path) -> Result<bool> {
     Ok(match own.file_type() {
         kind if kind != others.file_type() => false,
         kind if kind.is_symlink() => one.read_link()? == other.read_link()?,
+        _ if (own.dev(), own.ino()) == (others.dev(), others.ino()) => true,
         kind if kind.is_file() => own.len() == others.len() && *MappedFile::open(one)? == *MappedFile::open(other)?,
         _ => true,
     })

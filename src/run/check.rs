@@ -64,15 +64,15 @@ impl<'c> Check<'c> {
     }
 
     /// Also finds out where the time goes.
-    pub fn run_originals(&mut self) -> Result<RunSurvey> {
+    pub fn run_originals(&mut self, tracing: Tracing) -> Result<RunSurvey> {
         self.workload.monitor.step("running the command on the original");
         self.staging.put_originals()?;
         let mut survey = |tracing| {
             self.runs += 1;
             RunSurvey::take(self.workload, &self.staging, Conditions::default(), tracing)
         };
-        let (run, survey) = match survey(Tracing::On)? {
-            (run, traced) if run.failure.is_some() && traced.tracing == Tracing::On => survey(Tracing::Off)?,
+        let (run, survey) = match survey(tracing)? {
+            (run, traced) if run.failure.is_some() && traced.tracing != Tracing::Off => survey(Tracing::Off)?,
             passed => passed,
         };
         let baseline = self.passed(run, "with the original binary")?;

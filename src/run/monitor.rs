@@ -3,13 +3,17 @@
 //! A signal ends a process without running destructors, so temporary files and the running command are also listed
 //! here. They come and go under one lock, which [`Monitor::abandon`] takes and keeps.
 
-use std::fs;
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use bstr::ByteSlice;
+use walkdir::WalkDir;
 
 type Listener = Box<dyn Fn(&str) + Send + Sync>;
 
@@ -59,7 +63,7 @@ impl Monitor {
         let mut leftovers = self.lock();
         let path = create()?;
         leftovers.paths.push((path.clone(), None));
-        Ok(Temporary { monitor: self, path })
+        Ok(Temporary { monitor: self, path, lock: None })
     }
 
     /// Starts `command`, which makes a process group of its own, and is in charge of that until `wait` returns.
@@ -102,6 +106,8 @@ impl Monitor {
 pub struct Temporary<'m> {
     pub monitor: &'m Monitor,
     pub path: PathBuf,
+    /// Shows other jobs that a folder is in use.
+    pub(super) lock: Option<File>,
 }
 
 impl Temporary<'_> {
@@ -127,8 +133,30 @@ impl Drop for Temporary<'_> {
 
 fn remove((path, rescue): (PathBuf, Option<Rescue>)) {
     if rescue.is_none_or(|rescue| rescue()) {
-        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+        remove_all(&path);
     }
+}
+
+/// Removes a temporary file or folder. A folder stays if the command has left something mounted in it, which may well
+/// be a folder of the user's.
+pub fn remove_all(path: &Path) {
+    if fs::remove_file(path).is_ok() || !path.exists() || holds_mount(path) || fs::remove_dir_all(path).is_ok() {
+        return;
+    }
+    // Some folders in it cannot be written.
+    for entry in WalkDir::new(path).into_iter().flatten().filter(|entry| entry.file_type().is_dir()) {
+        let _ = fs::set_permissions(entry.path(), Permissions::from_mode(0o700));
+    }
+    let _ = fs::remove_dir_all(path);
+}
+
+/// The folder's own name is random, and has no character that the kernel would escape.
+fn holds_mount(folder: &Path) -> bool {
+    let (mounts, name) = (fs::read("/proc/self/mountinfo").unwrap_or_default(), folder.file_name().unwrap_or_default());
+    mounts
+        .lines()
+        .filter_map(|line| line.split_str(" ").nth(4))
+        .any(|point| point.contains_str(name.as_encoded_bytes()))
 }
 
 /// A command with all the processes that it has started.

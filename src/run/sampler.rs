@@ -1,7 +1,11 @@
 //! Stopping the threads of a run now and then, to see in which file they are.
 //!
 //! Containers forbid `perf_event_open`, but let a process trace its own descendants. Only threads that run are stopped,
-//! for some microseconds each, and no system call is intercepted.
+//! for some microseconds each.
+//!
+//! A file is seen if it is loaded at a sample, or when a program starts or ends. To see those too that come and go in
+//! between, the first system calls of a run can be followed. A run that has more of them is long enough for a sample to
+//! fall in every file that matters. A filter or a breakpoint would be cheaper, but would outlast us in a daemon.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,6 +26,12 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(10);
 /// A plug-in may be unloaded and another take its addresses.
 const MAPPINGS_LAST: Duration = Duration::from_millis(20);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
+/// Each call has two. All of them take about a third of a second.
+const CALL_STOPS: u32 = 40_000;
+/// The signal of such a stop.
+const AT_CALL: c_int = libc::SIGTRAP | 0x80;
+/// The next is expected this soon, which is too soon to sleep.
+const CALL_GAP: Duration = Duration::from_micros(200);
 
 /// By file: where each of its samples fell.
 pub type SampledPlaces = BTreeMap<PathBuf, Vec<FileOffset>>;
@@ -35,8 +45,6 @@ pub struct Sampled {
     pub kernel: f64,
     pub outside_files: f64,
     pub samples: u64,
-    /// Those outside the kernel.
-    pub samples_in_code: u64,
     /// Of all threads.
     pub ticks: Ticks,
 }
@@ -57,6 +65,8 @@ pub struct Sampler {
     threads: FxHashMap<pid_t, TracedThread>,
     /// A held command is still a copy of ourselves.
     is_before_start: bool,
+    /// How many more stops at system calls to ask for.
+    call_stops: u32,
     found: Sampled,
 }
 
@@ -73,22 +83,34 @@ impl Sampler {
         (!sampler.threads.is_empty()).then_some(sampler)
     }
 
+    /// A server is under load from the start, and has loaded its files by then.
+    pub fn following_calls(self) -> Self {
+        Self { call_stops: if self.is_before_start { CALL_STOPS } else { 0 }, ..self }
+    }
+
     fn seize(&mut self, thread: pid_t) -> bool {
         let starts = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
-        let options = starts | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT;
+        let options = starts | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACEEXIT | libc::PTRACE_O_TRACESYSGOOD;
         let traced = || TracedThread { ticks: thread_state::ticks(thread).unwrap_or_default(), ..Default::default() };
         trace(libc::PTRACE_SEIZE as _, thread, options) && self.threads.insert(thread, traced()).is_none()
     }
 
     pub fn run(mut self, processes: &Watched) -> Sampled {
-        let (start, mut last_tick, mut nap) = (Instant::now(), Instant::now(), SHORTEST_NAP);
+        let start = Instant::now();
+        let (mut last_tick, mut last_news, mut nap) = (start, start, SHORTEST_NAP);
         while !processes.is_over() {
             let period = (start.elapsed() / 1000).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
             // A thread waits for us at each signal, fork and exit, and those come in bursts.
-            nap = if self.attend_next() { Duration::ZERO } else { (2 * nap).clamp(SHORTEST_NAP, SHORTEST_PERIOD) };
+            if self.attend_next() {
+                (last_news, nap) = (Instant::now(), Duration::ZERO);
+            } else if self.call_stops > 0 && last_news.elapsed() < CALL_GAP && nap.is_zero() {
+                thread::yield_now();
+            } else {
+                nap = (2 * nap).clamp(SHORTEST_NAP, SHORTEST_PERIOD);
+            }
             if last_tick.elapsed() >= period {
                 self.ask_running(last_tick.elapsed().min(2 * period).as_secs_f64());
-                (last_tick, nap) = (Instant::now(), SHORTEST_NAP);
+                (last_tick, nap) = (Instant::now(), nap.min(SHORTEST_NAP));
             }
             thread::sleep(nap);
         }
@@ -117,8 +139,14 @@ impl Sampler {
         }
         // Any stop is the answer to a request for one.
         let (asked, signal) = (self.threads.entry(id).or_default().asked.take(), libc::WSTOPSIG(status));
-        let mut answer = (libc::PTRACE_CONT, 0);
+        let mut answer = (if self.call_stops > 0 { libc::PTRACE_SYSCALL } else { libc::PTRACE_CONT }, 0);
         match status >> 16 {
+            0 if signal == AT_CALL => {
+                self.call_stops = self.call_stops.saturating_sub(1);
+                if thread_state::is_mapping_code(id) {
+                    self.found.note(&CodeMappings::read(id));
+                }
+            }
             0 => answer.1 = signal,
             // Job control has stopped it, and it stays so.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => answer.0 = libc::PTRACE_LISTEN,
@@ -152,13 +180,11 @@ impl Sampler {
         if let Some(now) = thread_state::cpu_seconds(id) {
             seconds = (2.0 * (now - std::mem::replace(&mut thread.cpu_seconds, now))).clamp(0.0, period);
         }
-        let is_fresh = u64::from(seconds >= period / 2.0);
-        self.found.samples += is_fresh;
+        self.found.samples += u64::from(seconds >= period / 2.0);
         let StopPlace::Code(address) = place else {
             self.found.kernel += seconds;
             return;
         };
-        self.found.samples_in_code += is_fresh;
         let (address, known) = (RunningAddr::new(address), &mut thread.mappings);
         known.take_if(|(read, mappings)| read.elapsed() > MAPPINGS_LAST || mappings.at(address).is_none());
         let (_, mappings) = known.get_or_insert_with(|| {

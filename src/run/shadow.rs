@@ -13,8 +13,10 @@
 //! What the command makes in these folders was meant for the real ones, and goes there in the end.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -31,15 +33,28 @@ pub struct Shadow {
 impl Shadow {
     /// `originals` have no symbolic link in their paths. Each may have been given under the name of such a link.
     pub fn make(root: PathBuf, originals: &[PathBuf], names: &[PathBuf]) -> io::Result<Self> {
-        let shadow = Self {
-            root,
-            folders: originals.iter().flat_map(|real| real.ancestors().skip(1)).map(Path::to_owned).collect(),
-            files: originals.iter().chain(names).cloned().collect(),
-        };
+        let shadow = Self::new(root, originals.iter().chain(names).cloned().collect());
         shadow.folders.iter().try_for_each(|folder| shadow.repeat(folder))?;
         let mut renamed = originals.iter().zip(names).filter(|(real, name)| real != name);
         renamed.try_for_each(|(real, name)| symlink(shadow.of(real), shadow.of(name)))?;
         Ok(shadow)
+    }
+
+    fn new(root: PathBuf, files: BTreeSet<PathBuf>) -> Self {
+        let folders = files.iter().flat_map(|real| real.ancestors().skip(1)).map(Path::to_owned).collect();
+        Self { root, folders, files }
+    }
+
+    /// For another process: the secret name and the files, with zero bytes between them.
+    pub fn describe(&self) -> Vec<u8> {
+        let words = self.root.file_name().into_iter().chain(self.files.iter().map(|file| file.as_os_str()));
+        bstr::join([0], words.map(OsStr::as_bytes))
+    }
+
+    /// The one in `folder` that has that `description`.
+    pub fn described(folder: &Path, description: &[u8]) -> Self {
+        let mut words = description.split(|&byte| byte == 0).map(|word| PathBuf::from(OsStr::from_bytes(word)));
+        Self::new(folder.join(words.next().unwrap_or_default()), words.collect())
     }
 
     pub fn of(&self, real: &Path) -> PathBuf {
@@ -68,19 +83,24 @@ impl Shadow {
         Ok(())
     }
 
-    /// For each thing that is neither a copy nor one of our links: what is to be said of its move, or why it stays.
-    pub fn hand_back(&self) -> Vec<Result<Option<String>, String>> {
-        let mut outcomes = Vec::new();
+    /// Each thing that is neither a copy nor one of our links, and the path that it was meant to have.
+    pub fn products(&self) -> Vec<(PathBuf, PathBuf)> {
+        let mut products = Vec::new();
         for folder in &self.folders {
             for entry in fs::read_dir(self.of(folder)).into_iter().flatten().flatten() {
                 let (made, meant) = (entry.path(), folder.join(entry.file_name()));
                 let is_our_link = made.read_link().is_ok_and(|link| link == meant || meant.symlink_metadata().is_ok());
                 if !self.is_own(&meant) && !is_our_link {
-                    outcomes.push(move_beside(&made, &meant));
+                    products.push((made, meant));
                 }
             }
         }
-        outcomes
+        products
+    }
+
+    /// For each of those: what is to be said of its move, or why it stays.
+    pub fn hand_back(&self) -> Vec<Result<Option<String>, String>> {
+        self.products().iter().map(|(made, meant)| move_beside(made, meant)).collect()
     }
 }
 

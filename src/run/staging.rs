@@ -13,6 +13,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::attributes;
+use super::leftovers;
 use super::monitor::{Monitor, Temporary};
 use super::mounts::Mounts;
 use super::shadow::{Shadow, named_like};
@@ -72,6 +73,7 @@ impl<'m> Staging<'m> {
             let names: Vec<_> = originals.iter().zip(given).map(|(real, given)| named_like(real, given)).collect();
             let mut staging = Self::empty(Route::Mirror, padding, monitor)?;
             let shadow = monitor.uninterrupted(|| Shadow::make(staging.root.clone(), &originals, &names))?;
+            leftovers::protect(&staging.temporary, &shadow)?;
             let own = shadow.clone();
             staging.temporary.before_removal(Box::new(move || own.hand_back().iter().all(Result::is_ok)));
             (staging.path, staging.route) = (shadow.of(&names[0]), Route::Beside(shadow));
@@ -106,11 +108,9 @@ impl<'m> Staging<'m> {
         Ok(Self { route, temporary, root, files: Vec::new(), path: Installed.path().into() })
     }
 
-    /// An empty temporary folder, with no symbolic link in its path.
+    /// A temporary folder, with no symbolic link in its path.
     pub fn private_folder(monitor: &Monitor) -> io::Result<Temporary<'_>> {
-        let mut builder = tempfile::Builder::new();
-        builder.prefix("relayout-").permissions(Permissions::from_mode(0o700));
-        monitor.temporary(|| builder.tempdir()?.keep().canonicalize())
+        leftovers::private_folder(monitor)
     }
 
     /// Names the files that get copies, once. Each comes with its original, and its names from the root.

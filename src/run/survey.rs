@@ -21,7 +21,6 @@ pub struct RunSurvey {
     /// In code that was made at run time, and in the vDSO.
     pub outside_files: f64,
     pub samples: u64,
-    samples_in_code: u64,
     pub cpu_seconds: f64,
     /// What came of the wish to trace.
     pub tracing: Tracing,
@@ -31,6 +30,8 @@ pub struct RunSurvey {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Tracing {
     On,
+    /// Also finds files that are loaded too briefly for a sample, which slows the first system calls.
+    Close,
     /// There are no samples, and files that are loaded only briefly may be missed.
     #[default]
     Off,
@@ -43,16 +44,16 @@ impl RunSurvey {
         conditions: Conditions,
         tracing: Tracing,
     ) -> Result<(Run, Self)> {
-        let is_held = tracing == Tracing::On && !workload.command.tests_server();
+        let is_held = tracing != Tracing::Off && !workload.command.tests_server();
         let surveyor = Surveyor { tracing, is_held, found: OnceLock::new() };
         let run = Workload { watcher: Some(&surveyor), ..workload }.run(stage, conditions)?;
         let ((found, tracing), cpu_seconds) = (surveyor.found.into_inner().unwrap_or_default(), run.usage.cpu_seconds);
         let kernel = found.share_in_kernel(cpu_seconds);
         let scale = (1.0 - kernel) / found.seconds_in_code().max(f64::MIN_POSITIVE);
-        let Sampled { mut files, places, outside_files, samples, samples_in_code, .. } = found;
+        let Sampled { mut files, places, outside_files, samples, .. } = found;
         files.values_mut().for_each(|seconds| *seconds *= scale);
         let outside_files = outside_files * scale;
-        Ok((run, Self { files, places, kernel, outside_files, samples, samples_in_code, cpu_seconds, tracing }))
+        Ok((run, Self { files, places, kernel, outside_files, samples, cpu_seconds, tracing }))
     }
 
     /// Whether the run was long enough for the shares to say where most of its time went.
@@ -62,13 +63,6 @@ impl RunSurvey {
 
     pub fn share_of(&self, file: &Path) -> f64 {
         self.files.get(file).copied().unwrap_or(0.0)
-    }
-
-    /// Whether the samples leave it open that a file with the share `found` has `share` of the time outside the kernel.
-    pub fn may_reach(&self, found: f64, share: f64) -> bool {
-        let samples = self.samples_in_code as f64;
-        let hits = samples * found / (1.0 - self.kernel).max(f64::EPSILON);
-        hits + 3.0 * hits.sqrt() + 4.0 >= share * samples
     }
 
     /// The largest share first.
@@ -87,9 +81,10 @@ struct Surveyor {
 
 impl Watcher for Surveyor {
     fn watch(&self, processes: &Watched) -> Result<()> {
-        let sampler = (self.tracing == Tracing::On).then(|| Sampler::attach(processes, self.is_held)).flatten();
+        let sampler = (self.tracing != Tracing::Off).then(|| Sampler::attach(processes, self.is_held)).flatten();
         self.found.get_or_init(|| match sampler {
-            Some(sampler) => (sampler.run(processes), Tracing::On),
+            Some(sampler) if self.tracing == Tracing::Close => (sampler.following_calls().run(processes), self.tracing),
+            Some(sampler) => (sampler.run(processes), self.tracing),
             None => (Sampled::by_looking(processes), Tracing::Off),
         });
         Ok(())

@@ -47,3 +47,15 @@ pub fn stop_place(thread: pid_t) -> Option<StopPlace> {
     let address = u64::from_str_radix(line.trim_end().rsplit_once(" 0x")?.1, 16).ok()?;
     Some(if line.starts_with("-1 ") { StopPlace::Code(address) } else { StopPlace::SystemCall })
 }
+
+/// Whether a thread that is stopped at a system call maps a file with the right to execute it.
+pub fn is_mapping_code(thread: pid_t) -> bool {
+    let line = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+    let mut words = line.split(' ');
+    let is_mapping = words.next().and_then(|number| number.parse().ok()) == Some(libc::SYS_mmap);
+    let has = |word: Option<&str>, bit| {
+        word.and_then(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
+            .is_some_and(|it| it & bit as u64 != 0)
+    };
+    is_mapping && has(words.nth(2), libc::PROT_EXEC) && !has(words.next(), libc::MAP_ANONYMOUS)
+}

@@ -7,10 +7,7 @@
 //! - How a file got into the page cache changes its start-up time by up to 30%, and which physical pages it got
 //!   changes its speed a little for as long as it stays there. So both files are dropped from the cache and run once
 //!   untimed, and that is repeated every few pairs, which turns a lasting bias into noise that the interval shows.
-//! - Stopping at the first significant result finds differences that are not there. So timing ends early only when
-//!   the interval is narrow, by itself or beside its distance from the values that matter. From a third of its budget
-//!   on it asks for less, which leaves the rest for a gain that noise still hides. Giving up on an estimate that
-//!   stays at 1 can miss a small gain, but cannot invent one.
+//! - Stopping at the first significant result finds differences that are not there, so [`stopping`] asks for more.
 
 use std::fs::File;
 use std::io;
@@ -25,11 +22,8 @@ use super::cores::Cores;
 use super::process::{Conditions, Run, Symptom, Usage, Workload};
 use super::stage::Stage;
 use super::statistics::{self, CONFIDENCE, Interval, MAX_SAMPLES, MIN_SAMPLES, median};
+use super::stopping;
 
-/// An interval that is no wider than this, as a share of the time, answers every question.
-const NARROW: f64 = 0.015;
-/// Timing does not give up early while a change of this share is still possible.
-const LARGE: f64 = 0.05;
 /// The pairs that run between one loading of the files and the next.
 const PAIRS_PER_LOAD: usize = 8;
 /// Short runs are grouped until a sample has taken this long.
@@ -159,7 +153,7 @@ pub fn measure(
             let spent = start.elapsed().div_duration_f64(plan.budget);
             if samples.len() >= MAX_SAMPLES
                 || timing.behaves_differently()
-                || is_settled(interval, plan.threshold, spent)
+                || stopping::is_settled(interval, samples.len(), plan.threshold, spent)
             {
                 return Ok(timing);
             }
@@ -180,17 +174,6 @@ pub fn ensure_measurable(workload: Workload, side: usize, run: &Run) -> Result<(
         bail!("the command `{command}` {symptom} with the {build} build{}", run.quoted_lines());
     }
     if side == 0 || run.failure.is_none() { workload.ensure_metric(run) } else { Ok(()) }
-}
-
-/// `interval` is of the speed-up's logarithm, and `spent` is a share of the budget.
-fn is_settled(interval: Interval, threshold: Option<f64>, spent: f64) -> bool {
-    let (width, offset) = (interval.high - interval.low, interval.middle.abs());
-    let distance = |speedup: f64| (interval.low - speedup.ln()).max(speedup.ln() - interval.high);
-    let is_clear_of = |speedup| distance(speedup) >= width / 4.0;
-    // A sixth of the width is about one standard error.
-    let is_flat = offset <= (NARROW / 2.0).min(width / 6.0) && interval.high.max(-interval.low) <= LARGE;
-    let is_enough = (spent >= 1.0 / 18.0 && is_flat) || (spent >= 1.0 / 3.0 && (is_clear_of(1.0) || offset <= NARROW));
-    spent >= 1.0 || ((width <= NARROW || distance(1.0) > width || is_enough) && threshold.is_none_or(is_clear_of))
 }
 
 /// The runs so far.
@@ -329,19 +312,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn timing_ends_early_only_when_more_runs_would_change_nothing() {
-        let interval =
-            |low: f64, high: f64| Interval { low: low.ln(), middle: low.midpoint(high).ln(), high: high.ln() };
-        let settled = |low, high, threshold| is_settled(interval(low, high), threshold, 0.0);
-        assert!(settled(0.995, 1.005, None) && settled(1.08, 1.12, None) && settled(0.5, 0.6, None));
-        assert!(!settled(0.97, 1.03, None) && !settled(1.04, 1.12, None));
-        assert!(!settled(1.08, 1.12, Some(1.1)) && settled(1.08, 1.12, Some(1.02)));
-        let settled_late = |low, high| is_settled(interval(low, high), None, 0.4);
-        assert!(settled_late(0.97, 1.03) && settled_late(1.04, 1.12));
-        assert!(!settled_late(0.99, 1.15) && !settled_late(1.001, 1.05));
-    }
-
-    #[test]
     fn a_load_has_a_fixed_length_only_if_both_builds_share_it() {
         let is_fixed = |walls: fn(f64) -> [f64; 2]| {
             let run = |wall_seconds| Run { usage: Usage { wall_seconds, ..Usage::default() }, ..Run::default() };
@@ -349,30 +319,5 @@ mod tests {
         };
         assert!(is_fixed(|number| [1.0 + number / 1e4, 1.0 + 0.1 * (number % 2.0)]));
         assert!(!is_fixed(|_| [1.1, 1.0]) && !is_fixed(|number| [1.0 + number / 100.0; 2]) && !is_fixed(|_| [0.1; 2]));
-    }
-
-    /// Of 100 timings of a command of half a second whose pairs scatter by 3%: the median number of seconds, and how
-    /// many find a difference.
-    fn simulate(gain: f64) -> (f64, usize) {
-        let mut random = fastrand::Rng::with_seed(7);
-        let mut time = || {
-            let mut samples = Vec::new();
-            loop {
-                samples.push(gain + 0.06 * (random.f64() + random.f64() + random.f64() - 1.5));
-                let seconds = 1.125 * samples.len() as f64;
-                let interval = (samples.len() >= MIN_SAMPLES).then(|| statistics::interval(&samples));
-                if let Some(interval) = interval.filter(|&interval| is_settled(interval, None, seconds / 180.0)) {
-                    return (seconds, interval.low > 0.0 || interval.high < 0.0);
-                }
-            }
-        };
-        let results: Vec<_> = (0..100).map(|_| time()).collect();
-        (median(results.iter().map(|result| result.0)), results.iter().filter(|result| result.1).count())
-    }
-
-    #[test]
-    fn equal_builds_are_soon_called_equal_and_a_gain_is_still_found() {
-        let [(seconds, false_verdicts), (_, found)] = [0.0, 0.03].map(simulate);
-        assert!(seconds < 16.0 && false_verdicts <= 2 && found >= 95, "{seconds} s, {false_verdicts}, {found}");
     }
 }

@@ -6,8 +6,8 @@ use std::process::Command;
 use crate::common::*;
 use crate::site::*;
 
-/// Long enough for the C library to be ruled out, which is slow to rewrite in a debug build.
-const LONG: &str = "300000000";
+/// Long enough for the C library to count as unused.
+const LONG: &str = "20000000";
 
 #[test]
 fn an_overlay_holds_what_the_command_spends_time_in() {
@@ -33,6 +33,16 @@ fn an_overlay_holds_what_the_command_spends_time_in() {
     it.assert_fails(&mut it.relayout("run overlay -- ./missing"), "cannot run ./missing");
     it.assert_fails(&mut it.relayout("run app -- true"), "which is not installed");
     it.assert_fails(&mut it.relayout("optimize --all -o kept -- true"), "would be lost");
+}
+
+#[test]
+fn plugins_that_come_and_go_between_two_samples_are_found() {
+    let it = Site::new();
+    let summary = it.relayout("optimize --all -o overlay --json -- app/bin/app 20000").json();
+    assert!(with_status(&summary, "optimized", &it.tree).ends_with(&BUSY[1..]), "{summary}");
+    assert!(with_status(&summary, "unused", &it.tree).contains(&"plugins/lazy.so"), "{summary}");
+    let plugin = it.dir.join(format!("overlay{}/{}", it.tree.display(), BUSY[3]));
+    assert_new_code_runs(&plugin, |_| it.relayout("run overlay -- app/bin/app 777"));
 }
 
 #[test]
@@ -99,7 +109,7 @@ fn installed_files_are_replaced_even_after_a_killed_job() {
     let it = Site::new();
     make_root(&it);
     assert_eq!(replace(&it, "kill -9 $0").status.signal(), Some(libc::SIGKILL));
-    it.sh("cmp -s app/lib/libcore.so.1.0 root/app/lib/libcore.so.1.0 && exit 1; rm -r root/tmp/relayout-??????
+    it.sh("cmp -s app/lib/libcore.so.1.0 root/app/lib/libcore.so.1.0 && exit 1; ls -d root/tmp/relayout-??????
         cp app/plugins/idle.so root/upgrade; mv root/upgrade root/app/plugins/busy.so");
     // The job fails, but first undoes the last one. What has been installed since stays.
     assert!(!in_root(&it, "relayout optimize --all --in-place -- sh -c 'exit 1'").outcome().status.success());

@@ -17,7 +17,7 @@ use super::optimize::{Optimize, OptimizeSummary};
 use super::profiles::Input;
 use super::required_match::RequiredMatch;
 use crate::dwarf::DebugFiles;
-use crate::run::{CommandTemplate, Monitor, Temporary};
+use crate::run::{CommandTemplate, Monitor, Temporary, leftovers};
 use artifacts::Artifact;
 
 /// Builds a package for release, trains its program, and keeps the counts as `NAME.profile` beside its manifest.
@@ -140,7 +140,7 @@ impl CargoBuild {
 fn set_aside<'m>(artifact: &Artifact, monitor: &'m Monitor) -> Result<Option<Temporary<'m>>> {
     let package = artifact.path.with_added_extension("dwp");
     let Some(parent) = package.parent().filter(|_| package.is_file()) else { return Ok(None) };
-    let folder = monitor.temporary(|| Ok(tempfile::Builder::new().prefix(".relayout-").tempdir_in(parent)?.keep()))?;
+    let folder = leftovers::hidden_folder(parent, monitor)?;
     for file in [&artifact.path, &package] {
         fs::copy(file, folder.path.join(file.strip_prefix(parent)?))?;
     }

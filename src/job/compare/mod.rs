@@ -17,7 +17,7 @@ use crate::compare::report::{ChangeStatus, CompareSummary, ComparedFile};
 use crate::compare::{PageData, page};
 use crate::package::TreeKind;
 use crate::run::timing::{self, Timing, TimingPlan};
-use crate::run::{CommandTemplate, Monitor, Workload};
+use crate::run::{CommandTemplate, Monitor, Workload, leftovers};
 use builds::{BuildKind, Builds};
 use loaded::LoadedFiles;
 
@@ -58,6 +58,7 @@ impl Compare {
 
     /// Builds that behave differently are a result, and no error.
     pub fn run(&self, monitor: &Monitor) -> Result<CompareSummary> {
+        let recovered = leftovers::recover()?;
         let builds = self.open(monitor)?;
         let draft = self.html.as_ref().map(|path| Draft::create(path, Replace::Name, monitor)).transpose()?;
         // A child's peak memory starts from its parent's, so the runs come before anything large is read.
@@ -71,6 +72,7 @@ impl Compare {
             summary.warnings.splice(..0, timing.warnings.clone());
             summary.timing = Some(timing);
         }
+        summary.warnings.splice(..0, recovered);
         if let Some(draft) = &draft {
             draft.write(|file| Ok(file.write_all(page(&summary, &binaries).as_bytes())?))?;
         }

@@ -21,10 +21,9 @@ use crate::job::profiles::{self, Profile};
 use crate::job::tree_output::TreeOutput;
 use crate::matching::{Claimant, OwnPart, divide};
 use crate::package::{FileChange, Tree};
-use crate::run::{Monitor, Staging, Swap};
+use crate::run::{Monitor, Staging};
 
 pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
-    let warnings = Swap::recover()?;
     let profile = profiles::merge(&job.profiles)?;
     // The output is opened first, so that a bad path fails before a long training.
     let (output, mut roster) = match job.subject {
@@ -36,9 +35,7 @@ pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
         Subject::Installed => (TreeOutput::overlay(&job.output, monitor)?, Roster::installed(job, monitor)?),
         Subject::InstalledInPlace => (TreeOutput::InPlace, Roster::installed(job, monitor)?),
     };
-    let mut summary = rewrite(job, &mut roster, profile, output, monitor)?;
-    summary.warnings.splice(..0, warnings);
-    Ok(summary)
+    rewrite(job, &mut roster, profile, output, monitor)
 }
 
 fn rewrite<'a>(

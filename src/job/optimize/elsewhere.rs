@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::sighted;
 use crate::run::{CommandTemplate, RunSurvey};
 
 /// How many files are named.
@@ -9,10 +10,7 @@ const LISTED: usize = 4;
 
 /// A warning, if other files have most of the time that a rewrite could shorten.
 pub fn warning(survey: &RunSurvey, binaries: &[&Path], command: &CommandTemplate) -> Option<String> {
-    // The command may have copied a binary, so the name decides.
-    let names: Vec<_> =
-        binaries.iter().flat_map(|path| [path.canonicalize().ok(), Some(path.into())]).flatten().collect();
-    let is_own = |file: &Path| names.iter().any(|name| name.file_name() == file.file_name());
+    let is_own = |file: &Path| binaries.iter().any(|binary| sighted::is_binary(file, binary));
     let (own, mut others): (Vec<_>, Vec<_>) = survey.ranked().into_iter().partition(|(file, _)| is_own(file));
     others.retain(|(file, _)| !is_loader(file));
     let sum = |files: &[(&Path, f64)]| files.iter().fold(0.0, |sum, (_, share)| sum + share);

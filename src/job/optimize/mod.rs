@@ -9,6 +9,7 @@ mod options;
 mod passage;
 mod roster;
 mod set;
+mod sighted;
 mod summary;
 mod training;
 mod tune;
@@ -23,7 +24,7 @@ use super::draft::Draft;
 use super::profiles::Profile;
 use crate::matching::{Claimant, Matching, OwnPart, divide};
 use crate::program::{Pins, Program};
-use crate::run::{Check, Monitor, Staging};
+use crate::run::{Check, Monitor, Staging, Tracing, leftovers};
 use member::Member;
 pub use options::Optimize;
 use set::Set;
@@ -33,7 +34,11 @@ impl Optimize {
     /// Writes the outputs, once they are verified and the command has passed with them.
     pub fn run(&self, monitor: &Monitor) -> Result<OptimizeSummary> {
         self.validate()?;
-        if self.is_for_application() { application::run(self, monitor) } else { self.run_on_binaries(monitor) }
+        let is_application = self.is_for_application();
+        let warnings = if is_application || self.command.is_some() { leftovers::recover()? } else { Vec::new() };
+        let mut summary = if is_application { application::run(self, monitor) } else { self.run_on_binaries(monitor) }?;
+        summary.warnings.splice(..0, warnings);
+        Ok(summary)
     }
 
     fn run_on_binaries(&self, monitor: &Monitor) -> Result<OptimizeSummary> {
@@ -62,7 +67,8 @@ impl Optimize {
         let mut check =
             self.workload(monitor).map(|workload| staging().map(|it| Check::new(workload, it))).transpose()?;
         if let Some(check) = check.as_mut().filter(|_| self.checks) {
-            set.summary.warnings.extend(elsewhere::warning(&check.run_originals()?, &inputs, check.workload.command));
+            let survey = check.run_originals(Tracing::On)?;
+            set.summary.warnings.extend(elsewhere::warning(&survey, &inputs, check.workload.command));
         }
         passage::write_drafts(&mut set, check, &staging)?;
         set.deliver()

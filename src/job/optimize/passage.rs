@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::check::write_until_it_passes;
 use super::set::Set;
-use super::{training, tune};
+use super::{sighted, training, tune};
 use crate::run::{Check, SampledPlaces, Staging};
 
 /// `check` has run the originals if the job wants that. `second_staging` makes another place for the same files.
@@ -19,6 +19,7 @@ pub fn write_drafts<'s>(
         set.members.iter_mut().for_each(|member| member.heed_samples(&SampledPlaces::new()));
         return Ok(());
     };
+    check.places = sighted::by_binary(&check.places, set.members.iter().map(|member| member.binary.path));
     if job.profiles.is_empty() && !job.assume_hot && set.taking_part().any(|(_, member)| member.can_move_anything()) {
         training::train(set, &mut check)?;
     }

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::member::LeftAlone;
 use super::options::{Optimize, Subject};
-use super::set::LEAST_SHARE_INSTALLED;
 use crate::package::{Tree, TreeBinary};
 use crate::run::{Check, Isolation, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
 
@@ -35,7 +34,7 @@ impl<'a> Roster<'a> {
         let paths = |binary: &TreeBinary| binary.names.iter().map(|name| seen_at.join(name)).collect();
         // Profiles may be of more than this command runs.
         let watch = job.profiles.is_empty().then(|| OpenWatch::start(tree.binaries.iter().map(paths)));
-        let survey = check.run_originals()?;
+        let survey = check.run_originals(Tracing::On)?;
         for (left_alone, is_opened) in left_alone.iter_mut().zip(watch.into_iter().flat_map(OpenWatch::finish)) {
             *left_alone = if is_opened { left_alone.take() } else { Some(LeftAlone::NEVER_RAN) };
         }
@@ -45,22 +44,17 @@ impl<'a> Roster<'a> {
     pub fn installed(job: &'a Optimize, monitor: &'a Monitor) -> Result<Self> {
         let (start, workload) = (SystemTime::now(), job.workload(monitor).context("there is no command to run")?);
         let mut check = Check::new(workload, staging_for_installed(job, monitor)?);
-        let survey = check.run_originals()?;
+        let survey = check.run_originals(Tracing::Close)?;
         if survey.tracing == Tracing::Off {
             check
                 .warnings
                 .push("the command cannot be traced, so files that it loads only briefly may be missed".into());
         }
         let tree = Tree::installed(survey.files.keys())?;
-        let mut roster = Self { tree, left_alone: Vec::new(), check: Some(check), survey, seen_at: "/".into() };
-        let judge = |binary| {
-            if job.profiles.is_empty() && !roster.survey.may_reach(roster.share(binary), LEAST_SHARE_INSTALLED) {
-                return Some(LeftAlone::negligible());
-            }
-            ensure_ordinary(&roster.tree.path_of(binary), start).err().map(LeftAlone::refused)
-        };
-        roster.left_alone = roster.tree.binaries.iter().map(judge).collect();
-        Ok(roster)
+        // Samples vary from run to run, so they rule no file out.
+        let refusal = |binary| ensure_ordinary(&tree.path_of(binary), start).err().map(LeftAlone::refused);
+        let left_alone = tree.binaries.iter().map(refusal).collect();
+        Ok(Self { tree, left_alone, check: Some(check), survey, seen_at: "/".into() })
     }
 
     /// Of the command's time.

@@ -19,7 +19,7 @@ use crate::run::{Check, Criteria, Monitor, Staging, Symptom};
 /// that, it may be slower at its real work.
 const LEAST_SHARE_IN_TREE: f64 = 0.001;
 /// Installed files also serve other programs.
-pub const LEAST_SHARE_INSTALLED: f64 = 0.005;
+const LEAST_SHARE_INSTALLED: f64 = 0.005;
 
 /// A function that may be what breaks the command.
 #[derive(Clone, Copy)]
