@@ -5,7 +5,6 @@ mod copy;
 mod destination;
 mod dispatch;
 mod flow;
-mod loading;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -20,11 +19,10 @@ pub use destination::{CounterFile, secret};
 
 use crate::arch::count::{Increment, PairTable, Technique};
 use crate::elf::Output;
-use crate::link::{Extras, OldCalls, Placed, Segments};
+use crate::link::{Extras, LoaderHook, OldCalls, Placed, Segments};
 use crate::profile::Identity;
 use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind, arena};
 use crate::program::{FunctionId, Pin, Pins, Program};
-use loading::Loading;
 use runtime::RuntimePlan;
 
 pub struct Instrumented<'a> {
@@ -44,10 +42,9 @@ pub fn instrument<'a>(
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
     let callees = callees::CallEffects::find(program, pins);
-    let loading = &Loading::of(program.elf);
+    let hook = LoaderHook::with_libraries_ready(program.elf);
     // Without the register, `--atomic` also serves a program whose libraries have a use for that.
-    let technique =
-        Technique { increment, home: runtime::distance_home(program, loading, increment == Increment::Plain) };
+    let technique = Technique { increment, home: runtime::distance_home(program, increment == Increment::Plain) };
     let ids: Vec<_> = program.function_ids().collect();
     let copies = ids
         .par_iter()
@@ -93,20 +90,12 @@ pub fn instrument<'a>(
     records.iter().for_each(|record| checksum.update(record));
     let map_len = records.iter().map(|record| record.len() as u64).sum();
     let (checksum, slot_size) = (checksum.digest(), (variables - default_slot) as i64);
-    let plan = RuntimePlan {
-        program,
-        destination,
-        loading,
-        technique,
-        checksum,
-        map_len,
-        slot_size,
-        texts: Default::default(),
-    };
+    let plan =
+        RuntimePlan { program, destination, hook, technique, checksum, map_len, slot_size, texts: Default::default() };
     let code = runtime::assemble(&plan, capacity);
     let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, page_size);
     let constants = [map_header].into_iter().chain(records).chain([plan.texts.take()]).map(Cow::Owned).collect();
     let mut output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
-    loading.divert(routines + u64::from(runtime::START_UP), &mut output);
+    hook.into_iter().for_each(|hook| hook.divert(routines + u64::from(runtime::START_UP), &mut output));
     Ok(Instrumented { output, functions, pinned, counters: counter_count })
 }

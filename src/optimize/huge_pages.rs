@@ -11,9 +11,10 @@ use std::ops::Range;
 use object::elf as abi;
 
 use super::settings::Settings;
-use crate::address::{AddrRange, NewAddr, OldAddr};
+use crate::address::{AddrRange, NewAddr};
 use crate::arch::{Code, HugePageAdvice};
-use crate::elf::{Elf, Output, Patch};
+use crate::elf::{Elf, Output};
+use crate::link::LoaderHook;
 use crate::program::Program;
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -24,10 +25,7 @@ pub struct HugePages<'a> {
     elf: &'a Elf<'a>,
     advice: &'static dyn HugePageAdvice,
     page_size: u64,
-    /// The dynamic tag that names the routine of a library; an executable's is its entry point.
-    hook: Option<OldAddr>,
-    /// Where the routine goes on.
-    then: OldAddr,
+    hook: LoaderHook,
     hot_bytes: u64,
 }
 
@@ -39,13 +37,7 @@ impl<'a> HugePages<'a> {
         let is_allowed = settings.uses_huge_pages && (settings.allows_madvise || is_imported());
         let is_wanted = is_allowed && code >= LEAST_CODE && hot_bytes > 0;
         let advice = program.isa.huge_page_advice().filter(|_| is_wanted)?;
-        let is_pie = elf.dynamic_value(abi::DT_FLAGS_1).is_some_and(|flags| flags & abi::DF_1_PIE.0 != 0);
-        let (hook, then) = if is_pie || !elf.is_position_independent() {
-            (None, elf.entry())
-        } else {
-            elf.dynamic.iter().find(|entry| entry.tag == abi::DT_INIT).map(|init| (Some(init.place), init.address()))?
-        };
-        Some(Self { elf, advice, page_size: program.isa.abi().page_size, hook, then, hot_bytes })
+        Some(Self { elf, advice, page_size: program.isa.abi().page_size, hook: LoaderHook::first(elf)?, hot_bytes })
     }
 
     /// The padding costs a megabyte of file on average, which only a few huge pages of hot code repay.
@@ -65,15 +57,12 @@ impl<'a> HugePages<'a> {
             [code.clone()].into_iter().chain(read_only).map(|range| range.start.align_down(self.page_size)..range.end);
         let (ranges, mut routine): (Vec<_>, _) =
             (ranges.filter(|range| range.size() >= HUGE_PAGE).collect(), Code::default());
-        self.advice.advise_huge_pages(&mut routine, &ranges, self.then);
+        self.advice.advise_huge_pages(&mut routine, &ranges, self.hook.then);
         routine
     }
 
     /// Makes the loader start at `routine`.
     pub fn hook(&self, routine: NewAddr, output: &mut Output) {
-        match self.hook {
-            Some(place) => output.patch([Patch::new(place, &routine.to_le_bytes())]),
-            None => output.entry = routine,
-        }
+        self.hook.divert(routine, output);
     }
 }

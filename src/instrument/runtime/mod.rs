@@ -17,7 +17,6 @@ mod truncation;
 pub use plan::RuntimePlan;
 pub use state::default_slot;
 
-use super::loading::Loading;
 use crate::arch::count::Comparison::Equal;
 use crate::arch::count::{DistanceHome, PairTable, RoutineKind, Script, Statement};
 use crate::arch::{Code, Target};
@@ -39,8 +38,8 @@ pub const STEP_ASIDE: u32 = truncation::TEMPLATE + truncation::TEMPLATE_SIZE;
 const SETTLE: u32 = STEP_ASIDE + 1024;
 pub const SIZE: u32 = 16 << 10;
 
-pub fn distance_home(program: &Program, loading: &Loading, wants_register: bool) -> DistanceHome {
-    if wants_register && loading.is_executable && program.isa.has_distance_register(program.elf) {
+pub fn distance_home(program: &Program, wants_register: bool) -> DistanceHome {
+    if wants_register && program.elf.is_executable() && program.isa.has_distance_register(program.elf) {
         DistanceHome::Register { features: state::FEATURES_AT }
     } else {
         DistanceHome::Table(state::DISTANCES)
@@ -59,8 +58,8 @@ pub fn assemble(plan: &RuntimePlan, capacity: u32) -> Code {
     write_at(RECORD, &|out| isa.recorder(out, &pairs, plan.technique));
     write_at(ENTER, &|out| isa.check_owner(out, &state::ownership(home), home, Target::Runtime(SETTLE)));
     write_at(RESUME, &|out| isa.check_guard(out, state::SETTLED_AT, Target::Runtime(SETTLE)));
-    if let Some(then) = plan.loading.first_code() {
-        write_at(START_UP, &|out| isa.start_up(out, Target::Runtime(SETTLE), then));
+    if let Some(hook) = plan.hook {
+        write_at(START_UP, &|out| isa.start_up(out, Target::Runtime(SETTLE), hook.then));
     }
     write_at(truncation::TEMPLATE, &|out| {
         out.put(&truncation::SIGNATURE);
@@ -78,7 +77,7 @@ fn settle(plan: &RuntimePlan) -> Script {
     script.when(state::STARTED, Equal, 0, |script| {
         script.block(|script, started| {
             script.replace(state::STARTED, 0, 1, started);
-            if plan.loading.is_static {
+            if plan.program.elf.is_static() {
                 script.push(Statement::ProvideThreadPointer(state::FIRST_THREAD_BLOCK));
             }
             attach::attach(script, plan);

@@ -5,14 +5,15 @@ use std::cell::RefCell;
 use crate::arch::Target;
 use crate::arch::count::{Cell, Expression, Technique};
 use crate::instrument::destination::CounterFile;
-use crate::instrument::loading::Loading;
+use crate::link::LoaderHook;
 use crate::profile::counters::{RECORD_HEADER_SIZE, RecordKind};
 use crate::program::Program;
 
 pub struct RuntimePlan<'r> {
     pub program: &'r Program<'r>,
     pub destination: &'r CounterFile,
-    pub loading: &'r Loading,
+    /// A library without one has to wait for its first check.
+    pub hook: Option<LoaderHook>,
     pub technique: Technique,
     pub checksum: u64,
     /// The constants start with the map's record: a header and this many bytes.

@@ -43,9 +43,9 @@ fn recognise_c_library(script: &mut Script, plan: &RuntimePlan) {
     let has_text = |section, text: &[u8]| {
         plan.program.elf.section(section).is_some_and(|found| memchr::memmem::find(found.data, text).is_some())
     };
-    if has_text(".dynstr", b"\0GLIBC_2.") || (plan.loading.is_static && has_text(".rodata", b"GLIBC_TUNABLES")) {
+    if has_text(".dynstr", b"\0GLIBC_2.") || (plan.program.elf.is_static() && has_text(".rodata", b"GLIBC_TUNABLES")) {
         script.store(HAS_ROBUST_LISTS, 1);
-    } else if !plan.loading.is_static {
+    } else if !plan.program.elf.is_static() {
         // A library that needs no other can be loaded beside any.
         let places = plan.program.isa.robust_list_places();
         script.store(Stack(0), 0);
