@@ -111,6 +111,17 @@ impl<'a, S: Space> Elf<'a, S> {
         self.header.e_type.get(LE) == abi::ET_DYN
     }
 
+    /// Whether it is a program, and no library.
+    pub(crate) fn is_executable(&self) -> bool {
+        let is_pie = self.dynamic_value(abi::DT_FLAGS_1).is_some_and(|flags| flags & abi::DF_1_PIE.0 != 0);
+        is_pie || !self.is_position_independent()
+    }
+
+    /// Whether it is a program that starts without a dynamic linker.
+    pub(crate) fn is_static(&self) -> bool {
+        self.is_executable() && self.segment(abi::PT_INTERP).is_none()
+    }
+
     /// The `PT_LOAD` segments, in address order.
     pub(crate) fn loads(&self) -> &[Segment<S>] {
         &self.loads

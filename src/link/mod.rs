@@ -11,6 +11,7 @@ mod assembled;
 mod body;
 mod describe;
 mod frames;
+mod hook;
 mod linker;
 mod mirrors;
 mod pads;
@@ -26,5 +27,6 @@ mod wrappers;
 
 pub use assembled::{Assembled, EntryKind};
 pub use body::{Body, Destination, Label, Likelier};
+pub use hook::LoaderHook;
 pub use linker::{Extras, Finished, Placed, Segments};
 pub use redirect::OldCalls;
