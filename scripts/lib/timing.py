@@ -58,10 +58,12 @@ def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
 
 
 def load_from_disk(command: Command, binary: Path) -> None:
-    """Drops a binary from the page cache and runs it: the way a file was written changes its start-up by up to 30%."""
-    with binary.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    """Drops a binary or a folder from the page cache and runs it: the way a file was written changes its start-up by
+    up to 30%."""
+    for path in filter(Path.is_file, [binary, *binary.rglob("*")]):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     cpu_seconds(start(command, binary))
 
 

@@ -85,7 +85,7 @@ pub fn run(arguments: CompareArgs, console: &Console) -> Result<ExitCode> {
     };
     let template = |words| {
         let command = arguments.judging.apply(arguments.serving.command(words)?);
-        if arguments.overlay.is_some() { Ok(command) } else { command.ensure_placeholder().map(|()| command) }
+        if job.is_for_application() { Ok(command) } else { command.ensure_placeholder().map(|()| command) }
     };
     let command = (!arguments.command.is_empty()).then(|| template(arguments.command)).transpose();
     let Ok(command) = command.inspect_err(|error| console.error(error)) else { return Ok(ExitCode::from(2)) };

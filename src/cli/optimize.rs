@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use relayout::{FileStatus, FileSummary, Optimize, OptimizeSummary, readable_name};
+use relayout::{FileStatus, FileSummary, Optimize, OptimizeSummary, PinnedFunction, readable_name};
 
 use super::console::Console;
 use super::options::{Judging, Profiles, Serving, Skips};
@@ -42,7 +42,7 @@ pub struct OptimizeArgs {
     /// An executable, a shared library, or a tree: a folder, .whl, .deb or .tar[.gz|.xz|.zst]
     #[arg(value_name = "INPUT", required_unless_present = "all")]
     binary: Option<PathBuf>,
-    /// Where to write the result; may be the input
+    /// Where to write the result; may be the input, or for an archive a folder to put it in
     #[arg(short, long, value_name = "OUT", required_unless_present = "in_place")]
     output: Option<PathBuf>,
     /// Optimize every file that the command spends time in; OUT holds the new ones under their absolute paths
@@ -171,14 +171,26 @@ pub fn write(out: &mut dyn Write, output: &Path, summary: &OptimizeSummary) -> i
     }
     write_figures(out, summary)?;
     write_files(out, &summary.files)?;
-    let pinned = summary.pinned.iter().take(LISTED);
-    let pinned = pinned.map(|pinned| (pinned.share, format!("{}: {}", readable_name(&pinned.name), pinned.reason)));
-    text::shares(out, "Hottest pinned functions:", pinned)?;
+    text::shares(out, "Hottest pinned functions:", hottest_pinned(summary))?;
     text::unmatched(out, &summary.matching)
+}
+
+/// Those of an application come with their file, since many have only an address.
+fn hottest_pinned(summary: &OptimizeSummary) -> impl Iterator<Item = (f64, String)> {
+    summary.pinned.iter().take(LISTED).map(|pinned| {
+        let is_it = |own: &PinnedFunction| (own.address, &own.name) == (pinned.address, &pinned.name);
+        let file = summary.files.iter().find(|file| file.summary.pinned.iter().any(is_it));
+        let place = file.and_then(|file| file.path.rsplit('/').next()).map(|name| format!(" in {name}"));
+        let place = text::printable(&place.unwrap_or_default());
+        (pinned.share, format!("{}{place}: {}", readable_name(&pinned.name), pinned.reason))
+    })
 }
 
 fn write_files(out: &mut dyn Write, files: &[FileSummary]) -> io::Result<()> {
     let mut ranked: Vec<_> = files.iter().filter(|file| file.status != FileStatus::Unused).collect();
+    // Nobody has asked for an installed file in which no time was found.
+    ranked
+        .retain(|file| file.status == FileStatus::Optimized || file.share_of_run > 0.0 || !file.path.starts_with('/'));
     ranked.sort_by(|one, other| other.share_of_run.total_cmp(&one.share_of_run));
     let lines = ranked.iter().take(LISTED_FILES).map(|file| {
         let outcome = match &file.reason {

@@ -13,7 +13,7 @@ use crate::package::{FileChange, Tree, TreeKind, has_same_content};
 use crate::run::{Monitor, Swap, Temporary, attributes, is_rewritten, leftovers, remove_all};
 
 pub enum TreeOutput<'m> {
-    Archive(Box<Draft<'m>>, TreeKind),
+    Archive(Box<ArchiveDraft<'m>>),
     Folder(FolderDraft<'m>),
     /// The files are replaced where they are.
     InPlace,
@@ -26,13 +26,27 @@ impl<'m> TreeOutput<'m> {
         }
         Ok(match tree.kind.for_output(output)? {
             TreeKind::Folder => Self::Folder(FolderDraft::create(output, Some(&tree.root), monitor)?),
-            kind => Self::Archive(Box::new(Draft::create(output, Replace::Name, monitor)?), kind),
+            kind => Self::Archive(Box::new(ArchiveDraft::create(tree, output, kind, monitor)?)),
         })
     }
 
     pub fn overlay(output: &Path, monitor: &'m Monitor) -> Result<Self> {
         TreeKind::Folder.for_output(output)?;
         Ok(Self::Folder(FolderDraft::create(output, None, monitor)?))
+    }
+
+    /// pip reads a wheel's version and platform from its name.
+    pub fn advice_on_name(&self, tree: &Tree) -> Option<String> {
+        let Self::Archive(archive) = self else { return None };
+        let has_tags =
+            |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().split('-').count() >= 5);
+        let is_wheel = archive.kind == TreeKind::Wheel && TreeKind::named(&archive.path).is_some();
+        (is_wheel && has_tags(&tree.path) && !has_tags(&archive.path)).then(|| {
+            format!(
+                "pip will not install {} under that name; give -o a folder to keep the input's",
+                archive.path.display()
+            )
+        })
     }
 
     /// Commits the tree with its `changes`, together with the `others`.
@@ -45,10 +59,11 @@ impl<'m> TreeOutput<'m> {
     ) -> Result<()> {
         monitor.step("writing the result");
         match self {
-            Self::Archive(mut archive, kind) => {
-                archive.write(|file| tree.write_archive(changes, kind, file))?;
-                archive.take_after(&tree.path, 0)?;
-                others.push(*archive);
+            Self::Archive(archive) => {
+                let ArchiveDraft { _folder, mut draft, kind, .. } = *archive;
+                draft.write(|file| tree.write_archive(changes, kind, file))?;
+                draft.take_after(&tree.path, 0)?;
+                others.push(draft);
                 draft::commit(others, monitor)
             }
             Self::Folder(folder) => {
@@ -64,6 +79,25 @@ impl<'m> TreeOutput<'m> {
                 draft::commit_before(others, monitor, Some(&|| swap.keep().context("cannot write the journal")))
             }
         }
+    }
+}
+
+pub struct ArchiveDraft<'m> {
+    draft: Draft<'m>,
+    path: PathBuf,
+    kind: TreeKind,
+    /// The output's folder if it is new, which goes again if it stays empty.
+    _folder: Option<Temporary<'m>>,
+}
+
+impl<'m> ArchiveDraft<'m> {
+    /// A package is known by its name, so its output tends to have a folder of its own. Naming that is enough.
+    fn create(tree: &Tree, output: &Path, kind: TreeKind, monitor: &'m Monitor) -> Result<Self> {
+        let is_folder = output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let path = if is_folder { output.join(tree.path.file_name().unwrap_or_default()) } else { output.to_owned() };
+        let make = |folder: &Path| monitor.temporary(|| fs::create_dir(folder).map(|()| folder.to_owned())).ok();
+        let _folder = path.parent().and_then(make).inspect(Temporary::only_if_empty);
+        Ok(Self { draft: Draft::create(&path, Replace::Name, monitor)?, path, kind, _folder })
     }
 }
 

@@ -6,8 +6,9 @@ use std::num::NonZeroU64;
 use anyhow::Result;
 use lzma_rust2::{XzOptions, XzReader, XzWriterMt};
 
-/// Each thread compresses a block of this size, so the bytes do not depend on their number.
-const XZ_BLOCK: u64 = 24 << 20;
+/// Each thread compresses a block of this size, so the bytes do not depend on their number. It is that of the dictionary,
+/// and costs under 1% against blocks three times as large, which would leave most packages to one thread.
+const XZ_BLOCK: u64 = 8 << 20;
 /// One of them takes about 150 MB.
 const MOST_XZ_THREADS: usize = 8;
 

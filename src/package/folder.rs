@@ -1,6 +1,5 @@
 //! Listing a folder, and making it again: faithfully for the user, or cheaply for a command to run in.
 
-use std::collections::hash_map::Entry;
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -8,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use walkdir::WalkDir;
 
@@ -56,37 +56,36 @@ pub fn has_same_content(one: &Path, other: &Path) -> Result<bool> {
 /// neither can be changed through the other.
 pub fn copy(root: &Path, entries: &[TreeEntry], changes: &[FileChange], target: &Path) -> Result<()> {
     let (contents, mut first_names) = (by_name(changes), FxHashMap::default());
-    let mut make = |entry: &TreeEntry, from: &Path, to: &Path| match entry.metadata.file_type() {
-        kind if kind.is_dir() => DirBuilder::new().mode(0o700).create(to),
-        kind if kind.is_symlink() => symlink(from.read_link()?, to),
-        kind if kind.is_file() => match (first_names.entry(entry.inode()), contents.get(&*entry.name)) {
-            (Entry::Occupied(first), _) => fs::hard_link(first.get(), to),
-            (Entry::Vacant(first), content) => {
-                first.insert(to.to_owned());
-                content.map_or_else(
-                    || copy_content(from, to),
-                    |content| attributes::fill(&attributes::create(to)?, content),
-                )
-            }
-        },
-        _ => make_node(&entry.metadata, to),
-    };
-    for_each(entries.iter().skip(1), root, target, &mut make)?;
-    // Filling a folder changes its time, and its mode may forbid that.
-    for_each(entries.iter().skip(1).rev(), root, target, &mut |entry, from, to| {
+    let (folders, others): (Vec<_>, Vec<_>) = entries.iter().skip(1).partition(|entry| entry.metadata.is_dir());
+    others.iter().for_each(|&entry| _ = first_names.entry(entry.inode()).or_insert(&*entry.name));
+    let (firsts, links): (Vec<_>, Vec<_>) = others.iter().partition(|entry| first_names[&entry.inode()] == entry.name);
+    let pair = FolderPair { root, target };
+    pair.in_order(folders.iter().copied(), |_, _, to| DirBuilder::new().mode(0o700).create(to))?;
+    pair.in_parallel(&firsts, |entry, from, to| {
+        match (entry.metadata.file_type(), contents.get(&*entry.name)) {
+            (kind, _) if kind.is_symlink() => symlink(from.read_link()?, to),
+            (kind, _) if !kind.is_file() => make_node(&entry.metadata, to),
+            (_, Some(content)) => attributes::fill(&attributes::create(to)?, content),
+            (_, None) => copy_content(from, to),
+        }?;
         attributes::copy(from, &entry.metadata, to)
-    })
+    })?;
+    pair.in_order(links, |entry, _, to| fs::hard_link(target.join(first_names[&entry.inode()]), to))?;
+    // Filling a folder changes its time, and its mode may forbid that.
+    pair.in_order(folders.into_iter().rev(), |entry, from, to| attributes::copy(from, &entry.metadata, to))
 }
 
 /// Fills `target` with what works like the original, and leads back to that by no link: a program would follow it, and
 /// find its libraries there. The files that are `shared` become hard links where that can be done.
-pub fn mirror(root: &Path, entries: &[TreeEntry], shared: &dyn Fn(&Path) -> bool, target: &Path) -> Result<()> {
-    for_each(entries.iter(), root, target, &mut |entry, from, to| match entry.metadata.file_type() {
-        kind if kind.is_dir() => {
-            DirBuilder::new().recursive(true).create(to)?;
-            attributes::try_to_give(to, &entry.metadata);
-            fs::set_permissions(to, Permissions::from_mode(entry.metadata.mode() | 0o700))
-        }
+pub fn mirror(root: &Path, entries: &[TreeEntry], shared: impl Fn(&Path) -> bool + Sync, target: &Path) -> Result<()> {
+    let (folders, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.metadata.is_dir());
+    let pair = FolderPair { root, target };
+    pair.in_order(folders, |entry, _, to| {
+        DirBuilder::new().recursive(true).create(to)?;
+        attributes::try_to_give(to, &entry.metadata);
+        fs::set_permissions(to, Permissions::from_mode(entry.metadata.mode() | 0o700))
+    })?;
+    pair.in_parallel(&others, |entry, from, to| match entry.metadata.file_type() {
         kind if kind.is_symlink() => symlink(mirrored_link(root, &entry.name, from.read_link()?, target), to),
         kind if kind.is_file() && shared(&entry.name) && fs::hard_link(from, to).is_ok() => Ok(()),
         kind if kind.is_file() => copy_content(from, to).and_then(|()| attributes::copy(from, &entry.metadata, to)),
@@ -110,16 +109,28 @@ fn mirrored_link(root: &Path, name: &Path, link: PathBuf, target: &Path) -> Path
     back_inside.unwrap_or(outside)
 }
 
-fn for_each<'e>(
-    mut entries: impl Iterator<Item = &'e TreeEntry>,
-    root: &Path,
-    target: &Path,
-    act: &mut dyn FnMut(&TreeEntry, &Path, &Path) -> io::Result<()>,
-) -> Result<()> {
-    entries.try_for_each(|entry| {
-        let (from, to) = (root.join(&entry.name), target.join(&entry.name));
+/// Takes entries from below one folder to below another. An action gets the entry and both its paths.
+struct FolderPair<'p> {
+    root: &'p Path,
+    target: &'p Path,
+}
+
+trait EntryAction: Fn(&TreeEntry, &Path, &Path) -> io::Result<()> + Sync {}
+impl<F: Fn(&TreeEntry, &Path, &Path) -> io::Result<()> + Sync> EntryAction for F {}
+
+impl FolderPair<'_> {
+    fn one(&self, entry: &TreeEntry, act: &impl EntryAction) -> Result<()> {
+        let (from, to) = (self.root.join(&entry.name), self.target.join(&entry.name));
         act(entry, &from, &to).with_context(|| format!("cannot copy {}", from.display()))
-    })
+    }
+
+    fn in_order<'e>(&self, entries: impl IntoIterator<Item = &'e TreeEntry>, act: impl EntryAction) -> Result<()> {
+        entries.into_iter().try_for_each(|entry| self.one(entry, &act))
+    }
+
+    fn in_parallel(&self, entries: &[&TreeEntry], act: impl EntryAction) -> Result<()> {
+        entries.par_iter().try_for_each(|entry| self.one(entry, &act))
+    }
 }
 
 /// A file system that can share the blocks does so.

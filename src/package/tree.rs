@@ -118,6 +118,13 @@ impl<'m> Tree<'m> {
         if self.is_installed() { self.path_of(binary) } else { binary.names[0].clone() }.display().to_string()
     }
 
+    /// The same file at the path that it has if the tree is installed at `/`, as a system package is. Programs load that
+    /// one, by an absolute path or from the system's folders.
+    pub fn installed_twin(&self, names: &[PathBuf]) -> Option<PathBuf> {
+        let mut installed = names.iter().filter_map(|name| Path::new("/").join(name).canonicalize().ok());
+        installed.find(|file| has_same_content(file, &self.root.join(&names[0])).unwrap_or(false))
+    }
+
     /// Whether [`Tree::write_archive`] can give the file with these names a new content.
     pub fn ensure_replaceable(&self, names: &[PathBuf]) -> Result<()> {
         if let Packing::Tar(index) | Packing::Deb(Deb { data: index, .. }) = &self.packing {
@@ -130,8 +137,9 @@ impl<'m> Tree<'m> {
     pub fn stage<'s>(&self, monitor: &'s Monitor) -> Result<Staging<'s>> {
         // Commands do not write to programs, and nobody needs what an archive was unpacked to.
         let binaries: FxHashSet<&Path> = self.binaries.iter().flat_map(|it| &it.names).map(|name| &**name).collect();
-        let shared = |name: &Path| self.kind != TreeKind::Folder || binaries.contains(name);
-        Staging::mirror(monitor, |target| folder::mirror(&self.root, &self.entries, &shared, target))
+        let is_unpacked = self.kind != TreeKind::Folder;
+        let shared = |name: &Path| is_unpacked || binaries.contains(name);
+        Staging::mirror(monitor, |target| folder::mirror(&self.root, &self.entries, shared, target))
             .with_context(|| format!("cannot make a temporary folder for {}", self.path.display()))
     }
 

@@ -1,6 +1,6 @@
 //! The user's command, with `{}` standing for the binary under test.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -72,6 +72,11 @@ impl CommandTemplate {
     /// Whether the program under test is a server. If only the load holds `{}`, it is the client.
     pub(crate) fn tests_server(&self) -> bool {
         self.server.as_ref().is_some_and(|server| server.command.has_placeholder() || !self.has_placeholder())
+    }
+
+    /// As it was given, since a temporary path would mean nothing to the user.
+    pub(super) fn program(&self) -> &OsStr {
+        &self.words[0]
     }
 
     pub(crate) fn command(&self, binary: &Path) -> Command {

@@ -35,7 +35,7 @@ pub use check::{Check, Criteria};
 pub use command::CommandTemplate;
 pub use metric::Metric;
 pub use monitor::{Monitor, Temporary, remove_all};
-pub use mounts::{Isolation, Mounts};
+pub use mounts::Mounts;
 pub use opened::OpenWatch;
 pub use process::{Conditions, Symptom, Usage, Workload};
 pub use ready::Ready;

@@ -54,7 +54,7 @@ impl Monitor {
     pub fn abandon(&self, end: impl FnOnce()) {
         let mut leftovers = self.lock();
         leftovers.groups.drain(..).rev().for_each(|(group, end)| end(group));
-        leftovers.paths.drain(..).for_each(remove);
+        leftovers.paths.drain(..).rev().for_each(remove);
         end();
     }
 
@@ -114,6 +114,15 @@ impl Temporary<'_> {
     /// Leaves the file where it is.
     pub fn keep(self) {
         self.monitor.lock().paths.retain(|(path, _)| *path != self.path);
+    }
+
+    /// For a folder that is to stay once anything is put there.
+    pub fn only_if_empty(&self) {
+        let folder = self.path.clone();
+        self.before_removal(Box::new(move || {
+            let _ = fs::remove_dir(folder);
+            false
+        }));
     }
 
     pub fn before_removal(&self, rescue: Rescue) {

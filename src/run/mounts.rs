@@ -29,6 +29,14 @@ pub enum Isolation {
     UserNamespace = 1,
 }
 
+impl Isolation {
+    /// Root's commands may become another user, as those of an image build do.
+    pub fn suits_any_command(self) -> bool {
+        // SAFETY: the call has no arguments and cannot fail.
+        self == Self::MountsAlone || unsafe { libc::geteuid() } != 0
+    }
+}
+
 impl Mounts {
     pub fn new(binds: impl IntoIterator<Item = (impl AsRef<Path>, impl AsRef<Path>)>) -> Result<Self> {
         let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
@@ -41,6 +49,11 @@ impl Mounts {
     /// Finds out whether mounting is allowed at all.
     pub fn probe() -> Result<Isolation> {
         Self::new([("/dev/null", "/dev/null")].into_iter().filter(|(path, _)| Path::new(path).exists()))?.try_out()
+    }
+
+    /// Whether mounts can be added to a job that has not asked for them.
+    pub fn are_harmless() -> bool {
+        Self::probe().is_ok_and(Isolation::suits_any_command)
     }
 
     /// Makes the mounts in a child that does nothing else. A command could tell only that it failed to start.

@@ -150,7 +150,7 @@ impl<'w> Workload<'w> {
                 watching.begin();
                 wait_within(group, start, conditions, output_size)
             });
-            ended.with_context(|| format!("cannot run {}", command.get_program().display()))
+            ended.with_context(|| format!("cannot run {}", self.command.program().display()))
         })?;
         if let Some(status) = keeper.and_then(|keeper| keeper.failure()).filter(|_| run.failure.is_none()) {
             (run.failure, run.usage.exit_status) = (Some(Symptom::Status(status)), shell_status(status));
@@ -193,7 +193,7 @@ impl<'w> Workload<'w> {
                 let whole = wait(group, Instant::now())?.usage;
                 watch.and(loaded).map(|loaded| (loaded, whole))
             });
-            served.with_context(|| format!("cannot run {}", command.get_program().display()))?
+            served.with_context(|| format!("cannot run {}", server.command.program().display()))?
         })?;
         ensure!(keeper.is_empty(), "cannot stop all processes of the server `{}`", server.command);
         if is_under_test {

@@ -49,6 +49,8 @@ struct StagedFile {
     original: PathBuf,
     /// From the root. There are several if the file has hard links.
     names: Vec<PathBuf>,
+    /// An installed file that it stands in for too, though it is in a mirror.
+    twin: Option<PathBuf>,
     /// Whether the command would find the original's content.
     is_original: Cell<bool>,
 }
@@ -115,7 +117,7 @@ impl<'m> Staging<'m> {
 
     /// Names the files that get copies, once. Each comes with its original, and its names from the root.
     pub fn select(&mut self, files: impl IntoIterator<Item = (PathBuf, Vec<PathBuf>)>) -> Result<()> {
-        let file = |(original, names)| StagedFile { original, names, is_original: Cell::new(true) };
+        let file = |(original, names)| StagedFile { original, names, twin: None, is_original: Cell::new(true) };
         self.files = files.into_iter().map(file).collect();
         if let Route::Swapped(swap) = &mut self.route {
             let installed: Vec<_> = self.files.iter().flat_map(StagedFile::installed).collect();
@@ -127,6 +129,11 @@ impl<'m> Staging<'m> {
     /// The same for files that go by their absolute paths.
     pub fn select_installed(&mut self, files: &[PathBuf]) -> Result<()> {
         self.select(files.iter().map(|file| (file.clone(), vec![file.strip_prefix("/").unwrap_or(file).into()])))
+    }
+
+    /// Has the copies of a selected file of a mirror mounted over `installed` as well.
+    pub fn add_twin(&mut self, index: usize, installed: &Path) {
+        self.files[index].twin = Some(installed.into());
     }
 
     fn copies_of(&self, file: &StagedFile) -> Vec<PathBuf> {
@@ -221,10 +228,13 @@ impl Stage for Staging<'_> {
     fn prepare(&self, command: &mut Command) -> Result<()> {
         // Counting copies have to count where the job looks.
         command.env_remove("RELAYOUT_PROFILE_FILE");
-        if let Route::Mounted = self.route {
-            let changed = self.files.iter().filter(|file| !file.is_original.get());
-            Mounts::new(changed.flat_map(|file| file.installed().into_iter().zip(self.copies_of(file))))?
-                .apply(command);
+        let is_mounted = matches!(self.route, Route::Mounted);
+        if is_mounted || self.files.iter().any(|file| file.twin.is_some()) {
+            let binds = |file: &StagedFile| {
+                let installed = if is_mounted { file.installed() } else { Vec::from_iter(file.twin.clone()) };
+                installed.into_iter().zip(self.copies_of(file))
+            };
+            Mounts::new(self.files.iter().filter(|file| !file.is_original.get()).flat_map(binds))?.apply(command);
         }
         Ok(())
     }

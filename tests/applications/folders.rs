@@ -115,6 +115,25 @@ fn a_library_that_is_loaded_from_elsewhere_is_named() {
 }
 
 #[test]
+fn a_tree_stands_in_for_its_installed_files() {
+    let it = Site::new();
+    it.sh("cp -a app kept; mkdir -p root$PWD; cp -a app root$PWD; tar -C root -cf root.tar .");
+    let (own, command) = (format!("new{}", it.tree.display()), ["--", "app/bin/app", ROUNDS]);
+    let summary = it.relayout("optimize root -o new --json").args(command).json();
+    assert_eq!(with_status(&summary, "optimized", it.tree.strip_prefix("/").unwrap()), BUSY);
+    assert_eq!(it.differing("app", "kept"), [""; 0]);
+    it.assert_works(&own);
+
+    // Each build is seen at the installed path.
+    let size = ["--", "stat", "-c", "size %s", "app/libexec/helper"];
+    let report = it.relayout(r"compare root.tar new --json --metric (\d+)").args(size).json();
+    let sizes = ["app", &own].map(|root| it.dir.join(root).join(BUSY[2]).metadata().unwrap().len() as f64);
+    assert_eq!(["before", "after"].map(|side| report[side]["metric"].as_f64().unwrap()), sizes);
+    it.assert_fails(it.relayout("optimize kept -o none").args(command), "write {} where");
+    it.assert_fails(it.relayout("compare kept kept").args(command), "write {} where");
+}
+
+#[test]
 fn nothing_is_lost_to_a_failure_or_a_wrong_output() {
     let it = Site::new();
     it.sh("mkdir home; echo precious >home/notes; touch file");

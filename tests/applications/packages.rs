@@ -93,6 +93,14 @@ fn a_wheel_gets_a_true_record() {
     it.sh("cmp new.whl again.whl; cd new/app; chmod -R +x .; cd lib; mv libcore.so.1 libcore.so.1.0; ln -s *.0 libcore.so.1");
     it.assert_works("new/app");
     it.relayout("verify app.whl new.whl").ok();
+
+    let name = "app-1-py3-none-any.whl";
+    it.sh(&format!("cp app.whl {name}"));
+    let job = |output| it.relayout(&format!("optimize {name} -o {output} -- {{}}/app/bin/app 100000"));
+    assert!(job("short.whl").outcome().stderr.contains("pip will not install short.whl"));
+    job("fast/").ok();
+    it.assert_fails(&mut it.relayout(&format!("optimize {name} -o none/ -- {{}}/missing")), "cannot run {}/missing");
+    it.sh(&format!("cmp new.whl fast/{name}; test ! -e none"));
     it.assert_fails(it.relayout("optimize app.whl -o new.tar").args(TRAINING), "a wheel, not a tar archive");
 }
 

@@ -34,6 +34,9 @@ fn optimizing_a_launcher_says_first_where_the_time_is() {
     assert!(lines[0].contains("time is elsewhere") && lines[0].contains(BUSY[1]), "{outcome}");
     let advice = format!("  relayout optimize --all -o overlay -- {}/bin/app {LONG}", it.tree.display());
     assert_eq!(lines[1], advice);
+    it.sh("mkdir launcher; cp -a app/bin launcher; for name in lib libexec plugins share; do ln -s ../app/$name launcher; done");
+    let outcome = it.relayout("optimize launcher -o new -- {}/bin/app").arg(LONG).outcome();
+    assert!(outcome.stderr.contains("% is in launcher, and more in") && outcome.stderr.contains(BUSY[1]), "{outcome}");
     assert_eq!(it.relayout("optimize app/libexec/helper -o fast -- {}").arg(LONG).outcome().stderr, "");
 }
 

@@ -1,6 +1,8 @@
 //! The two builds as files: which is which, and how a command comes to run each.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -18,6 +20,8 @@ pub struct Counterparts {
     /// From the root of its tree. There are several if the file has hard links.
     names: [Vec<PathBuf>; 2],
     pub status: ChangeStatus,
+    /// An installed file that equals the first tree's, at the same path. Each build can be shown in its place.
+    twin: Option<PathBuf>,
 }
 
 pub enum BuildKind<'m> {
@@ -40,7 +44,7 @@ impl Counterparts {
             [None, _] => ChangeStatus::Added,
             [_, None] => ChangeStatus::Removed,
         };
-        Ok(Self { label: label.display().to_string(), paths, names, status })
+        Ok(Self { label: label.display().to_string(), paths, names, status, twin: None })
     }
 }
 
@@ -60,7 +64,12 @@ impl<'m> Builds<'m> {
             }
         }
         let files = found.into_iter().map(|(name, (paths, names))| Counterparts::new(&name, paths, names));
-        Ok(Self { files: files.collect::<Result<_>>()?, kind: BuildKind::Trees(Box::new(trees)) })
+        let mut files: Vec<_> = files.collect::<Result<_>>()?;
+        let may_mount = LazyCell::new(Mounts::are_harmless);
+        for file in files.iter_mut().filter(|file| file.status == ChangeStatus::Changed) {
+            file.twin = trees[0].installed_twin(&file.names[0]).filter(|_| *may_mount);
+        }
+        Ok(Self { files, kind: BuildKind::Trees(Box::new(trees)) })
     }
 
     pub fn overlay(folder: &Path) -> Result<Self> {
@@ -71,6 +80,11 @@ impl<'m> Builds<'m> {
         };
         let files = overlay::files(folder)?.into_iter().map(pair).collect::<Result<_>>()?;
         Ok(Self { kind: BuildKind::Overlay, files })
+    }
+
+    /// Whether a command can run both builds without `{}`.
+    pub fn stand_in_for_installed(&self) -> bool {
+        matches!(self.kind, BuildKind::Overlay) || self.files.iter().any(|file| file.twin.is_some())
     }
 
     /// The files of one build, each with its index and its path.
@@ -96,6 +110,7 @@ impl<'m> Builds<'m> {
                 if file.status != ChangeStatus::Unchanged || !matches!(self.kind, BuildKind::Trees(_)) {
                     stage.put(place, path)?;
                 }
+                file.twin.iter().for_each(|twin| stage.add_twin(place, twin));
             }
         }
         Ok(stages)
@@ -108,7 +123,9 @@ impl<'m> Builds<'m> {
             BuildKind::Trees(_) => stage.path(),
             BuildKind::Overlay => Path::new("/"),
         };
-        let files = self.files.iter().enumerate();
-        files.flat_map(|(index, file)| file.names[side].iter().map(move |name| (root.join(name), index))).collect()
+        let paths = |file: &Counterparts| {
+            Vec::from_iter(file.names[side].iter().map(|name| root.join(name)).chain(file.twin.clone()))
+        };
+        self.files.iter().enumerate().flat_map(|(index, file)| paths(file).into_iter().zip(repeat(index))).collect()
     }
 }

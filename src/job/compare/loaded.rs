@@ -4,16 +4,14 @@
 //! installed ones. Timing those on both sides would find no difference, and say nothing of why.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use bstr::ByteSlice;
 
 use super::builds::{BuildKind, Builds};
 use crate::compare::report::ChangeStatus;
-use crate::package::has_same_content;
+use crate::package::{has_same_content, library_stem};
 use crate::run::{Conditions, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing};
 
 /// How many files a warning names.
@@ -64,12 +62,12 @@ pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec
     let new = || builds.side(1).filter(|(_, file, _)| file.status != ChangeStatus::Unchanged);
     let mut warnings = Vec::new();
     for (_, file, path) in new().filter(|(index, ..)| !after.own.contains_key(index)) {
-        let names = file.paths.iter().flatten().map(|path| stem(path));
-        let is_stand_in = |other: &&Path| names.clone().any(|name| name == stem(other)) && differs(other, path);
+        let names = file.paths.iter().flatten().map(|path| library_stem(path));
+        let is_stand_in = |other: &&Path| names.clone().any(|name| name == library_stem(other)) && differs(other, path);
         let Some(other) = after.others.iter().map(|other| &*other.0).find(is_stand_in) else { continue };
         let (label, other) = (Path::new(&file.label), other.display());
         let advice = match builds.kind {
-            _ if !stem(label).ends_with(b".so") => "run it through {}".into(),
+            _ if !library_stem(label).ends_with(b".so") => "run it through {}".into(),
             BuildKind::Binaries => "start the command with `env LD_PRELOAD={}`".into(),
             _ => format!(
                 "start the command with `env LD_LIBRARY_PATH={}`",
@@ -110,12 +108,6 @@ pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec
     Ok(warnings)
 }
 
-/// A library's name without its version.
-fn stem(path: &Path) -> &[u8] {
-    let name = path.file_name().map_or(&[][..], OsStr::as_encoded_bytes);
-    name.find(".so.").map_or(name, |at| &name[..at + ".so".len()])
-}
-
 /// A file that is gone was a copy that the command made.
 fn differs(one: &Path, other: &Path) -> bool {
     one.exists() && has_same_content(one, other).is_ok_and(|is_same| !is_same)
@@ -126,7 +118,10 @@ fn newer_neighbours<'l>(binary: &Path, loaded: &[&'l (PathBuf, f64)]) -> impl It
     let folders = [".", "lib", "../lib", "../lib64"].map(|folder| binary.with_file_name(folder));
     let entries = folders.iter().flat_map(fs::read_dir).flatten().flatten();
     let replaced = |path: PathBuf| {
-        let old = &loaded.iter().find(|(old, _)| stem(old).ends_with(b".so") && stem(old) == stem(&path))?.0;
+        let old = &loaded
+            .iter()
+            .find(|(old, _)| library_stem(old).ends_with(b".so") && library_stem(old) == library_stem(&path))?
+            .0;
         let path = path.canonicalize().ok().filter(|path| path != binary && path.is_file() && differs(path, old))?;
         (path.file_name() == old.file_name() || is_rewritten(&path)).then_some((path, &**old))
     };

@@ -56,6 +56,11 @@ impl Compare {
         Self { is_overlay: true, ..Self::new("/", folder) }
     }
 
+    /// Whether the builds are trees, or an overlay and the installed files.
+    pub fn is_for_application(&self) -> bool {
+        self.is_overlay || TreeKind::of(&self.before).is_some()
+    }
+
     /// Builds that behave differently are a result, and no error.
     pub fn run(&self, monitor: &Monitor) -> Result<CompareSummary> {
         let recovered = leftovers::recover()?;
@@ -87,8 +92,7 @@ impl Compare {
 
     /// Finds the mistakes that would otherwise show only after the timing, or lose a file.
     fn open<'m>(&self, monitor: &'m Monitor) -> Result<Builds<'m>> {
-        self.command.iter().filter(|_| !self.is_overlay).try_for_each(CommandTemplate::ensure_placeholder)?;
-        let are_trees = self.is_overlay || TreeKind::of(&self.before).is_some();
+        let are_trees = self.is_for_application();
         ensure!(!are_trees || self.profiled.is_none(), "--profiled names one binary, and cannot be used with trees");
         let builds = if self.is_overlay {
             Builds::overlay(&self.after)?
@@ -98,6 +102,8 @@ impl Compare {
             self.paths().into_iter().try_for_each(|path| Binary::open(path)?.elf().map(drop))?;
             Builds::binaries(&self.before, &self.after)?
         };
+        let needs_placeholder = !builds.stand_in_for_installed();
+        self.command.iter().filter(|_| needs_placeholder).try_for_each(CommandTemplate::ensure_placeholder)?;
         let binaries = builds.files.iter().flat_map(|file| &file.paths).flatten();
         let others = binaries.chain(self.profiles.iter().map(|input| &input.path)).map(|path| &**path);
         for input in self.paths().into_iter().chain(others) {

@@ -6,6 +6,7 @@ use std::slice;
 
 use anyhow::{Result, anyhow};
 
+use super::elsewhere;
 use super::files::Files;
 use super::member::{LeftAlone, Member};
 use super::options::{Optimize, Subject};
@@ -81,16 +82,21 @@ fn rewrite<'a>(
     }
     let mut set = Set::new(job, members, monitor)?;
     let ids = Vec::from_iter(programs.iter().map(|&(id, ..)| id));
-    let staged = || ids.iter().map(|&id| (inputs[id].clone(), tree.binaries[id].names.clone()));
+    let select = |staging: &mut Staging| {
+        staging.select(ids.iter().map(|&id| (inputs[id].clone(), tree.binaries[id].names.clone())))?;
+        let twins = ids.iter().enumerate().filter_map(|(index, &id)| Some((index, roster.twin(id)?)));
+        twins.for_each(|(index, twin)| staging.add_twin(index, twin));
+        anyhow::Ok(())
+    };
     if let Some(check) = &mut check {
-        check.staging.select(staged())?;
+        select(&mut check.staging)?;
         if !job.checks {
             check.forget_baseline();
         }
     }
     let second_staging = || {
         let mut staging = if tree.is_installed() { Staging::mounted(monitor) } else { tree.stage(monitor) }?;
-        staging.select(staged()).map(|()| staging)
+        select(&mut staging).map(|()| staging)
     };
     write_drafts(&mut set, check, &second_staging).map_err(|error| anyhow!(files.plainly(&format!("{error:#}"))))?;
     deliver(set, &ids, files, roster, output)
@@ -126,10 +132,11 @@ fn deliver<'a>(
     }
     let binaries = binaries.iter().map(|(names, content)| FileChange { names, content });
     let debug_files = debug_files.iter().map(|(name, content)| FileChange { names: slice::from_ref(name), content });
+    let advice_on_name = output.advice_on_name(tree);
     output.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
 
     let mut summary = set.summary;
-    summary.warnings.splice(..0, files.namesakes(roster));
+    summary.warnings.splice(..0, files.namesakes(roster).into_iter().chain(elsewhere::than_tree(job, roster)));
     // Each file of a distribution names a debug file that is not installed.
     if let more @ 1.. = about_debugging.len().saturating_sub(1) {
         about_debugging[0] += &format!("; --json lists {more} more about debug information");
@@ -138,6 +145,7 @@ fn deliver<'a>(
     if tree.is_signed() {
         summary.warnings.push("the input's signature was left out, since it no longer holds; sign the output".into());
     }
+    summary.warnings.extend(advice_on_name);
     summary.add_files(files.list);
     Ok(summary)
 }

@@ -22,13 +22,12 @@ pub struct Files {
 impl Files {
     pub fn new(roster: &Roster) -> Self {
         let (tree, has_sampled_shares) = (&roster.tree, roster.survey.is_telling());
-        let describe = |(binary, left_alone): (&TreeBinary, &Option<LeftAlone>)| {
-            let LeftAlone { status, reason } = left_alone.clone().unwrap_or(LeftAlone::NEVER_RAN);
-            let (path, share_of_run) =
-                (tree.label(binary), if has_sampled_shares { roster.share(binary) } else { 0.0 });
+        let describe = |(id, binary): (usize, &TreeBinary)| {
+            let LeftAlone { status, reason } = roster.left_alone[id].clone().unwrap_or(LeftAlone::NEVER_RAN);
+            let (path, share_of_run) = (tree.label(binary), if has_sampled_shares { roster.share(id) } else { 0.0 });
             FileSummary { path, share_of_run, status, reason, summary: unchanged(binary.size) }
         };
-        let list = tree.binaries.iter().zip(&roster.left_alone).map(describe).collect();
+        let list = tree.binaries.iter().enumerate().map(describe).collect();
         Self { list, prefix: (!tree.is_installed()).then(|| format!("{}/", tree.root.display())), has_sampled_shares }
     }
 
@@ -66,14 +65,16 @@ impl Files {
         }
     }
 
-    /// A sentence for each unused file in whose place the command loaded another.
-    pub fn namesakes(&self, roster: &Roster) -> Vec<String> {
-        let files = self.list.iter().zip(&roster.tree.binaries);
-        let unused = files.filter(|(file, _)| file.status == FileStatus::Unused && file.reason.is_none());
-        let sentence = |(file, binary): (&FileSummary, _)| {
-            Some(format!("the command uses {}, and not the tree's {}", roster.namesake(binary)?.display(), file.path))
+    /// A sentence about the unused files in whose place the command loaded others.
+    pub fn namesakes(&self, roster: &Roster) -> Option<String> {
+        let files = roster.namesakes().map(|(seen, id)| (seen, &self.list[id]));
+        let mut unused = files.filter(|(_, file)| file.status == FileStatus::Unused && file.reason.is_none());
+        let (seen, file) = unused.next()?;
+        let more = match unused.count() {
+            0 => String::new(),
+            more => format!(", and likewise with {more} more"),
         };
-        unused.filter_map(sentence).collect()
+        Some(format!("the command uses {}, and not the tree's {}{more}", seen.display(), file.path))
     }
 
     pub fn nothing_done(&self, job: &Optimize, roster: &Roster) -> anyhow::Error {

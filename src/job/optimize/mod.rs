@@ -68,7 +68,7 @@ impl Optimize {
             self.workload(monitor).map(|workload| staging().map(|it| Check::new(workload, it))).transpose()?;
         if let Some(check) = check.as_mut().filter(|_| self.checks) {
             let survey = check.run_originals(Tracing::On)?;
-            set.summary.warnings.extend(elsewhere::warning(&survey, &inputs, check.workload.command));
+            set.summary.warnings.extend(elsewhere::than_binaries(&survey, &inputs, check.workload.command));
         }
         passage::write_drafts(&mut set, check, &staging)?;
         set.deliver()

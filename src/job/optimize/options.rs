@@ -114,10 +114,9 @@ impl Optimize {
 
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(self.tune.is_none() || self.command.is_some() && self.checks, "tuning needs a command to check with");
-        match (&self.command, self.subject) {
-            (Some(command), Subject::Named) => command.ensure_placeholder()?,
-            (command, subject) => ensure!(command.is_some() || subject == Subject::Named, "there is no command to run"),
-        }
+        ensure!(self.command.is_some() || self.subject == Subject::Named, "there is no command to run");
+        // Whether that of a tree needs it shows only once the tree is open.
+        self.command.iter().filter(|_| !self.is_for_application()).try_for_each(CommandTemplate::ensure_placeholder)?;
         if self.is_for_application() {
             ensure!(self.others.is_empty(), "binaries cannot be added to a tree or to installed files");
             ensure!(self.profiled.is_none(), "--profiled names one binary, and is not for several files");

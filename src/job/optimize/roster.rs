@@ -1,5 +1,6 @@
 //! Which files of an application are worth a look. Nothing else is read or copied, however much there is.
 
+use std::iter::repeat;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -8,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::member::LeftAlone;
 use super::options::{Optimize, Subject};
-use crate::package::{Tree, TreeBinary};
-use crate::run::{Check, Isolation, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
+use crate::package::{Tree, TreeBinary, library_stem};
+use crate::run::{Check, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
 
 pub struct Roster<'a> {
     pub tree: Tree<'a>,
@@ -18,6 +19,8 @@ pub struct Roster<'a> {
     /// With a staging that has no files selected yet.
     pub check: Option<Check<'a>>,
     pub survey: RunSurvey,
+    /// For each binary: its installed twin, if the command loaded that and can be shown the copies in its place.
+    pub twins: Vec<Option<PathBuf>>,
     /// Where the command saw the tree.
     seen_at: PathBuf,
 }
@@ -27,18 +30,27 @@ impl<'a> Roster<'a> {
         let refusal = |binary: &TreeBinary| tree.ensure_replaceable(&binary.names).err().map(LeftAlone::refused);
         let mut left_alone: Vec<_> = tree.binaries.iter().map(refusal).collect();
         let Some(workload) = job.workload(monitor) else {
-            return Ok(Self { tree, left_alone, check: None, survey: RunSurvey::default(), seen_at: PathBuf::new() });
+            let (survey, twins, seen_at) = Default::default();
+            return Ok(Self { tree, left_alone, check: None, survey, twins, seen_at });
         };
+        let mut twins = Vec::from_iter(tree.binaries.iter().map(|binary| tree.installed_twin(&binary.names)));
+        let has_twins = twins.iter().any(Option::is_some) && Mounts::are_harmless();
+        if !has_twins {
+            workload.command.ensure_placeholder()?;
+        }
         let mut check = Check::new(workload, tree.stage(monitor)?);
         let seen_at = check.staging.path().to_owned();
         let paths = |binary: &TreeBinary| binary.names.iter().map(|name| seen_at.join(name)).collect();
         // Profiles may be of more than this command runs.
         let watch = job.profiles.is_empty().then(|| OpenWatch::start(tree.binaries.iter().map(paths)));
-        let survey = check.run_originals(Tracing::On)?;
-        for (left_alone, is_opened) in left_alone.iter_mut().zip(watch.into_iter().flat_map(OpenWatch::finish)) {
-            *left_alone = if is_opened { left_alone.take() } else { Some(LeftAlone::NEVER_RAN) };
+        let survey = check.run_originals(if has_twins { Tracing::Close } else { Tracing::On })?;
+        twins.iter_mut().for_each(|twin| _ = twin.take_if(|file| !has_twins || !survey.files.contains_key(file)));
+        for (id, is_opened) in watch.into_iter().flat_map(OpenWatch::finish).enumerate() {
+            if !is_opened && twins[id].is_none() {
+                left_alone[id] = Some(LeftAlone::NEVER_RAN);
+            }
         }
-        Ok(Self { tree, left_alone, check: Some(check), survey, seen_at })
+        Ok(Self { tree, left_alone, check: Some(check), survey, twins, seen_at })
     }
 
     pub fn installed(job: &'a Optimize, monitor: &'a Monitor) -> Result<Self> {
@@ -54,28 +66,41 @@ impl<'a> Roster<'a> {
         // Samples vary from run to run, so they rule no file out.
         let refusal = |binary| ensure_ordinary(&tree.path_of(binary), start).err().map(LeftAlone::refused);
         let left_alone = tree.binaries.iter().map(refusal).collect();
-        Ok(Self { tree, left_alone, check: Some(check), survey, seen_at: "/".into() })
+        Ok(Self { tree, left_alone, check: Some(check), survey, twins: Vec::new(), seen_at: "/".into() })
+    }
+
+    pub fn twin(&self, id: usize) -> Option<&Path> {
+        self.twins.get(id)?.as_deref()
     }
 
     /// Of the command's time.
-    pub fn share(&self, binary: &TreeBinary) -> f64 {
-        binary.names.iter().fold(0.0, |sum, name| sum + self.survey.share_of(&self.seen_at.join(name)))
+    pub fn share(&self, id: usize) -> f64 {
+        let own = self.tree.binaries[id].names.iter().map(|name| self.survey.share_of(&self.seen_at.join(name)));
+        own.chain(self.twin(id).map(|twin| self.survey.share_of(twin))).fold(0.0, |sum, share| sum + share)
     }
 
-    /// A file outside the tree that the command loaded, with the name of this one.
-    pub fn namesake(&self, binary: &TreeBinary) -> Option<&PathBuf> {
-        let is_named_alike = |file: &Path| binary.names.iter().any(|name| name.file_name() == file.file_name());
-        self.survey.files.keys().find(|file| !file.starts_with(&self.seen_at) && is_named_alike(file))
+    /// Whether a file that the command loaded is one of the tree's.
+    pub fn holds(&self, seen: &Path) -> bool {
+        seen.starts_with(&self.seen_at) || self.twins.iter().flatten().any(|twin| twin == seen)
+    }
+
+    /// The files from elsewhere that the command loaded, the busiest first, each with the binary of the same name.
+    pub fn namesakes(&self) -> impl Iterator<Item = (&Path, usize)> {
+        let namesake = |seen: &Path| {
+            let names = self.tree.binaries.iter().enumerate().flat_map(|(id, it)| it.names.iter().zip(repeat(id)));
+            // Modules in different folders often have one name.
+            let likeness = |name: &Path| name.iter().rev().zip(seen.iter().rev()).take_while(|(a, b)| a == b).count();
+            let alike = names.filter(|(name, _)| library_stem(name) == library_stem(seen));
+            alike.max_by_key(|(name, _)| likeness(name)).map(|(_, id)| id)
+        };
+        let foreign = self.survey.ranked().into_iter().filter(|(seen, _)| !self.holds(seen));
+        foreign.filter_map(move |(seen, _)| Some((seen, namesake(seen)?)))
     }
 }
 
 fn staging_for_installed<'m>(job: &Optimize, monitor: &'m Monitor) -> Result<Staging<'m>> {
-    // SAFETY: the call has no arguments and cannot fail.
-    let is_root = unsafe { libc::geteuid() } == 0;
     match Mounts::probe() {
-        Ok(Isolation::MountsAlone) => Staging::mounted(monitor),
-        // There, root could not become another user, as the commands of an image build do.
-        Ok(Isolation::UserNamespace) if !is_root || job.subject == Subject::Installed || job.tune.is_some() => {
+        Ok(isolation) if isolation.suits_any_command() || job.subject == Subject::Installed || job.tune.is_some() => {
             Staging::mounted(monitor)
         }
         Err(error) if job.subject == Subject::Installed => {
