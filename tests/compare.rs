@@ -493,6 +493,13 @@ fn installed_libraries_are_never_timed_in_silence() {
     let advised = by_speed(&mut trees(), &["env", "LD_LIBRARY_PATH={}/lib", "{}/bin/app", "1"]).json();
     assert_eq!((speedup(&advised), &advised["warnings"]), (2.0, &json!([])));
 
+    // The first folder may be the one that both programs look into.
+    let own = || relayout!["compare", dir.join("installed"), old];
+    let refused = by_speed(&mut own(), &["{}/bin/app", "1"]).outcome();
+    assert!(refused.status.code() == Some(1) && refused.stderr.contains("installed in place of {}"), "{refused}");
+    let advised = by_speed(&mut own(), &[dir.join("installed/bin/app").to_str().unwrap(), "1"]).json();
+    assert_eq!((speedup(&advised), &advised["warnings"]), (2.0, &json!([])));
+
     // The programs differ now, but their libraries still do not run.
     fs::File::options().append(true).open(new.join("bin/app")).unwrap().write_all(b"more").unwrap();
     assert!(by_speed(&mut trees(), &["{}/bin/app", "1"]).json()["warnings"].to_string().contains(&advice));

@@ -125,6 +125,11 @@ impl<'m> Tree<'m> {
         installed.find(|file| has_same_content(file, &self.root.join(&names[0])).unwrap_or(false))
     }
 
+    /// The paths at which a command can run a binary of a folder without `{}`.
+    pub fn own_paths(&self, names: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+        names.iter().filter(|_| self.kind == TreeKind::Folder).map(|name| self.root.join(name))
+    }
+
     /// Whether [`Tree::write_archive`] can give the file with these names a new content.
     pub fn ensure_replaceable(&self, names: &[PathBuf]) -> Result<()> {
         if let Packing::Tar(index) | Packing::Deb(Deb { data: index, .. }) = &self.packing {

@@ -1,5 +1,6 @@
 //! Python wheels: zip archives whose `RECORD` lists the hash and size of each file.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufReader, BufWriter, Write};
@@ -10,8 +11,9 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bstr::ByteSlice;
+use rayon::prelude::*;
 use sha2::{Digest, Sha256};
-use zip::{ZipArchive, ZipWriter};
+use zip::{PreparedZipFile, ZipArchive, ZipWriter};
 
 use super::change::{FileChange, by_name};
 use super::unpack::{EntryFacts, Unpacker};
@@ -59,15 +61,22 @@ impl Wheel {
         contents.insert(&self.record, &record);
         let (mut old, mut new) = (ZipArchive::new(BufReader::new(source))?, ZipWriter::new(BufWriter::new(out)));
         new.set_raw_comment(old.comment().into())?;
-        let signatures: Vec<_> = self.signatures().collect();
-        for (index, name) in self.names.iter().enumerate().filter(|(_, name)| !signatures.contains(name)) {
+        let mut changed = Vec::new();
+        for (index, content) in
+            self.names.iter().enumerate().filter_map(|(at, name)| Some((at, contents.get(&**name)?)))
+        {
             let entry = old.by_index_raw(index)?;
-            match contents.get(&**name) {
-                Some(content) => {
-                    new.start_file(entry.name()?, entry.options())?;
-                    new.write_all(content)?;
-                }
-                None => new.raw_copy_file(entry)?,
+            changed.push((index, entry.name()?.into_owned(), entry.options(), *content));
+        }
+        let compressed = changed
+            .into_par_iter()
+            .map(|(index, name, options, content)| Ok((index, PreparedZipFile::from_data(name, options, content)?)));
+        let mut compressed = compressed.collect::<Result<BTreeMap<_, _>>>()?;
+        let signatures: Vec<_> = self.signatures().collect();
+        for (index, _) in self.names.iter().enumerate().filter(|(_, name)| !signatures.contains(name)) {
+            match compressed.remove(&index) {
+                Some(entry) => new.add_prepared_file(entry)?,
+                None => new.raw_copy_file(old.by_index_raw(index)?)?,
             }
         }
         Ok(new.finish()?.flush()?)

@@ -212,6 +212,11 @@ impl<'c> Check<'c> {
         Ok(true)
     }
 
+    /// Whether a build that has shown `symptom` has passed after all, now that the controls have run.
+    pub fn excuses(&self, symptom: Symptom) -> bool {
+        symptom == Symptom::Output && !self.is_output_steady && self.passes_needed == 1
+    }
+
     /// Always false, as the answer to whether a failure was real.
     fn distrust_output(&mut self) -> bool {
         self.is_output_steady = false;

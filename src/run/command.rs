@@ -69,6 +69,11 @@ impl CommandTemplate {
         Ok(())
     }
 
+    /// Whether `{}` is the program to start.
+    pub(crate) fn starts_binary(&self) -> bool {
+        self.program() == PLACEHOLDER
+    }
+
     /// Whether the program under test is a server. If only the load holds `{}`, it is the client.
     pub(crate) fn tests_server(&self) -> bool {
         self.server.as_ref().is_some_and(|server| server.command.has_placeholder() || !self.has_placeholder())

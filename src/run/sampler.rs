@@ -180,7 +180,8 @@ impl Sampler {
         if let Some(now) = thread_state::cpu_seconds(id) {
             seconds = (2.0 * (now - std::mem::replace(&mut thread.cpu_seconds, now))).clamp(0.0, period);
         }
-        self.found.samples += u64::from(seconds >= period / 2.0);
+        let has_run = seconds >= period / 2.0;
+        self.found.samples += u64::from(has_run);
         let StopPlace::Code(address) = place else {
             self.found.kernel += seconds;
             return;
@@ -193,7 +194,9 @@ impl Sampler {
             (Instant::now(), mappings)
         });
         let place = mappings.at(address).flatten();
-        place.into_iter().for_each(|(file, offset)| self.found.places.entry(file.into()).or_default().push(offset));
+        if let Some((file, offset)) = place.filter(|_| has_run) {
+            self.found.places.entry(file.into()).or_default().push(offset);
+        }
         let file = place.and_then(|(file, _)| self.found.files.get_mut(file));
         *file.unwrap_or(&mut self.found.outside_files) += seconds;
     }

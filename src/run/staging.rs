@@ -3,12 +3,13 @@
 //! The copies lie below `$TMPDIR/relayout-X/SECRET`. A command may switch to another user, so anyone who is told that
 //! path can follow it. Nobody can list `relayout-X`.
 
-use std::cell::Cell;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
@@ -49,10 +50,10 @@ struct StagedFile {
     original: PathBuf,
     /// From the root. There are several if the file has hard links.
     names: Vec<PathBuf>,
-    /// An installed file that it stands in for too, though it is in a mirror.
+    /// A file outside the mirror that it stands in for too.
     twin: Option<PathBuf>,
     /// Whether the command would find the original's content.
-    is_original: Cell<bool>,
+    is_original: AtomicBool,
 }
 
 impl<'m> Staging<'m> {
@@ -117,7 +118,7 @@ impl<'m> Staging<'m> {
 
     /// Names the files that get copies, once. Each comes with its original, and its names from the root.
     pub fn select(&mut self, files: impl IntoIterator<Item = (PathBuf, Vec<PathBuf>)>) -> Result<()> {
-        let file = |(original, names)| StagedFile { original, names, twin: None, is_original: Cell::new(true) };
+        let file = |(original, names)| StagedFile { original, names, twin: None, is_original: true.into() };
         self.files = files.into_iter().map(file).collect();
         if let Route::Swapped(swap) = &mut self.route {
             let installed: Vec<_> = self.files.iter().flat_map(StagedFile::installed).collect();
@@ -131,9 +132,9 @@ impl<'m> Staging<'m> {
         self.select(files.iter().map(|file| (file.clone(), vec![file.strip_prefix("/").unwrap_or(file).into()])))
     }
 
-    /// Has the copies of a selected file of a mirror mounted over `installed` as well.
-    pub fn add_twin(&mut self, index: usize, installed: &Path) {
-        self.files[index].twin = Some(installed.into());
+    /// Has the copies of a selected file of a mirror mounted over `twin` as well.
+    pub fn add_twin(&mut self, index: usize, twin: &Path) {
+        self.files[index].twin = Some(twin.into());
     }
 
     fn copies_of(&self, file: &StagedFile) -> Vec<PathBuf> {
@@ -161,12 +162,12 @@ impl<'m> Staging<'m> {
         let file = &self.files[index];
         match &self.route {
             Route::Beside(_) => self.put(index, &file.original)?,
-            _ if file.is_original.get() => {}
+            _ if file.is_original.load(Relaxed) => {}
             Route::Mirror => self.put(index, &file.original)?,
             Route::Mounted => {}
             Route::Swapped(swap) => swap.iter().try_for_each(|swap| swap.put_original(&file.installed()))?,
         }
-        file.is_original.set(true);
+        file.is_original.store(true, Relaxed);
         Ok(())
     }
 
@@ -196,7 +197,7 @@ impl<'m> Staging<'m> {
             }
             anyhow::Ok(file.set_permissions(Permissions::from_mode(model.permissions().mode() & 0o755))?)
         };
-        staged.is_original.set(false);
+        staged.is_original.store(false, Relaxed);
         replace().with_context(|| format!("cannot write a temporary file in {}", self.temporary.path.display()))?;
         let Route::Swapped(Some(swap)) = &self.route else { return Ok(()) };
         swap.put(&staged.installed(), &MappedFile::open(&copies[0])?)
@@ -234,7 +235,8 @@ impl Stage for Staging<'_> {
                 let installed = if is_mounted { file.installed() } else { Vec::from_iter(file.twin.clone()) };
                 installed.into_iter().zip(self.copies_of(file))
             };
-            Mounts::new(self.files.iter().filter(|file| !file.is_original.get()).flat_map(binds))?.apply(command);
+            Mounts::new(self.files.iter().filter(|file| !file.is_original.load(Relaxed)).flat_map(binds))?
+                .apply(command);
         }
         Ok(())
     }

@@ -83,6 +83,15 @@ fn the_search_for_a_culprit_goes_across_files() {
 }
 
 #[test]
+fn output_that_varies_by_itself_costs_one_more_run() {
+    let it = Site::new();
+    let script = r#""$0/bin/app" 100000; echo >>runs; wc -l <runs"#;
+    let summary = it.relayout("optimize app -o new --json -- sh -c").args([script, "{}"]).json();
+    assert!(summary["command_runs"] == 4 && summary["warnings"].to_string().contains("output varies"), "{summary}");
+    it.assert_works("new");
+}
+
+#[test]
 fn files_that_never_load_are_neither_copied_nor_instrumented() {
     let it = Site::new();
     let idle = fs::read(it.tree.join("plugins/idle.so")).unwrap();
@@ -108,10 +117,28 @@ fn links_and_copies_lead_to_the_files_under_test() {
 #[test]
 fn a_library_that_is_loaded_from_elsewhere_is_named() {
     let it = Site::new();
+    it.sh("cp -a app other");
     let mut command = it.relayout("optimize app -o new");
-    let outcome = command.args(TRAINING).env("LD_LIBRARY_PATH", it.tree.join("lib")).outcome();
+    let outcome = command.args(TRAINING).env("LD_LIBRARY_PATH", it.dir.join("other/lib")).outcome();
     assert!(outcome.stderr.contains("and not the tree's lib/libcore.so.1.0"), "{outcome}");
-    it.assert_fails(&mut it.relayout("optimize app -o none -- sh -c app/bin/app\t9 {}"), "never ran a binary of app");
+    it.assert_fails(&mut it.relayout("optimize app -o none -- sh -c other/bin/app\t9 {}"), "never ran a binary of app");
+}
+
+#[test]
+fn a_folder_stands_in_for_itself() {
+    let it = Site::new();
+    it.sh("cp -a app kept");
+    let outcome =
+        it.relayout("optimize app -o new").args(TRAINING).env("LD_LIBRARY_PATH", it.tree.join("lib")).outcome();
+    assert!(outcome.stderr.contains("libcore.so.1.0 by that path, so the output is of use only"), "{outcome}");
+    it.assert_works("new");
+
+    // Without `{}` there is no mirror.
+    let script = format!(r#"find "$TMPDIR" -name data >>found; app/bin/app {ROUNDS}"#);
+    let outcome = it.relayout("optimize app -o named -- sh -ec").arg(script).outcome();
+    assert!(outcome.status.success() && !outcome.stderr.contains("by that path"), "{outcome}");
+    assert_eq!([it.differing("named", "new"), it.differing("app", "kept")].concat(), [""; 0]);
+    assert_eq!(it.sh("cat found"), "");
 }
 
 #[test]
@@ -125,12 +152,12 @@ fn a_tree_stands_in_for_its_installed_files() {
     it.assert_works(&own);
 
     // Each build is seen at the installed path.
-    let size = ["--", "stat", "-c", "size %s", "app/libexec/helper"];
+    let size = ["--", "wc", "-c", "app/libexec/helper"];
     let report = it.relayout(r"compare root.tar new --json --metric (\d+)").args(size).json();
     let sizes = ["app", &own].map(|root| it.dir.join(root).join(BUSY[2]).metadata().unwrap().len() as f64);
     assert_eq!(["before", "after"].map(|side| report[side]["metric"].as_f64().unwrap()), sizes);
     it.assert_fails(it.relayout("optimize kept -o none").args(command), "write {} where");
-    it.assert_fails(it.relayout("compare kept kept").args(command), "write {} where");
+    it.assert_fails(it.relayout(&format!("compare kept {own}")).args(["--", "true"]), "write {} where");
 }
 
 #[test]

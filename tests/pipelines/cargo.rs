@@ -1,6 +1,7 @@
 //! `cargo relayout train` and `cargo relayout build`.
 
 use std::fs;
+use std::path::Path;
 
 use crate::common::*;
 use crate::site::Site;
@@ -79,4 +80,24 @@ fn each_program_has_a_profile_of_its_own_and_keeps_its_split_units() {
         fails 'unclosed delimiter' cargo relayout build --profile dist --bin tool"#;
     let expected = run(&site, script);
     site.assert_optimized("target/dist/primes", &["target/dist/primes"], &expected);
+}
+
+#[test]
+fn a_shared_library_is_trained_by_a_command_that_loads_it() {
+    let site = installed();
+    let script = r#"rm src/main.rs; printf '[lib]\ncrate-type = ["cdylib"]\n' >> Cargo.toml
+        echo '#[unsafe(no_mangle)] pub extern "C" fn steps(mut n: u64) -> u32 {
+            let mut count = 0;
+            while n > 1 { (n, count) = (if n % 2 == 0 { n / 2 } else { 3 * n + 1 }, count + 1) }
+            count
+        }' > src/lib.rs
+        echo 'import ctypes, sys; print(sum(map(ctypes.CDLL(sys.argv[1]).steps, range(3000))))' > load.py
+        fails 'libprimes.so is a library' cargo relayout train -- an argument
+        cargo relayout train -- python3 load.py {} >&2
+        python3 load.py target/release/libprimes.so
+        cargo relayout build"#;
+    let (expected, library) = (run(&site, script), site.0.join("target/release/libprimes.so"));
+    let load = |library: &Path| command!["python3", site.0.join("load.py"), library];
+    assert_eq!(load(&library).ok(), expected);
+    assert_new_code_runs(&library, load);
 }

@@ -92,6 +92,11 @@ impl CargoTrain {
                 bail!("Cargo built {}; choose one with --package or --bin", names.join(", "))
             }
         };
+        ensure!(
+            artifact.is_executable || !self.command.starts_binary(),
+            "{} is a library: give a whole command that loads it from {{}}, such as `env LD_PRELOAD={{}} ./app`",
+            artifact.name()
+        );
         artifact.ensure_plain()?;
         let mut job = Optimize::new(&artifact.path, "/dev/null");
         (job.command, job.input, job.checks) = (Some(self.command.clone()), self.input.clone(), self.checks);

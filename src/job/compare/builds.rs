@@ -20,7 +20,7 @@ pub struct Counterparts {
     /// From the root of its tree. There are several if the file has hard links.
     names: [Vec<PathBuf>; 2],
     pub status: ChangeStatus,
-    /// An installed file that equals the first tree's, at the same path. Each build can be shown in its place.
+    /// The path at which the command finds the first tree's file without `{}`. Each build can be shown there.
     twin: Option<PathBuf>,
 }
 
@@ -54,7 +54,8 @@ impl<'m> Builds<'m> {
         Ok(Self { kind: BuildKind::Binaries, files: vec![Counterparts::new(before, paths, Default::default())?] })
     }
 
-    pub fn trees(before: &Path, after: &Path, monitor: &'m Monitor) -> Result<Self> {
+    /// Without `{}`, a command may name the files of the first folder.
+    pub fn trees(before: &Path, after: &Path, has_placeholder: bool, monitor: &'m Monitor) -> Result<Self> {
         let trees = [Tree::open(before, monitor)?, Tree::open(after, monitor)?];
         let mut found = BTreeMap::<_, ([Option<PathBuf>; 2], [Vec<PathBuf>; 2])>::new();
         for (side, tree) in trees.iter().enumerate() {
@@ -67,7 +68,8 @@ impl<'m> Builds<'m> {
         let mut files: Vec<_> = files.collect::<Result<_>>()?;
         let may_mount = LazyCell::new(Mounts::are_harmless);
         for file in files.iter_mut().filter(|file| file.status == ChangeStatus::Changed) {
-            file.twin = trees[0].installed_twin(&file.names[0]).filter(|_| *may_mount);
+            let own = || trees[0].own_paths(&file.names[0]).find(|_| !has_placeholder);
+            file.twin = trees[0].installed_twin(&file.names[0]).or_else(own).filter(|_| *may_mount);
         }
         Ok(Self { files, kind: BuildKind::Trees(Box::new(trees)) })
     }

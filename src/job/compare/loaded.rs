@@ -12,7 +12,9 @@ use anyhow::{Result, bail};
 use super::builds::{BuildKind, Builds};
 use crate::compare::report::ChangeStatus;
 use crate::package::{has_same_content, library_stem};
-use crate::run::{Conditions, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing};
+use crate::run::{
+    CommandTemplate, Conditions, Mounts, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing,
+};
 
 /// How many files a warning names.
 const NAMED: usize = 3;
@@ -57,7 +59,7 @@ impl LoadedFiles {
 }
 
 /// Returns warnings. It is an error if installed files take the place of all that differs.
-pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec<String>> {
+pub fn review(builds: &Builds, command: &CommandTemplate, [before, after]: &[LoadedFiles; 2]) -> Result<Vec<String>> {
     let is_single = matches!(builds.kind, BuildKind::Binaries);
     let new = || builds.side(1).filter(|(_, file, _)| file.status != ChangeStatus::Unchanged);
     let mut warnings = Vec::new();
@@ -65,21 +67,15 @@ pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec
         let names = file.paths.iter().flatten().map(|path| library_stem(path));
         let is_stand_in = |other: &&Path| names.clone().any(|name| name == library_stem(other)) && differs(other, path);
         let Some(other) = after.others.iter().map(|other| &*other.0).find(is_stand_in) else { continue };
-        let (label, other) = (Path::new(&file.label), other.display());
-        let advice = match builds.kind {
-            _ if !library_stem(label).ends_with(b".so") => "run it through {}".into(),
-            BuildKind::Binaries => "start the command with `env LD_PRELOAD={}`".into(),
-            _ => format!(
-                "start the command with `env LD_LIBRARY_PATH={}`",
-                Path::new("{}").join(label).parent().unwrap_or(label).display()
-            ),
-        };
-        let advice = if matches!(builds.kind, BuildKind::Overlay) { String::new() } else { format!("; {advice}") };
-        warnings.push(format!("the command loads {other} in place of {}, which is not timed{advice}", file.label));
+        let (label, advice) = (&file.label, advice(builds, Path::new(&file.label), other));
+        warnings.push(format!("the command loads {} in place of {label}, which is not timed{advice}", other.display()));
     }
     if new().next().is_some() && !new().any(|(index, ..)| after.opened.contains(&index)) {
         if !warnings.is_empty() {
             bail!("{}", warnings.join("\n"));
+        }
+        if matches!(builds.kind, BuildKind::Trees(_)) {
+            command.ensure_placeholder()?;
         }
         warnings.push("the command runs no binary in which the builds differ".into());
     }
@@ -106,6 +102,22 @@ pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec
             .push("the command cannot be traced, so an installed library that it loads briefly may go unseen".into());
     }
     Ok(warnings)
+}
+
+/// How to have the command load the file `label`, and not `other`, as the end of a sentence.
+fn advice(builds: &Builds, label: &Path, other: &Path) -> String {
+    match &builds.kind {
+        BuildKind::Overlay => String::new(),
+        BuildKind::Trees(trees) if other.starts_with(&trees[0].root) && Mounts::are_harmless() => {
+            format!("; write {} in place of {{}}, and each build is shown there", trees[0].path.display())
+        }
+        _ if !library_stem(label).ends_with(b".so") => "; run it through {}".into(),
+        BuildKind::Binaries => "; start the command with `env LD_PRELOAD={}`".into(),
+        BuildKind::Trees(_) => {
+            let file = Path::new("{}").join(label);
+            format!("; start the command with `env LD_LIBRARY_PATH={}`", file.parent().unwrap_or(&file).display())
+        }
+    }
 }
 
 /// A file that is gone was a copy that the command made.

@@ -97,7 +97,12 @@ impl Compare {
         let builds = if self.is_overlay {
             Builds::overlay(&self.after)?
         } else if are_trees {
-            Builds::trees(&self.before, &self.after, monitor)?
+            Builds::trees(
+                &self.before,
+                &self.after,
+                self.command.iter().all(CommandTemplate::has_placeholder),
+                monitor,
+            )?
         } else {
             self.paths().into_iter().try_for_each(|path| Binary::open(path)?.elf().map(drop))?;
             Builds::binaries(&self.before, &self.after)?
@@ -135,7 +140,7 @@ impl Compare {
             let (after, before) = (self.after.display(), self.before.display());
             warnings.push(format!("{after} cannot start where it is, so it ran with the libraries of {before}"));
         }
-        warnings.extend(loaded::review(builds, &loaded)?);
+        warnings.extend(loaded::review(builds, workload.command, &loaded)?);
         let progress = |pairs| workload.monitor.step(&format!("timing: {pairs} pairs of runs"));
         let mut timing = timing::measure(workload, [&stages[0], &stages[1]], self.timing, progress)?;
         timing.warnings.splice(..0, warnings);

@@ -6,6 +6,7 @@ use std::slice;
 
 use anyhow::{Result, anyhow};
 
+use super::batch::map_files;
 use super::elsewhere;
 use super::files::Files;
 use super::member::{LeftAlone, Member};
@@ -22,7 +23,7 @@ use crate::job::profiles::{self, Profile};
 use crate::job::tree_output::TreeOutput;
 use crate::matching::{Claimant, OwnPart, divide};
 use crate::package::{FileChange, Tree};
-use crate::run::{Monitor, Staging};
+use crate::run::{CommandTemplate, Monitor, Staging};
 
 pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
     let profile = profiles::merge(&job.profiles)?;
@@ -58,14 +59,17 @@ fn rewrite<'a>(
     );
     let elves = Vec::from_iter(binaries.iter().filter_map(|(id, it)| Some((*id, it, files.admit(*id, it.elf())?))));
     let claimants = Vec::from_iter(elves.iter().map(|(_, binary, elf)| Claimant { path: binary.path, elf }));
+    let mut claimed = Vec::from_iter(elves.iter().zip(divide(profile, &claimants, None)));
+    claimed.retain(|(_, part)| job.profiles.is_empty() || !part.profile.is_empty());
+    let (claimed, own_parts): (Vec<_>, Vec<_>) = claimed.into_iter().unzip();
+    let sizes = claimed.iter().map(|(_, binary, _)| binary.file.len());
+    let loaded = map_files(sizes, |index| claimed[index].1.rewritable(&claimed[index].2, &job.skip));
     let (mut programs, mut parts) = (Vec::new(), Vec::new());
-    for (&(id, binary, ref elf), part) in elves.iter().zip(divide(profile, &claimants, None)) {
-        if job.profiles.is_empty() || !part.profile.is_empty() {
-            files.set_share(id, if job.profiles.is_empty() { 0.0 } else { part.share });
-            let Some(loaded) = files.admit(id, binary.rewritable(elf, &job.skip)) else { continue };
-            programs.push((id, binary, loaded));
-            parts.push(part);
-        }
+    for ((&&(id, binary, _), part), loaded) in claimed.iter().zip(own_parts).zip(loaded) {
+        files.set_share(id, if job.profiles.is_empty() { 0.0 } else { part.share });
+        let Some(loaded) = files.admit(id, loaded) else { continue };
+        programs.push((id, binary, loaded));
+        parts.push(part);
     }
     if programs.is_empty() {
         return Err(files.nothing_done(job, roster));
@@ -95,7 +99,7 @@ fn rewrite<'a>(
         }
     }
     let second_staging = || {
-        let mut staging = if tree.is_installed() { Staging::mounted(monitor) } else { tree.stage(monitor) }?;
+        let mut staging = roster.second_staging(job, monitor)?;
         select(&mut staging).map(|()| staging)
     };
     write_drafts(&mut set, check, &second_staging).map_err(|error| anyhow!(files.plainly(&format!("{error:#}"))))?;
@@ -118,7 +122,7 @@ fn deliver<'a>(
             binaries.push((&tree.binaries[id].names, MappedFile::open(member.draft.path())?));
             let (known, label) = (member.summary.warnings.len(), &files.list[id].path);
             debug_files.extend(place_companions(job, tree, member, &mut drafts)?);
-            let mut warnings = member.summary.warnings.iter().map(|it| format!("{label}: {}", files.plainly(it)));
+            let mut warnings = member.summary.warnings.iter().map(|it| about(label, files.plainly(it)));
             set.summary.warnings.extend(warnings.by_ref().take(known));
             about_debugging.extend(warnings);
         }
@@ -133,10 +137,14 @@ fn deliver<'a>(
     let binaries = binaries.iter().map(|(names, content)| FileChange { names, content });
     let debug_files = debug_files.iter().map(|(name, content)| FileChange { names: slice::from_ref(name), content });
     let advice_on_name = output.advice_on_name(tree);
+    // Without `{}`, it is the user who has named the place.
+    let is_moved = !matches!(output, TreeOutput::InPlace) && job.command.iter().any(CommandTemplate::has_placeholder);
     output.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
 
     let mut summary = set.summary;
-    summary.warnings.splice(..0, files.namesakes(roster).into_iter().chain(elsewhere::than_tree(job, roster)));
+    let bound_to_place = files.bound_to_place(roster).filter(|_| is_moved);
+    let about_loading = [files.namesakes(roster), bound_to_place, elsewhere::than_tree(job, roster)];
+    summary.warnings.splice(..0, about_loading.into_iter().flatten());
     // Each file of a distribution names a debug file that is not installed.
     if let more @ 1.. = about_debugging.len().saturating_sub(1) {
         about_debugging[0] += &format!("; --json lists {more} more about debug information");
@@ -148,6 +156,10 @@ fn deliver<'a>(
     summary.warnings.extend(advice_on_name);
     summary.add_files(files.list);
     Ok(summary)
+}
+
+fn about(label: &str, warning: String) -> String {
+    if warning.starts_with(label) { warning } else { format!("{label}: {warning}") }
 }
 
 /// A tree gets no new files. So a debug file goes to the folder for those, or else replaces its predecessor in the

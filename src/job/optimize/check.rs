@@ -29,7 +29,11 @@ pub fn write_until_it_passes(set: &mut Set, check: &mut Check) -> Result<()> {
         set.stage_each(&check.staging, &[], &|staging, index, _| staging.put(index, set.members[index].draft.path()))?;
         set.monitor.step("checking the result");
         let Some(symptom) = check.symptom(CRITERIA)? else { return Ok(()) };
-        if !mend(set, check, symptom)? && symptom != Symptom::Output {
+        let is_real = mend(set, check, symptom)?;
+        if !is_real && check.excuses(symptom) {
+            return Ok(());
+        }
+        if !is_real && symptom != Symptom::Output {
             unexplained += 1;
             ensure!(unexplained < 3, "the command `{}` {symptom} too erratically to trust", check.workload.command);
         }

@@ -14,6 +14,8 @@ const LISTED: usize = 4;
 const MOST_ELSEWHERE: f64 = 0.5;
 /// Whoever builds a wheel knows that the interpreter takes its part.
 const MOST_BESIDE_WHEEL: f64 = 0.9;
+/// And they need this much more of all time. Where the kernel has most of it, few samples are left to tell.
+const LEAST_LEAD: f64 = 0.1;
 
 /// A warning, if too much of the time is in other files than `binaries`.
 pub fn than_binaries(survey: &RunSurvey, binaries: &[&Path], command: &CommandTemplate) -> Option<String> {
@@ -36,8 +38,9 @@ fn describe(survey: &RunSurvey, input: &Path, is_own: &dyn Fn(&Path) -> bool, mo
     let (own, mut others): (Vec<_>, Vec<_>) = survey.ranked().into_iter().partition(|(file, _)| is_own(file));
     others.retain(|(file, _)| !is_loader(file));
     let sum = |files: &[(&Path, f64)]| files.iter().fold(0.0, |sum, (_, share)| sum + share);
+    let is_elsewhere = sum(&others) > ((1.0 - survey.kernel) * most).max(sum(&own) + LEAST_LEAD);
     // An emulator loads the binary as data.
-    if !survey.is_telling() || own.is_empty() || sum(&others) <= (1.0 - survey.kernel) * most {
+    if !survey.is_telling() || own.is_empty() || !is_elsewhere {
         return None;
     }
     let listed = others.iter().take(LISTED).filter(|(_, share)| *share >= others[0].1 / 20.0);

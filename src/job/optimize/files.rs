@@ -77,6 +77,14 @@ impl Files {
         Some(format!("the command uses {}, and not the tree's {}{more}", seen.display(), file.path))
     }
 
+    /// A sentence about a new file of a folder that the command would not find in a copy of that folder.
+    pub fn bound_to_place(&self, roster: &Roster) -> Option<String> {
+        let optimized = self.list.iter().enumerate().filter(|(_, file)| file.status == FileStatus::Optimized);
+        let twin = optimized.filter_map(|(id, _)| roster.twin(id)).find(|twin| twin.starts_with(&roster.tree.root))?;
+        let (twin, tree) = (twin.display(), roster.tree.path.display());
+        Some(format!("the command loads {twin} by that path, so the output is of use only in the place of {tree}"))
+    }
+
     pub fn nothing_done(&self, job: &Optimize, roster: &Roster) -> anyhow::Error {
         let refused = self.list.iter().filter(|file| file.status == FileStatus::Refused);
         let refused = Vec::from_iter(refused.filter_map(|it| Some(format!("{}: {}", it.path, it.reason.as_ref()?))));
@@ -84,7 +92,9 @@ impl Files {
         let headline = match &job.command {
             _ if !refused.is_empty() => "no file can be optimized".into(),
             Some(command) if job.profiles.is_empty() => {
-                format!("the command `{command}` never ran a binary of {place}")
+                let lacks_root = !command.has_placeholder() && !roster.tree.is_installed();
+                let advice = if lacks_root { "; write {} where its root belongs" } else { "" };
+                format!("the command `{command}` never ran a binary of {place}{advice}")
             }
             _ => format!("the profile matches nothing in {place}"),
         };

@@ -1,6 +1,7 @@
 //! The main job: from a set of binaries, and counts or a command that yields them, to faster binaries.
 
 mod application;
+mod batch;
 mod check;
 mod elsewhere;
 mod files;

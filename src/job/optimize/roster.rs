@@ -1,5 +1,6 @@
 //! Which files of an application are worth a look. Nothing else is read or copied, however much there is.
 
+use std::cell::LazyCell;
 use std::iter::repeat;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::member::LeftAlone;
 use super::options::{Optimize, Subject};
-use crate::package::{Tree, TreeBinary, library_stem};
-use crate::run::{Check, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
+use crate::package::{Tree, TreeBinary, TreeKind, library_stem};
+use crate::run::{Check, CommandTemplate, Monitor, Mounts, OpenWatch, RunSurvey, Stage, Staging, Tracing};
 
 pub struct Roster<'a> {
     pub tree: Tree<'a>,
@@ -19,8 +20,8 @@ pub struct Roster<'a> {
     /// With a staging that has no files selected yet.
     pub check: Option<Check<'a>>,
     pub survey: RunSurvey,
-    /// For each binary: its installed twin, if the command loaded that and can be shown the copies in its place.
-    pub twins: Vec<Option<PathBuf>>,
+    /// For each binary: the path outside the mirror at which the command loaded it, if the copies can be shown there.
+    twins: Vec<Option<PathBuf>>,
     /// Where the command saw the tree.
     seen_at: PathBuf,
 }
@@ -33,22 +34,27 @@ impl<'a> Roster<'a> {
             let (survey, twins, seen_at) = Default::default();
             return Ok(Self { tree, left_alone, check: None, survey, twins, seen_at });
         };
-        let mut twins = Vec::from_iter(tree.binaries.iter().map(|binary| tree.installed_twin(&binary.names)));
-        let has_twins = twins.iter().any(Option::is_some) && Mounts::are_harmless();
-        if !has_twins {
+        let (has_placeholder, may_mount) = (workload.command.has_placeholder(), LazyCell::new(Mounts::are_harmless));
+        let installed = Vec::from_iter(tree.binaries.iter().map(|binary| tree.installed_twin(&binary.names)));
+        let is_installed = installed.iter().any(Option::is_some) && *may_mount;
+        if !(has_placeholder || is_installed || tree.kind == TreeKind::Folder && *may_mount) {
             workload.command.ensure_placeholder()?;
         }
-        let mut check = Check::new(workload, tree.stage(monitor)?);
+        let mut check = Check::new(workload, staging_for_tree(job, &tree, monitor)?);
         let seen_at = check.staging.path().to_owned();
         let paths = |binary: &TreeBinary| binary.names.iter().map(|name| seen_at.join(name)).collect();
+        let watch = has_placeholder.then(|| OpenWatch::start(tree.binaries.iter().map(paths)));
+        let survey =
+            check.run_originals(if is_installed || !has_placeholder { Tracing::Close } else { Tracing::On })?;
+        let twin = |(binary, installed): (&TreeBinary, Option<PathBuf>)| {
+            let mut paths = tree.own_paths(&binary.names).chain(installed);
+            paths.find(|path| survey.files.contains_key(path) && *may_mount)
+        };
+        let twins = Vec::from_iter(tree.binaries.iter().zip(installed).map(twin));
+        let opened = watch.map_or_else(|| vec![false; twins.len()], OpenWatch::finish);
         // Profiles may be of more than this command runs.
-        let watch = job.profiles.is_empty().then(|| OpenWatch::start(tree.binaries.iter().map(paths)));
-        let survey = check.run_originals(if has_twins { Tracing::Close } else { Tracing::On })?;
-        twins.iter_mut().for_each(|twin| _ = twin.take_if(|file| !has_twins || !survey.files.contains_key(file)));
-        for (id, is_opened) in watch.into_iter().flat_map(OpenWatch::finish).enumerate() {
-            if !is_opened && twins[id].is_none() {
-                left_alone[id] = Some(LeftAlone::NEVER_RAN);
-            }
+        for id in (0..twins.len()).filter(|&id| job.profiles.is_empty() && !opened[id] && twins[id].is_none()) {
+            left_alone[id] = Some(LeftAlone::NEVER_RAN);
         }
         Ok(Self { tree, left_alone, check: Some(check), survey, twins, seen_at })
     }
@@ -67,6 +73,11 @@ impl<'a> Roster<'a> {
         let refusal = |binary| ensure_ordinary(&tree.path_of(binary), start).err().map(LeftAlone::refused);
         let left_alone = tree.binaries.iter().map(refusal).collect();
         Ok(Self { tree, left_alone, check: Some(check), survey, twins: Vec::new(), seen_at: "/".into() })
+    }
+
+    /// Another place for the same files, with none selected yet.
+    pub fn second_staging<'m>(&self, job: &Optimize, monitor: &'m Monitor) -> Result<Staging<'m>> {
+        if self.tree.is_installed() { Staging::mounted(monitor) } else { staging_for_tree(job, &self.tree, monitor) }
     }
 
     pub fn twin(&self, id: usize) -> Option<&Path> {
@@ -95,6 +106,14 @@ impl<'a> Roster<'a> {
         };
         let foreign = self.survey.ranked().into_iter().filter(|(seen, _)| !self.holds(seen));
         foreign.filter_map(move |(seen, _)| Some((seen, namesake(seen)?)))
+    }
+}
+
+/// A command without `{}` never looks into the mirror, which then needs to hold only the copies.
+fn staging_for_tree<'m>(job: &Optimize, tree: &Tree, monitor: &'m Monitor) -> Result<Staging<'m>> {
+    match job.command.as_ref().is_some_and(CommandTemplate::has_placeholder) {
+        true => tree.stage(monitor),
+        false => Staging::mirror(monitor, |_| Ok(())).context("cannot make a temporary folder"),
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
 
+use super::batch::map_files;
 use super::member::LeftAlone;
 use super::set::{Set, Suspect};
 use crate::arch::count::Increment;
@@ -62,10 +63,13 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
 
 /// Returns the functions that got counters.
 fn stage_all(set: &mut Set, files: &[CounterFile], staging: &Staging) -> Result<Vec<Suspect>> {
-    let mut counted = Vec::new();
-    for member in 0..set.members.len() {
+    let outcomes = map_files(set.members.iter().map(|own| own.binary.file.len()), |member| {
         let own = &set.members[member];
-        match own.takes_part().then(|| stage_counting(set, files, staging, member, &own.pins)) {
+        own.takes_part().then(|| stage_counting(set, files, staging, member, &own.pins))
+    });
+    let mut counted = Vec::new();
+    for (member, outcome) in outcomes.into_iter().enumerate() {
+        match outcome {
             Some(Ok(functions)) => counted.extend(functions.into_iter().map(|function| Suspect { member, function })),
             Some(Err(error)) if !set.is_application => return Err(error),
             Some(Err(error)) => set.members[member].left_alone = Some(LeftAlone::refused_for(error)?),
