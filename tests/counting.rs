@@ -132,6 +132,68 @@ fn an_entry_that_needs_its_flags_finds_its_counters_too() {
     assert_eq!(entries(&original, &train(&original, &[]), "counted"), 2 * ROUNDS);
 }
 
+/// A function of blocks that branch among themselves by the bits of a sequence, and the counts of the edges that it takes.
+fn maze(name: &str, random: &mut fastrand::Rng) -> (String, Vec<u64>) {
+    const BLOCKS: usize = 12;
+    const PASSES: u64 = 50;
+    let mut code =
+        format!("{name}: .cfi_startproc; push %rbx; .cfi_def_cfa_offset 16; push %r12; .cfi_def_cfa_offset 24\n");
+    code += &format!("mov $1,%ebx; mov ${PASSES},%r12d\n");
+    // Each has a target, and the bit that it tests. Without one, it tests the sign that the block before has left.
+    let mut branches = Vec::new();
+    for block in 0..BLOCKS {
+        let to = (block + 2 + random.usize(..BLOCKS)) % (BLOCKS + 1);
+        let bit = (block == 0 || to <= block || random.u8(..4) > 0).then(|| random.u32(16..32));
+        let call = ["", "", "call leaf;", "lea leaf(%rip),%rax; call *%rax;"][random.usize(..4)];
+        code += &match bit {
+            Some(bit) => {
+                format!(".L{name}_{block}: {call} imul $69069,%ebx; inc %ebx; test ${},%ebx; jnz", 1u32 << bit)
+            }
+            None => format!(".L{name}_{block}: js"),
+        };
+        code += &format!(" .L{name}_{to}\n");
+        branches.push((to, bit));
+    }
+    code += &format!(".L{name}_{BLOCKS}: dec %r12; jnz .L{name}_0; pop %r12; pop %rbx; ret; .cfi_endproc\n");
+    code += &format!(".type {name},@function; .size {name},.-{name}\n");
+
+    let (mut ways, mut state, mut is_negative) = ([[0; 2]; BLOCKS], 1u32, false);
+    for _ in 0..PASSES {
+        let mut block = 0;
+        while let Some(&(to, bit)) = branches.get(block) {
+            let is_taken = bit.map_or(is_negative, |bit| {
+                state = state.wrapping_mul(69069).wrapping_add(1);
+                state >> bit & 1 == 1
+            });
+            is_negative = bit.map_or(is_negative, |bit| is_taken && bit == 31);
+            ways[block][usize::from(is_taken)] += 1;
+            block = if is_taken { to } else { block + 1 };
+        }
+    }
+    (code, [ways.as_flattened(), &[1, PASSES - 1, 1]].concat())
+}
+
+#[test]
+fn every_edge_of_a_random_graph_has_its_count() {
+    let (dir, mut random) = (Scratch::new(), fastrand::Rng::with_seed(3));
+    let names: Vec<_> = (0..12).map(|number| format!("maze{number}")).collect();
+    let (code, expected): (String, Vec<_>) = names.iter().map(|name| maze(name, &mut random)).unzip();
+    let calls: String = names.iter().map(|name| format!("call {name}\n")).collect();
+    let rest = ".globl main; .type main,@function; .type leaf,@function; leaf: ret; .size leaf,1";
+    let (source, original) = (dir.join("mazes.s"), dir.join("mazes"));
+    fs::write(&source, format!("{code}{rest}\nmain: {calls} xor %eax,%eax; ret; .size main,.-main\n")).unwrap();
+    command!["gcc", "-z", "noexecstack", source, "-o", original].ok();
+    let profile = train(&original, &[]);
+    let sorted = |mut counts: Vec<u64>| {
+        counts.retain(|&count| count > 0);
+        counts.sort_unstable();
+        counts
+    };
+    for (name, expected) in names.iter().zip(expected) {
+        assert_eq!(sorted(edge_counts(&profile, name)), sorted(expected), "{name}");
+    }
+}
+
 #[test]
 fn an_interpreter_has_the_count_of_each_jump_to_each_label() {
     let builds = [("gcc", &[][..]), ("clang+nopie", &[]), ("gcc", &["--atomic"]), ("arm", &[])];
@@ -156,6 +218,28 @@ fn an_interpreter_has_the_count_of_each_jump_to_each_label() {
             assert_is_verified(&summary);
         },
     );
+}
+
+#[test]
+fn each_indirect_site_has_the_count_of_each_target_or_the_loss_is_reported() {
+    for_each_in_parallel(&["gcc", "clang+nopie", "arm"], ToString::to_string, |toolchain| {
+        let (dir, toolchain) = (Scratch::new(), Toolchain::named(toolchain));
+        let original = Case::named("programs/pointers").build(toolchain, &dir);
+        let (counting, profile, fdata) = (dir.join("counting"), dir.join("profile"), dir.join("fdata"));
+        instrument(&original, &counting, &profile);
+        let convert = || relayout!["merge", profile, "--binary", original, "--format", "fdata", "-o", fdata].outcome();
+        // The second run finds its favourites chosen, at other addresses.
+        let [_, totals] = [(); 2].map(|()| toolchain.run(&counting).ok());
+        assert_eq!(convert().stderr, "");
+        let text = fs::read_to_string(&fdata).unwrap();
+        for (target, total) in totals.lines().map(|line| line.split_once(' ').unwrap()) {
+            let end = format!(" {target} 0 0 {}", 2 * total.parse::<u64>().unwrap());
+            let callers = text.lines().filter(|line| line.starts_with("1 by_") && line.ends_with(&end));
+            assert_eq!(callers.count(), 3, "{end} in {text}");
+        }
+        toolchain.run(&counting).arg("many").ok();
+        assert!(convert().stderr.contains("indirect calls and jumps are missing"));
+    });
 }
 
 #[test]

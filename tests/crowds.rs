@@ -58,6 +58,17 @@ impl Crowd {
         }
     }
 
+    /// What `merge` and `optimize` say about lost counts.
+    fn warnings(&self) -> [String; 2] {
+        let (original, output) = (self.dir.join("original/prog"), self.dir.join("output"));
+        let optimize = relayout!["optimize", original, "-p", self.profile, "-o", self.dir.join("fast")];
+        [relayout!["merge", self.profile, "-o", output], optimize].map(|mut command| {
+            let outcome = command.outcome();
+            assert!(outcome.status.success(), "{outcome}");
+            outcome.stderr.lines().filter(|line| line.contains("too low")).collect()
+        })
+    }
+
     /// The most slots that any binary has used, as `docs/instrumentation.md` describes them.
     fn slots(&self) -> usize {
         // SAFETY: the programs have ended.
@@ -119,10 +130,46 @@ fn the_counts_of_threads_survive_sigkill() {
 }
 
 #[test]
-fn more_threads_than_slots_share_one_and_are_exact_if_atomic() {
-    let crowd = Crowd::of(Case::named("programs/crowd"), "pie", &["--atomic"]);
-    crowd.assert_rounds(crowd.run("10000 at-once=1100"));
-    assert_eq!(crowd.slots(), 1023);
+fn thousands_of_threads_lose_nothing() {
+    let crowd = Crowd::new("pie");
+    crowd.assert_rounds(crowd.run("1000 at-once=2100"));
+    assert_eq!(crowd.warnings(), ["", ""]);
+}
+
+#[test]
+fn a_crowded_run_leaves_later_ones_more_slots() {
+    let crowd = Crowd::of(Case::named("programs/crowd"), "pie", &[]);
+    command!["prlimit", "--fsize=3000000", crowd.dir.join("prog"), "1000", "at-once=30"].ok();
+    crowd.assert_rounds(30 * 1000 + crowd.run("1000 at-once=100"));
+    assert!(crowd.slots() >= 100, "{} slots", crowd.slots());
+}
+
+#[test]
+fn more_threads_than_slots_are_reported_unless_atomic() {
+    for options in [&[][..], &["--atomic"]] {
+        let crowd = Crowd::of(Case::named("programs/crowd"), "pie", options);
+        // The limit leaves a few dozen slots, and the second run no room for more.
+        let limited =
+            || command!["prlimit", "--fsize=3000000", crowd.dir.join("prog"), "100000", "at-once=100"].outcome();
+        assert!([limited(), limited()].iter().all(|outcome| outcome.status.success() && outcome.stderr.is_empty()));
+        if options.is_empty() {
+            let expected = format!("more than {} threads", crowd.slots());
+            assert!(crowd.warnings().iter().all(|text| text.contains(&expected)), "{:?}", crowd.warnings());
+        } else {
+            assert_eq!(crowd.warnings(), ["", ""]);
+            crowd.assert_rounds(2 * 100 * 100_000);
+        }
+    }
+}
+
+#[test]
+fn training_is_exact_with_more_threads_than_slots() {
+    let dir = Scratch::new();
+    let (original, profile) = (Case::named("programs/crowd").build(Toolchain::DEFAULT, &dir), dir.join("profile"));
+    let mut optimize = relayout!["optimize", original, "-o", dir.join("fast"), "--save-profile", profile];
+    let outcome = optimize.args(["--", "prlimit", "--fsize=1000000", "{}", "200000", "at-once=100"]).outcome();
+    assert!(outcome.status.success() && !outcome.stderr.contains("too low"), "{outcome}");
+    assert_eq!(edge_counts(&profile, "in_prog")[..2].iter().sum::<u64>(), 100 * 200_000);
 }
 
 #[test]
@@ -139,7 +186,12 @@ fn a_confined_process_and_its_threads_and_children_are_counted() {
 #[test]
 fn a_program_outlives_the_truncation_of_its_profile() {
     on(&["pie", "static", "arm"], |crowd| {
-        for steps in ["work truncate=profile work at-once=3 forks=2", "handle fault truncate=profile at-once=3 fault"] {
+        for steps in [
+            "work truncate=profile work at-once=3 forks=2",
+            "handle fault truncate=profile at-once=3 fault",
+            "block=0 truncate=profile at-once=3",
+            "block=1 truncate=profile at-once=3",
+        ] {
             assert!(crowd.run(&format!("1000 {steps}")) > 0);
         }
         crowd.assert_rounds(crowd.run("1000 work"));
@@ -147,11 +199,32 @@ fn a_program_outlives_the_truncation_of_its_profile() {
 }
 
 #[test]
+fn a_program_that_starts_with_bus_errors_blocked_outlives_it_too() {
+    let crowd = Crowd::new("pie");
+    let steps = ["1000", "work", "truncate=profile", "work", "at-once=3"];
+    command!["env", "--block-signal=BUS", "./prog"].args(steps).current_dir(&*crowd.dir).ok();
+}
+
+#[test]
 fn other_bus_errors_go_where_they_would_have() {
     on(&["pie", "static", "arm"], |crowd| {
-        for steps in ["1 fault", "1 raise", "1 unload fault"] {
+        for steps in [
+            "1 fault",
+            "1 raise",
+            "1 unload fault",
+            "1 block=0 fault",
+            "1 block=1 fault",
+            "1 block=1 let-through raise",
+        ] {
             assert_eq!(crowd.command(steps).outcome().status.signal(), Some(libc::SIGBUS), "{steps}");
         }
         crowd.run("1 handle unload vfork fault");
+        crowd.run("1 block=0 block=1 handle let-through fault");
     });
+}
+
+/// The emulator lets no program wait for this signal.
+#[test]
+fn a_blocked_bus_error_that_is_sent_stays_pending() {
+    on(&["pie", "static"], |crowd| assert_eq!(crowd.run("1 pending handle pending let-through fault work"), 1));
 }

@@ -13,7 +13,7 @@ pub use script::{
 };
 
 use super::code::{Code, Target};
-use super::inst::{Flags, Inst};
+use super::inst::{Condition, Flags, Inst};
 use crate::address::OldAddr;
 use crate::elf::Elf;
 
@@ -26,9 +26,14 @@ pub trait Count {
     /// Appends code that changes the thread's own version of the 64-bit `word`, or of a counter behind it.
     fn count(&self, out: &mut Code, word: Target, change: CounterChange, spot: Spot, technique: Technique);
 
-    /// Appends code that hands the target of the indirect call or jump `inst` to the routine that
+    /// Appends code that hands the target of the indirect call or jump to the routine that
     /// [`Count::recorder`] made. Returns the offset in `out` that identifies the site, if the target can be had.
-    fn record(&self, out: &mut Code, inst: &Inst, bytes: &[u8], recorder: Target, live: Flags) -> Option<u32>;
+    fn record(&self, out: &mut Code, site: IndirectSite, recorder: Target) -> Option<u32>;
+
+    /// None where only routines make the checks.
+    fn quick_checks(&self) -> Option<&dyn QuickChecks> {
+        None
+    }
 
     /// Appends the routine that counts pairs of site and target in a hash table.
     fn recorder(&self, out: &mut Code, table: &PairTable, technique: Technique);
@@ -54,6 +59,33 @@ pub trait Count {
 
     /// The code that a signal handler returns to.
     fn signal_return(&self) -> &'static [u8];
+
+    /// The offset of the blocked signals in the context that a signal handler gets.
+    fn signal_mask_offset(&self) -> i32;
+}
+
+/// Checks that are made on the spot, so that the usual case calls no routine. Each changes the flags, and returns the
+/// condition under which it has failed. Those that name a thread's own words need [`DistanceHome::Register`].
+pub trait QuickChecks {
+    /// As [`Count::check_guard`].
+    fn test_guard(&self, out: &mut Code, guard: Target) -> Condition;
+
+    /// As [`Count::check_owner`], where a function starts.
+    fn test_owner(&self, out: &mut Code, ownership: &Ownership) -> Condition;
+
+    /// Whether the site goes to the `favourite`. Appends nothing if that cannot be tested.
+    fn test_favourite(&self, out: &mut Code, site: IndirectSite, favourite: Target, pairs: Target)
+    -> Option<Condition>;
+}
+
+/// An indirect call or jump, and the flags that are needed behind it.
+#[derive(Clone, Copy)]
+pub struct IndirectSite<'a> {
+    pub inst: &'a Inst,
+    pub bytes: &'a [u8],
+    pub live: Flags,
+    /// Where its [favourites](PairTable::FAVOURITE_COUNTS) start, if it has any.
+    pub favourites: Option<Target>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,18 +134,16 @@ pub struct Spot<'a> {
     pub elf: &'a Elf<'a>,
     pub next: OldAddr,
     pub live: Flags,
+    /// Whether a fault may lead to a landing pad of the function.
+    pub has_handlers: bool,
 }
 
-/// A thread owns its counters if their `owner` is its thread pointer plus `salt`, and their `lock` is not vacant.
+/// A thread owns its counters if their `owner` is the sum of its thread pointer, `salt` and their `lock`. The kernel
+/// changes the lock when its holder ends.
 pub struct Ownership {
     pub salt: Target,
     pub owner: Target,
     pub lock: Target,
-}
-
-impl Ownership {
-    /// The bit that the kernel sets in a robust lock when its holder ends.
-    pub const VACANT: u32 = 1 << 30;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,9 +157,10 @@ pub enum RoutineKind {
 /// A lock-free hash table that counts where indirect transfers go.
 ///
 /// An entry is a 64-bit key and a 64-bit count. The key's high half is the site and its low half the target, each
-/// less the address of the default table; a target outside the binary is 0. A pair that finds no room is not counted.
+/// less the address of the default table; a target outside the binary is 0. A pair that finds no room adds to `lost`.
 pub struct PairTable {
     pub address: Target,
+    pub lost: Target,
     /// A power of two. [`PairTable::PROBES`] more entries follow, so that probing never wraps around.
     pub capacity: u32,
     /// The lowest address of the binary. The table lies above all code.
@@ -139,4 +170,10 @@ pub struct PairTable {
 impl PairTable {
     pub const PROBES: u32 = 64;
     pub const ENTRY_SIZE: u32 = 16;
+    /// A site's *favourites* are targets that it counts by itself: for each of these powers of two, the first in the binary
+    /// to reach a multiple of it in the table. The second makes up for a first that was busy only at the start.
+    ///
+    /// Each has an entry of its own. Its key is the distance from the target up to the default table, or 0, and never
+    /// changes again.
+    pub const FAVOURITE_COUNTS: [u32; 2] = [1 << 11, 1 << 15];
 }

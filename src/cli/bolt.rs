@@ -12,6 +12,7 @@ use super::optimize;
 pub fn run(job: &Bolt, console: &Console) -> Result<ExitCode> {
     match job.run(&console.monitor, &mut io::stdout()) {
         Ok(BoltOutcome::Done) => {}
+        Ok(BoltOutcome::Merged(warnings)) => console.warn_all(&warnings),
         Ok(BoltOutcome::Instrumented(summary)) => console.warn_all(&summary.warnings),
         Ok(BoltOutcome::Optimized(output, summary)) => {
             optimize::warn(&summary, console);

@@ -3,16 +3,16 @@
 use oxc_index::IndexVec;
 use rustc_hash::FxHashMap;
 
-use super::callees::CallEffects;
+use super::callees::{Callees, Handover, marker_size};
+use super::checks::{Checks, Reporter};
 use super::dispatch::{self, MatrixPlan};
 use super::flow::{ArcId, FlowGraph};
-use super::runtime;
 use crate::address::OldAddr;
 use crate::arch::count::{CounterChange, Spot, Technique};
 use crate::arch::{Flags, Inst, Target};
 use crate::link::{Assembled, Body, Destination, EntryKind, Label, Likelier};
 use crate::map::Origin;
-use crate::profile::counters::{CallPlan, FunctionMap, LabelPlan, SitePlan};
+use crate::profile::counters::{CallPlan, FAVOURITE_WORDS, FunctionMap, LabelPlan, SitePlan};
 use crate::profile::{BlockProfile, Identity};
 use crate::program::{BlockId, Callee, Cfg, Exit, Pin, Program, TableId};
 
@@ -37,7 +37,7 @@ struct EdgeStub {
 struct CopyWriter<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
-    callees: &'p CallEffects<'p>,
+    callees: &'p Callees<'p>,
     technique: Technique,
     graph: FlowGraph,
     interpreter: MatrixPlan,
@@ -51,22 +51,24 @@ struct CopyWriter<'p> {
     /// The labels for those ways into blocks that do not lead to the block's own: from a table, or else from outside.
     entries: FxHashMap<(Option<TableId>, BlockId), Label>,
     calls: Vec<CallPlan>,
-    sites: Vec<(BlockId, u32, Label)>,
+    checks: Checks<'p>,
 }
 
 pub fn with_counters<'p>(
     program: &'p Program<'p>,
     cfg: &'p Cfg,
-    callees: &'p CallEffects<'p>,
+    callees: &'p Callees<'p>,
     technique: Technique,
 ) -> Result<CountingCopy, Pin> {
     let interpreter = MatrixPlan::find(program, cfg);
+    let graph = FlowGraph::new(cfg, callees, &interpreter);
+    let counters = graph.counters + interpreter.counters();
     let mut writer = CopyWriter {
         program,
         cfg,
         callees,
         technique,
-        graph: FlowGraph::new(cfg, callees, &interpreter),
+        graph,
         interpreter,
         counted_on_arrival: cfg.map(|_| None),
         body: Body::new(program, cfg),
@@ -74,14 +76,15 @@ pub fn with_counters<'p>(
         last_stubs: cfg.map(|_| None),
         entries: Default::default(),
         calls: Vec::new(),
-        sites: Vec::new(),
+        checks: Checks::new(callees, cfg, technique, counters),
     };
     writer.choose_arrival_counters();
     let foreign_entry = writer.write_entry();
     cfg.ids().for_each(|id| writer.write_block(id));
     (0..writer.stubs.len()).for_each(|index| writer.write_stub(index));
+    writer.checks.write_slow_paths(&mut writer.body);
 
-    let CopyWriter { body, entries, graph, interpreter, calls, sites, .. } = writer;
+    let CopyWriter { body, entries, graph, interpreter, calls, checks, .. } = writer;
     let label_of = |kind, id| {
         let table = if let EntryKind::Table(table) = kind { Some(table) } else { None };
         let is_own_edge = table.is_some_and(|table| cfg.tables[table].has_one_jump);
@@ -96,16 +99,15 @@ pub fn with_counters<'p>(
     }
     code.align(16);
     let offset_of = |label: Label| offsets[label].map_or(0, |place| place.offset);
-    let counters = graph.counters + interpreter.counters();
+    let site = |&Reporter { block, offset, label }| SitePlan { block, offset, new_offset: label.map_or(0, offset_of) };
     let map = FunctionMap {
         identity: Identity::of(program.function(cfg.function), cfg.hash),
         blocks: cfg.map(|id| BlockProfile::of(cfg.block(id), 0)),
         arcs: graph.stored_arcs(),
+        branches: graph.branches.iter().map(|branch| branch.block).collect(),
         calls,
-        sites: sites
-            .into_iter()
-            .map(|(block, offset, label)| SitePlan { block, offset, new_offset: offset_of(label) })
-            .collect(),
+        sites: checks.reporters.iter().map(site).collect(),
+        favourites: checks.favourites(),
         labels: dispatch::labels(cfg)
             .map(|block| LabelPlan {
                 block,
@@ -116,19 +118,20 @@ pub fn with_counters<'p>(
         jumps: interpreter.jumps,
     };
     let jumps = cfg.blocks.iter().filter(|block| block.exit == Exit::Indirect).count() - map.jumps.len();
-    let expected_pairs = (map.sites.len() + (jumps * map.labels.len()).min(1 << 13)) as u64;
-    Ok(CountingCopy { code, counters, record: map.encode(), expected_pairs })
+    let as_target = usize::from(program.is_held(cfg.entry()));
+    let expected_pairs = (as_target + map.sites.len() + (jumps * map.labels.len()).min(1 << 13)) as u64;
+    Ok(CountingCopy {
+        code,
+        counters: counters + FAVOURITE_WORDS * map.favourites,
+        record: map.encode(),
+        expected_pairs,
+    })
 }
 
-impl CopyWriter<'_> {
-    fn marker(&self, address: OldAddr) -> u64 {
-        let bytes = self.program.elf.bytes_from(address).unwrap_or_default();
-        self.program.isa.landing_marker(bytes)
-    }
-
+impl<'p> CopyWriter<'p> {
     /// Starts a way into the block at `old` that indirect transfers may take. The block's own marker follows later.
     fn write_marker(&mut self, old: OldAddr) {
-        let marker = old..old + self.marker(old);
+        let marker = old..old + marker_size(self.program, old);
         let undo = self.program.isa.undo_marker(self.program.bytes(marker.clone()));
         self.body.copy(marker.clone(), &[]);
         self.body.add(marker.end, |code| code.put(undo));
@@ -136,9 +139,9 @@ impl CopyWriter<'_> {
 
     fn choose_arrival_counters(&mut self) {
         for (id, arc) in self.graph.arcs.iter_enumerated().skip(1).filter(|(_, arc)| arc.counter.is_some()) {
-            if let Some(to) =
-                arc.to.filter(|&to| self.graph.has_one_way_in(to) && self.marker(self.cfg.block(to).address) == 0)
-            {
+            if let Some(to) = arc.to.filter(|&to| {
+                self.graph.has_one_way_in(to) && marker_size(self.program, self.cfg.block(to).address) == 0
+            }) {
                 self.counted_on_arrival[to] = Some(id);
             }
         }
@@ -147,7 +150,8 @@ impl CopyWriter<'_> {
     fn change_counter(&mut self, counter: u32, change: CounterChange, old: OldAddr, live: Flags) {
         // A store here could make an exclusive one fail forever. The spanning tree all but always spares such arcs.
         if !live.contains(Flags::RESERVATION) {
-            let (word, spot) = (Target::Variables(8 * counter), Spot { elf: self.program.elf, next: old, live });
+            let spot = Spot { elf: self.program.elf, next: old, live, has_handlers: self.cfg.handlers.is_some() };
+            let word = Target::Variables(8 * counter);
             self.body.add(old, |code| self.program.isa.count(code, word, change, spot, self.technique));
         }
     }
@@ -173,19 +177,12 @@ impl CopyWriter<'_> {
             && arc.to.is_none_or(|to| self.counted_on_arrival[to] != Some(id))
     }
 
-    fn call_routine(&mut self, routine: u32, old: OldAddr, live: Flags) {
-        if !live.contains(Flags::RESERVATION) {
-            self.body.add(old, |code| self.program.isa.call_routine(code, Target::Runtime(routine), live));
-        }
-    }
-
-    /// Whatever comes from old code or another binary first makes sure that the thread has its counters.
     fn write_entry(&mut self) -> Label {
         let block = self.cfg.block(BlockId::ENTRY);
         let [foreign, direct] = [(); 2].map(|()| self.body.label(Origin::at(block.address)));
         self.body.place(foreign);
         self.write_marker(block.address);
-        self.call_routine(runtime::ENTER, block.address, block.live_flags);
+        self.checks.enter(&mut self.body);
         self.body.place(direct);
         self.count(ArcId::new(0), block.address, block.live_flags);
         self.entries.insert((None, BlockId::ENTRY), direct);
@@ -237,45 +234,30 @@ impl CopyWriter<'_> {
         let (mut done, mut first_site) = (block.address, 0);
         for (index, call) in sites.iter().enumerate().filter(|(_, site)| site.flow.is_call()) {
             self.body.copy(done..call.address, &sites[first_site..index]);
-            self.note_transfer(id, call, None, self.program.flags_needed_by(self.program.callee(call)));
+            let (program, handover) = (self.program, self.callees.of(call));
+            self.note_transfer(id, handover, None, || program.flags_needed_by(handover.callee));
             self.body.copy(call.code(), &sites[index..=index]);
             (done, first_site) = (call.end(), index + 1);
-            let returns_flags =
-                || self.program.isa.prologue(self.program.elf.bytes_from(call.end()).unwrap_or_default()).reads_flags;
-            if self.callees.may_fork(call) && !returns_flags() && self.marker(call.end()) == 0 {
-                self.call_routine(runtime::RESUME, call.end(), Flags::empty());
-            }
+            self.checks.after_call(&mut self.body, handover);
+        }
+        if let Some((branch, counter)) = self.graph.branch_counter(id) {
+            self.change_counter(counter, CounterChange::AddOne, branch.place, branch.live);
         }
         self.body.copy(done..code.end, &sites[first_site..]);
         self.write_exit(id);
     }
 
     /// Lists a call or jump with a known callee, and makes any other report where it goes.
-    fn note_transfer(&mut self, id: BlockId, inst: &Inst, arc: Option<ArcId>, live: Flags) {
-        let offset = (inst.address - self.cfg.block(id).address) as u32;
-        if !inst.flow.is_branch() && self.callees.may_set_signal_action(inst) {
-            self.call_routine(runtime::STEP_ASIDE, inst.address, live);
+    fn note_transfer(&mut self, block: BlockId, handover: Handover<'p>, arc: Option<ArcId>, live: impl Fn() -> Flags) {
+        let inst = handover.inst;
+        if !inst.flow.is_branch() {
+            self.checks.before(&mut self.body, handover, &live);
         }
-        match self.program.callee(inst) {
-            Callee::Known(address) => {
-                let callee = self.program.function_at(address);
-                self.calls.extend(callee.map(|callee| CallPlan {
-                    block: id,
-                    offset,
-                    callee,
-                    arc: arc.map(|arc| arc.raw().get()),
-                }));
-            }
-            Callee::Unknown if !inst.flow.is_direct() => {
-                let (isa, bytes) = (self.program.isa, self.program.bytes(inst.code()));
-                if let Some(site) = self
-                    .body
-                    .add(inst.address, |code| isa.record(code, inst, bytes, Target::Runtime(runtime::RECORD), live))
-                {
-                    self.sites.push((id, offset, self.body.label_inside_added(site)));
-                }
-            }
-            _ => {}
+        let offset = (inst.address - self.cfg.block(block).address) as u32;
+        if let Some(callee) = handover.function {
+            self.calls.push(CallPlan { block, offset, callee, arc: arc.map(|arc| arc.raw().get()) });
+        } else if matches!(handover.callee, Callee::Unknown) && !inst.flow.is_direct() {
+            self.checks.report(&mut self.body, Reporter { block, offset, label: None }, inst, live());
         }
     }
 
@@ -292,7 +274,7 @@ impl CopyWriter<'_> {
             Exit::Branch { condition, .. } => {
                 let (leaving, stub) = (arc_to(None), taken.map(|arc| (arc, live())));
                 if block.jumps_out() {
-                    self.note_transfer(id, last, leaving, Flags::empty());
+                    self.note_transfer(id, self.callees.of(last), leaving, Flags::empty);
                 }
                 let to = stub.map_or(to, |(arc, live)| Destination::Label(self.stub(arc, Some(last), live)));
                 let behind = self.body.label(Origin::at(last.end()));
@@ -310,7 +292,7 @@ impl CopyWriter<'_> {
                 if let Some(change) = self.interpreter.leaving(id) {
                     self.change_counter(self.graph.counters, change, last.address, live);
                 } else if block.jumps_out() || exit == Exit::Indirect {
-                    self.note_transfer(id, last, None, live);
+                    self.note_transfer(id, self.callees.of(last), None, || live);
                 }
                 match exit {
                     Exit::Jump { .. } => self.body.jump(to, Some(last)),

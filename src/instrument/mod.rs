@@ -1,10 +1,12 @@
 //! Makes a copy of a binary that counts what it runs, with no help from hardware.
 
 mod callees;
+mod checks;
 mod copy;
 mod destination;
 mod dispatch;
 mod flow;
+mod heat;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -25,6 +27,10 @@ use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordK
 use crate::program::{FunctionId, Pin, Pins, Program};
 use runtime::RuntimePlan;
 
+const HUGE_PAGE: u64 = 2 << 20;
+/// Less gains nothing from them.
+const LEAST_CODE_FOR_HUGE_PAGES: u64 = 8 * HUGE_PAGE;
+
 pub struct Instrumented<'a> {
     pub output: Output<'a>,
     /// The functions that got counters.
@@ -41,7 +47,7 @@ pub fn instrument<'a>(
     increment: Increment,
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
-    let callees = callees::CallEffects::find(program, pins);
+    let callees = callees::Callees::find(program, pins);
     let hook = LoaderHook::with_libraries_ready(program.elf);
     // Without the register, `--atomic` also serves a program whose libraries have a use for that.
     let technique = Technique { increment, home: runtime::distance_home(program, increment == Increment::Plain) };
@@ -52,7 +58,7 @@ pub fn instrument<'a>(
     let copies: Vec<_> = copies.collect();
 
     let pairs = copies.iter().flatten().map(|copy| copy.expected_pairs).sum::<u64>();
-    let capacity = (2 * pairs).clamp(1 << 10, 1 << 22).next_power_of_two() as u32;
+    let capacity = (3 * pairs).clamp(1 << 12, 1 << 22).next_power_of_two() as u32;
     let page_size = program.isa.abi().page_size;
     let entries = u64::from(capacity + PairTable::PROBES);
     let default_slot = u64::from(runtime::default_slot(technique.home));
@@ -79,9 +85,12 @@ pub fn instrument<'a>(
     }
 
     let variables = (first_counter + 8 * counter_count).next_multiple_of(arena::HEADER_SIZE as u64);
-    let placed = Placed::new(program, pins, assembled, Segments { code_align: 0, variables: Some(variables) })?;
+    let code_size: u64 = assembled.iter().map(|copy| u64::from(copy.hot_size())).sum();
+    let has_huge_pages = program.isa.huge_page_advice().is_some() && code_size >= LEAST_CODE_FOR_HUGE_PAGES;
+    let segments = Segments { code_align: if has_huge_pages { HUGE_PAGE } else { 0 }, variables: Some(variables) };
+    let placed = Placed::new(program, pins, assembled, segments)?;
     functions.iter().zip(placed.entries()).for_each(|(id, entry)| index[id.index()].new_address = Some(entry));
-    let routines = placed.code().end;
+    let (routines, huge_pages) = (placed.code().end, has_huge_pages.then(|| placed.code()));
     let reserved = placed.reserve(runtime::SIZE);
     let pairs_address = reserved.variables() + default_slot + counters::PAIRS_OFFSET;
     let header = MapHeader { build: program.build(), pairs: entries, pairs_address };
@@ -90,11 +99,20 @@ pub fn instrument<'a>(
     records.iter().for_each(|record| checksum.update(record));
     let map_len = records.iter().map(|record| record.len() as u64).sum();
     let (checksum, slot_size) = (checksum.digest(), (variables - default_slot) as i64);
-    let plan =
-        RuntimePlan { program, destination, hook, technique, checksum, map_len, slot_size, texts: Default::default() };
+    let plan = RuntimePlan {
+        program,
+        destination,
+        hook,
+        huge_pages,
+        technique,
+        checksum,
+        map_len,
+        slot_size,
+        texts: Default::default(),
+    };
     let code = runtime::assemble(&plan, capacity);
     let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, page_size);
-    let constants = [map_header].into_iter().chain(records).chain([plan.texts.take()]).map(Cow::Owned).collect();
+    let constants = [plan.take_texts(), map_header].into_iter().chain(records).map(Cow::Owned).collect();
     let mut output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
     hook.into_iter().for_each(|hook| hook.divert(routines + u64::from(runtime::START_UP), &mut output));
     Ok(Instrumented { output, functions, pinned, counters: counter_count })

@@ -34,6 +34,8 @@ pub struct Bolt {
 pub enum BoltOutcome {
     /// Something with no summary.
     Done,
+    /// It merged or converted profiles, with these warnings.
+    Merged(Vec<String>),
     /// It wrote a counting copy.
     Instrumented(InstrumentSummary),
     /// It wrote this file.
@@ -61,7 +63,7 @@ impl Bolt {
             return Ok(BoltOutcome::Done);
         }
         if *tool == BoltTool::MergeFdata {
-            return self.merge(monitor, out).map(|()| BoltOutcome::Done);
+            return self.merge(monitor, out).map(BoltOutcome::Merged);
         }
         let [binary] = &options.files[..] else { bail!("expected one binary, not {}", options.files.len()) };
         let output = options.output.as_ref().context("no output was named with -o")?;
@@ -71,7 +73,7 @@ impl Bolt {
         let skip = Skip { bolt: FunctionLists::new(&options.skipped, &options.chosen)?, ..Skip::default() };
         if *tool == BoltTool::PerfToBolt || options.aggregates_only {
             let format = if options.wants_yaml { Format::Yaml } else { Format::Fdata };
-            self.convert(binary, output, format, monitor).map(|()| BoltOutcome::Done)
+            self.convert(binary, output, format, monitor).map(BoltOutcome::Merged)
         } else if options.instruments {
             let profile = options.profile_file.as_deref().unwrap_or(Path::new(DEFAULT_PROFILE));
             let profile_file = if options.appends_pid { ProfileFile::Numbered } else { ProfileFile::Fresh };
@@ -88,7 +90,7 @@ impl Bolt {
         }
     }
 
-    fn convert(&self, binary: &Path, output: &Path, format: Format, monitor: &Monitor) -> Result<()> {
+    fn convert(&self, binary: &Path, output: &Path, format: Format, monitor: &Monitor) -> Result<Vec<String>> {
         ensure!(!self.options.profiles.is_empty(), "no profile was named with -p or -data");
         // Offsets into the new code would mean nothing in the original, to which the profile is going to be applied.
         let is_optimized = Binary::open(binary)?.elf().is_ok_and(|elf| elf.new_code().is_some());
@@ -97,7 +99,7 @@ impl Bolt {
     }
 
     /// Text profiles stay in their format. Our counts keep their hashes, which only the native format can hold.
-    fn merge(&self, monitor: &Monitor, out: &mut dyn Write) -> Result<()> {
+    fn merge(&self, monitor: &Monitor, out: &mut dyn Write) -> Result<Vec<String>> {
         let inputs = inputs(&self.options.files);
         ensure!(!inputs.is_empty(), "no profiles were named");
         if let Some(output) = self.options.output.as_ref().filter(|output| counters::is_live(output)) {
@@ -110,7 +112,8 @@ impl Bolt {
             Some(output) => Draft::write_whole(output, monitor, |file| write(file)),
             None if self.options.hides_yaml && format == Format::Yaml => Ok(()),
             None => write(out),
-        }
+        }?;
+        Ok(sum.warnings())
     }
 }
 

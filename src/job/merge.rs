@@ -34,8 +34,8 @@ impl Merge {
         Self { inputs, output: output.into(), format: Format::Native, binary: None, profiled: None }
     }
 
-    /// Writes the output.
-    pub fn run(&self, monitor: &Monitor) -> Result<()> {
+    /// Writes the output, and returns warnings about the inputs.
+    pub fn run(&self, monitor: &Monitor) -> Result<Vec<String>> {
         monitor.step("merging");
         ensure_apart(&self.output, "a binary", self.binary.iter().chain(&self.profiled))?;
         if counters::is_live(&self.output) {
@@ -47,23 +47,25 @@ impl Merge {
             }
         }
         let sum = self.sum()?;
-        Draft::write_whole(&self.output, monitor, |file| profiles::write(&sum, self.format, file))
+        Draft::write_whole(&self.output, monitor, |file| profiles::write(&sum, self.format, file))?;
+        Ok(sum.warnings())
     }
 
     /// The output holds its own share of the sum already. It stays the file that programs count into.
-    fn add_to_counters(&self, others: &[Input]) -> Result<()> {
+    fn add_to_counters(&self, others: &[Input]) -> Result<Vec<String>> {
         ensure!(
             self.format == Format::Native && self.binary.is_none(),
             "cannot write {}: instrumented programs count into it, which they could not once it is converted",
             self.output.display()
         );
-        profiles::read(&self.output)?;
-        if others.is_empty() {
-            return Ok(());
+        let mut warnings = profiles::read(&self.output)?.warnings();
+        if !others.is_empty() {
+            let (sum, mut stored) = (profiles::merge(others)?, Vec::new());
+            profiles::write(&sum, Format::Native, &mut stored)?;
+            counters::add_sum(&self.output, &stored)?;
+            warnings.extend(sum.warnings());
         }
-        let mut sum = Vec::new();
-        profiles::write(&profiles::merge(others)?, Format::Native, &mut sum)?;
-        counters::add_sum(&self.output, &sum)
+        Ok(warnings)
     }
 
     fn sum(&self) -> Result<Profile> {
@@ -72,6 +74,6 @@ impl Merge {
         let elf = binary.elf()?;
         let ((program, pins), profile) = with_profiles(&self.inputs, || binary.load(&elf, &Skip::default()))?;
         let matching = binary.matching(&program, &pins, &profile, self.profiled.as_deref())?;
-        binary.blame(profiles::export(&matching, &program, self.format))
+        Ok(Profile { losses: profile.losses, ..binary.blame(profiles::export(&matching, &program, self.format))? })
     }
 }

@@ -5,8 +5,9 @@
 //! and loses nothing. Below each type, `summed!` names the fields that add up, and the key under which they do.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::loss::Loss;
 use super::sum::{ByBlock, ByRecord, Keyed, Listed, RecordId, Sum, add, summed};
 use super::wire::Wire;
 use crate::address::OldAddr;
@@ -21,8 +22,10 @@ pub struct Profile<X> {
     pub source: Vec<SourceFunction>,
     pub exact_inputs: InputWeights,
     pub sampled_inputs: InputWeights,
+    /// Of the counter files that were read. They are not stored.
+    pub losses: BTreeSet<Loss>,
 }
-summed!(Profile<X> { functions, extension, recordings, propeller, source, exact_inputs, sampled_inputs });
+summed!(Profile<X> { functions, extension, recordings, propeller, source, exact_inputs, sampled_inputs, losses });
 
 /// The parts of a profile that only another tool has. They are defined beside the rest of what exists for that tool.
 pub trait Extension: Sum + Wire + Default + Sync {
@@ -39,6 +42,11 @@ pub enum Accuracy {
 }
 
 impl<X: Extension> Profile<X> {
+    /// Sentences for the user.
+    pub fn warnings(&self) -> Vec<String> {
+        self.losses.iter().map(Loss::to_string).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.accuracies().next().is_none()
     }

@@ -70,7 +70,16 @@ fn decode<X: Extension>(input: &mut Bytes) -> Result<Profile<X>> {
     let (extension, (recordings, (propeller, source))) = Wire::get(input)?;
     let (exact_inputs, sampled_inputs) = Wire::get(input)?;
     ensure!(input.is_empty(), "the profile is malformed");
-    Ok(Profile { functions, extension, recordings, propeller, source, exact_inputs, sampled_inputs })
+    Ok(Profile {
+        functions,
+        extension,
+        recordings,
+        propeller,
+        source,
+        exact_inputs,
+        sampled_inputs,
+        losses: Default::default(),
+    })
 }
 
 stored_by_field! {

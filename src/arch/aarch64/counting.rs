@@ -14,9 +14,10 @@ use super::word::{STACK, Word};
 use super::{AArch64, RETURN_REGISTER, routine};
 use crate::address::OldAddr;
 use crate::arch::count::{
-    Count, CounterChange, DistanceHome, Increment, Ownership, PairTable, RoutineKind, Script, Spot, Technique,
+    Count, CounterChange, DistanceHome, Increment, IndirectSite, Ownership, PairTable, RoutineKind, Script, Spot,
+    Technique,
 };
-use crate::arch::{Code, Flags, Inst, Target};
+use crate::arch::{Code, Flags, Target};
 
 /// Adds one to the word at `pointer`. `status` serves only if that is to be atomic. The atomic instructions of
 /// Armv8.1 would be shorter, but not every processor has them.
@@ -80,8 +81,8 @@ impl Count for AArch64 {
         saved.iter().rev().for_each(|&pair| pop(out, pair, 16));
     }
 
-    fn record(&self, out: &mut Code, _: &Inst, bytes: &[u8], recorder: Target, _: Flags) -> Option<u32> {
-        Some(call_with(out, recorder, Some(Word::first(bytes).rn())))
+    fn record(&self, out: &mut Code, site: IndirectSite, recorder: Target) -> Option<u32> {
+        Some(call_with(out, recorder, Some(Word::first(site.bytes).rn())))
     }
 
     /// The routine's return address is the site. It compares with `eor` and `cbz`, which spare the flags.
@@ -120,11 +121,11 @@ impl Count for AArch64 {
         put(out, 0x9100_4210); // add x16, x16, #16
         put(out, 0xd100_0463); // sub x3, x3, #1
         branch_back(out, 0xb500_0003, probe); // cbnz x3, probe
-        let is_full = branch_ahead(out, 0xb400_0003); // cbz x3, done: always
+        own_address(out, [16, 1], table.lost, technique.home);
+        put(out, 0xd100_2210); // sub x16, x16, #8
         land(out, is_found);
         put(out, 0x9100_2210); // add x16, x16, #8
         add_one(out, [16, 1, 2], technique.increment);
-        land(out, is_full);
         pop(out, [2, 3], 16);
         pop(out, [0, 1], 16);
         put(out, BR_X17);
@@ -149,14 +150,12 @@ impl Count for AArch64 {
         load(out, 16, 16);
         thread_pointer(out, 0);
         add(out, 16, 0);
+        address(out, 0, ownership.lock);
+        put(out, 0xf861_6800); // ldr x0, [x0, x1]
+        add(out, 16, 0);
         address(out, 0, ownership.owner);
         put(out, 0xf861_6800); // ldr x0, [x0, x1]
         put(out, 0xca00_0210); // eor x16, x16, x0
-        address(out, 0, ownership.lock);
-        put(out, 0xf861_6800); // ldr x0, [x0, x1]
-        number(out, 1, Ownership::VACANT.into());
-        put(out, 0x8a01_0000); // and x0, x0, x1
-        put(out, 0xaa00_0210); // orr x16, x16, x0
         pop(out, [0, 1], 16);
         return_unless(out, 0xb500_0010, otherwise); // cbnz x16
     }
@@ -178,5 +177,9 @@ impl Count for AArch64 {
 
     fn signal_return(&self) -> &'static [u8] {
         b"\x68\x11\x80\xd2\x01\x00\x00\xd4" // mov x8, #139; svc #0
+    }
+
+    fn signal_mask_offset(&self) -> i32 {
+        40
     }
 }

@@ -29,7 +29,7 @@ pub enum Expression {
     Number(i64),
     Content(Cell),
     Address(Cell),
-    /// One of the first two arguments that the routine was entered with.
+    /// One of the first three arguments that the routine was entered with.
     Argument(u8),
     /// The address of the routine, also in a copy of it.
     Start,
@@ -97,6 +97,7 @@ pub enum Syscall {
     Getpid,
     GetRobustList,
     Gettid,
+    Kill,
     Lseek,
     Madvise,
     Mkdirat,
@@ -107,6 +108,7 @@ pub enum Syscall {
     Prlimit,
     Pwrite,
     Sigaction,
+    Sigprocmask,
     Tkill,
     Writev,
 }

@@ -1,7 +1,7 @@
 //! Registers that added code may change, because the next few instructions overwrite them unread.
 //!
-//! Only those count that calls need not keep, so that no unwinder restores one. The calling convention is no evidence:
-//! under GCC's `-fipa-ra`, callers keep values in whatever their callee leaves alone.
+//! The calling convention is no evidence: under GCC's `-fipa-ra`, callers keep values in whatever their callee leaves
+//! alone.
 
 use std::cell::RefCell;
 
@@ -9,10 +9,13 @@ use iced_x86::{FlowControl, InstructionInfoFactory, InstructionInfoOptions, OpAc
 
 use super::instructions::decoder;
 use crate::address::OldAddr;
+use crate::arch::count::Spot;
 use crate::elf::Elf;
 
 /// A bit for each of `rax`, `rcx`, `rdx`, `rsi`, `rdi` and `r8` to `r11`.
-const CANDIDATES: u16 = 0b0000_1111_1100_0111;
+const SCRATCH: u16 = 0b0000_1111_1100_0111;
+/// `rbx` and `r12` to `r15`, which a landing pad may read if an instruction faults. An unwinder may need `rbp` itself.
+const PRESERVED: u16 = 0b1111_0000_0000_1000;
 /// How many instructions to look at, on all paths together.
 const BUDGET: u32 = 32;
 
@@ -20,9 +23,10 @@ thread_local! {
     static FACTORY: RefCell<InstructionInfoFactory> = RefCell::new(InstructionInfoFactory::new());
 }
 
-/// A bit for each register that is dead at `address`. The search ends once it has found as many as are `wanted`.
-pub fn at(elf: &Elf, address: OldAddr, wanted: u32) -> u16 {
-    FACTORY.with_borrow_mut(|factory| Lookahead { elf, factory, budget: BUDGET }.dead(address, CANDIDATES, wanted))
+/// A bit for each register that is dead at the spot. The search ends once it has found as many as are `wanted`.
+pub fn at(Spot { elf, next, has_handlers, .. }: Spot, wanted: u32) -> u16 {
+    let candidates = if has_handlers { SCRATCH } else { SCRATCH | PRESERVED };
+    FACTORY.with_borrow_mut(|factory| Lookahead { elf, factory, budget: BUDGET }.dead(next, candidates, wanted))
 }
 
 struct Lookahead<'l> {
@@ -57,6 +61,9 @@ impl Lookahead<'_> {
             match instruction.flow_control() {
                 FlowControl::Next => {}
                 FlowControl::UnconditionalBranch => return dead | self.dead(target, open, missing),
+                FlowControl::Call if instruction.is_call_near() => {
+                    return dead | self.dead(target, open & SCRATCH, missing);
+                }
                 FlowControl::ConditionalBranch if missing > 0 => {
                     // Each way gets a share of what is left.
                     let kept = self.budget / 2;

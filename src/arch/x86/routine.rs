@@ -9,8 +9,8 @@ use crate::arch::count::{
 };
 use crate::arch::{Code, Target};
 
-/// The last two are the first arguments, so that those lie just above the routine's own words.
-const SAVED: [AsmRegister64; 15] = [r11, rax, rcx, rdx, rbx, rbp, r8, r9, r10, r12, r13, r14, r15, rsi, rdi];
+/// The last three are the first arguments, so that those lie just above the routine's own words.
+const SAVED: [AsmRegister64; 15] = [r11, rax, rcx, rbx, rbp, r8, r9, r10, r12, r13, r14, r15, rdx, rsi, rdi];
 const RED_ZONE: i32 = 128;
 
 pub const ARCH_PRCTL: u32 = 158;
@@ -207,11 +207,13 @@ pub fn number(call: Syscall) -> i64 {
         Syscall::Mmap => 9,
         Syscall::Mprotect => 10,
         Syscall::Sigaction => 13,
+        Syscall::Sigprocmask => 14,
         Syscall::Pread => 17,
         Syscall::Pwrite => 18,
         Syscall::Writev => 20,
         Syscall::Madvise => 28,
         Syscall::Getpid => 39,
+        Syscall::Kill => 62,
         Syscall::Fcntl => 72,
         Syscall::Ftruncate => 77,
         Syscall::Fchmod => 91,

@@ -7,8 +7,11 @@ use std::path::Path;
 
 use super::linux::*;
 use super::plan::RuntimePlan;
-use super::state::{ARENA, ARENA_END, FAMILY, FILE_LIMIT, FREE, KIN, MEMORY_LIMIT, PATH, SALT, WIPED};
+use super::state::{
+    ARENA, ARENA_END, CROWDED_OFFSET, CROWDED_SLOTS, FAMILY, FILE_LIMIT, FREE, KIN, MEMORY_LIMIT, PATH, SALT, WIPED,
+};
 use super::{claim, complaint, surroundings, truncation};
+use crate::address::AddrRange;
 use crate::arch::Target;
 use crate::arch::count::Cell::{self, At, Behind, Stack};
 use crate::arch::count::Comparison::{Equal, Less, NotEqual, NotLess};
@@ -16,10 +19,12 @@ use crate::arch::count::Expression::{self, Address};
 use crate::arch::count::{Mark, Operator, RESULT, Script, Variable, system};
 use crate::profile::counters::{self, RECORD_HEADER_SIZE, RecordKind, arena};
 
-/// An arena has as many slots as fit in this length, within these bounds. It takes room only for those in use.
+/// A first arena has as many slots as fit in this length, within these bounds. It takes room only for those in use.
 const ARENA_SIZE: i64 = 1 << 30;
-const LEAST_SLOTS: i64 = 64;
-const MOST_SLOTS: i64 = 1024;
+const FIRST_ARENA_SLOTS: (i64, i64) = (288, 1 << 14);
+/// Once an arena has been half full, processes go on to one that is so many times larger, up to a limit.
+const GROWTH: i64 = 4;
+const MOST_SLOTS: i64 = 1 << 16;
 /// The one to share, and the first to take.
 const FIRST_SLOTS: i64 = 2;
 /// Under a limit on address space, an arena takes at most this part of it.
@@ -37,6 +42,9 @@ const SPARE: Variable = Variable(5);
 
 pub fn attach(script: &mut Script, plan: &RuntimePlan) {
     system!(script, Madvise, Address(SALT), i64::from(WIPED), MADV_WIPEONFORK);
+    if let Some(code) = &plan.huge_pages {
+        system!(script, Madvise, Address(At(Target::New(code.start))), code.size() as i64, MADV_HUGEPAGE);
+    }
     let usual_path = surroundings::explore(script, plan);
     script.block(|script, done| {
         // Each of these comes with the reason in `RESULT`.
@@ -47,7 +55,13 @@ pub fn attach(script: &mut Script, plan: &RuntimePlan) {
         script.goto_if(RESULT, Equal, -EINTR, again);
         script.block(|script, found| {
             find_arena(script, plan, found, failed);
-            append_arena(script, plan, failed);
+            script.block(|script, unappended| {
+                append_arena(script, plan, unappended);
+                script.goto(found);
+            });
+            script.set(SLOTS, CROWDED_SLOTS);
+            script.goto_if(SLOTS, Equal, 0, failed);
+            script.set(OFFSET, CROWDED_OFFSET);
         });
         map_arena(script, plan, failed);
         join(script, plan);
@@ -131,7 +145,7 @@ fn header_word(offset: i32) -> Cell {
 
 const HEADER_READ: i64 = arena::SLOTS as i64 + 8;
 
-/// Walks the records, to the arena or else to their end.
+/// Walks the records, to an arena with room or else to their end.
 fn find_arena(script: &mut Script, plan: &RuntimePlan, found: Mark, failed: Mark) {
     let [magic, tag, len, _, first_word] = [0, 1, 2, 3, 4].map(Stack);
     script.set(OFFSET, 0);
@@ -152,13 +166,28 @@ fn find_arena(script: &mut Script, plan: &RuntimePlan, found: Mark, failed: Mark
         script.when(magic, NotEqual, i64::from_le_bytes(counters::MAGIC), |script| {
             script.goto_if(magic, NotEqual, i64::from_le_bytes(counters::ARENA_MAGIC), failed);
             script.set(SLOTS, header_word(arena::SLOTS));
-            script.goto_if(tag, Equal, plan.tag(RecordKind::Slot), found);
+            script.when(tag, Equal, plan.tag(RecordKind::Slot), |script| pass_if_crowded(script, plan, found));
         });
         script.when(tag, Equal, plan.tag(RecordKind::Map), |script| script.set(HAS_MAP, 1));
         script.goto_if(len, Less, 1, failed);
         script.add(OFFSET, len);
         script.goto(again);
     });
+}
+
+/// Slots are taken in order, so the middle one shows whether half of them have ever been needed at once.
+fn pass_if_crowded(script: &mut Script, plan: &RuntimePlan, roomy: Mark) {
+    let lock = Stack(7);
+    script.goto_if(SLOTS, NotLess, MOST_SLOTS, roomy);
+    script.set_to(SPARE, SLOTS, Operator::Divide, 2);
+    script.compute(SPARE, Operator::Multiply, plan.slot_size);
+    script.add(SPARE, arena::HEADER_SIZE + i64::from(arena::LOCK));
+    script.add(SPARE, OFFSET);
+    script.store(lock, 0);
+    system!(script, Pread, FILE, Address(lock), 8, SPARE);
+    script.goto_if(lock, Equal, 0, roomy);
+    script.store(CROWDED_OFFSET, OFFSET);
+    script.store(CROWDED_SLOTS, SLOTS);
 }
 
 /// Lowers [`SLOTS`] so that an arena fits in the bytes that `room` holds.
@@ -180,7 +209,10 @@ fn append_arena(script: &mut Script, plan: &RuntimePlan, failed: Mark) {
     let page_size = plan.program.isa.abi().page_size as i64;
     let (header_len, map_len) = (RECORD_HEADER_SIZE as i64, plan.map_len as i64);
     let map_room = (header_len + map_len + page_size - 1) & -page_size;
-    script.set(SLOTS, (ARENA_SIZE / plan.slot_size).clamp(LEAST_SLOTS, MOST_SLOTS));
+    script.set_to(SLOTS, CROWDED_SLOTS, Operator::Multiply, GROWTH);
+    let (least, most) = FIRST_ARENA_SLOTS;
+    script.when(SLOTS, Equal, 0, |script| script.set(SLOTS, (ARENA_SIZE / plan.slot_size).clamp(least, most)));
+    script.limit(SLOTS, MOST_SLOTS);
     // To go past the limit would kill the process.
     script.set_to(SPARE, FILE_LIMIT, Operator::And, -page_size);
     script.compute(SPARE, Operator::Subtract, OFFSET);
@@ -188,6 +220,7 @@ fn append_arena(script: &mut Script, plan: &RuntimePlan, failed: Mark) {
     fit_slots(script, plan, SPARE);
     script.set(RESULT, -EFBIG);
     script.goto_if(SLOTS, Less, FIRST_SLOTS, failed);
+    script.goto_if(CROWDED_SLOTS, NotLess, SLOTS, failed);
 
     script.block(|script, appended| {
         let undo = script.mark();
@@ -202,8 +235,8 @@ fn append_arena(script: &mut Script, plan: &RuntimePlan, failed: Mark) {
         system!(script, Ftruncate, FILE, OFFSET);
         script.when(HAS_MAP, Equal, 0, |script| {
             script.set_to(SPARE, OFFSET, Operator::Add, header_len);
-            write(script, At(Target::Constants(RECORD_HEADER_SIZE as u32)), map_len, SPARE);
-            write(script, At(Target::Constants(0)), header_len, OFFSET);
+            write(script, At(Target::Constants(plan.texts_room() + RECORD_HEADER_SIZE as u32)), map_len, SPARE);
+            write(script, At(Target::Constants(plan.texts_room())), header_len, OFFSET);
             script.add(OFFSET, map_room);
         });
         // A program with one thread can go on counting however full the disk gets.

@@ -6,22 +6,21 @@
 
 use super::plan::RuntimePlan;
 use super::state::{
-    self, ARENA, ARENA_END, FAMILY, FIRST_THREAD_BLOCK, FREE, HAS_ROBUST_LISTS, KIN, NEXT, OWNER, PREVIOUS, SALT,
+    self, ARENA, ARENA_END, FAMILY, FIRST_THREAD_BLOCK, FREE, HAS_ROBUST_LISTS, KIN, NEXT, PREVIOUS, SALT,
 };
 use crate::arch::Target;
 use crate::arch::count::Cell::{At, Behind};
 use crate::arch::count::Comparison::{Equal, NotEqual};
 use crate::arch::count::Expression::{Address, ThreadPointer};
-use crate::arch::count::{Operator, RESULT, Script, Statement, Variable};
-use crate::profile::counters::{RecordKind, arena};
+use crate::arch::count::{Increment, Mark, Operator, RESULT, Script, Statement, Variable};
+use crate::profile::counters::RecordKind;
+use crate::profile::counters::arena::{self, OWNER};
 
 /// Locks. That of a watched thread is its id.
 pub const BEING_TAKEN: i64 = FREE + 1;
 const UNWATCHED: i64 = FREE - 1;
 
-/// The owner of the first slot, once threads have had to share it.
-const EVERYONE: i64 = 1;
-/// Those threads look for a free slot at one check in so many.
+/// Threads that have had to share the first slot look for a free slot at one check in so many.
 const PATIENCE: i64 = 1024;
 
 const BASE: Variable = Variable(1);
@@ -56,6 +55,10 @@ pub fn for_each_used_slot(
 
 pub fn claim(script: &mut Script, plan: &RuntimePlan) {
     let default_slot = Address(At(Target::Globals(state::default_slot(plan.technique.home))));
+    let everyone = match plan.technique.increment {
+        Increment::Plain => arena::SHARED,
+        Increment::Atomic => arena::SHARED_ATOMICALLY,
+    };
     script.block(|script, done| {
         script.set(BASE, ARENA);
         script.goto_if(BASE, Equal, 0, done);
@@ -67,7 +70,7 @@ pub fn claim(script: &mut Script, plan: &RuntimePlan) {
             script.set_to(KEY, SALT, Operator::Add, ThreadPointer);
 
             script.push(Statement::LoadOwn(RESULT, state::ownership(plan.technique.home).owner));
-            script.when(RESULT, Equal, EVERYONE, |script| {
+            script.when(RESULT, Equal, everyone, |script| {
                 let checks = Behind(BASE, arena::HEADER_SIZE as i32 + NEXT);
                 script.set_to(RESULT, checks, Operator::Add, 1);
                 script.compute(RESULT, Operator::And, PATIENCE - 1);
@@ -75,8 +78,9 @@ pub fn claim(script: &mut Script, plan: &RuntimePlan) {
                 script.goto_if(RESULT, NotEqual, 0, done);
             });
             for_each_used_slot(script, plan, BASE, [SLOT, LOCK], |script| {
-                script.compute(LOCK, Operator::And, FREE);
-                script.when(LOCK, Equal, 0, |script| script.goto_if(Behind(SLOT, OWNER), Equal, KEY, chosen));
+                script.set_to(RESULT, LOCK, Operator::And, FREE);
+                script.add(LOCK, KEY);
+                script.when(RESULT, Equal, 0, |script| script.goto_if(Behind(SLOT, OWNER), Equal, LOCK, chosen));
             });
             script.set_to(SLOT, BASE, Operator::Add, arena::HEADER_SIZE + plan.slot_size);
             script.step_to(SLOT, plan.slot_size, ARENA_END, |script| {
@@ -89,7 +93,7 @@ pub fn claim(script: &mut Script, plan: &RuntimePlan) {
                 });
             });
             script.set_to(SLOT, BASE, Operator::Add, arena::HEADER_SIZE);
-            script.store(Behind(SLOT, OWNER), EVERYONE);
+            script.store(Behind(SLOT, OWNER), everyone);
         });
         script.compute(SLOT, Operator::Subtract, default_slot);
         script.push(Statement::SetDistance(SLOT));
@@ -126,14 +130,22 @@ fn take(script: &mut Script, plan: &RuntimePlan) {
                     script.goto_if(Behind(LIST, 0), Equal, 0, other);
                     script.set_to(LOCK, Behind(LIST, -16), Operator::And, FREE - 1);
                     script.goto_if(LOCK, Equal, 0, other);
-                    script.replace(Behind(SLOT, arena::LOCK), BEING_TAKEN, LOCK, done);
+                    lock(script, done);
                     link(script);
                     script.goto(done);
                 });
             });
         });
-        script.replace(Behind(SLOT, arena::LOCK), BEING_TAKEN, UNWATCHED, done);
+        script.set(LOCK, UNWATCHED);
+        lock(script, done);
     });
+}
+
+/// Ends the taking of a slot whose owner is the thread's key so far.
+fn lock(script: &mut Script, failed: Mark) {
+    script.set_to(RESULT, Behind(SLOT, OWNER), Operator::Add, LOCK);
+    script.store(Behind(SLOT, OWNER), RESULT);
+    script.replace(Behind(SLOT, arena::LOCK), BEING_TAKEN, LOCK, failed);
 }
 
 /// Puts the slot first in the list. The lowest bit of a link says what kind of mutex it leads to.

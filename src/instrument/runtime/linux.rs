@@ -25,6 +25,7 @@ pub const F_RDLCK: i64 = 0;
 pub const F_WRLCK: i64 = 1;
 pub const F_UNLCK: i64 = 2;
 
+pub const MADV_HUGEPAGE: i64 = 14;
 pub const MADV_WIPEONFORK: i64 = 18;
 pub const PROT_READ_WRITE: i64 = 3;
 pub const PROT_READ_EXEC: i64 = 5;
@@ -39,10 +40,20 @@ pub const RLIMIT_AS: i64 = 9;
 pub const AT_SECURE: i64 = 23;
 pub const AT_HWCAP2: i64 = 26;
 
+pub const SIGILL: i64 = 4;
 pub const SIGBUS: i64 = 7;
+pub const SIGFPE: i64 = 8;
+pub const SIGSEGV: i64 = 11;
+pub const SIGSTKFLT: i64 = 16;
+pub const SIGURG: i64 = 23;
+pub const SIGXFSZ: i64 = 25;
+pub const SIG_BLOCK: i64 = 0;
+pub const SIG_SETMASK: i64 = 2;
 pub const SIG_DFL: i64 = 0;
 pub const SIG_IGN: i64 = 1;
 pub const SA_SIGINFO: i64 = 4;
 pub const SA_RESTORER: i64 = 0x0400_0000;
 pub const SA_ONSTACK: i64 = 0x0800_0000;
 pub const BUS_ADRERR: i64 = 2;
+/// As 32 bits without a sign.
+pub const SI_TKILL: i64 = -6i32 as u32 as i64;

@@ -33,6 +33,11 @@ pub const MEMORY_LIMIT: Cell = global(WIPED + 56);
 pub const HANDLER_ASIDE: Cell = global(WIPED + 64);
 /// Nonzero if the C library is known to be GNU's. Others have less memory around the thread pointer.
 pub const HAS_ROBUST_LISTS: Cell = global(WIPED + 72);
+/// The address of the word that says whether [masks](super::masks) are lifted, or 0 if there is no handler.
+pub const LIFTING: Cell = global(WIPED + 80);
+/// The offset in the profile of the last arena that was passed over as too crowded, and its slots. Those start as 0.
+pub const CROWDED_OFFSET: Cell = global(WIPED + 88);
+pub const CROWDED_SLOTS: Cell = global(WIPED + 96);
 /// In the middle of a page of zeros.
 pub const FIRST_THREAD_BLOCK: Target = Target::Globals(WIPED + 0x1800);
 
@@ -47,17 +52,16 @@ pub fn default_slot(home: DistanceHome) -> u32 {
     2 * WIPED + if matches!(home, DistanceHome::Table(_)) { DistanceHome::TABLE_SIZE } else { 0 }
 }
 
-// The offsets in a slot, behind its lock. The lock and the links lie as they do in a mutex of the GNU C library.
-pub const OWNER: i32 = 8;
+// The offsets in a slot, behind its lock and its owner. The lock and the links lie as in a mutex of the GNU C library.
 /// The owner's [`FAMILY`].
 pub const KIN: i32 = 16;
 pub const PREVIOUS: i32 = 24;
 pub const NEXT: i32 = 32;
 
-/// The lock of a slot that has been given up.
-pub const FREE: i64 = Ownership::VACANT as i64;
+/// The lock of a slot that has been given up. The kernel sets this bit in a robust lock when its holder ends.
+pub const FREE: i64 = 1 << 30;
 
 pub fn ownership(home: DistanceHome) -> Ownership {
     let word = |offset: i32| Target::Globals(default_slot(home) + offset as u32);
-    Ownership { salt: SALT_AT, owner: word(OWNER), lock: word(arena::LOCK) }
+    Ownership { salt: SALT_AT, owner: word(arena::OWNER), lock: word(arena::LOCK) }
 }

@@ -9,7 +9,8 @@
 //! page holds the handler twice, each with a saved action of its own: one for the default, and one for any other.
 
 use super::linux::*;
-use super::state::{ARENA, ARENA_END, HANDLER_ASIDE, SETTLED};
+use super::masks;
+use super::state::{ARENA, ARENA_END, HANDLER_ASIDE, LIFTING, SETTLED};
 use crate::arch::Target;
 use crate::arch::count::Cell::{self, At, Behind, Stack};
 use crate::arch::count::Comparison::{Equal, Less, NotEqual, NotLess};
@@ -18,9 +19,9 @@ use crate::arch::count::{Mark, Operator, RESULT, Script, Variable, system};
 
 /// What is to be copied: its offset among the routines, and its size.
 pub const TEMPLATE: u32 = 1024;
-pub const TEMPLATE_SIZE: u32 = 1024;
+pub const TEMPLATE_SIZE: u32 = 2048;
 /// The template starts with these bytes, and the handler follows. Any change to the data needs other ones.
-pub const SIGNATURE: [u8; 8] = *b"RLYBUS\0\x01";
+pub const SIGNATURE: [u8; 8] = *b"RLYBUS\0\x02";
 /// The offset in the template of what a handler returns to.
 pub const SIGNAL_RETURN: u32 = TEMPLATE_SIZE - 16;
 
@@ -45,6 +46,8 @@ const ACTION: [Cell; 4] = [mapped(PART_SIZE), mapped(PART_SIZE + 8), mapped(PART
 /// For the first handler: a list of the start and the end of each arena.
 const ARENAS: Cell = mapped(PART_SIZE + 2 * SECOND);
 const ARENAS_END: Cell = mapped(PART_SIZE + 32);
+/// For the first handler: whether [masks](super::masks) are lifted.
+const MASK_STATE: Cell = mapped(PART_SIZE + 40);
 
 fn go_to_first(script: &mut Script) {
     script.compute(HANDLER, Operator::And, !i64::from(SECOND));
@@ -108,6 +111,7 @@ pub fn guard(script: &mut Script) {
             script.store(ARENAS_END, Address(ARENAS));
             install(script);
         });
+        script.store(LIFTING, Address(MASK_STATE));
         script.set(CURSOR, ARENAS_END);
         script.store(Behind(CURSOR, 0), ARENA);
         script.store(Behind(CURSOR, 8), ARENA_END);
@@ -115,7 +119,8 @@ pub fn guard(script: &mut Script) {
     });
 }
 
-pub fn handler() -> Script {
+/// The blocked signals lie `mask_offset` bytes into a handler's context.
+pub fn handler(mask_offset: i32) -> Script {
     const INFO: Variable = Variable(4);
     const CODE: Variable = Variable(5);
     let mut script = Script::default();
@@ -128,6 +133,7 @@ pub fn handler() -> Script {
             // A handler that passes signals on to us may have nothing to tell.
             script.goto_if(INFO, Equal, 0, not_ours);
             script.set_to(CODE, Behind(INFO, 8), Operator::And, 0xffff_ffff);
+            masks::hold_back(script, MASK_STATE, [CODE, CURSOR], mask_offset, done);
             script.goto_if(CODE, NotEqual, BUS_ADRERR, not_ours);
             script.set(CURSOR, Address(ARENAS));
             script.step_to(CURSOR, 16, ARENAS_END, |script| {
@@ -149,10 +155,7 @@ pub fn handler() -> Script {
         script.goto_if(RESULT, NotEqual, SIG_DFL, done);
         set_action(script, ACTION[0]);
         // A bad address faults again. Any other signal is sent again, and arrives once we have returned.
-        script.when(CODE, NotEqual, BUS_ADRERR, |script| {
-            system!(script, Gettid);
-            system!(script, Tkill, RESULT, SIGBUS);
-        });
+        script.when(CODE, NotEqual, BUS_ADRERR, masks::send_to_thread);
         script.set(RESULT, 0);
     });
     script
@@ -160,8 +163,7 @@ pub fn handler() -> Script {
 
 /// Runs before a call that may ask for or change the action of the signal in its first argument. It makes only the
 /// system call that the program is about to make.
-pub fn step_aside() -> Script {
-    let mut script = Script::default();
+pub fn step_aside(script: &mut Script) {
     script.block(|script, done| {
         script.set_to(RESULT, Argument(0), Operator::And, 0xffff_ffff);
         script.goto_if(RESULT, NotEqual, SIGBUS, done);
@@ -171,7 +173,6 @@ pub fn step_aside() -> Script {
         script.store(HANDLER_ASIDE, HANDLER);
         script.store(SETTLED, 0);
     });
-    script
 }
 
 /// Runs after that call.

@@ -76,8 +76,12 @@ impl<'a> CounterRecord<'a> {
         self.tag & 3 == kind as u64
     }
 
+    fn is_arena(&self) -> bool {
+        self.bytes.starts_with(&ARENA_MAGIC)
+    }
+
     fn slots(&self) -> Result<Vec<&'a [u8]>> {
-        if self.bytes.starts_with(&ARENA_MAGIC) { arena::used_slots(self.bytes) } else { Ok(vec![self.bytes]) }
+        if self.is_arena() { arena::used_slots(self.bytes) } else { Ok(vec![self.bytes]) }
     }
 }
 
@@ -131,6 +135,9 @@ pub fn parse<X: Extension>(data: &[u8]) -> Result<Profile<X>> {
     }
     for guest in &guests {
         all.extend(records(guest)?);
+    }
+    for arena in all.iter().filter(|record| record.is(RecordKind::Slot) && record.is_arena()) {
+        profile.losses.extend(arena::losses(arena.bytes)?);
     }
     let mut maps: Vec<_> = all.iter().filter(|record| record.is(RecordKind::Map)).collect();
     maps.sort_by_key(|map| map.tag);

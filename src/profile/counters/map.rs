@@ -74,16 +74,23 @@ pub struct FunctionMap {
     pub blocks: ByBlock<BlockProfile>,
     /// The first enters the function.
     pub arcs: Vec<Arc>,
+    /// The blocks whose branches have a counter, in order. Those follow the counters of arcs.
+    pub branches: Vec<BlockId>,
     pub calls: Vec<CallPlan>,
     pub sites: Vec<SitePlan>,
     pub labels: Vec<LabelPlan>,
-    /// The blocks whose indirect jumps are counted in a [`JumpMatrix`]. The list is stored only if there are any.
+    /// The blocks whose indirect jumps are counted in a [`JumpMatrix`].
     pub jumps: Vec<BlockId>,
+    /// So many of the sites have [`FAVOURITE_WORDS`] each, which end the function's counters.
+    pub favourites: u32,
 }
+
+/// For each of a site's two favourite targets: the distance from that up to [`MapHeader::pairs_address`], and a count.
+pub const FAVOURITE_WORDS: u32 = 4;
 
 /// Counts the dispatch of an interpreter, far more quickly than the table of indirect transfers would.
 ///
-/// It follows the counters of the function's arcs: a word in which each jump leaves its number, and then a row for each
+/// It follows the counters of arcs and branches: a word in which each jump leaves its number, and then a row for each
 /// label with a counter for each jump. The arc into a label has the sum of that row for a counter.
 #[derive(Clone, Copy, Debug)]
 pub struct JumpMatrix {
@@ -170,11 +177,23 @@ impl FunctionMap {
         self.calls.put(&mut out);
         self.sites.put(&mut out);
         self.labels.put(&mut out);
-        if !self.jumps.is_empty() {
-            self.jumps.put(&mut out);
-        }
+        self.branches.put(&mut out);
+        self.jumps.put(&mut out);
+        self.favourites.put(&mut out);
         out.shrink_to_fit();
         out
+    }
+
+    /// The arcs with a node for each counted branch, behind the outside. The last arcs lead to those nodes.
+    pub fn arcs_by_way_of_branches(&self) -> Vec<Arc> {
+        let outside = self.blocks.len() as u32;
+        let branch = |block: u32| self.branches.binary_search(&BlockId::new(block as usize)).ok();
+        let ways = self.arcs.iter().map(|&arc| match branch(arc.from).filter(|_| arc.to != outside) {
+            Some(index) => Arc { from: outside + 1 + index as u32, ..arc },
+            None => arc,
+        });
+        let to_branch = |(block, to): (&BlockId, u32)| Arc { from: block.index() as u32, to, is_counted: true };
+        ways.chain(self.branches.iter().zip(outside + 1..).map(to_branch)).collect()
     }
 
     pub(super) fn decode(&(entry, mut record): &(IndexEntry, Bytes)) -> Result<Self> {
@@ -198,12 +217,15 @@ impl FunctionMap {
             Ok(Arc { from, to, is_counted: words[0] & 1 == 1 })
         })?;
         let (calls, (sites, labels)) = Wire::get(data)?;
-        let jumps = if data.is_empty() { Vec::new() } else { Wire::get(data)? };
-        let map = Self { identity, blocks: blocks.into(), arcs, calls, sites, labels, jumps };
+        // The records of version 1 end here.
+        let (branches, (jumps, favourites)) = if data.is_empty() { Default::default() } else { Wire::get(data)? };
+        let map = Self { identity, blocks: blocks.into(), arcs, branches, calls, sites, labels, jumps, favourites };
         let matrix_size = map.jumps.len().saturating_mul(map.labels.len());
-        ensure!(matrix_size <= entry.counters as usize, "a function has too few counters");
+        let least = matrix_size.max(FAVOURITE_WORDS as usize * favourites as usize);
+        ensure!(least <= entry.counters as usize, "a function has too few counters");
         let named = map.calls.iter().map(|call| call.block).chain(map.sites.iter().map(|site| site.block));
-        let last = named.chain(map.labels.iter().map(|label| label.block)).chain(map.jumps.iter().copied()).max();
+        let listed = map.jumps.iter().chain(&map.branches).copied();
+        let last = named.chain(map.labels.iter().map(|label| label.block)).chain(listed).max();
         ensure!(last.is_none_or(|block| block < map.blocks.len()), "no such block");
         Ok(map)
     }

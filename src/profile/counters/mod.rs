@@ -15,5 +15,7 @@ mod map;
 mod solve;
 
 pub use file::*;
-pub use map::{Arc, CallPlan, FunctionMap, IndexEntry, JumpMatrix, LabelPlan, MapHeader, SitePlan, encode_map};
+pub use map::{
+    Arc, CallPlan, FAVOURITE_WORDS, FunctionMap, IndexEntry, JumpMatrix, LabelPlan, MapHeader, SitePlan, encode_map,
+};
 pub use solve::PAIRS_OFFSET;

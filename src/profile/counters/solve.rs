@@ -3,11 +3,13 @@
 //! What flows into a block flows out of it, and the edges without counters form a tree. So there is always a block
 //! with a single unknown edge, whose count follows from the others.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::map::{Arc, FunctionMap, JumpMatrix, MapIndex, decode_map};
+use super::map::{Arc, FAVOURITE_WORDS, FunctionMap, JumpMatrix, MapIndex, SitePlan, decode_map};
 use crate::address::{NewAddr, RangeMap, located};
 use crate::profile::{ByRecord, CallProfile, EdgeProfile, FunctionProfile, RecordId, add, total};
 use crate::program::BlockId;
@@ -42,9 +44,25 @@ pub fn functions(map: &[u8], slots: &[&[u8]]) -> Result<ByRecord<FunctionProfile
         if slots.iter().all(|slot| slot[range.clone()].iter().all(|word| *word == [0; 8])) {
             return Ok(None);
         }
-        let counters = range.map(|counter| total(slots.iter().map(|slot| u64::from_le_bytes(slot[counter]))));
-        let new_address = function.0.new_address.unwrap_or_default();
-        Ok(Some(solve_function(FunctionMap::decode(function)?, new_address, counters, &pairs, &index)))
+        let (map, new_address) = (FunctionMap::decode(function)?, function.0.new_address.unwrap_or_default());
+        let first_favourite = range.end - (FAVOURITE_WORDS * map.favourites) as usize;
+        let counters = (range.start..first_favourite)
+            .map(|counter| total(slots.iter().map(|slot| u64::from_le_bytes(slot[counter]))));
+        let mut favourites = (first_favourite..range.end).step_by(FAVOURITE_WORDS as usize);
+        let targets_of = |site: &SitePlan| {
+            let listed = pairs.starting_at(new_address.offset(site.new_offset)).iter();
+            let mut targets: BTreeMap<_, _> = listed.map(|pair| (pair.target, pair.count)).collect();
+            // Each slot has favourites of its own.
+            let words = favourites.next().map_or(0..0, |first| first..first + FAVOURITE_WORDS as usize);
+            let entries = slots.iter().flat_map(|slot| slot[words.clone()].as_chunks().0);
+            for [distance, count] in entries.map(|entry| entry.map(u64::from_le_bytes)).filter(|&[_, count]| count > 0)
+            {
+                let target = header.pairs_address.offset(-i64::from(distance as u32));
+                add(targets.entry(Some(target)).or_default(), count);
+            }
+            targets
+        };
+        Ok(Some(solve_function(map, new_address, counters, targets_of, &index)))
     });
     // Until the functions that did not run are dropped, a record's id is that of its function.
     let mut solved: ByRecord<_> = solved.collect::<Result<Vec<_>>>()?.into();
@@ -85,17 +103,20 @@ fn indirect_counts<'a>(tables: impl Iterator<Item = &'a [[u8; 8]]>, base: NewAdd
     sums.into_iter().filter_map(pair).collect()
 }
 
+/// `targets_of` is asked for each site in turn.
 fn solve_function(
-    FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels, jumps }: FunctionMap,
+    map: FunctionMap,
     new_address: NewAddr,
     counters: impl Iterator<Item = u64>,
-    pairs: &RangeMap<IndirectCount>,
+    mut targets_of: impl FnMut(&SitePlan) -> BTreeMap<Option<NewAddr>, u64>,
     index: &MapIndex,
 ) -> FunctionProfile {
+    let graph = map.arcs_by_way_of_branches();
+    let FunctionMap { identity, mut blocks, arcs, calls: direct, sites, labels, jumps, .. } = map;
     let (mut edges, mut calls, outside) = (Vec::with_capacity(arcs.len()), Vec::new(), blocks.len() as u32);
     let block = |node: u32| (node != outside).then(|| BlockId::new(node as usize));
     let counters: Vec<_> = counters.collect();
-    let counted = arcs.iter().filter(|arc| arc.is_counted);
+    let counted = graph.iter().filter(|arc| arc.is_counted);
     let (matrix, mut arrivals) = (counters.get(counted.clone().count()..).unwrap_or_default(), FxHashMap::default());
     for (index, label) in labels.iter().enumerate().filter(|_| !jumps.is_empty()) {
         let row = matrix.get(JumpMatrix { jumps: jumps.len() }.row(index)).unwrap_or_default();
@@ -104,7 +125,7 @@ fn solve_function(
         arrivals.insert((outside, label.block.index() as u32), total(row.iter().copied()));
     }
     let counts = counted.zip(&counters).map(|(arc, own)| *arrivals.get(&(arc.from, arc.to)).unwrap_or(own));
-    let flows = solve_arcs(blocks.len(), &arcs, counts);
+    let flows = solve_arcs(blocks.len(), &graph, counts);
     for (arc, &count) in arcs.iter().zip(&flows) {
         let Some(to) = block(arc.to) else { continue };
         add(&mut blocks[to].count, count);
@@ -121,7 +142,7 @@ fn solve_function(
     let labels: FxHashMap<NewAddr, BlockId> = labels.collect();
     let function_at = |entry| index.has_start(entry).then(|| RecordId::new(index.split(entry).0.len()));
     for site in sites {
-        for &IndirectCount { target, count, .. } in pairs.starting_at(new_address.offset(site.new_offset)) {
+        for (target, count) in targets_of(&site) {
             if let Some(&to) = target.and_then(|target| labels.get(&target)) {
                 edges.push(EdgeProfile { from: site.block, to, count });
             } else {
@@ -135,7 +156,7 @@ fn solve_function(
 }
 
 /// The count of every arc. Threads and crashes can unbalance a block, so negative results become 0.
-fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u64>) -> Vec<u64> {
+fn solve_arcs(outside: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u64>) -> Vec<u64> {
     #[derive(Clone, Copy, Default)]
     struct Balance {
         /// Known inflow less known outflow.
@@ -144,7 +165,8 @@ fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u6
         /// The indices of the unknown arcs, combined by exclusive or: the index itself once only one is left.
         which: usize,
     }
-    let mut nodes = vec![Balance::default(); blocks + 1];
+    let last = arcs.iter().map(|arc| arc.from.max(arc.to) as usize).fold(outside, usize::max);
+    let mut nodes = vec![Balance::default(); last + 1];
     let mut flows = vec![0i128; arcs.len()];
     for (index, arc) in arcs.iter().enumerate() {
         if arc.is_counted {
@@ -159,7 +181,7 @@ fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u6
         }
     }
     // The outside is never solved for, so that it absorbs whatever does not add up.
-    let mut ready: Vec<_> = (0..blocks).filter(|&node| nodes[node].unknown == 1).collect();
+    let mut ready: Vec<_> = (0..=last).filter(|&node| node != outside && nodes[node].unknown == 1).collect();
     while let Some(node) = ready.pop() {
         let Balance { surplus, unknown: 1, which } = nodes[node] else { continue };
         let arc = arcs[which];
@@ -169,7 +191,7 @@ fn solve_arcs(blocks: usize, arcs: &[Arc], mut counters: impl Iterator<Item = u6
         let neighbour = &mut nodes[other as usize];
         neighbour.surplus += surplus;
         (neighbour.unknown, neighbour.which) = (neighbour.unknown - 1, neighbour.which ^ which);
-        if neighbour.unknown == 1 && (other as usize) < blocks {
+        if neighbour.unknown == 1 && other as usize != outside {
             ready.push(other as usize);
         }
     }

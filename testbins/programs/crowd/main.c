@@ -157,6 +157,28 @@ static void make_bus_error(void) {
     if (!sigsetjmp(recovery, 1)) CHECK(*beyond_the_end && 0);
 }
 
+/* Leaves SIGBUS blocked or not, and all other signals too, as servers do before they start their workers. */
+static void block(int bus_errors, int others) {
+    sigset_t set, seen;
+    others ? sigfillset(&set) : sigemptyset(&set);
+    (bus_errors ? sigaddset : sigdelset)(&set, SIGBUS);
+    CHECK(!pthread_sigmask(SIG_SETMASK, &set, 0));
+    for (int i = 0; i < 2; i++) {
+        CHECK(!pthread_sigmask(SIG_BLOCK, 0, &seen));
+        for (int number = 1; number < 32; number++)
+            CHECK(number == SIGKILL || number == SIGSTOP || sigismember(&seen, number) == sigismember(&set, number));
+    }
+}
+
+static void wait_for_blocked_bus_errors(void) {
+    sigset_t set;
+    for (int way = 0; way < 4; way++) {
+        block(1, way / 2);
+        CHECK(!(way % 2 ? kill(getpid(), SIGBUS) : syscall(SYS_tkill, syscall(SYS_gettid), SIGBUS)));
+        CHECK(!sigpending(&set) && sigismember(&set, SIGBUS) && sigwaitinfo(&set, 0) == SIGBUS);
+    }
+}
+
 int main(int argc, char **argv) {
     static char buffer[BUFSIZ];
     setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
@@ -176,6 +198,9 @@ int main(int argc, char **argv) {
         if (IS("robust")) robust_mutexes();
         if (IS("truncate")) CHECK(!truncate(value + 1, 0));
         if (IS("handle")) handle_bus_errors();
+        if (IS("block")) block(1, size);
+        if (IS("let-through")) block(0, 1);
+        if (IS("pending")) wait_for_blocked_bus_errors();
         if (IS("vfork")) reset_in_child();
         if (IS("fault")) make_bus_error();
         if (IS("raise")) raise(SIGBUS);
