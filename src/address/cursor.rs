@@ -52,9 +52,13 @@ impl<S: Space> DerefMut for Cursor<'_, S> {
 }
 
 pub fn push_uleb(out: &mut Vec<u8>, value: u64) {
-    out.extend_from_slice(Leb128::unsigned(value).bytes());
+    if value < 0x80 { out.push(value as u8) } else { out.extend_from_slice(Leb128::unsigned(value).bytes()) }
 }
 
 pub fn push_sleb(out: &mut Vec<u8>, value: i64) {
-    out.extend_from_slice(Leb128::signed(value).bytes());
+    if (-0x40..0x40).contains(&value) {
+        out.push(value as u8 & 0x7f)
+    } else {
+        out.extend_from_slice(Leb128::signed(value).bytes())
+    }
 }

@@ -101,7 +101,7 @@ pub struct Inst {
 
 impl Inst {
     /// An instruction that names no address and touches no flags.
-    pub(super) fn new(address: OldAddr, len: u8, flow: Flow) -> Self {
+    pub fn new(address: OldAddr, len: u8, flow: Flow) -> Self {
         let (target, reference, none) = (OldAddr::ZERO, Reference::None, Flags::empty());
         Self { address, target, len, flow, reference, flags_read: none, flags_written: none, field: 0 }
     }

@@ -121,12 +121,13 @@ impl<'a> Reserved<'a> {
         let Placed { placement, mut resolver, wrappers, pins, mut output, .. } = self.placed;
         let (program, runtime) = (placement.program, PlacedCode { address: resolver.runtime, code: extras.runtime });
         output.start_read_only_segment();
-        if !extras.constants.is_empty() {
-            resolver.constants = output.add_data(".rodata.relayout", 8, extras.constants);
-        }
         resolver.mirrors = mirrors::add(&placement, &mut output);
         let wrappers = wrappers::add(wrappers, &placement, &resolver, &mut output)?;
         frames::add_tables(&placement, &wrappers, &runtime, &mut output)?;
+        // These come last, since only their start has to be within reach of the code.
+        if !extras.constants.is_empty() {
+            resolver.constants = output.add_data(".rodata.relayout", 8, extras.constants);
+        }
         let (patches, overwritten) = redirect::apply(&placement, &resolver, pins, old_calls)?;
         output.patch(patches);
         let map = AddressMap { overwritten, ..placement.address_map() };

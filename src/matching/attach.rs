@@ -38,6 +38,7 @@ impl Matching {
         let mut parts = attach(&target, profile, profiled)?;
         balance(&target, profile, &mut parts);
         let (share_matched, mut report) = MatchReport::new(&parts);
+        report.warnings.extend(profile.warnings());
         let accuracies = parts.iter().filter(|part| !part.counts.is_empty()).map(|part| part.accuracy);
         let accuracy = accuracies.min().unwrap_or_default();
         let counts = parts.into_iter().flat_map(|part| part.counts).collect();

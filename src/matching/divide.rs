@@ -71,11 +71,13 @@ pub fn divide<X: Attach + Clone>(
         give(owners, Profile { recordings: vec![recording], ..Profile::default() }, weight);
     }
     let inputs = (profile.exact_inputs, profile.sampled_inputs);
+    let losses = std::mem::take(&mut profile.losses);
     if !profile.is_empty() {
         give(owners_of_rest(&profile, binaries), profile, 1.0);
     }
     for part in parts.iter_mut().filter(|part| !part.profile.is_empty()) {
         (part.profile.exact_inputs, part.profile.sampled_inputs) = inputs;
+        part.profile.losses.clone_from(&losses);
         part.share /= f64::max(total, 1.0);
     }
     parts

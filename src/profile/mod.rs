@@ -5,6 +5,7 @@
 pub mod counters;
 pub mod gcov;
 pub mod llvm_samples;
+mod loss;
 mod model;
 pub mod native;
 pub mod perf;
@@ -13,6 +14,7 @@ mod sum;
 pub mod text;
 pub mod wire;
 
+pub use loss::Loss;
 pub use model::*;
 pub(crate) use sum::summed;
 pub use sum::{ByBlock, ByRecord, Keyed, Listed, RecordId, Sum, add, fold_equal_keys, scaled, total};

@@ -24,6 +24,11 @@ impl Program<'_> {
         if keeps_convention { Flags::empty() } else { Flags::CONDITIONS }
     }
 
+    /// Whether data or an instruction holds this address of code as a value.
+    pub fn is_held(&self, address: OldAddr) -> bool {
+        self.references.held.has_start(address)
+    }
+
     /// Whether flags are passed to or from a function through a pointer somewhere, so that any indirect call may.
     pub fn passes_flags_by_pointer(&self) -> bool {
         self.references.passes_flags_by_pointer

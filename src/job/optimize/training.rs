@@ -11,32 +11,42 @@ use super::set::{Set, Suspect};
 use crate::arch::count::Increment;
 use crate::instrument::{CounterFile, instrument};
 use crate::job::profiles;
-use crate::profile::counters;
+use crate::profile::{Loss, counters};
 use crate::program::{FunctionId, Pins};
 use crate::run::{Check, Conditions, Criteria, Staging};
 
-/// Gives each binary a profile of its own, so that none is taken to have run what another did.
 pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
+    count(set, check, if set.job.atomic { Increment::Atomic } else { Increment::Plain })?;
+    let mut losses = set.members.iter().flat_map(|member| &member.profile.losses);
+    if losses.any(|loss| matches!(loss, Loss::SharedSlot { .. })) {
+        count(set, check, Increment::Atomic)?;
+    }
+    ensure_used(set, check)
+}
+
+/// Gives each binary a profile of its own, so that none is taken to have run what another did.
+fn count(set: &mut Set, check: &mut Check, increment: Increment) -> Result<()> {
     // Threads that share a counter's cache line can be slowed a great deal. The output is not compared, since it may
     // well depend on that, and these copies are never shipped.
-    let criteria = Criteria { slowdown: if set.job.atomic { 200 } else { 40 }, compares_output: false };
+    let criteria = Criteria { slowdown: if increment == Increment::Atomic { 200 } else { 40 }, compares_output: false };
     let counter_file =
         |_| Ok(CounterFile { profile: check.staging.secret_path()?, guest: Some(check.staging.secret_path()?) });
     let files = set.members.iter().map(counter_file).collect::<Result<Vec<_>>>()?;
     loop {
         set.monitor.step("instrumenting");
-        let suspects = stage_all(set, &files, &check.staging)?;
+        let suspects = stage_all(set, &files, increment, &check.staging)?;
         set.monitor.step("training");
         if !set.job.checks {
             check.must_pass(Conditions::default(), "in training")?;
             break;
         }
         let Some(symptom) = check.symptom(criteria)? else { break };
-        let untouchable = set.find_untouchable(check, (symptom, criteria), &suspects, &counting(set, &files))?;
+        let untouchable =
+            set.find_untouchable(check, (symptom, criteria), &suspects, &counting(set, &files, increment))?;
         if set.leave_untouched(untouchable) {
             continue;
         }
-        let rewrite = |staging: &Staging, held: &_| set.stage_each(staging, held, &counting(set, &files));
+        let rewrite = |staging: &Staging, held: &_| set.stage_each(staging, held, &counting(set, &files, increment));
         if !check.confirm(symptom, criteria, &suspects, &rewrite)? {
             break;
         }
@@ -44,9 +54,15 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
     }
 
     set.monitor.step("reading the counts");
-    let mut unused = Vec::new();
     for (member, counter_file) in set.members.iter_mut().zip(&files).filter(|(member, _)| member.takes_part()) {
         member.profile = Cow::Owned(profiles::read(&counter_file.profile)?);
+    }
+    Ok(())
+}
+
+fn ensure_used(set: &mut Set, check: &Check) -> Result<()> {
+    let mut unused = Vec::new();
+    for member in set.members.iter_mut().filter(|member| member.takes_part()) {
         if member.profile.is_empty() && member.summary.culprits.is_empty() && !set.is_application {
             let (command, binary) = (check.workload.command, member.binary.path.display());
             unused.push(match member.unmovable(&check.places) {
@@ -61,11 +77,11 @@ pub fn train(set: &mut Set, check: &mut Check) -> Result<()> {
 }
 
 /// Returns the functions that got counters.
-fn stage_all(set: &mut Set, files: &[CounterFile], staging: &Staging) -> Result<Vec<Suspect>> {
+fn stage_all(set: &mut Set, files: &[CounterFile], increment: Increment, staging: &Staging) -> Result<Vec<Suspect>> {
     let mut counted = Vec::new();
     for member in 0..set.members.len() {
         let own = &set.members[member];
-        match own.takes_part().then(|| stage_counting(set, files, staging, member, &own.pins)) {
+        match own.takes_part().then(|| stage_counting(set, files, increment, staging, member, &own.pins)) {
             Some(Ok(functions)) => counted.extend(functions.into_iter().map(|function| Suspect { member, function })),
             Some(Err(error)) if !set.is_application => return Err(error),
             Some(Err(error)) => set.members[member].left_alone = Some(LeftAlone::refused_for(error)?),
@@ -78,18 +94,19 @@ fn stage_all(set: &mut Set, files: &[CounterFile], staging: &Staging) -> Result<
     Ok(counted)
 }
 
-fn counting(set: &Set, files: &[CounterFile]) -> impl Fn(&Staging, usize, &Pins) -> Result<()> {
-    move |staging, index, pins| stage_counting(set, files, staging, index, pins).map(drop)
+fn counting(set: &Set, files: &[CounterFile], increment: Increment) -> impl Fn(&Staging, usize, &Pins) -> Result<()> {
+    move |staging, index, pins| stage_counting(set, files, increment, staging, index, pins).map(drop)
 }
 
 fn stage_counting(
     set: &Set,
     files: &[CounterFile],
+    increment: Increment,
     staging: &Staging,
     index: usize,
     pins: &Pins,
 ) -> Result<Vec<FunctionId>> {
-    let (own, increment) = (&set.members[index], if set.job.atomic { Increment::Atomic } else { Increment::Plain });
+    let own = &set.members[index];
     let instrumented = own.binary.blame(instrument(own.program, pins, &files[index], increment))?;
     staging.write(index, |file| instrumented.output.write(file))?;
     start_profile(&files[index])?;
