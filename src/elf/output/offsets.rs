@@ -14,15 +14,19 @@ const MOST_PADDING: u64 = 256 << 20;
 /// No kernel has larger pages, so segments that are this far apart in the file share none.
 const LARGEST_PAGE: u64 = 1 << 16;
 
-/// The segment that holds most of the code.
+fn code_segments<'e>(elf: &'e Elf) -> impl Iterator<Item = &'e Segment> {
+    elf.loads().iter().filter(|load| load.has(abi::PF_X))
+}
+
+/// The segment with `.text`, or else with most of the code. The larger one in an output of BOLT holds what never ran.
 fn code_segment<'e>(elf: &'e Elf) -> &'e Segment {
-    let code = elf.loads().iter().filter(|load| load.has(abi::PF_X));
-    code.max_by_key(|load| load.file_size).unwrap_or(&elf.loads()[0])
+    let has_text = |load: &Segment| elf.section(".text").is_some_and(|text| load.addresses().contains(&text.address));
+    code_segments(elf).max_by_key(|load| (has_text(load), load.file_size)).unwrap_or(&elf.loads()[0])
 }
 
 /// The alignment that the file was linked for.
 pub fn alignment(elf: &Elf) -> u64 {
-    code_segment(elf).align.max(4096)
+    code_segments(elf).map(|load| load.align).min().unwrap_or(elf.loads()[0].align).max(4096)
 }
 
 #[derive(Clone, Copy)]
@@ -39,9 +43,12 @@ impl<'a> Offsets<'a> {
         let code = code_segment(elf);
         let gap = code.bias().wrapping_sub(prefix) % code_align.max(1);
         // Some linkers leave a page of addresses free between segments, but none of the file.
-        let is_apart = elf.loads().iter().all(|load| load.offset >= code.offset || load.offsets().end <= code.offset);
+        let admits_gap = |load: &Segment| match load.offset >= code.offset {
+            true => gap.is_multiple_of(load.align.max(4096)),
+            false => load.offsets().end <= code.offset,
+        };
         let is_possible =
-            code.offset > FileOffset::ZERO && is_apart && gap.is_multiple_of(alignment(elf)) && gap <= 2 * LARGEST_PAGE;
+            code.offset > FileOffset::ZERO && gap <= 2 * LARGEST_PAGE && elf.loads().iter().all(admits_gap);
         Self { elf, prefix, gap: if is_possible { gap } else { 0 } }
     }
 
@@ -84,5 +91,24 @@ impl<'a> Offsets<'a> {
         let offset = last.offsets().end.align_up(align.min(LARGEST_PAGE));
         let address = last.addresses().end.align_up(align) + offset.get() % align;
         Segment { kind: abi::PT_LOAD, offset, address, align, ..Segment::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_gap_for_huge_pages_keeps_every_segment_aligned() {
+        for (data_align, gap) in [(3, 4096), (16, 0)] {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("a.s"), format!("ret\n.data\n.p2align {data_align}\n.quad 0\n")).unwrap();
+            let flags = ["-fuse-ld=lld", "-nostdlib", "-shared", "a.s"];
+            assert!(Command::new("clang-22").args(flags).current_dir(&folder).status().unwrap().success());
+            let bytes = std::fs::read(folder.path().join("a.out")).unwrap();
+            assert_eq!(Offsets::new(&Elf::parse(&bytes).unwrap(), 0, 2 << 20).gap, gap);
+        }
     }
 }

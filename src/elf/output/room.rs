@@ -217,6 +217,10 @@ impl<'e> Front<'e> {
         let headers = self.sections.first().map_or(first.offsets().end, |placed| placed.offsets.start);
         room.vacated.push(self.addresses(FileOffset::ZERO..headers));
         let is_free = |placed: &FrontSection| !self.is_named(placed.offsets.clone());
+        // A core dump has to hold the build id.
+        if self.sections.iter().any(|placed| placed.section.name == ".note.gnu.build-id" && !is_free(placed)) {
+            return None;
+        }
         let mut next = table_end;
         for notes in self.note_runs().flat_map(|run| run.chunk_by(|a, b| is_free(a) == is_free(b))) {
             let offsets = first_fit(notes, next, &[]);
