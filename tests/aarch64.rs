@@ -169,3 +169,26 @@ fn guards_selections_and_bypassed_stubs_work_and_are_proven() {
         }
     }
 }
+
+#[test]
+fn link_and_the_shims_serve_a_cross_build() {
+    let dir = Scratch::new();
+    relayout!["shims", dir.join("shims")].ok();
+    let script = r#"cc=aarch64-linux-gnu-gcc run="qemu-aarch64 -L /usr/aarch64-linux-gnu" PATH=$PWD/shims:$PATH
+        RELAYOUT_CC=$cc relayout-cc -O2 -I "$1/include" -c "$1/reach/label-table/main.c"
+        $cc main.o -Wl,--emit-relocs -o plain
+        "$0" optimize plain -o /dev/null --save-profile app.profile -- $run {}
+        "$0" link -p app.profile --require-match 0.9 -- $cc main.o -o linked
+        RELAYOUT_CC=$cc RELAYOUT_PROFILE=app.profile relayout-cc main.o -static -o compiled
+        llvm-bolt plain -instrument -instrumentation-file="$PWD/app" -instrumentation-file-append-pid -o counting
+        $run counting
+        merge-fdata app.*.fdata > app.fdata
+        llvm-bolt plain -data app.fdata -reorder-blocks=ext-tsp -split-functions -o bolted"#;
+    let mut build = command!["sh", "-euc", script, relayout_path(), testbin("")];
+    build.current_dir(&*dir).env("XDG_CACHE_HOME", dir.join("cache")).ok();
+    let expected = GNU.run(&dir.join("plain")).arg("full").ok();
+    for output in ["linked", "compiled", "bolted"].map(|name| dir.join(name)) {
+        assert_eq!(GNU.run(&output).arg("full").ok(), expected);
+        assert_new_code_runs(&output, |program| GNU.run(program));
+    }
+}

@@ -222,6 +222,44 @@ fn time_in_code_without_bounds_is_not_called_moved() {
 }
 
 #[test]
+fn start_files_do_not_count_as_unknown_code() {
+    let dir = Scratch::new();
+    let [source, program] = ["main.c", "prog"].map(|name| dir.join(name));
+    fs::write(&source, "int main() { return 0; }").unwrap();
+    for words in ["gcc+bfd+pie", "gcc+mold+nopie", "clang+lld+pie", "clang+bfd+pie+compiler-rt", "arm+gcc+bfd+pie"] {
+        for flags in [&[][..], &["-s"]] {
+            Toolchain::named(words).command(false).args(flags).arg(&source).arg("-o").arg(&program).ok();
+            let inspection = relayout!["inspect", program, "--json"].json();
+            assert!(inspection["code_share_understood"].as_f64().unwrap() > 0.95, "{words} {flags:?}: {inspection}");
+            assert!(!inspection["pinned_by_reason"].to_string().contains("ordinary compiler"), "{words}: {inspection}");
+        }
+    }
+}
+
+#[test]
+fn the_personality_routine_of_llvm_is_known_without_its_name() {
+    let (dir, toolchain) = (Scratch::new(), Toolchain::named("clang+lld+pie"));
+    let case = Case::named("hazards/exceptions-split").with_flags("-s -stdlib=libc++ -static-libstdc++");
+    let original = case.build(toolchain, &dir);
+    assert!(!command!["readelf", "--dyn-syms", "-W", original].ok().contains("personality"));
+    let summary = rewritten(&original, toolchain);
+    assert!(!summary["pinned_by_reason"].to_string().contains("personality"), "{summary}");
+}
+
+/// How long it takes is for `scripts/scale` to show.
+#[test]
+fn a_block_with_very_many_calls_moves() {
+    let dir = Scratch::new();
+    let [source, program] = ["main.c", "prog"].map(|name| dir.join(name));
+    let work = r#"__asm__(".rept 20000\n call leaf\n .endr" : : : "memory", "cc", "rax");"#;
+    let leaf = "int v; __attribute__((noipa)) void leaf(void) { v++; }";
+    fs::write(&source, format!("{leaf} int main() {{ for (int i = 0; i < 128; i++) {work} return v != 2560000; }}"))
+        .unwrap();
+    command!["gcc", "-O1", "-mno-red-zone", source, "-o", program].ok();
+    assert!(share_moved(&rewritten(&program, Toolchain::DEFAULT)) > 0.99);
+}
+
+#[test]
 fn a_debug_file_names_the_functions_of_a_stripped_binary() {
     let dir = Scratch::new();
     let program = Case::named("passes/fast-paths").with_flags("-g").build(Toolchain::DEFAULT, &dir);

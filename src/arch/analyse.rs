@@ -12,8 +12,8 @@ pub trait Analyse {
     /// What each instruction of `code` does with pointers, with its address.
     fn moves(&self, code: &[u8], address: OldAddr) -> Vec<(OldAddr, Move)>;
 
-    /// Whether the first instruction of `code` traps, or can fault for a bad argument.
-    fn may_fault_at_once(&self, code: &[u8]) -> bool;
+    /// How the first instruction of `code` traps, or can fault for a bad argument.
+    fn fault_at_once(&self, code: &[u8]) -> Option<Fault>;
 
     fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool;
 
@@ -41,6 +41,14 @@ pub struct Prologue {
     pub reads_flags: bool,
     /// It removes or changes its return address, as code does that finds data after the call.
     pub takes_return_address: bool,
+}
+
+/// What becomes of an instruction's signal if the handler does nothing but return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// The program goes on with the next instruction.
+    Passing,
+    Recurring,
 }
 
 /// What the instructions after one that forms an address do with it.
@@ -113,8 +121,10 @@ pub enum Move {
     Overwrite(u32),
     /// Tests whether the register equals something.
     TestEquality(u8),
-    /// Calls or jumps to the address in the register.
-    Enter(u8),
+    /// Calls or jumps to the address in the register, or else to one in memory.
+    Enter(Option<u8>),
     /// A direct call, jump or branch.
     Transfer(OldAddr),
+    /// Does not go on to the next instruction.
+    Leave,
 }

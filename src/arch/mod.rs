@@ -21,7 +21,7 @@ mod x86;
 use anyhow::{Result, bail};
 use object::elf as abi;
 
-pub use analyse::{AddressUse, Analyse, BasePlus, Dispatch, Move, Prologue, TableKind};
+pub use analyse::{AddressUse, Analyse, BasePlus, Dispatch, Fault, Move, Prologue, TableKind};
 pub use code::{Code, Field, Local, Target};
 pub use decode::{Constant, Decode, Decoded, LlvmName, Mapping, Scanned, Stub, Switch};
 pub use encode::{Encode, Errata, Wrapper};

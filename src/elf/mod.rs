@@ -7,6 +7,7 @@ mod mapped;
 mod output;
 mod packed;
 mod relocations;
+mod static_relocations;
 mod symbols;
 
 pub use file::Elf;
@@ -15,4 +16,5 @@ pub(crate) use headers::{ADDRESS_LIMIT, Section, Segment};
 pub use mapped::MappedFile;
 pub(crate) use output::{Needs, Output, Patch};
 pub(crate) use relocations::{Relocation, RelocationKind, RelocationTypes};
+pub(crate) use static_relocations::StaticRelocations;
 pub(crate) use symbols::{Symbol, SymbolTable};

@@ -106,6 +106,6 @@ impl Elf<'_> {
     }
 }
 
-fn entries<'a, T: object::Pod>(section: &Section<'a>) -> &'a [T] {
+pub(super) fn entries<'a, T: object::Pod>(section: &Section<'a>) -> &'a [T] {
     object::slice_from_bytes(section.data, section.data.len() / size_of::<T>()).map_or(&[], |found| found.0)
 }

@@ -1,9 +1,9 @@
 //! Follows a pointer from an argument through a function and its callees.
 //!
-//! The walk goes through the code in its order, and takes what a branch knows along to its target. That is rough,
-//! and serves only to gather evidence.
+//! The walk goes through the code in its order, and takes what a branch knows along to its target. Code that no branch
+//! before it leads to inherits from its neighbour. That is rough, and serves only to gather evidence.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use super::imports::Callee;
 use super::loaded::Loaded;
@@ -14,6 +14,8 @@ use crate::arch::{BasePlus, Move};
 
 /// How many calls deep a pointer is followed.
 const DEPTH: usize = 2;
+/// The routines that read bytes take their pointers among so many first arguments.
+pub const READ_ARGUMENTS: usize = 3;
 
 /// What becomes of a pointer.
 #[derive(Default)]
@@ -21,11 +23,17 @@ pub struct PointerUses {
     /// The offsets from it that are read or written.
     pub accesses: Vec<std::ops::Range<i64>>,
     pub is_called: bool,
+    /// Whether it is an argument of an indirect call or jump.
+    pub is_passed_on: bool,
     pub is_tested_for_equality: bool,
 }
 
 /// For each register that holds the pointer: what has been added to it.
 type HeldOffsets = [Option<i64>; 32];
+
+fn merge(into: &mut HeldOffsets, other: HeldOffsets) {
+    into.iter_mut().zip(other).for_each(|(own, other)| *own = own.or(other));
+}
 
 impl Loaded<'_> {
     /// Whether the callee is a routine of the C library that reads what its arguments point to. Where that library
@@ -52,12 +60,17 @@ impl Loaded<'_> {
         /// Functions that matter here are small, or decide early.
         const LONGEST: u64 = 4096;
         let code = &self.region(function).code;
-        let (mut spills, mut ahead) = (Vec::<(BasePlus, i64)>::new(), FxHashMap::<OldAddr, HeldOffsets>::default());
-        let mut callees = Vec::new();
+        let (mut spills, mut ahead) = (Vec::<(BasePlus, i64)>::new(), BTreeMap::<OldAddr, HeldOffsets>::new());
+        let (mut callees, mut has_left) = (Vec::new(), false);
         for (address, step) in self.isa.moves(self.bytes(code.start..code.end.min(code.start + LONGEST)), code.start) {
-            for (own, other) in holders.iter_mut().zip(ahead.remove(&address).into_iter().flatten()) {
-                *own = own.or(other);
+            // A branch may go to an instruction that does nothing with pointers.
+            while let Some(branch) = ahead.first_entry().filter(|branch| *branch.key() <= address) {
+                if std::mem::take(&mut has_left) {
+                    holders = HeldOffsets::default();
+                }
+                merge(&mut holders, branch.remove());
             }
+            has_left = step == Move::Leave;
             let held = |register: u8| holders[usize::from(register)];
             match step {
                 Move::Form(to, from) => {
@@ -73,15 +86,22 @@ impl Loaded<'_> {
                 }
                 Move::Overwrite(set) => (0..32).filter(|bit| set >> bit & 1 == 1).for_each(|bit| holders[bit] = None),
                 Move::TestEquality(register) => uses.is_tested_for_equality |= held(register) == Some(0),
-                Move::Enter(register) => uses.is_called |= held(register) == Some(0),
-                Move::Transfer(target) if code.contains(&target) => _ = ahead.entry(target).or_insert(holders),
+                Move::Enter(register) => {
+                    uses.is_called |= register.and_then(held) == Some(0);
+                    uses.is_passed_on |= self.isa.abi().arguments.iter().any(|&register| held(register) == Some(0));
+                }
+                Move::Leave => {}
+                Move::Transfer(target) if code.contains(&target) && target <= address => {}
+                Move::Transfer(target) if code.contains(&target) => merge(ahead.entry(target).or_default(), holders),
                 Move::Transfer(target) => {
                     let mut passed = HeldOffsets::default();
                     for &register in self.isa.abi().arguments {
                         passed[usize::from(register)] = held(register);
                     }
                     if self.reads_bytes(self.callee_at(target)) {
-                        uses.accesses.extend(passed.into_iter().flatten().map(|start| start..start.saturating_add(1)));
+                        let read =
+                            self.isa.abi().arguments[..READ_ARGUMENTS].iter().filter_map(|&register| held(register));
+                        uses.accesses.extend(read.map(|start| start..start.saturating_add(1)));
                     }
                     let callee =
                         self.code.starting_at(target).filter(|_| depth > 0 && passed != HeldOffsets::default());

@@ -10,7 +10,6 @@ use super::services::{Service, ServiceUse};
 use crate::arch::Flow;
 
 impl Program<'_> {
-    /// Whether the file holds or imports a symbolizer, with which the program may print the names in `.symtab`.
     /// Whether the binary exports a function, and imports one that names addresses after such.
     pub fn names_own_frames(&self) -> bool {
         self.imports.by_slot.values().any(Import::names_addresses) && self.exported_functions().next().is_some()

@@ -110,17 +110,21 @@ fn is_source(file: &[u8]) -> bool {
 
 /// The local functions of C and C++ files in which none has an unwind entry. Nothing ties a global symbol to its file, so
 /// those count only if the whole program is built that way, and by no other compiler.
-pub fn by_symbols(elf: &Elf, functions: &[SizedSymbol]) -> Vec<Compiled> {
-    let (described, bare): (Vec<_>, Vec<_>) = functions.iter().partition(|function| function.has_unwind_entry);
+pub fn by_symbols(elf: &Elf, mut functions: Vec<SizedSymbol>) -> Vec<Compiled> {
+    let table = elf.symbols(abi::SHT_SYMTAB);
     // The verifier needs the symbols too, so those of a debug file are not enough.
-    if bare.is_empty() || elf.symbols(abi::SHT_SYMTAB).is_empty() {
+    if table.is_empty() || functions.iter().all(|function| function.has_unwind_entry) {
         return Vec::new();
     }
-    let (table, mixed) = (elf.symbols(abi::SHT_SYMTAB), described.iter().map(|it| it.group).collect::<FxHashSet<_>>());
     let files: Vec<_> = table.iter().filter(|it| it.kind() == abi::STT_FILE).map(|it| table.name(&it)).collect();
     // GNU ld starts a group for each object, and a nameless one for itself. Other linkers list their own symbols, and
     // those of an object that names no source, under the name of the file before.
     let are_groups_true = files.iter().any(|file| file.is_empty());
+    if !are_groups_true && elf.dynamic_value(abi::DT_NEEDED).is_none() {
+        set_libraries_apart(&mut functions);
+    }
+    let (described, bare): (Vec<_>, Vec<_>) = functions.iter().partition(|function| function.has_unwind_entry);
+    let mixed: FxHashSet<_> = described.iter().map(|function| function.group).collect();
     let own = |all: &[&SizedSymbol]| all.iter().filter(|function| function.is_main || is_source(function.file)).count();
     let is_start = |function: &&SizedSymbol| function.code.start == elf.entry() || START_FILES.contains(&function.file);
     let is_usual = described.iter().all(is_start)
@@ -134,6 +138,17 @@ pub fn by_symbols(elf: &Elf, functions: &[SizedSymbol]) -> Vec<Compiled> {
     let known =
         bare.into_iter().filter(|function| is_compiled(function) || (takes_globals && function.file.is_empty()));
     known.map(|function| Compiled { code: function.code.clone(), is_entry: None }).collect()
+}
+
+/// In a static link the objects of the C library, which name no source, follow the program's last file and seem to be
+/// part of it. An object has unwind entries throughout or not at all, so they start with the first function that has one.
+/// `functions` are by address.
+fn set_libraries_apart(functions: &mut [SizedSymbol]) {
+    let last = functions.iter().filter(|function| is_source(function.file)).map(|function| function.group).max();
+    let group = functions.iter_mut().filter(|function| Some(function.group) == last);
+    for function in group.skip_while(|function| !function.has_unwind_entry) {
+        (function.file, function.group) = (b"library.o", u32::MAX);
+    }
 }
 
 fn has_only_known_sources(elf: &Elf, files: &[&[u8]]) -> bool {

@@ -1,7 +1,8 @@
 //! The words of data that may lead to code although no relocation says so.
 //!
 //! A file without relocations stores addresses as plain numbers. Any file may store a function as its distance from
-//! the word itself, or from a base nearby whose address it has. Most matches are chance, and cost only speed.
+//! the word itself, or from a base nearby whose address it has. Most matches are chance, and cost only speed. Static
+//! relocations, where the file has them, tell which are.
 
 use std::ops::Range;
 
@@ -148,18 +149,22 @@ impl<'b> DataScan<'b> {
             } else if distance != 0 {
                 self.note_distance(place, distance);
             }
-            if first_page.contains(&place.offset(distance)) && !first_page.contains(&place) {
+            if first_page.contains(&place.offset(distance)) && !first_page.contains(&place) && !self.is_number(place) {
                 self.references.named.insert(place.offset(distance));
             }
             let value = data[offset..].first_chunk().copied().map(u64::from_le_bytes).map(OldAddr::new);
             if let Some(value) = value.filter(|value| absolute.contains(value)) {
                 self.found.absolute.push((place, value));
-                if !self.note_function(place, value) {
+                if !self.note_function(place, value) && !self.is_number(place) {
                     self.note_return(Base::Zero, place, value);
                 }
             }
         }
         self.found
+    }
+
+    fn is_number(&self, place: OldAddr) -> bool {
+        self.file.static_relocations.rule_out(place.byte())
     }
 
     /// Returns whether `address` is that of a function.
@@ -173,7 +178,7 @@ impl<'b> DataScan<'b> {
     fn note_distance(&mut self, place: OldAddr, distance: i64) {
         let (file, references) = (self.file, self.references);
         let span = &file.code.span;
-        if (span.start..span.end + BASE_REACH).contains(&place.offset(distance)) {
+        if (span.start..span.end + BASE_REACH).contains(&place.offset(distance)) && !self.is_number(place) {
             let near = self.bases.into_iter().filter(|&base| place - base <= BASE_REACH);
             for target in near.clone().chain([place]).map(|base| base.offset(distance)) {
                 if references.instruction_starts.contains(target) && file.code.starting_at(target).is_some() {

@@ -4,6 +4,8 @@
 //! the jump matters only for counting: a table with a single known jump gives ordinary edges. In every other case
 //! the targets are *labels*, which any indirect jump of the function may reach.
 
+use rustc_hash::FxHashSet;
+
 use super::functions::Function;
 use super::imports::Callee;
 use super::load::Program;
@@ -66,7 +68,7 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     if relative_jumps.is_empty() && tables.is_empty() && !of_labels.is_empty() {
         return Err(Pin::ComputedJump);
     }
-    let bases: Vec<_> = of_labels.iter().filter_map(|table| table.base).collect();
+    let bases: FxHashSet<_> = of_labels.iter().filter_map(|table| table.base).collect();
     let as_labels = |found: &'p FoundTable| UsedTable { found, targets: &found.targets, only_jump: None, mirror: None };
     tables.extend(of_labels.into_iter().map(as_labels));
     let has_pointer_jump = jumps.len() > relative_jumps.len() || tables.iter().any(|table| table.mirror.is_none());
@@ -89,6 +91,7 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
     let unclaimed =
         found.iter().zip(&claims).filter(|(table, claim)| table.kind == TableKind::Relative && claim.0.is_empty());
     let is_paired = relative_jumps.len() == 1 && unclaimed.count() == 1 && bases.is_empty();
+    let is_own = |&target: &OldAddr| program.function_containing(target) == Some(program.owner(function.regions[0]));
     for (found, (known, len)) in found.into_iter().zip(claims) {
         let has_unknown_jumps = match found.kind {
             // The sum may be formed on the way to a jump that several tables share.
@@ -96,6 +99,8 @@ pub fn resolve<'p>(program: &'p Program, function: &Function, insts: &[Inst]) ->
             _ => has_pointer_jump,
         };
         let (only_jump, len) = match known[..] {
+            // The end of a string or array is also the start of what follows, which may be another function's table.
+            [] if !has_unknown_jumps && !found.targets.iter().any(is_own) => continue,
             [] if !has_unknown_jumps => return Err(Pin::InteriorAddress),
             [] if is_paired && found.kind == TableKind::Relative => (Some(relative_jumps[0].address), u32::MAX),
             [only] if !has_unknown_jumps || (is_paired && found.kind == TableKind::Relative) => (Some(only), len),
@@ -166,7 +171,7 @@ fn loose_labels(
     program: &Program,
     function: &Function,
     has_pointer_jump: bool,
-    bases: &[OldAddr],
+    bases: &FxHashSet<OldAddr>,
 ) -> Result<Vec<OldAddr>, Pin> {
     let mut labels = Vec::new();
     for &region in &function.regions {

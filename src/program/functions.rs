@@ -157,27 +157,34 @@ fn parents_by_flow(
     sources
 }
 
+/// The functions of one name.
+#[derive(Default)]
+struct Bearers {
+    /// Each with its `STT_FILE` group.
+    by_group: Vec<(u32, RegionId)>,
+    last_local: Option<RegionId>,
+}
+
 fn parents_by_name(file: &Loaded, is_fragment: &ByRegion<bool>) -> FxHashMap<RegionId, (RegionId, ParentRule)> {
     let (fragments, others): (Vec<_>, Vec<_>) = file.code.ids().partition(|&region| is_fragment[region]);
     let proposals: Vec<_> = fragments.iter().filter_map(|&id| Some((id, file.proposed_parent(id)?))).collect();
-    let mut bearers: FxHashMap<&str, Vec<(RegionId, &CodeSymbol)>> =
-        proposals.iter().map(|p| (p.1.1, Vec::new())).collect();
+    let mut bearers: FxHashMap<&str, Bearers> = proposals.iter().map(|p| (p.1.1, Bearers::default())).collect();
     for region in others {
         for name in file.names(region) {
             if let Some(bearers) = bearers.get_mut(name.text.as_ref()) {
-                bearers.push((region, name));
+                bearers.by_group.push((name.group, region));
+                bearers.last_local = name.is_local.then_some(region).or(bearers.last_local);
             }
         }
     }
-    let choose = |own: &CodeSymbol, candidates: &[(RegionId, &CodeSymbol)]| {
-        let mut in_file = candidates.iter().filter(|(_, name)| own.group != 0 && name.group == own.group);
-        match (candidates, in_file.next(), in_file.next()) {
-            ([only], ..) => Some((only.0, ParentRule::Unique)),
-            (_, Some(only), None) => Some((only.0, ParentRule::File)),
-            _ if own.is_local => {
-                candidates.iter().rfind(|(_, name)| name.is_local).map(|last| (last.0, ParentRule::LastLocal))
-            }
-            _ => None,
+    bearers.values_mut().for_each(|bearers| bearers.by_group.sort_unstable());
+    let choose = |own: &CodeSymbol, Bearers { by_group, last_local }: &Bearers| {
+        let later = &by_group[by_group.partition_point(|bearer| bearer.0 < own.group)..];
+        let mut in_file = later.iter().take_while(|bearer| own.group != 0 && bearer.0 == own.group);
+        match (&by_group[..], in_file.next(), in_file.next()) {
+            ([only], ..) => Some((only.1, ParentRule::Unique)),
+            (_, Some(only), None) => Some((only.1, ParentRule::File)),
+            _ => last_local.filter(|_| own.is_local).map(|last| (last, ParentRule::LastLocal)),
         }
     };
     proposals.into_iter().filter_map(|(id, (own, parent))| Some((id, choose(own, &bearers[parent])?))).collect()

@@ -20,8 +20,10 @@ pub(super) enum Personality {
     Untested,
 }
 
-/// The numbers that mark a language's exceptions. The C++ libraries may compare only the first seven bytes.
-const CXX_CLASSES: [&[u8; 8]; 4] = [b"GNUCC++\0", b"CLNGC++\0", b"\0GNUCC++", b"\0CLNGC++"];
+/// The numbers that mark a language's exceptions. Those of C++ end in 1 for one that is thrown again, and its libraries
+/// may compare only the first seven bytes.
+const CXX_CLASSES: [&[u8; 8]; 6] =
+    [b"GNUCC++\0", b"CLNGC++\0", b"GNUCC++\x01", b"CLNGC++\x01", b"\0GNUCC++", b"\0CLNGC++"];
 const RUST_CLASSES: [&[u8; 8]; 2] = [b"MOZ\0RUST", b"TSUR\0ZOM"];
 
 fn by_name(name: &[u8]) -> Personality {
@@ -58,7 +60,7 @@ fn exception_classes_in(file: &Loaded, region: RegionId) -> Vec<[u8; 8]> {
     let numbers = file.isa.wide_constants(file.bytes_of(region));
     let forms = numbers.into_iter().flat_map(|number| [number, number.wrapping_neg()]).map(u64::to_be_bytes);
     let is_text = |bytes: &[u8; 8]| {
-        bytes.iter().all(|&byte| byte == 0 || byte.is_ascii_graphic())
+        bytes.iter().all(|&byte| byte <= 1 || byte.is_ascii_graphic())
             && bytes.iter().filter(|byte| byte.is_ascii_uppercase()).count() >= 4
     };
     forms.filter(is_text).collect()

@@ -6,15 +6,15 @@
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::arguments::PointerUses;
+use super::arguments::{PointerUses, READ_ARGUMENTS};
 use super::imports::Callee;
 use super::load::Program;
 use super::pin::Pin;
 use super::references::{AddressHolder, HeldAddress};
 use super::regions::RegionId;
-use super::services::Service;
+use super::services::{Service, ServiceUse};
 use crate::address::{AddrRange, OldAddr};
-use crate::arch::{AddressUse, Flow, Reference};
+use crate::arch::{AddressUse, Fault, Flow, Reference};
 
 /// How many calls may lie between the code that names a function and the code that hands it to the system.
 const CALLS_BETWEEN: usize = 2;
@@ -24,9 +24,9 @@ const LONGEST_TABLE: u64 = 4096;
 impl Program<'_> {
     pub(super) fn known_by_address(&self) -> Vec<(RegionId, Pin)> {
         let with = |pin| move |region| (region, pin);
-        let regions = self.code.par_ids();
+        let (regions, may_find_functions) = (self.code.par_ids(), self.may_find_functions());
         let uses = regions.map_init(FxHashMap::default, |known_uses, region| {
-            Some((region, self.use_of_address(region, known_uses)?))
+            Some((region, self.use_of_address(region, may_find_functions, known_uses)?))
         });
         let mut pins: Vec<_> = uses.flatten().collect();
         pins.extend(self.in_bounded_sections().map(with(Pin::AddressCompared)));
@@ -49,14 +49,21 @@ impl Program<'_> {
 
     /// What instructions do with the address at which the region starts. `known_uses` remembers what callees do with
     /// their arguments.
-    fn use_of_address(&self, region: RegionId, known_uses: &mut FxHashMap<(RegionId, u8), PointerUses>) -> Option<Pin> {
+    fn use_of_address(
+        &self,
+        region: RegionId,
+        may_find_functions: bool,
+        known_uses: &mut FxHashMap<(RegionId, u8), PointerUses>,
+    ) -> Option<Pin> {
         self.holders_of_start(region).iter().find_map(|held| {
             let (at, usage) = held.holder.instruction()?;
             let is_harmless = match usage {
                 AddressUse::Arithmetic => return Some(Pin::AddressCompared),
                 AddressUse::Read => return Some(Pin::DataInCode),
                 AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
-                    callee if self.reads_bytes(callee) => return Some(Pin::DataInCode),
+                    callee if self.reads_bytes(callee) && usize::from(index) < READ_ARGUMENTS => {
+                        return Some(Pin::DataInCode);
+                    }
                     callee if let Some(callee) = self.own_code_of(callee) => {
                         let uses = known_uses
                             .entry((callee, index))
@@ -73,7 +80,7 @@ impl Program<'_> {
                 AddressUse::Pointer => false,
             };
             let is_own = self.function_containing(at) == Some(self.owner(region));
-            (is_own && (!is_harmless || self.may_find_functions())).then_some(Pin::OwnAddress)
+            (is_own && (!is_harmless || may_find_functions)).then_some(Pin::OwnAddress)
         })
     }
 
@@ -134,7 +141,13 @@ impl Program<'_> {
     /// The regions that map memory and then change its protection once, as a compiler of code does. A patch would
     /// take a call to open the code as well. They may copy from the functions that they name.
     fn sealers(&self) -> FxHashSet<RegionId> {
-        let mappers: FxHashSet<_> = self.uses_of(Service::Map).map(|used| used.region).collect();
+        // A library that intercepts calls hands the address of each function on.
+        let is_handed_on = |used: &ServiceUse| {
+            let code = self.bytes(used.inst.address..self.region(used.region).code.end);
+            used.inst.flow == Flow::Next && matches!(self.isa.address_use(code), AddressUse::Argument { .. })
+        };
+        let mappers: FxHashSet<_> =
+            self.uses_of(Service::Map).filter(|used| !is_handed_on(used)).map(|used| used.region).collect();
         let mut protectors: Vec<_> = self.uses_of(Service::Protect).map(|used| used.region).collect();
         protectors.sort_unstable();
         let once = protectors.chunk_by(PartialEq::eq).filter(|calls| calls.len() == 1).map(|calls| calls[0]);
@@ -153,31 +166,48 @@ impl Program<'_> {
         self.with_callers(users, CALLS_BETWEEN)
     }
 
+    /// The other regions that one enters directly.
+    fn callees_of(&self, region: RegionId) -> FxHashSet<RegionId> {
+        let transfers = self.scan(&self.region(region).code).insts.into_iter().filter(|inst| inst.flow.is_direct());
+        transfers.filter_map(|inst| self.region_at(inst.target)).filter(|&other| other != region).collect()
+    }
+
+    /// Whether control stays in the region, and in what it calls up to `depth` deep, until it returns.
+    fn only_returns(&self, region: RegionId, depth: usize) -> bool {
+        let facts = self.facts(region);
+        facts.is_clean
+            && !facts.calls_out
+            && !facts.has_indirect_jump
+            && self.callees_of(region).into_iter().all(|callee| depth > 0 && self.only_returns(callee, depth - 1))
+    }
+
     /// A signal handler that reads the program counter may know any function that it names, and the first
     /// instruction of any whose address the program holds.
     fn with_recognised_faults(&self) -> FxHashSet<RegionId> {
-        let with_callees = |handler: RegionId| {
-            let transfers =
-                self.scan(&self.region(handler).code).insts.into_iter().filter(|inst| inst.flow.is_direct());
-            transfers.filter_map(|inst| self.code.starting_at(inst.target)).chain([handler]).collect::<FxHashSet<_>>()
-        };
         let counter = self.isa.abi().saved_counter;
-        let handlers = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
-        let (mut known, mut handles_faults) = (FxHashSet::default(), false);
-        for handler in handlers {
-            let accesses = self.uses_of_argument(handler, 2).accesses;
+        let candidates = self.named_by(self.users_of(Service::InstallHandler, CALLS_BETWEEN));
+        let candidates: Vec<_> =
+            candidates.into_iter().map(|region| (region, self.uses_of_argument(region, 2))).collect();
+        // The kernel passes the number of the signal first, and nothing fourth. So a function that takes a pointer there
+        // gets a context only from a handler that passes one on.
+        let suits_kernel = |region| [0, 3].into_iter().all(|at| self.uses_of_argument(region, at).accesses.is_empty());
+        let has_callbacks = candidates.iter().any(|(region, context)| context.is_passed_on && suits_kernel(*region));
+        let (mut known, mut survived) = (FxHashSet::default(), None);
+        for (handler, PointerUses { accesses, .. }) in candidates {
             if accesses.iter().any(|offsets| offsets.contains(&counter)) {
-                let code = with_callees(handler);
-                // One that only reads the counter and returns takes samples: a fault would strike again.
-                handles_faults |= accesses.len() > 1 || code.len() > 1 || self.facts(handler).calls_out;
-                known.extend(self.named_by(code));
+                known.extend(self.named_by(self.callees_of(handler).into_iter().chain([handler])));
+                if has_callbacks || suits_kernel(handler) {
+                    let only_looks = accesses.len() == 1 && self.only_returns(handler, CALLS_BETWEEN);
+                    survived = survived.max(Some(if only_looks { Fault::Passing } else { Fault::Recurring }));
+                }
             }
         }
         let is_held = |held: &HeldAddress| !matches!(held.holder, AddressHolder::DynamicSymbol | AddressHolder::Other);
         let faults_at_once = |&region: &RegionId| {
-            handles_faults
-                && self.holders_of_start(region).iter().any(is_held)
-                && self.isa.may_fault_at_once(self.bytes_of(region))
+            survived.is_some_and(|worst| {
+                self.holders_of_start(region).iter().any(is_held)
+                    && self.isa.fault_at_once(self.bytes_of(region)).is_some_and(|fault| fault <= worst)
+            })
         };
         known.extend(self.code.ids().filter(faults_at_once));
         known

@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::imports::{Callee, Import, Imports};
 use super::regions::{Bounds, CodeSymbol, Region, RegionId, Regions};
-use crate::address::{AddrRange, OldAddr, RangeMap};
+use crate::address::{OldAddr, RangeMap};
 use crate::arch::{self, Decoded, Flow, Inst, Isa, Reference, Scanned};
-use crate::elf::{Elf, Relocation, Section, Symbol};
+use crate::elf::{Elf, Relocation, Section, StaticRelocations, Symbol};
 use crate::names;
 use crate::unwind::frames::{Fde, Frames};
 use crate::unwind::rows;
@@ -20,6 +20,7 @@ pub struct Loaded<'a> {
     pub isa: &'static dyn Isa,
     pub frames: Frames<'a>,
     pub relocations: RangeMap<Relocation>,
+    pub(super) static_relocations: StaticRelocations,
     pub(super) code: Regions<'a>,
     pub(super) imports: Imports<'a>,
 }
@@ -35,7 +36,7 @@ impl<'a> Loaded<'a> {
         let (frames, relocations) = rayon::join(|| Frames::parse(elf), || elf.relocations(isa.abi().relocation_types));
         let frames = frames?;
         let (code, imports) = (Regions::find(elf, headers, isa, &frames), Imports::find(elf, isa, &relocations));
-        Ok(Self { elf, isa, frames, relocations, code, imports })
+        Ok(Self { elf, isa, frames, relocations, static_relocations: StaticRelocations::read(elf), code, imports })
     }
 
     pub fn bytes_of(&self, region: RegionId) -> &'a [u8] {
@@ -77,19 +78,6 @@ impl<'a> Loaded<'a> {
     /// Whether `address` is in code other than the linker's stubs.
     pub fn is_own_code(&self, address: OldAddr) -> bool {
         self.code.contains(address)
-    }
-
-    pub fn own_code_size(&self) -> u64 {
-        self.code.sections.iter().map(AddrRange::size).sum()
-    }
-
-    /// The share of that code which lies in regions with true bounds, or in the short gaps that follow them.
-    pub fn share_understood(&self) -> f64 {
-        const LONGEST_PADDING: u64 = 64;
-        let padding = |id| Some(self.code.gap_after(id).size()).filter(|&size| size < LONGEST_PADDING).unwrap_or(0);
-        let known =
-            self.code.ids().filter(|&id| self.is_bounded(id)).map(|id| self.region(id).code.size() + padding(id));
-        known.sum::<u64>() as f64 / self.own_code_size().max(1) as f64
     }
 
     /// The bytes of old code; empty if the range is not in the file.

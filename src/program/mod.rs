@@ -36,6 +36,7 @@ mod returns;
 mod scan;
 mod services;
 mod slots;
+mod start_up;
 mod tables;
 #[cfg(test)]
 pub mod tests;

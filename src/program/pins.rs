@@ -78,6 +78,8 @@ fn of_region(program: &Program, id: RegionId) -> Option<Pin> {
 fn by_own_code(program: &Program) -> Vec<(RegionId, Pin)> {
     let mut pins: Vec<_> = program.code.within(go::code(program)).map(|region| (region, Pin::GoCode)).collect();
     pins.extend(listed_places(program).map(|region| (region, Pin::PatchedAtRunTime)));
+    let start_up = program.start_up_code().into_vec().into_iter().flat_map(|code| program.code.within(code));
+    pins.extend(start_up.filter(|&region| !program.is_bounded(region)).map(|region| (region, Pin::StartFile)));
     pins.extend(program.code.ids().filter_map(|region| Some((region, of_region(program, region)?))));
     let takes_return_address: IndexVec<RegionId, _> = (program.code.ids())
         .map(|region| {

@@ -231,7 +231,7 @@ fn compiled(
         SizedSymbol { code, is_main, file: name.file, group: name.group, has_unwind_entry }
     });
     let mut found = compiled::by_debug_information(elf, isa.abi());
-    found.extend(compiled::by_symbols(elf, &functions.collect::<Vec<_>>()));
+    found.extend(compiled::by_symbols(elf, functions.collect()));
     found.retain(|Compiled { code, .. }| {
         !code.is_empty()
             && !is_described(code)

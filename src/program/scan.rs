@@ -173,6 +173,8 @@ impl Scanner<'_> {
         for constant in &scanned.constants {
             if !file.code.contains(constant.value) {
                 self.note_data(id, constant.value);
+            } else if !constant.is_dereferenced && self.holds_number(constant.at) {
+                self.sets.named.insert(constant.value);
             } else if file.code.starting_at(constant.value).is_some() || !constant.is_dereferenced {
                 let usage = match constant.is_dereferenced {
                     true => AddressUse::Read,
@@ -195,6 +197,12 @@ impl Scanner<'_> {
         }
         self.scan_unknown(file.code.gap_after(id));
         self.out.facts.push(facts);
+    }
+
+    /// Whether static relocations show that the constant of the instruction at `address` is no address.
+    fn holds_number(&self, address: OldAddr) -> bool {
+        let relocations = &self.file.static_relocations;
+        relocations.covers(address) && self.file.inst_at(address).is_some_and(|inst| relocations.rule_out(inst.code()))
     }
 
     fn note_transfer(&mut self, id: RegionId, inst: &Inst, facts: &mut RegionFacts) {
@@ -387,8 +395,15 @@ impl Scanner<'_> {
     fn add_data(&mut self) -> StoredReturns {
         let words = data::scan(self.file, self.sets);
         for (place, value) in words.absolute {
-            if self.sets.instruction_starts.contains(value) || !self.file.code.span.contains(&value) {
+            let is_code = self.file.code.span.contains(&value);
+            let is_number = self.file.static_relocations.rule_out(place.byte());
+            if is_code && !self.sets.instruction_starts.contains(value) {
+                continue;
+            } else if !is_number {
                 self.hold(value, AddressHolder::Word(place));
+            } else if is_code {
+                // No jump is written over it, so the proof still holds once the original has been stripped.
+                self.sets.named.insert(value);
             }
         }
         words.returns

@@ -7,6 +7,8 @@
 //! The table of a [`Switch`] holds small distances from a label, as on AArch64. Nothing is written to such a table, so
 //! its length may be a guess: a target that is missed runs in old code, and one too many only splits a block.
 
+use std::cell::LazyCell;
+
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
@@ -149,13 +151,23 @@ fn examine(
 
     // Data that many regions name is no jump table.
     const MAX_USERS: usize = 8;
+    let sources = |to: RegionId| references.links.within(&file.region(to).code).iter().map(|link| link.from);
+    let entering_users = LazyCell::new(|| users.iter().flat_map(|&user| sources(user)).collect::<FxHashSet<_>>());
+    let evidence = |region: RegionId, target: OldAddr| {
+        let is_start = target == file.region(region).code.start;
+        let is_joined = || sources(region).any(|from| users.contains(&from)) || entering_users.contains(&region);
+        match users.contains(&region) {
+            // A function's entry is what tables of callbacks hold.
+            true if is_start => Membership::Possible,
+            is_user if is_user || (!is_start && is_joined()) => Membership::Certain,
+            _ if references.could_be_fragment(file, region, target) => Membership::Possible,
+            _ => Membership::None,
+        }
+    };
     let evidence_at = |target: OldAddr| {
-        let inside = file
-            .region_at(target)
-            .map_or(Membership::None, |region| evidence(file, references, &users, region, target));
+        let inside = file.region_at(target).map_or(Membership::None, |region| evidence(region, target));
         // Clang points the entries for impossible cases at the end of the function.
-        let ends_relative =
-            is_end(target).is_some_and(|region| evidence(file, references, &users, region, target) > Membership::None);
+        let ends_relative = is_end(target).is_some_and(|region| evidence(region, target) > Membership::None);
         if ends_relative { inside.max(Membership::Possible) } else { inside }
     };
     // Relative words mean something else in the next table, whose start a scan of page references may miss.
@@ -175,7 +187,7 @@ fn examine(
     let further = further.map_while(|place| file.elf.relative_at(place, address));
     let others = further.take_while(|&target| references.instruction_starts.contains(target)).collect();
     targets.truncate(len);
-    ((len > 0).then_some(FoundTable { address, kind, base: None, targets, users }), others)
+    ((len > 0).then(|| FoundTable { address, kind, base: None, targets, users: users.clone() }), others)
 }
 
 /// That an address is an entry of a table of some regions.
@@ -185,31 +197,6 @@ enum Membership {
     Possible,
     /// Only a jump table of these users would name the target.
     Certain,
-}
-
-fn evidence(
-    file: &Loaded,
-    references: &References,
-    users: &[RegionId],
-    region: RegionId,
-    target: OldAddr,
-) -> Membership {
-    let code = &file.region(region).code;
-    // A function's entry is what tables of callbacks hold.
-    let if_related = if target == code.start { Membership::Possible } else { Membership::Certain };
-    if users.contains(&region) {
-        return if_related;
-    }
-    let jumps = |from: RegionId, to: RegionId| {
-        references.links.within(&file.region(to).code).iter().any(|link| link.from == from)
-    };
-    if target != code.start && users.iter().any(|&user| jumps(user, region) || jumps(region, user)) {
-        if_related
-    } else if references.could_be_fragment(file, region, target) {
-        Membership::Possible
-    } else {
-        Membership::None
-    }
 }
 
 fn read_switch(file: &Loaded, references: &References, region: RegionId, switch: Switch) -> Option<FoundSwitch> {

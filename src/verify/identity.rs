@@ -11,7 +11,7 @@ use super::old_code::OldCode;
 use super::tally::Tally;
 use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::check::Action;
-use crate::elf::Relocation;
+use crate::elf::{Relocation, StaticRelocations};
 use crate::map::Origin;
 
 /// The routines that the tests throw through.
@@ -24,25 +24,43 @@ const TESTED: [&[u8]; 6] = [
     b"rust_eh_personality",
 ];
 
-/// Finds stored pointers that name the old return address of a call that has a copy, with no label stored nearby.
-/// `calls` are the old addresses of such calls.
+/// The place and value of each address of code that a linker has stored in data, as far as its static relocations show.
+pub fn linked_pointers(code: &OldCode) -> Vec<(OldAddr, OldAddr)> {
+    let elf = code.claims.before.elf;
+    let relocations =
+        if elf.is_position_independent() { StaticRelocations::default() } else { StaticRelocations::read(elf) };
+    let data = elf
+        .sections
+        .iter()
+        .filter(|section| section.is_loaded() && section.kind == abi::SHT_PROGBITS && !section.is_code());
+    let places = data.flat_map(|section| relocations.within(&section.addresses())).filter(|place| place.is_aligned(4));
+    places.filter_map(|&place| Some((place, elf.address_at(place).filter(|&value| code.contains(value))?))).collect()
+}
+
+/// Finds stored pointers that name the old return address of a call that has a copy, with no label stored nearby or
+/// in the same row. `calls` are the old addresses of such calls.
 pub fn check_stored_returns(code: &OldCode, calls: &RangeMap<OldAddr>, tally: &mut Tally) {
     const LONGEST_CALL: u64 = 8;
     const NEARBY: u64 = 64;
-    let claims = code.claims;
+    let (claims, before) = (code.claims, code.claims.before.elf);
     let is_return = |address: OldAddr| {
         let call = calls.split(address).0.last().filter(|&&call| address - call <= LONGEST_CALL);
         call.is_some_and(|&call| claims.before.step(call).end == address)
     };
     let is_inside = |address: OldAddr| claims.bounds.at(address).is_some_and(|code| code.start != address);
     let is_label = |place| {
-        let stored = claims.relocation_at(place).and_then(Relocation::target);
+        let plain = || before.address_at(place).filter(|_| !before.is_position_independent());
+        let stored = claims.relocation_at(place).map_or_else(plain, Relocation::target);
         stored.is_some_and(|other| is_inside(other) && !is_return(other))
     };
-    for (place, target) in claims.relocations.iter().filter_map(|stored| Some((stored.place, stored.pointer()?))) {
-        let near = place.saturating_sub(NEARBY)..place + NEARBY;
-        if code.contains(target) && is_return(target) && is_inside(target) && !near.every(8).any(is_label) {
-            tally.findings.push(Flaw::KnownAddress.at(place).of(target));
+    let relocated = claims.relocations.iter().filter_map(|stored| Some((stored.place, stored.pointer()?)));
+    let stored = relocated.filter(|stored| code.contains(stored.1)).chain(linked_pointers(code));
+    let inside: Vec<_> = stored.filter(|stored| is_inside(stored.1)).collect();
+    for row in inside.chunk_by(|one, next| one.0 + 8 == next.0) {
+        let near = row[0].0.saturating_sub(NEARBY)..row[row.len() - 1].0 + NEARBY;
+        if !near.every(8).any(is_label) {
+            let returns = row.iter().filter(|stored| is_return(stored.1));
+            tally.findings.extend(returns.map(|&(place, target)| Flaw::KnownAddress.at(place).of(target)));
         }
     }
 }

@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 use super::changes::Changes;
 use super::findings::{Finding, Flaw};
 use super::old_code::OldCode;
-use super::sealed;
 use super::tally::Tally;
+use super::{identity, sealed};
 use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::check::{Candidate, Functions, Sweep};
 use crate::elf::Section;
@@ -111,8 +111,10 @@ impl<'c> TableCheck<'c> {
         const MOST_DISMISSED: usize = 64;
         let below = self.formed.up_to(place).iter().rev();
         for candidate in below.take(MOST_DISMISSED) {
-            let named = function(candidate.target.offset(old));
-            if (named.is_some() && named == function(candidate.at)) || self.code.confirm(candidate).is_some() {
+            let names_own =
+                |base: OldAddr| function(candidate.at).is_some_and(|own| function(base.offset(old)) == Some(own));
+            let label = self.label_for(std::slice::from_ref(candidate));
+            if names_own(candidate.target) || label.is_some_and(names_own) || self.code.confirm(candidate).is_some() {
                 return check(candidate.target);
             }
         }
@@ -128,17 +130,21 @@ impl<'c> TableCheck<'c> {
             let is_data = section.kind == abi::SHT_PROGBITS && section.is_loaded() && !section.is_code();
             is_data && !section.name.starts_with(".eh_frame") && sealed::is_read_only(before, section.address)
         };
-        for section in before.sections.iter().filter(|_| !before.is_position_independent()).filter(may_hold_tables) {
+        let sections = before.sections.iter().filter(|_| !before.is_position_independent()).filter(may_hold_tables);
+        let words = sections.flat_map(|section| {
             let start = section.address.align_up(8);
             let words = section.data.get((start - section.address) as usize..).unwrap_or_default().as_chunks().0;
-            for (target, place) in words.iter().map(|&word| OldAddr::new(u64::from_le_bytes(word))).zip(start.steps(8))
+            start.steps(8).zip(words.iter().map(|&word| OldAddr::new(u64::from_le_bytes(word))))
+        });
+        // In writable data only a static relocation tells an address from a number.
+        let writable =
+            identity::linked_pointers(self.code).into_iter().filter(|word| !sealed::is_read_only(before, word.0));
+        for (place, target) in words.chain(writable) {
+            if claims.tails.contains(target)
+                && claims.after.elf.address_at(place.in_output()) == Some(target.in_output())
+                && self.code.is_instruction_start(target)
             {
-                if claims.tails.contains(target)
-                    && claims.after.elf.address_at(place.in_output()) == Some(target.in_output())
-                    && self.code.is_instruction_start(target)
-                {
-                    tally.findings.push(Flaw::EntersJump.at(place).of(target));
-                }
+                tally.findings.push(Flaw::EntersJump.at(place).of(target));
             }
         }
     }

@@ -38,3 +38,26 @@ fn a_copy_may_lack_a_record_only_if_its_original_does() {
     let emptied = described.records(true).into_iter().map(|record| described.write(record.0.start + 12, &[0; 4]));
     described.assert_finds(&[Flaw::UnwindRecord], emptied);
 }
+
+#[test]
+fn static_relocations_show_which_words_of_writable_data_are_addresses() {
+    let flags = "-Wl,--emit-relocs -fno-omit-frame-pointer -fno-shrink-wrap";
+    let sample = Sample::new(Case::named("hazards/address-bounds").with_flags(flags), FIXED_ADDRESS);
+    let (run, place) = (&sample.before.symbols("run")[0], sample.before.symbols("handlers")[0].start);
+    let code: Vec<_> = Decoder::with_ip(64, sample.old_bytes(run), run.start, 0).into_iter().collect();
+    let call = code.iter().find(|found| found.flow_control() == FlowControl::IndirectCall).unwrap();
+    sample.assert_finds_in_both(Flaw::KnownAddress, place, place, &call.next_ip().to_le_bytes());
+    sample.assert_finds_in_both(Flaw::EntersJump, place, place, &code[1].ip().to_le_bytes());
+}
+
+#[test]
+fn a_label_that_code_forms_keeps_its_address_and_gets_a_true_jump() {
+    let sample = Sample::new(Case::named("hazards/label-behind-call"), Toolchain::DEFAULT);
+    let old = &sample.before.symbols("interpret")[0];
+    let is_label = |lea: &Instruction| lea.mnemonic() == Mnemonic::Lea && old.contains(&lea.ip_rel_memory_address());
+    let lea = sample.new_instructions(is_label).next().unwrap();
+    let jump = sample.decode(&(lea.ip_rel_memory_address()..old.end + 5))[0];
+    assert!(sample.after.new_code().contains(&jump.near_branch64()));
+    sample.assert_finds(&[Flaw::Operand], sample.aim(&lea, jump.near_branch64()));
+    sample.assert_finds(&[Flaw::Redirect], sample.aim(&jump, lea.ip()));
+}

@@ -5,9 +5,9 @@ use super::word::{CALLER_SAVED, LINK, PAGE, Registers, STACK, Word, Words, only}
 use super::{AArch64, routine};
 use crate::address::OldAddr;
 use crate::arch::count::Syscall;
-use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Flow, Move, Prologue, TableKind};
+use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Fault, Flow, Move, Prologue, TableKind};
 
-const LOOK_AHEAD: usize = 10;
+const LOOK_AHEAD: usize = 16;
 const ARGUMENTS: Registers = 0xff;
 
 /// `later` are the instructions behind a comparison.
@@ -101,6 +101,7 @@ impl Analyse for AArch64 {
                 add(Move::Access(place, if pair.is_some() { 16 } else { 1 << word.bits(30, 2) }));
             }
             match word.flow() {
+                Flow::Nop => {}
                 _ if let Some(source) = word.moved_register() => {
                     add(Move::Form(first, BasePlus { base: source as u8, offset: 0 }))
                 }
@@ -124,22 +125,23 @@ impl Analyse for AArch64 {
                             .for_each(|bit| add(Move::TestEquality(bit)));
                     }
                 }
-                Flow::IndirectCall | Flow::IndirectJump => add(Move::Enter(base)),
+                Flow::IndirectCall | Flow::IndirectJump => add(Move::Enter(Some(base))),
                 flow if flow.is_direct() => add(Move::Transfer(words.target(index))),
                 _ => add(Move::Overwrite(word.effects().writes)),
             }
             if matches!(word.flow(), Flow::Call | Flow::IndirectCall) {
                 add(Move::Overwrite(CALLER_SAVED));
+            } else if !word.flow().falls_through() {
+                add(Move::Leave);
             }
         }
         found
     }
 
-    fn may_fault_at_once(&self, code: &[u8]) -> bool {
-        Words::of(code).iter().find(|word| !word.is_bti()).is_some_and(|first| {
-            let is_breakpoint = first.is(0xffe0_001f, 0xd420_0000);
-            is_base_of(first, !0) || is_breakpoint || first.flow() == Flow::Stop
-        })
+    fn fault_at_once(&self, code: &[u8]) -> Option<Fault> {
+        let first = Words::of(code).iter().find(|word| !word.is_bti())?;
+        let is_breakpoint = first.is(0xffe0_001f, 0xd420_0000);
+        (is_base_of(first, !0) || is_breakpoint || first.flow() == Flow::Stop).then_some(Fault::Recurring)
     }
 
     fn passes_number(&self, code: &[u8], number: u16) -> bool {

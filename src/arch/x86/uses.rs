@@ -6,7 +6,7 @@ use super::instructions::{decoder, instructions};
 use super::{X86, routine, values};
 use crate::address::OldAddr;
 use crate::arch::count::Syscall;
-use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Move, Prologue};
+use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Fault, Move, Prologue};
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
@@ -80,7 +80,7 @@ fn follow(mut holders: Holders, mut later: impl Iterator<Item = Instruction>) ->
 
 impl Analyse for X86 {
     fn address_use(&self, code: &[u8]) -> AddressUse {
-        const LOOK_AHEAD: usize = 10;
+        const LOOK_AHEAD: usize = 16;
         let mut later = instructions(code);
         let Some(first) = later.next() else { return AddressUse::Pointer };
         let has_base = first.memory_base().is_gpr() || first.memory_index().is_gpr();
@@ -122,32 +122,36 @@ impl Analyse for X86 {
                         [first, second].into_iter().flatten().for_each(|register| add(Move::TestEquality(register)));
                     }
                 }
-                (Mnemonic::Call | Mnemonic::Jmp, Some(target), _) => add(Move::Enter(target)),
                 _ if instruction.op0_kind() == OpKind::NearBranch64 => {
                     add(Move::Transfer(OldAddr::new(instruction.near_branch64())))
                 }
+                (Mnemonic::Call | Mnemonic::Jmp, target, _) => add(Move::Enter(target)),
                 // Other paths go on behind an epilogue.
                 (Mnemonic::Test | Mnemonic::Push | Mnemonic::Pop, ..) | (_, None, _) => {}
                 (_, Some(first), _) => add(Move::Overwrite(1 << first)),
             }
             if instruction.mnemonic() == Mnemonic::Call {
                 add(Move::Overwrite(CALLER_SAVED));
+            } else if matches!(instruction.mnemonic(), Mnemonic::Jmp | Mnemonic::Ret | Mnemonic::Ud2) {
+                add(Move::Leave);
             }
         }
         found
     }
 
-    fn may_fault_at_once(&self, code: &[u8]) -> bool {
-        let first = instructions(code).find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
-        first.is_some_and(|first| {
-            let is_access = first.op_kinds().any(|kind| kind == OpKind::Memory)
-                && !matches!(first.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
-                && !matches!(first.memory_base(), Register::RSP | Register::RIP | Register::None);
-            is_access
-                || first.is_string_instruction()
-                || matches!(first.mnemonic(), Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Int3 | Mnemonic::Hlt)
-                || first.flow_control() == FlowControl::Exception
-        })
+    fn fault_at_once(&self, code: &[u8]) -> Option<Fault> {
+        let first = instructions(code).find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+        if matches!(first.mnemonic(), Mnemonic::Int3 | Mnemonic::Int1) {
+            return Some(Fault::Passing);
+        }
+        let is_access = first.op_kinds().any(|kind| kind == OpKind::Memory)
+            && !matches!(first.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
+            && !matches!(first.memory_base(), Register::RSP | Register::RIP | Register::None);
+        let may_fault = is_access
+            || first.is_string_instruction()
+            || matches!(first.mnemonic(), Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Hlt)
+            || first.flow_control() == FlowControl::Exception;
+        may_fault.then_some(Fault::Recurring)
     }
 
     fn passes_number(&self, code: &[u8], number: u16) -> bool {

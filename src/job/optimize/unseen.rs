@@ -8,8 +8,6 @@ use crate::run::SampledPlaces;
 
 /// Below this share of understood code, a run without samples may have missed much.
 const MOSTLY_UNDERSTOOD: f64 = 0.8;
-/// The C library's and the compiler's start files put less than this without bounds into any binary.
-const START_FILES_SIZE: f64 = 512.0;
 
 /// A share of a binary's own time.
 pub struct Unmovable {
@@ -71,8 +69,7 @@ pub fn advice(pin: Option<Pin>) -> &'static str {
 /// For a job without samples.
 pub fn warn_of_unknown_code(program: &Program) -> Option<String> {
     let understood = program.share_understood();
-    let unknown_size = (1.0 - understood) * program.own_code_size() as f64;
-    (understood < MOSTLY_UNDERSTOOD && unknown_size > START_FILES_SIZE).then(|| {
+    (understood < MOSTLY_UNDERSTOOD).then(|| {
         let share = 100.0 * (1.0 - understood);
         format!("{share:.0}% of the code has no known bounds, and any time spent there is not counted{}", advice(None))
     })

@@ -1,8 +1,7 @@
-/* A whole program without unwind tables. The symbol table shows that a compiler of C has made it. In a static one,
-   whose libraries outweigh it, only GNU ld's table is exact enough. */
+/* A whole program without unwind tables. The symbol table shows that a compiler of C has made it. */
 //# flags: -fno-asynchronous-unwind-tables -fno-unwind-tables
-//# moves if bfd: classify
-//# moves if dynamic: classify run
+//# moves: classify
+//# moves if dynamic: run
 #include "check.h"
 
 static NOINLINE u64 classify(u64 x) {
