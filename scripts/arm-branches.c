@@ -20,14 +20,15 @@ const void *qemu_plugin_insn_data(const struct insn *);
 int qemu_plugin_version = 1;
 
 enum kind { JUMP, CALL_OR_RETURN, ELSEWHERE, KINDS };
-struct block { uint64_t start, end; enum kind kind; };
+struct block { uint64_t start, end, runs; enum kind kind; struct block *older; };
 
-static uint64_t low, high, new_low, new_high, instructions, new_instructions, taken[KINDS], lines;
-static unsigned char *has_run;
+static uint64_t low, high, new_low, new_high, instructions, new_instructions, taken[KINDS];
+static struct block *newest;
 static const struct block *last = &(struct block){.kind = ELSEWHERE};
 
 static void run(unsigned processor, void *data) {
-    const struct block *block = data;
+    struct block *block = data;
+    block->runs++;
     uint64_t count = block->kind == ELSEWHERE ? 0 : (block->end - block->start) / 4;
     taken[last->kind] += block->start != last->end;
     instructions += count;
@@ -42,21 +43,29 @@ static void translate(uint64_t id, struct tb *tb) {
     int is_call = word >> 26 == 0x25 || word >> 16 == 0xd63f, is_return = word >> 16 == 0xd65f;
     struct block *block = malloc(sizeof *block);
     enum kind kind = start < low || start >= high ? ELSEWHERE : is_call || is_return ? CALL_OR_RETURN : JUMP;
-    *block = (struct block){start, start + 4 * count, kind};
-    /* A block is translated when it first runs. */
-    for (uint64_t line = (start - low) / 64; kind != ELSEWHERE && line <= (block->end - 1 - low) / 64; line++)
-        lines += !has_run[line], has_run[line] = 1;
+    *block = (struct block){start, start + 4 * count, 0, kind, newest};
+    if (kind != ELSEWHERE) newest = block;
     qemu_plugin_register_vcpu_tb_exec_cb(tb, run, 0, block);
 }
 
+static int hotter_first(const void *one, const void *other) {
+    uint64_t a = *(const uint64_t *)one, b = *(const uint64_t *)other;
+    return (a < b) - (a > b);
+}
+
+/* The hot lines are the fewest that hold 99% of the executed instructions. */
 static void report(uint64_t id, void *data) {
-    fprintf(stderr, "counted %lu %lu %lu %lu %lu\n", instructions, new_instructions, taken[JUMP],
-            taken[CALL_OR_RETURN], lines);
+    uint64_t count = (high - low) / 64 + 64, *heat = calloc(count, sizeof *heat), lines = 0, hot_lines = 0;
+    for (struct block *block = newest; block; block = block->older)
+        for (uint64_t at = block->start; at < block->end; at += 4) heat[(at - low) / 64] += block->runs;
+    qsort(heat, count, sizeof *heat, hotter_first);
+    for (uint64_t sum = 0; lines < count && heat[lines]; sum += heat[lines++]) hot_lines += 100 * sum < 99 * instructions;
+    fprintf(stderr, "counted %lu %lu %lu %lu %lu %lu\n", instructions, new_instructions, taken[JUMP],
+            taken[CALL_OR_RETURN], lines, hot_lines);
 }
 
 int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv) {
     if (argc != 1 || sscanf(argv[0], "code=%lx-%lx-%lx-%lx", &low, &high, &new_low, &new_high) != 4) return 1;
-    has_run = calloc((high - low) / 64 + 64, 1);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
     qemu_plugin_register_atexit_cb(id, report, NULL);
     return 0;

@@ -6,6 +6,10 @@ Each shape is a function from a count to lines. They define `work`, which stirs 
 from collections.abc import Callable, Iterable, Iterator
 
 Lines = Iterator[str]
+# The unwind rules of a fragment of `work`.
+IN_WORK = ".cfi_adjust_cfa_offset 8\n.cfi_offset %rbx, -16"
+# A symbol's name is cut off here once it has been assembled, so that several can have one.
+CUT = "_cut_here_"
 
 
 def function(name: str, body: Iterable[str], unwinding: str = "") -> Lines:
@@ -87,9 +91,8 @@ def landing_pads(count: int) -> Lines:
 
 def fragments(count: int) -> Lines:
     yield from work(f"rol $5, %rbx\ntest $3, %bl\njz work.cold.{n}\n.Lback{n}:" for n in range(count))
-    frame = ".cfi_adjust_cfa_offset 8\n.cfi_offset %rbx, -16"
     for n in range(count):
-        yield from function(f"work.cold.{n}", [f"add ${n}, %rbx\njmp .Lback{n}"], frame)
+        yield from function(f"work.cold.{n}", [f"add ${n}, %rbx\njmp .Lback{n}"], IN_WORK)
 
 
 def cold_ways(count: int) -> Lines:
@@ -101,6 +104,66 @@ def cold_ways(count: int) -> Lines:
 def aliases(count: int) -> Lines:
     yield from work([call("leaf")])
     yield from (f".type alias{n}, @function\n.set alias{n}, leaf" for n in range(count))
+
+
+def formed_labels(count: int) -> Lines:
+    """Labels that instructions form, all but the last behind a call."""
+    steps = (
+        f"lea .Lf{n}(%rip), %rax\nmov %rax, -8(%rsp)\n{call('framed').replace('add', f'.Lf{n}: add')}"
+        for n in range(count)
+    )
+    return work([*steps, "lea .Lend(%rip), %rax\njmp *%rax"])
+
+
+def label_tables(count: int) -> Lines:
+    """Tables of differences from one label."""
+
+    def step(n: int) -> str:
+        jump = "lea .Lbase(%rip), %rdx\nlea 1f(%rip), %rcx\nmovslq (%rcx,%rax,4), %rax\nadd %rdx, %rax\njmp *%rax"
+        table = f".section .rodata\n.p2align 2\n1: .long .La{n} - .Lbase, .Lb{n} - .Lbase\n.text"
+        cases = f".La{n}: rol $7, %rbx\njmp 2f\n.Lb{n}: inc %rbx\n2:"
+        return f"mov %ebx, %eax\nand $1, %eax\n{jump}\n{table}\n{cases}"
+
+    return work([".Lbase:", *map(step, range(count))])
+
+
+def cold_cases(count: int) -> Lines:
+    """One switch with each case inside a fragment of its own."""
+    index = f"xor %edx, %edx\n.Lnext: mov %edx, %eax\ninc %edx\ncmp ${count - 1}, %eax\nja .Lend"
+    yield from work([switch([f".Lc{n}" for n in range(count)], index)])
+    for n in range(count):
+        yield from function(f"work.cold.{n}", [f"ud2\n.Lc{n}: add ${n}, %rbx\njmp .Lnext"], IN_WORK)
+
+
+def namesakes(count: int) -> Lines:
+    """Local functions of one name in files of their own, each with a fragment."""
+    for n in range(count):
+        yield f'.file "file{n}.c"'
+        yield from function(f"twin{CUT}{n}", [f"mov %rdi, %rax\ntest $3, %al\njz twin.cold{CUT}{n}\n.Lback{n}: ret"])
+        yield from function(f"twin.cold{CUT}{n}", [f"inc %rax\njmp .Lback{n}"])
+    yield from work(call(f"twin{CUT}{n}") for n in range(count))
+
+
+def tail_calls(count: int) -> Lines:
+    for n in range(count):
+        yield from function(f"link{n}", [f"add ${n}, %rdi\njmp {f'link{n + 1}' if n + 1 < count else 'leaf'}"])
+    yield from work([call("link0")])
+
+
+def own_addresses(count: int) -> Lines:
+    """Functions that compare their own addresses, and could map memory."""
+    for n in range(count):
+        yield from function(f"own{n}", [f"lea own{n}(%rip), %rax\ncmp %rax, %rdi\nje mmap@PLT\nmov %rdi, %rax\nret"])
+    yield from work(call(f"own{n}") for n in range(count))
+
+
+def sections(count: int) -> Lines:
+    for n in range(count):
+        yield from (
+            line.replace(".text", f'.section .own{n},"ax"')
+            for line in function(f"apart{n}", [f"lea {n}(%rdi), %rax\nnop\nret"])
+        )
+    yield from work(call(f"apart{n}") for n in range(count))
 
 
 SHAPES: dict[str, Callable[[int], Lines]] = {
@@ -117,5 +180,12 @@ SHAPES: dict[str, Callable[[int], Lines]] = {
         fragments,
         cold_ways,
         aliases,
+        formed_labels,
+        label_tables,
+        cold_cases,
+        namesakes,
+        tail_calls,
+        own_addresses,
+        sections,
     ]
 }
