@@ -122,6 +122,11 @@ impl<'a, S: Space> Elf<'a, S> {
         self.is_executable() && self.segment(abi::PT_INTERP).is_none()
     }
 
+    /// Whether it names any library. Otherwise what it has of the C library is linked in.
+    pub(crate) fn needs_libraries(&self) -> bool {
+        self.dynamic_value(abi::DT_NEEDED).is_some()
+    }
+
     /// The `PT_LOAD` segments, in address order.
     pub(crate) fn loads(&self) -> &[Segment<S>] {
         &self.loads

@@ -120,7 +120,7 @@ pub fn by_symbols(elf: &Elf, mut functions: Vec<SizedSymbol>) -> Vec<Compiled> {
     // GNU ld starts a group for each object, and a nameless one for itself. Other linkers list their own symbols, and
     // those of an object that names no source, under the name of the file before.
     let are_groups_true = files.iter().any(|file| file.is_empty());
-    if !are_groups_true && elf.dynamic_value(abi::DT_NEEDED).is_none() {
+    if !are_groups_true && !elf.needs_libraries() {
         set_libraries_apart(&mut functions);
     }
     let (described, bare): (Vec<_>, Vec<_>) = functions.iter().partition(|function| function.has_unwind_entry);

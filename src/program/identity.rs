@@ -95,7 +95,7 @@ impl Program<'_> {
 
     /// Whether the program can get from a program counter to the start of its function, which in a copy is another.
     fn may_find_functions(&self) -> bool {
-        self.elf.dynamic_value(object::elf::DT_NEEDED).is_none() || self.uses_of(Service::FindFunction).next().is_some()
+        !self.elf.needs_libraries() || self.uses_of(Service::FindFunction).next().is_some()
     }
 
     /// The regions of a small section whose bounds the program has, as it does by `__start_NAME` and `__stop_NAME`.

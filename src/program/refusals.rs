@@ -45,7 +45,7 @@ impl Loaded<'_> {
     /// A reason that holds for every function of the file.
     pub fn pin_for_all(&self) -> Option<Pin> {
         let has = |name| self.elf.section(name).is_some();
-        if self.elf.dynamic_value(abi::DT_NEEDED).is_none() && has_text(self.elf, b"\0GMON_OUT_PREFIX\0") {
+        if !self.elf.needs_libraries() && has_text(self.elf, b"\0GMON_OUT_PREFIX\0") {
             // The C library's profiling code is linked in, perhaps with no symbol to show who calls it.
             Some(Pin::Profiled)
         } else {

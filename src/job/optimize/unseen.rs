@@ -19,11 +19,9 @@ pub struct Unmovable {
 }
 
 impl Unmovable {
-    /// None if no sample fell in such code. The command may have copied the binary, so its name decides.
+    /// None if no sample fell in such code.
     pub fn find(program: &Program, pins: &Pins, binary: &Path, places: &SampledPlaces) -> Option<Self> {
-        let names = [binary.into(), binary.canonicalize().ok()?];
-        let mut own = places.iter().filter(|(file, _)| names.iter().any(|name| name.file_name() == file.file_name()));
-        let (Some((_, offsets)), None) = (own.next(), own.next()) else { return None };
+        let offsets = places.get(binary)?;
         let mut by_function = BTreeMap::<_, usize>::new();
         let addresses = offsets.iter().filter_map(|&offset| program.elf.address_of(offset));
         for address in addresses.filter(|&address| program.is_own_code(address)) {
