@@ -150,6 +150,34 @@ fn a_library_with_a_tiny_first_segment_gets_its_headers() {
     assert_new_code_runs(&output, |copy| command!["env", format!("LD_PRELOAD={}", copy.display()), program]);
 }
 
+/// lld leaves no room, so the note and the tables have to move.
+#[test]
+fn a_number_that_leads_behind_the_headers_by_chance_keeps_nothing_there() {
+    let dir = Scratch::new();
+    let [source, library, program, output] = ["f.c", "libf.so", "prog", "fast.so"].map(|name| dir.join(name));
+    let main = "int main(int n) { int s = 0; for (n += 999; n; n--) s += n % 3 ? n : s / 3; return !s; }";
+    fs::write(&source, format!("const int words[2048] = {{1}}; {main}")).unwrap();
+    command!["clang-22", "-O1", "-fPIC", "-shared", "-fuse-ld=lld", "-Wl,--build-id", source, "-o", library].ok();
+    command!["gcc", library, "-o", program].ok();
+    for (section, offset, is_chance) in
+        [(".dynsym", 34, true), (".note.gnu.build-id", 3, true), (".note.gnu.build-id", 16, false)]
+    {
+        let mut image = Image::read(&library);
+        let word = image.symbols("words").iter().map(|words| words.end - 4..words.end).next().unwrap();
+        let (distance, offsets) =
+            ((image.section(section).unwrap().sh_addr + offset).wrapping_sub(word.start), image.offsets(&word));
+        image.bytes[offsets].copy_from_slice(&(distance as i32).to_le_bytes());
+        fs::write(&library, &image.bytes).unwrap();
+        let mut job = relayout!["optimize", library, "-o", output, "--", "env", "LD_PRELOAD={}", program];
+        if is_chance {
+            job.ok();
+            assert_new_code_runs(&output, |copy| command!["env", format!("LD_PRELOAD={}", copy.display()), program]);
+        } else {
+            assert!(job.outcome().stderr.contains("no room"));
+        }
+    }
+}
+
 /// The rows that readelf shows, by the address from which they hold.
 fn sframe_rows(binary: &Path) -> std::collections::BTreeMap<u64, String> {
     let row = |line: &str| {

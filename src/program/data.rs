@@ -149,8 +149,9 @@ impl<'b> DataScan<'b> {
             } else if distance != 0 {
                 self.note_distance(place, distance);
             }
-            if first_page.contains(&place.offset(distance)) && !first_page.contains(&place) && !self.is_number(place) {
-                self.references.named.insert(place.offset(distance));
+            let target = place.offset(distance);
+            if first_page.contains(&target) && !first_page.contains(&place) && self.may_name(place, target) {
+                self.references.named.insert(target);
             }
             let value = data[offset..].first_chunk().copied().map(u64::from_le_bytes).map(OldAddr::new);
             if let Some(value) = value.filter(|value| absolute.contains(value)) {
@@ -165,6 +166,20 @@ impl<'b> DataScan<'b> {
 
     fn is_number(&self, place: OldAddr) -> bool {
         self.file.static_relocations.rule_out(place.byte())
+    }
+
+    /// Whether the word at `place` can be meant to lead to `target`. In tens of megabytes some word leads into the first
+    /// page by chance. But no object defines a symbol within what the linker makes: a script can name the start of a table,
+    /// and the fields of the build id.
+    #[cold]
+    fn may_name(&self, place: OldAddr, target: OldAddr) -> bool {
+        let elf = self.file.elf;
+        let can_have_symbol = |section: &Section| match section.name {
+            ".note.gnu.build-id" => target.is_aligned(4),
+            _ => !elf.is_loader_table(section) || target == section.address,
+        };
+        let around = elf.sections.iter().find(|section| section.is_loaded() && section.addresses().contains(&target));
+        !self.is_number(place) && around.is_none_or(can_have_symbol)
     }
 
     /// Returns whether `address` is that of a function.
