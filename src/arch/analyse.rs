@@ -26,6 +26,12 @@ pub trait Analyse {
     /// `code` runs straight into the indirect jump that it ends with.
     fn dispatch(&self, code: &[u8], address: OldAddr) -> Dispatch;
 
+    /// The word that the indirect call or jump at `at` has its target from, where it takes earlier instructions to load
+    /// that. `code` is that of its region, and starts at `address`.
+    fn slot_entered(&self, _code: &[u8], _address: OldAddr, _at: OldAddr) -> Option<OldAddr> {
+        None
+    }
+
     /// The page from which code could put `address` together. No scan can be sure to find all that is named so.
     fn page_of(&self, _address: OldAddr) -> Option<OldAddr> {
         None

@@ -23,7 +23,7 @@ pub struct PointerUses {
     /// The offsets from it that are read or written.
     pub accesses: Vec<std::ops::Range<i64>>,
     pub is_called: bool,
-    /// Whether it is an argument of an indirect call or jump.
+    /// Whether it is an argument of a call or jump whose target is unknown.
     pub is_passed_on: bool,
     pub is_tested_for_equality: bool,
 }
@@ -59,6 +59,8 @@ impl Loaded<'_> {
     fn follow(&self, function: RegionId, mut holders: HeldOffsets, depth: usize, uses: &mut PointerUses) {
         /// Functions that matter here are small, or decide early.
         const LONGEST: u64 = 4096;
+        /// Keeps the walk from growing with the number of calls.
+        const MOST_CALLEES: usize = 8;
         let code = &self.region(function).code;
         let (mut spills, mut ahead) = (Vec::<(BasePlus, i64)>::new(), BTreeMap::<OldAddr, HeldOffsets>::new());
         let (mut callees, mut has_left) = (Vec::new(), false);
@@ -86,34 +88,27 @@ impl Loaded<'_> {
                 }
                 Move::Overwrite(set) => (0..32).filter(|bit| set >> bit & 1 == 1).for_each(|bit| holders[bit] = None),
                 Move::TestEquality(register) => uses.is_tested_for_equality |= held(register) == Some(0),
-                Move::Enter(register) => {
-                    uses.is_called |= register.and_then(held) == Some(0);
-                    uses.is_passed_on |= self.isa.abi().arguments.iter().any(|&register| held(register) == Some(0));
-                }
+                Move::Enter(register) if register.and_then(held) == Some(0) => uses.is_called = true,
                 Move::Leave => {}
                 Move::Transfer(target) if code.contains(&target) && target <= address => {}
                 Move::Transfer(target) if code.contains(&target) => merge(ahead.entry(target).or_default(), holders),
-                Move::Transfer(target) => {
-                    let mut passed = HeldOffsets::default();
-                    for &register in self.isa.abi().arguments {
-                        passed[usize::from(register)] = held(register);
+                Move::Enter(_) | Move::Transfer(_) => {
+                    let (arguments, mut passed) = (self.isa.abi().arguments, HeldOffsets::default());
+                    arguments.iter().for_each(|&register| passed[usize::from(register)] = held(register));
+                    if passed == HeldOffsets::default() {
+                        continue;
                     }
-                    if self.reads_bytes(self.callee_at(target)) {
-                        let read =
-                            self.isa.abi().arguments[..READ_ARGUMENTS].iter().filter_map(|&register| held(register));
+                    let callee = self.callee_from(address);
+                    uses.is_passed_on |= matches!(callee, Callee::Unknown) && passed.contains(&Some(0));
+                    if self.reads_bytes(callee) {
+                        let read = arguments[..READ_ARGUMENTS].iter().filter_map(|&register| held(register));
                         uses.accesses.extend(read.map(|start| start..start.saturating_add(1)));
                     }
-                    let callee =
-                        self.code.starting_at(target).filter(|_| depth > 0 && passed != HeldOffsets::default());
+                    let callee = self.own_code_of(callee).filter(|_| depth > 0 && callees.len() < MOST_CALLEES);
                     callees.extend(callee.map(|callee| (callee, passed)).filter(|new| !callees.contains(new)));
                 }
             }
         }
-        /// Keeps the walk from growing with the number of calls.
-        const MOST_CALLEES: usize = 8;
-        callees
-            .into_iter()
-            .take(MOST_CALLEES)
-            .for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, uses));
+        callees.into_iter().for_each(|(callee, passed)| self.follow(callee, passed, depth - 1, uses));
     }
 }

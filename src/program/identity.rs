@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::arguments::{PointerUses, READ_ARGUMENTS};
-use super::imports::Callee;
 use super::load::Program;
 use super::pin::Pin;
 use super::references::{AddressHolder, HeldAddress};
@@ -60,7 +59,7 @@ impl Program<'_> {
             let is_harmless = match usage {
                 AddressUse::Arithmetic => return Some(Pin::AddressCompared),
                 AddressUse::Read => return Some(Pin::DataInCode),
-                AddressUse::Argument { index, call } => match self.callee(&self.inst_at(at + u64::from(call))?) {
+                AddressUse::Argument { index, call } => match self.callee_from(at + u64::from(call)) {
                     callee if self.reads_bytes(callee) && usize::from(index) < READ_ARGUMENTS => {
                         return Some(Pin::DataInCode);
                     }
@@ -81,15 +80,6 @@ impl Program<'_> {
             };
             let is_own = self.function_containing(at) == Some(self.owner(region));
             (is_own && (!is_harmless || may_find_functions)).then_some(Pin::OwnAddress)
-        })
-    }
-
-    /// A library calls the functions that it exports as it does imports.
-    fn own_code_of(&self, callee: Callee) -> Option<RegionId> {
-        self.code.starting_at(match callee {
-            Callee::Known(target) => target,
-            Callee::Import(import) => self.own_pointer_at(import.slot)?,
-            Callee::Unknown => return None,
         })
     }
 

@@ -201,20 +201,39 @@ impl<'a> Loaded<'a> {
         names.any(|names| signs.iter().any(|sign| memchr::memmem::find(names.data, sign).is_some()))
     }
 
+    /// Where the call or jump at `address` goes, also if the instructions before it load a slot.
+    pub(super) fn callee_from(&self, address: OldAddr) -> Callee<'a> {
+        let Some((inst, region)) = self.inst_at(address).zip(self.region_at(address)) else { return Callee::Unknown };
+        let slot = || self.isa.slot_entered(self.bytes_of(region), self.region(region).code.start, address);
+        (!inst.flow.is_direct()).then(slot).flatten().map_or_else(|| self.callee(&inst), |slot| self.callee_in(slot))
+    }
+
+    /// A library calls the functions that it exports as it does imports.
+    pub(super) fn own_code_of(&self, callee: Callee) -> Option<RegionId> {
+        self.code.starting_at(match callee {
+            Callee::Known(target) => target,
+            Callee::Import(import) => self.own_pointer_at(import.slot)?,
+            Callee::Unknown => return None,
+        })
+    }
+
     /// Where a call or jump goes.
     pub fn callee(&self, inst: &Inst) -> Callee<'a> {
         if inst.flow.is_direct() {
             return self.callee_at(inst.target);
         }
         let is_indirect = matches!(inst.flow, Flow::IndirectCall | Flow::IndirectJump);
-        if !is_indirect || inst.reference != Reference::Memory || !self.is_slot(inst.target) {
-            return Callee::Unknown;
-        }
-        match self.imports.by_slot.get(&inst.target) {
+        if is_indirect && inst.reference == Reference::Memory { self.callee_in(inst.target) } else { Callee::Unknown }
+    }
+
+    /// Where a call through the word at `place` goes.
+    fn callee_in(&self, place: OldAddr) -> Callee<'a> {
+        match self.import_in(place) {
             Some(&import) => Callee::Import(import),
+            None if !self.is_slot(place) => Callee::Unknown,
             None => self
-                .pointer_at(inst.target)
-                .filter(|&address| self.code.starting_at(address).is_some() && self.elf.is_read_only(inst.target))
+                .pointer_at(place)
+                .filter(|&address| self.code.starting_at(address).is_some() && self.elf.is_read_only(place))
                 .map_or(Callee::Unknown, Callee::Known),
         }
     }

@@ -51,7 +51,7 @@ fn follow(words: Words, start: usize, mut holders: Registers) -> AddressUse {
             }
             Flow::Next | Flow::Nop | Flow::Branch(_) => holders = holders_after(word, holders),
             Flow::IndirectCall | Flow::IndirectJump if holders & only(word.rn()) != 0 => return AddressUse::Entry,
-            Flow::Call | Flow::Jump if holders & ARGUMENTS != 0 => {
+            Flow::Call | Flow::Jump | Flow::IndirectCall | Flow::IndirectJump if holders & ARGUMENTS != 0 => {
                 return AddressUse::Argument { index: holders.trailing_zeros() as u8, call: 4 * index as u8 };
             }
             _ => break,
@@ -188,6 +188,21 @@ impl Analyse for AArch64 {
             return if word.is_sum() && !completes_address { Dispatch::Computed } else { Dispatch::Pointer };
         }
         Dispatch::Pointer
+    }
+
+    fn slot_entered(&self, code: &[u8], address: OldAddr, at: OldAddr) -> Option<OldAddr> {
+        const NEARBY: usize = 1024;
+        let words = Words::new(code, address);
+        let entry = words.index_of(at)?;
+        let load =
+            last_write(words, entry, words.at(entry).rn()).filter(|&at| words.at(at).is(0xffc0_0000, 0xf940_0000))?;
+        let page = last_write(words, load, words.at(load).rn()).filter(|&at| words.at(at).is_adrp())?;
+        // Another path could bring another target.
+        let joins = |index: usize| {
+            words.at(index).flow().is_direct() && (words.address_of(page + 1)..=at).contains(&words.target(index))
+        };
+        let mut around = page.saturating_sub(NEARBY)..words.len().min(entry + NEARBY);
+        Some(words.target(page) + words.at(load).unsigned_offset()?).filter(|_| !around.any(joins))
     }
 
     fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool {
