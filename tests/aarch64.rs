@@ -132,6 +132,22 @@ fn optimized(case: Case, toolchain: Toolchain, dir: &Scratch) -> (std::path::Pat
 }
 
 #[test]
+fn a_function_is_out_of_reach_only_if_the_new_code_is_far() {
+    for (flags, is_far) in [("-DZEROS=100", false), ("-DZEROS=200", true)] {
+        let (dir, case) = (Scratch::new(), Case::named("aarch64/no-free-register").with_flags(flags));
+        let (original, output) = (case.build(GNU, &dir), dir.join("output"));
+        let check = |summary: serde_json::Value| {
+            assert_eq!(summary["pinned_by_reason"].to_string().contains("too far"), is_far, "{summary}");
+            assert_eq!(GNU.run(&output).arg("full").ok(), GNU.run(&original).arg("full").ok());
+            if !is_far {
+                assert_new_code_runs(&output, |program| GNU.run(program));
+            }
+        };
+        check(relayout!["optimize", original, "-o", output, "--assume-hot", "--json"].json());
+    }
+}
+
+#[test]
 fn fast_paths_are_inlined() {
     for (toolchain, least) in [(GNU, 60_000), (LLVM, 40_000)] {
         let summary = optimized(Case::named("passes/fast-paths"), toolchain, &Scratch::new()).1;

@@ -21,11 +21,14 @@ impl Program<'_> {
         self.elf.end() - image.start + GROWTH * image.size() > self.isa.jump_reach()
     }
 
-    /// Whether a plain jump gets from anywhere in the old code to anywhere in the code of an optimized output.
-    pub fn is_near_new_code(&self) -> bool {
+    /// Whether a plain jump gets from anywhere in the old code to anywhere in optimized copies of these functions.
+    pub fn is_near_copies(&self, functions: impl Iterator<Item = FunctionId>) -> bool {
         /// For inlining, alignment and the start of a segment.
         const MARGIN: u64 = 4 << 20;
-        self.elf.end() - self.code.span.start + self.code.span.size() / 4 * 5 + MARGIN < self.isa.jump_reach()
+        let copied: u64 = functions.flat_map(|id| self.code_of(id)).map(AddrRange::size).sum();
+        // Passes add to frequent code alone, so the more is copied, the less it grows.
+        let new_code = (2 * copied).min(self.code.span.size() / 4 * 5);
+        self.elf.end() - self.code.span.start + new_code + MARGIN < self.isa.jump_reach()
     }
 
     /// A veneer for the function's entry, if it has both room and a register for it.
