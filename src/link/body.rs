@@ -99,9 +99,9 @@ pub struct Body<'p> {
 }
 
 impl<'p> Body<'p> {
-    /// For an output whose new code is about as large as the old at most.
-    pub fn optimized(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
-        Self { may_be_far: !program.is_near_new_code(), ..Self::new(program, cfg) }
+    /// For an output of which it is known whether plain jumps reach between old and new code.
+    pub fn optimized(program: &'p Program<'p>, cfg: &'p Cfg, is_near: bool) -> Self {
+        Self { may_be_far: !is_near, ..Self::new(program, cfg) }
     }
 
     pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {

@@ -18,6 +18,8 @@ pub struct Context<'a> {
     pub slots: FxHashMap<FunctionId, Vec<OldAddr>>,
     /// Whether functions may get a second part, whose symbol has another name.
     pub splits: bool,
+    /// Whether plain jumps reach between old and new code.
+    pub is_near: bool,
     pub selectable: Selectable,
     /// The instructions that the whole program ran.
     pub instructions: f64,
@@ -40,6 +42,7 @@ impl<'a> Context<'a> {
             shortcuts,
             slots,
             splits: !program.may_read_symbol_table(),
+            is_near: program.is_near_copies(functions.iter().map(|function| function.cfg.function)),
             selectable: shortcuts.selectable(program.elf),
             instructions,
             is_sampled: false,

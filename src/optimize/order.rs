@@ -53,14 +53,14 @@ pub struct ColdBlocks {
 pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<ColdBlocks, Pin> {
     let (program, cfg) = (context.program, &function.cfg);
     let has_run = |id: BlockId| id == BlockId::ENTRY || function.blocks[id] > 0;
-    let paths = OldPaths::new(program, cfg);
+    let paths = OldPaths::new(context, cfg);
     let mut is_copied = leading_back(context, function, &paths);
     let is_whole = program.needs_one_table(cfg.function);
     let is_part = cfg.ids().any(|id| is_copied[id] && !has_run(id)) && !is_whole && context.splits;
     cfg.ids().for_each(|id| is_copied[id] |= has_run(id) || is_whole);
     // A jump in the old code destroys what it covers. Just behind it the old copy's debug information starts, where
     // a breakpoint on the function would stop a second time.
-    let far_jump = (!program.is_near_new_code()).then(|| program.far_jump(cfg)).flatten();
+    let far_jump = (!context.is_near).then(|| program.far_jump(cfg)).flatten();
     let rooms = program.rooms_for_jumps(cfg).chain(far_jump.map(|far| (BlockId::ENTRY, far.room)));
     let covered = rooms.flat_map(|(id, room)| cfg.blocks_in(id, room.end + 1).skip(1));
     covered.for_each(|id| is_copied[id] = true);

@@ -6,6 +6,7 @@
 
 use oxc_index::IndexVec;
 
+use super::context::Context;
 use crate::program::{Arrivals, BlockId, Cfg, Exit, Overwrite, Pin, Program};
 
 /// A set of blocks.
@@ -18,6 +19,7 @@ const PATIENT_ROUNDS: usize = 4;
 pub struct OldPaths<'p> {
     program: &'p Program<'p>,
     cfg: &'p Cfg,
+    is_near: bool,
     /// The blocks that lead to each block in old code, in rows.
     predecessors: Vec<BlockId>,
     /// By block: where its row starts. One more is the end of the last.
@@ -32,8 +34,8 @@ struct Reachable {
 }
 
 impl<'p> OldPaths<'p> {
-    pub fn new(program: &'p Program<'p>, cfg: &'p Cfg) -> Self {
-        let mut this = Self { program, cfg, predecessors: Vec::new(), rows: vec![0; cfg.blocks.len() + 1] };
+    pub fn new(&Context { program, is_near, .. }: &Context<'p>, cfg: &'p Cfg) -> Self {
+        let mut this = Self { program, cfg, is_near, predecessors: Vec::new(), rows: vec![0; cfg.blocks.len() + 1] };
         let mut edges = Vec::with_capacity(2 * cfg.blocks.len());
         cfg.ids().for_each(|from| this.successors(from).for_each(|to| edges.push((from, to.index()))));
         edges.iter().for_each(|&(_, to)| this.rows[to] += 1);
@@ -95,8 +97,7 @@ impl<'p> OldPaths<'p> {
     }
 
     fn walk(&self, is_copied: &Marks, leads_to_call: &Marks) -> Reachable {
-        let (program, cfg) = (self.program, self.cfg);
-        let is_near = program.is_near_new_code();
+        let Self { program, cfg, is_near, .. } = *self;
         let is_usable = |id, room: &Overwrite| cfg.blocks_in(id, room.end).all(|covered| is_copied[covered]);
         let mut is_settled = cfg.map(|_| false);
         for (id, _) in program.rooms_for_jumps(cfg).filter(|(id, room)| is_usable(*id, room)) {

@@ -17,7 +17,7 @@ const CACHE_LINE: u8 = 64;
 const ALIGNED_RATE: f64 = 10_000.0;
 
 pub fn body<'a>(context: &Context<'a>, cfg: &'a Cfg, graph: &Graph, hot: &[NodeId], cold: &ColdBlocks) -> Body<'a> {
-    let mut body = Body::optimized(context.program, cfg);
+    let mut body = Body::optimized(context.program, cfg, context.is_near);
     for node in &graph.nodes[graph.first_added..] {
         body.label(node.origin());
     }
