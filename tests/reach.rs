@@ -150,6 +150,34 @@ fn a_library_with_a_tiny_first_segment_gets_its_headers() {
     assert_new_code_runs(&output, |copy| command!["env", format!("LD_PRELOAD={}", copy.display()), program]);
 }
 
+/// lld leaves no room, so the note and the tables have to move.
+#[test]
+fn a_number_that_leads_behind_the_headers_by_chance_keeps_nothing_there() {
+    let dir = Scratch::new();
+    let [source, library, program, output] = ["f.c", "libf.so", "prog", "fast.so"].map(|name| dir.join(name));
+    let main = "int main(int n) { int s = 0; for (n += 999; n; n--) s += n % 3 ? n : s / 3; return !s; }";
+    fs::write(&source, format!("const int words[2048] = {{1}}; {main}")).unwrap();
+    command!["clang-22", "-O1", "-fPIC", "-shared", "-fuse-ld=lld", "-Wl,--build-id", source, "-o", library].ok();
+    command!["gcc", library, "-o", program].ok();
+    for (section, offset, is_chance) in
+        [(".dynsym", 34, true), (".note.gnu.build-id", 3, true), (".note.gnu.build-id", 16, false)]
+    {
+        let mut image = Image::read(&library);
+        let word = image.symbols("words").iter().map(|words| words.end - 4..words.end).next().unwrap();
+        let (distance, offsets) =
+            ((image.section(section).unwrap().sh_addr + offset).wrapping_sub(word.start), image.offsets(&word));
+        image.bytes[offsets].copy_from_slice(&(distance as i32).to_le_bytes());
+        fs::write(&library, &image.bytes).unwrap();
+        let mut job = relayout!["optimize", library, "-o", output, "--", "env", "LD_PRELOAD={}", program];
+        if is_chance {
+            job.ok();
+            assert_new_code_runs(&output, |copy| command!["env", format!("LD_PRELOAD={}", copy.display()), program]);
+        } else {
+            assert!(job.outcome().stderr.contains("no room"));
+        }
+    }
+}
+
 /// The rows that readelf shows, by the address from which they hold.
 fn sframe_rows(binary: &Path) -> std::collections::BTreeMap<u64, String> {
     let row = |line: &str| {
@@ -219,6 +247,44 @@ fn time_in_code_without_bounds_is_not_called_moved() {
 
     let outcome = relayout!["optimize", program, "-o", output, "--skip", ".", "--", "{}"].outcome();
     assert!(outcome.stderr.contains("no function can move") && outcome.stderr.contains("--skip"), "{outcome}");
+}
+
+#[test]
+fn start_files_do_not_count_as_unknown_code() {
+    let dir = Scratch::new();
+    let [source, program] = ["main.c", "prog"].map(|name| dir.join(name));
+    fs::write(&source, "int main() { return 0; }").unwrap();
+    for words in ["gcc+bfd+pie", "gcc+mold+nopie", "clang+lld+pie", "clang+bfd+pie+compiler-rt", "arm+gcc+bfd+pie"] {
+        for flags in [&[][..], &["-s"]] {
+            Toolchain::named(words).command(false).args(flags).arg(&source).arg("-o").arg(&program).ok();
+            let inspection = relayout!["inspect", program, "--json"].json();
+            assert!(inspection["code_share_understood"].as_f64().unwrap() > 0.95, "{words} {flags:?}: {inspection}");
+            assert!(!inspection["pinned_by_reason"].to_string().contains("ordinary compiler"), "{words}: {inspection}");
+        }
+    }
+}
+
+#[test]
+fn the_personality_routine_of_llvm_is_known_without_its_name() {
+    let (dir, toolchain) = (Scratch::new(), Toolchain::named("clang+lld+pie"));
+    let case = Case::named("hazards/exceptions-split").with_flags("-s -stdlib=libc++ -static-libstdc++");
+    let original = case.build(toolchain, &dir);
+    assert!(!command!["readelf", "--dyn-syms", "-W", original].ok().contains("personality"));
+    let summary = rewritten(&original, toolchain);
+    assert!(!summary["pinned_by_reason"].to_string().contains("personality"), "{summary}");
+}
+
+/// How long it takes is for `scripts/scale` to show.
+#[test]
+fn a_block_with_very_many_calls_moves() {
+    let dir = Scratch::new();
+    let [source, program] = ["main.c", "prog"].map(|name| dir.join(name));
+    let work = r#"__asm__(".rept 20000\n call leaf\n .endr" : : : "memory", "cc", "rax");"#;
+    let leaf = "int v; __attribute__((noipa)) void leaf(void) { v++; }";
+    fs::write(&source, format!("{leaf} int main() {{ for (int i = 0; i < 128; i++) {work} return v != 2560000; }}"))
+        .unwrap();
+    command!["gcc", "-O1", "-mno-red-zone", source, "-o", program].ok();
+    assert!(share_moved(&rewritten(&program, Toolchain::DEFAULT)) > 0.99);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! The words of data that may lead to code although no relocation says so.
 //!
 //! A file without relocations stores addresses as plain numbers. Any file may store a function as its distance from
-//! the word itself, or from a base nearby whose address it has. Most matches are chance, and cost only speed.
+//! the word itself, or from a base nearby whose address it has. Most matches are chance, and cost only speed. Static
+//! relocations, where the file has them, tell which are.
 
 use std::ops::Range;
 
@@ -148,18 +149,37 @@ impl<'b> DataScan<'b> {
             } else if distance != 0 {
                 self.note_distance(place, distance);
             }
-            if first_page.contains(&place.offset(distance)) && !first_page.contains(&place) {
-                self.references.named.insert(place.offset(distance));
+            let target = place.offset(distance);
+            if first_page.contains(&target) && !first_page.contains(&place) && self.may_name(place, target) {
+                self.references.named.insert(target);
             }
             let value = data[offset..].first_chunk().copied().map(u64::from_le_bytes).map(OldAddr::new);
             if let Some(value) = value.filter(|value| absolute.contains(value)) {
                 self.found.absolute.push((place, value));
-                if !self.note_function(place, value) {
+                if !self.note_function(place, value) && !self.is_number(place) {
                     self.note_return(Base::Zero, place, value);
                 }
             }
         }
         self.found
+    }
+
+    fn is_number(&self, place: OldAddr) -> bool {
+        self.file.static_relocations.rule_out(place.byte())
+    }
+
+    /// Whether the word at `place` can be meant to lead to `target`. In tens of megabytes some word leads into the first
+    /// page by chance. But no object defines a symbol within what the linker makes: a script can name the start of a table,
+    /// and the fields of the build id.
+    #[cold]
+    fn may_name(&self, place: OldAddr, target: OldAddr) -> bool {
+        let elf = self.file.elf;
+        let can_have_symbol = |section: &Section| match section.name {
+            ".note.gnu.build-id" => target.is_aligned(4),
+            _ => !elf.is_loader_table(section) || target == section.address,
+        };
+        let around = elf.sections.iter().find(|section| section.is_loaded() && section.addresses().contains(&target));
+        !self.is_number(place) && around.is_none_or(can_have_symbol)
     }
 
     /// Returns whether `address` is that of a function.
@@ -173,7 +193,7 @@ impl<'b> DataScan<'b> {
     fn note_distance(&mut self, place: OldAddr, distance: i64) {
         let (file, references) = (self.file, self.references);
         let span = &file.code.span;
-        if (span.start..span.end + BASE_REACH).contains(&place.offset(distance)) {
+        if (span.start..span.end + BASE_REACH).contains(&place.offset(distance)) && !self.is_number(place) {
             let near = self.bases.into_iter().filter(|&base| place - base <= BASE_REACH);
             for target in near.clone().chain([place]).map(|base| base.offset(distance)) {
                 if references.instruction_starts.contains(target) && file.code.starting_at(target).is_some() {
