@@ -24,29 +24,25 @@ class Part:
     files: list[Path]
 
 
+def cargo(*arguments: str) -> str:
+    script = 'root=$0 && . "$root/scripts/lib/setup.sh" && cd "$root" && need_rust >&2 && cargo "$@" --locked'
+    return run(["sh", "-c", script, ROOT, *arguments])
+
+
 def crates(machine: str) -> list[Part]:
     """Those that are linked in, and not those that only build or test."""
-    cargo = 'root=$0 && . "$root/scripts/lib/setup.sh" && cd "$root" && need_rust >&2 && cargo "$@"'
     platform = f"{machine}-unknown-linux-gnu"
-    options = ["metadata", "--locked", "--format-version", "1", "--filter-platform", platform]
-    metadata = json.loads(run(["sh", "-c", cargo, ROOT, *options]))
-    packages = {package["id"]: package for package in metadata["packages"]}
-    uses = {node["id"]: node["deps"] for node in metadata["resolve"]["nodes"]}
-    linked = [metadata["resolve"]["root"]]
-    for user in linked:
-        for used in uses[user]:
-            is_macro = any("proc-macro" in target["kind"] for target in packages[used["pkg"]]["targets"])
-            if any(kind["kind"] is None for kind in used["dep_kinds"]) and not is_macro and used["pkg"] not in linked:
-                linked.append(used["pkg"])
-
-    def describe(name: str) -> Part:
-        package = packages[name]
-        # A crate that bundles a C library has that one's licence further down.
-        files = [path for path in Path(package["manifest_path"]).parent.rglob("*") if LICENCE_FILE.match(path.name)]
-        licence = package["license"].replace("/", " OR ")
-        return Part(f"{package['name']} {package['version']}", licence, sorted(filter(Path.is_file, files)))
-
-    return [describe(name) for name in sorted(linked[1:])]
+    tree = cargo("tree", "--edges", "normal,no-proc-macro", "--prefix", "none", "--target", platform)
+    linked = {tuple(line.split()[:2]) for line in tree.splitlines()[1:]}
+    found = []
+    for package in json.loads(cargo("metadata", "--format-version", "1", "--filter-platform", platform))["packages"]:
+        if (package["name"], f"v{package['version']}") in linked:
+            # A crate that bundles a C library has that one's licence further down.
+            paths = Path(package["manifest_path"]).parent.rglob("*")
+            files = sorted(path for path in paths if LICENCE_FILE.match(path.name) and path.is_file())
+            licence = re.sub(" */ *", " OR ", package["license"])
+            found.append(Part(f"{package['name']} {package['version']}", licence, files))
+    return sorted(found, key=lambda part: part.name)
 
 
 def parts(machine: str) -> list[Part]:

@@ -97,12 +97,8 @@ impl Compare {
         let builds = if self.is_overlay {
             Builds::overlay(&self.after)?
         } else if are_trees {
-            Builds::trees(
-                &self.before,
-                &self.after,
-                self.command.iter().all(CommandTemplate::has_placeholder),
-                monitor,
-            )?
+            let has_placeholder = self.command.iter().all(CommandTemplate::has_placeholder);
+            Builds::trees(&self.before, &self.after, has_placeholder, monitor)?
         } else {
             self.paths().into_iter().try_for_each(|path| Binary::open(path)?.elf().map(drop))?;
             Builds::binaries(&self.before, &self.after)?
