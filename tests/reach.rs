@@ -265,6 +265,18 @@ fn start_files_do_not_count_as_unknown_code() {
 }
 
 #[test]
+fn dead_code_in_a_stripped_file_stays_for_that_reason() {
+    let dir = Scratch::new();
+    let [source, program, output] = ["main.c", "prog", "output"].map(|name| dir.join(name));
+    fs::write(&source, "int puts(); int dead() { return puts(\"dead\") + 1; } int main() { return !puts(\"\"); }")
+        .unwrap();
+    command!["gcc", "-O2", "-s", "-w", source, "-o", program].ok();
+    let summary = relayout!["optimize", program, "-o", output, "--assume-hot", "--json"].json();
+    assert_eq!(summary["pinned_by_reason"]["nothing calls it or holds its address"], 1, "{summary}");
+    assert_new_code_runs(&output, |copy| command![copy]);
+}
+
+#[test]
 fn the_personality_routine_of_llvm_is_known_without_its_name() {
     let (dir, toolchain) = (Scratch::new(), Toolchain::named("clang+lld+pie"));
     let case = Case::named("hazards/exceptions-split").with_flags("-s -stdlib=libc++ -static-libstdc++");

@@ -71,14 +71,23 @@ impl Program<'_> {
 
     /// In a stripped file an unwind entry may also start a fragment or a cluster of landing pads.
     pub(super) fn is_proven_entry(&self, id: FunctionId) -> bool {
+        let (function, links) = (self.function(id), &self.references.links);
+        (self.is_named_as_function(id) || links.starting_at(function.address).iter().any(|link| link.is_jump))
+            && self.starts_like_function(function.regions[0])
+    }
+
+    /// Whether a call, a symbol or a value may name its entry.
+    fn is_named_as_function(&self, id: FunctionId) -> bool {
         let (function, references) = (self.function(id), &self.references);
-        let start = function.address..function.address + 1;
-        let has_evidence = references.called.contains(function.address)
+        references.called.contains(function.address)
             || self.has_function_name(function.regions[0])
             || references.suspected.contains(function.address)
-            || !references.held.within(&start).is_empty()
-            || references.links.within(&start).iter().any(|link| link.is_jump);
-        has_evidence && self.starts_like_function(function.regions[0])
+            || references.held.has_start(function.address)
+    }
+
+    /// Whether nothing leads to its entry, as with dead code in a stripped file.
+    pub fn seems_unused(&self, id: FunctionId) -> bool {
+        !self.is_named_as_function(id) && !self.references.links.has_start(self.function(id).address)
     }
 
     /// Whether a table's entry for this block may name its copy: nothing else holds the label to compare it with.
