@@ -86,7 +86,8 @@ impl<'p> OldPaths<'p> {
             let ways = self.cfg.ids().filter(|&id| on_the_way[id]).flat_map(|id| self.predecessors(id));
             let sources: Vec<_> = ways.filter(|&id| !is_copied[id]).collect();
             if sources.is_empty() {
-                return Err(Pin::TwoReturnAddresses);
+                let is_unused = self.program.seems_unused(self.cfg.function);
+                return Err(if is_unused { Pin::Unused } else { Pin::TwoReturnAddresses });
             }
             sources.iter().for_each(|&id| is_copied[id] = true);
             if round == PATIENT_ROUNDS {
