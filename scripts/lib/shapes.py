@@ -22,6 +22,9 @@ def work(body: Iterable[str], unwinding: str = "") -> Lines:
     """`body` keeps the number in %rbx, and may call `leaf` and `framed`."""
     yield from function("leaf", ["lea 1(%rdi,%rdi,2), %rax\nret"])
     yield from function("framed", ["push %rdi\n.cfi_adjust_cfa_offset 8\npop %rax\n.cfi_adjust_cfa_offset -8\nret"])
+    # After training as even as this, a program with less code that ran could be left as it is.
+    yield from function("ballast", [".rept 53000\nmovabs $1 << 40, %rax\n.endr\nret"])
+    yield '.section .init_array,"aw"\n.p2align 3\n.quad ballast'
     enter = "push %rbx\n.cfi_adjust_cfa_offset 8\n.cfi_offset %rbx, -16\nmov %rdi, %rbx"
     leave = ".Lend: mov %rbx, %rax\npop %rbx\n.cfi_adjust_cfa_offset -8\nret"
     yield from function("work", [enter, *body, leave], unwinding)
@@ -116,11 +119,11 @@ def formed_labels(count: int) -> Lines:
 
 
 def label_tables(count: int) -> Lines:
-    """Tables of differences from one label."""
+    """Tables of differences from one label. In front of the code they would also read as switches."""
 
     def step(n: int) -> str:
         jump = "lea .Lbase(%rip), %rdx\nlea 1f(%rip), %rcx\nmovslq (%rcx,%rax,4), %rax\nadd %rdx, %rax\njmp *%rax"
-        table = f".section .rodata\n.p2align 2\n1: .long .La{n} - .Lbase, .Lb{n} - .Lbase\n.text"
+        table = f".section .data.rel.ro\n.p2align 2\n1: .long .La{n} - .Lbase, .Lb{n} - .Lbase\n.text"
         cases = f".La{n}: rol $7, %rbx\njmp 2f\n.Lb{n}: inc %rbx\n2:"
         return f"mov %ebx, %eax\nand $1, %eax\n{jump}\n{table}\n{cases}"
 

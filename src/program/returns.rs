@@ -65,11 +65,11 @@ impl Program<'_> {
             }
             AddressHolder::Word(place) if self.static_relocations.has_start(place) => is_alone(place),
             AddressHolder::Instruction(at, _) => {
-                let others = references.held.within(&self.region(region).code).iter().map(|other| other.target);
-                self.function_containing(at) != Some(function)
-                    || !*has_labels
-                        .entry(region)
-                        .or_insert_with(|| others.chain(self.listed_labels(region)).any(is_label))
+                let find = || {
+                    let others = references.held.within(&self.region(region).code).iter().map(|other| other.target);
+                    others.chain(self.listed_labels(region)).any(is_label)
+                };
+                self.function_containing(at) != Some(function) || !*has_labels.entry(region).or_insert_with(find)
             }
             _ => false,
         }
