@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::code::{Code, Target};
 use super::encode::{Encode, Wrapper};
+use super::shortcuts::Carrier;
 use crate::address::{Addr, AddrRange, Located, New, NewAddr, Old, OldAddr, RangeMap, Space, located};
 use crate::elf::Elf;
 
@@ -156,8 +157,7 @@ pub struct Indirect {
     pub needs_marker: bool,
 }
 
-/// A comparison with an address and a branch on its result. They change nothing but the flags, and a word below
-/// the stack pointer or the register for the return address.
+/// A comparison with an address and a branch on its result. They change nothing but the flags and the carrier.
 #[derive(Clone, Copy, Debug)]
 pub struct Guard {
     pub end: NewAddr,
@@ -165,8 +165,9 @@ pub struct Guard {
     pub expected: NewAddr,
     /// Whether the address is a constant, and so right only in a file that loads at a fixed place.
     pub is_absolute: bool,
-    /// Whether it changes the register for the return address, so that it may stand only before a call.
+    /// Whether it changes a register, so that it may stand only before a call.
     pub needs_call: bool,
+    pub carrier: Carrier,
     pub if_equal: NewAddr,
     pub otherwise: NewAddr,
 }
@@ -175,6 +176,7 @@ pub struct Guard {
 pub struct SelectionCode {
     pub end: NewAddr,
     pub source: SelectionSource,
+    pub carrier: Carrier,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -206,6 +208,10 @@ pub struct Recoding {
     pub formed: Option<(OldAddr, NewAddr)>,
     /// The address that both read.
     pub read: Option<OldAddr>,
+    /// Whether a way that leads to the origin again has not run any of it.
+    pub is_test: bool,
+    /// The entry of a table whose stored value the new instructions count on.
+    pub entry: Option<OldAddr>,
     /// As in a [`Routine`]; the last is 0.
     pub depths: Vec<(NewAddr, u32)>,
 }
@@ -252,8 +258,8 @@ pub trait Checker: Disassemble<Old> + Disassemble<New> {
 
     fn guard(&self, code: &[u8], address: NewAddr) -> Option<Guard>;
 
-    /// The instructions at the start of `code`, if they leave a target where a call will put its return address, and
-    /// change nothing else that a call would keep.
+    /// The instructions at the start of `code`, if they leave a target in a carrier, and change nothing else that a
+    /// call would keep.
     fn selection(&self, code: &[u8], address: NewAddr) -> Option<SelectionCode>;
 
     /// Whether the processor may be asked to check where the file's indirect transfers arrive.
@@ -264,8 +270,13 @@ pub trait Checker: Disassemble<Old> + Disassemble<New> {
         false
     }
 
-    /// Whether `code` is one call, of the address that a selection has left.
-    fn calls_selection(&self, code: &[u8]) -> bool;
+    /// The carrier whose address `code` starts with a call of, and the length of that.
+    fn call_of_selection(&self, code: &[u8]) -> Option<(Carrier, usize)>;
+
+    /// Whether any instruction of `code` names the register of [`Carrier::Spare`].
+    fn names_spare(&self, _code: &[u8]) -> bool {
+        true
+    }
 
     /// The start-up routine that `code` starts with, and where it jumps in the end.
     fn start_up_routine(&self, _code: &[u8], _address: NewAddr) -> Option<(Routine, NewAddr)> {

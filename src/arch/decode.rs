@@ -78,6 +78,20 @@ pub struct Scanned {
     pub starts: Vec<u64>,
     /// Whether control can run off the end.
     pub is_open_ended: bool,
+    pub spare: SpareUse,
+}
+
+bitflags::bitflags! {
+    /// What code does with the register of [`Carrier::Spare`](super::Carrier::Spare).
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SpareUse: u8 {
+        const NAMED = 1;
+        /// Its value is used, and not just saved.
+        const READ = 2;
+        const OVERWRITTEN = 4;
+        /// It is read before any instruction has overwritten it or transferred control.
+        const READ_AT_ONCE = 8;
+    }
 }
 
 impl Scanned {
@@ -88,7 +102,7 @@ impl Scanned {
         self.switches.clear();
         self.starts.clear();
         self.starts.resize(((address.get() % 64) as usize + len).div_ceil(64), 0);
-        self.is_open_ended = true;
+        (self.is_open_ended, self.spare) = (true, SpareUse::empty());
     }
 }
 

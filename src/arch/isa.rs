@@ -7,7 +7,7 @@ use super::decode::Decode;
 use super::encode::{Encode, Errata};
 use super::inst::Flags;
 use super::reach::Reach;
-use super::shortcuts::{HugePageAdvice, Shortcuts};
+use super::shortcuts::{CaseTests, HugePageAdvice, Shortcuts};
 use crate::elf::RelocationTypes;
 
 pub trait Isa: Decode + Analyse + Encode + Reach + Errata + Count + Sync {
@@ -17,6 +17,11 @@ pub trait Isa: Decode + Analyse + Encode + Reach + Errata + Count + Sync {
     fn checker(&self) -> &'static dyn Checker;
 
     fn shortcuts(&self) -> &'static dyn Shortcuts;
+
+    /// None where the tests have not been timed.
+    fn case_tests(&self) -> Option<&'static dyn CaseTests> {
+        None
+    }
 
     /// None where huge pages have not been timed, since nothing else can justify them.
     fn huge_page_advice(&self) -> Option<&'static dyn HugePageAdvice> {

@@ -23,12 +23,12 @@ use object::elf as abi;
 
 pub use analyse::{AddressUse, Analyse, BasePlus, Dispatch, Move, Prologue, TableKind};
 pub use code::{Code, Field, Local, Target};
-pub use decode::{Constant, Decode, Decoded, LlvmName, Mapping, Scanned, Stub, Switch};
+pub use decode::{Constant, Decode, Decoded, LlvmName, Mapping, Scanned, SpareUse, Stub, Switch};
 pub use encode::{Encode, Errata, Wrapper};
 pub use inst::{Condition, Flags, Flow, Inst, InstHash, Reference, mix};
 pub use isa::{Abi, Isa};
 pub use reach::{Landing, Mirror, Reach, Scratch};
-pub use shortcuts::{HugePageAdvice, Selectable, Shortcuts};
+pub use shortcuts::{Carrier, CaseTests, HugePageAdvice, Selectable, Shortcuts};
 
 pub fn for_machine(machine: abi::Machine) -> Result<&'static dyn Isa> {
     match machine {

@@ -1,7 +1,8 @@
-//! Writing the instructions behind inlining, promotion and the start-up routine.
+//! Writing the instructions behind inlining, promotion, tests for cases and the start-up routine.
 
 use std::ops::Range;
 
+use super::analyse::TableKind;
 use super::code::{Code, Target};
 use super::inst::{Condition, Inst};
 use crate::address::{NewAddr, OldAddr};
@@ -29,17 +30,20 @@ pub trait Shortcuts: Sync {
     /// Appends the indirect jump `inst` as a call.
     fn call_instead_of_jump(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
 
-    /// Appends code that leaves `target` for [`Shortcuts::call_selected`], where the call will put its return address.
-    fn select(&self, out: &mut Code, elf: &Elf, target: Target);
+    /// Appends code that leaves `target` for [`Shortcuts::call_selected`].
+    fn select(&self, out: &mut Code, elf: &Elf, carrier: Carrier, target: Target);
 
     /// The same for the target of the indirect call or jump `inst`.
-    fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]);
+    fn select_operand(&self, out: &mut Code, carrier: Carrier, inst: &Inst, bytes: &[u8]);
 
     /// What a selection may lead to, given the checks of indirect transfers that the file asks for.
     fn selectable(&self, elf: &Elf) -> Selectable;
 
     /// Appends a call of what was selected, which need not be marked as a target of indirect transfers.
-    fn call_selected(&self, out: &mut Code);
+    fn call_selected(&self, out: &mut Code, carrier: Carrier);
+
+    /// Whether there is a use for [`Carrier::Spare`].
+    fn has_spare(&self) -> bool;
 
     /// Whether a comparison costs so little that it pays even if the call stays.
     fn are_comparisons_cheap(&self) -> bool;
@@ -48,8 +52,30 @@ pub trait Shortcuts: Sync {
     fn can_compare_target(&self, bytes: &[u8]) -> bool;
 
     /// Appends a comparison of the target of the indirect call or jump `inst` with an address, and returns the
-    /// condition that says they are equal. It changes nothing but the flags and what a call overwrites.
-    fn compare_target(&self, out: &mut Code, elf: &Elf, inst: &Inst, expected: OldAddr) -> Condition;
+    /// condition that says they are equal. It changes nothing but the flags and the carrier.
+    fn compare_target(&self, out: &mut Code, elf: &Elf, carrier: Carrier, inst: &Inst, expected: OldAddr) -> Condition;
+}
+
+/// Where the code before a call keeps an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    /// In what any call may overwrite: the words below the stack pointer, or the link register.
+    Overwritten,
+    /// In the register that the calling convention leaves to linkers' stubs. That is much quicker than the stack, but takes
+    /// evidence that the program keeps the convention.
+    Spare,
+}
+
+/// Tests for single cases of a switch. A *lookup* is the instructions from reading the table to the jump.
+pub trait CaseTests: Sync {
+    /// The length of the lookup that `block` ends with, if it has a form that can be tested.
+    fn lookup_len(&self, block: &[u8], kind: TableKind, table: OldAddr) -> Option<u8>;
+
+    /// Appends a comparison of the index with `key`, and returns the condition that says they are equal.
+    fn compare_index(&self, out: &mut Code, lookup: &[u8], key: u16) -> Condition;
+
+    /// The same for the address of a relative table, once the index is known to be `key`.
+    fn compare_table(&self, out: &mut Code, lookup: &[u8], key: u16, table: OldAddr) -> Condition;
 }
 
 /// In ascending order.

@@ -211,10 +211,11 @@ impl<'p> Body<'p> {
     }
 
     /// Appends code that does what the instruction at `old` does.
-    pub fn recode(&mut self, old: OldAddr, write: impl FnOnce(&mut Code)) {
+    pub fn recode<T>(&mut self, old: OldAddr, write: impl FnOnce(&mut Code) -> T) -> T {
         let start = self.code.offset();
-        write(&mut self.code);
+        let result = write(&mut self.code);
         self.push_bytes(start, old, SpanKind::Recoded);
+        result
     }
 
     /// Appends code that leaves the program about to run `old`, as it finds it.

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::settings::Settings;
 use crate::address::OldAddr;
-use crate::arch::{Selectable, Shortcuts};
-use crate::matching::Annotated;
+use crate::arch::{Carrier, Selectable, Shortcuts};
+use crate::matching::Matching;
 use crate::program::{CalledSlots, FunctionId, Pins, Program};
 
 pub struct Context<'a> {
@@ -19,13 +19,16 @@ pub struct Context<'a> {
     /// Whether functions may get a second part, whose symbol has another name.
     pub splits: bool,
     pub selectable: Selectable,
+    /// Whether indirect calls may take the spare register, in functions that do not name it.
+    has_spare: bool,
     /// The instructions that the whole program ran.
     pub instructions: f64,
     pub is_sampled: bool,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, functions: &[Annotated]) -> Self {
+    pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, matching: &Matching) -> Self {
+        let functions = &matching.functions;
         let (shortcuts, mut slots) = (program.isa.shortcuts(), FxHashMap::default());
         if settings.moves_addresses {
             let (called, ids) =
@@ -41,9 +44,16 @@ impl<'a> Context<'a> {
             slots,
             splits: !program.may_read_symbol_table(),
             selectable: shortcuts.selectable(program.elf),
+            has_spare: shortcuts.has_spare() && !program.passes_spare(),
             instructions,
-            is_sampled: false,
+            is_sampled: matching.is_sampled,
         }
+    }
+
+    /// Where an indirect call keeps its target while code of the functions at these addresses runs.
+    pub fn carrier(&self, places: impl IntoIterator<Item = OldAddr>) -> Carrier {
+        let is_free = |at| self.program.function_containing(at).is_some_and(|id| !self.program.names_spare(id));
+        if self.has_spare && places.into_iter().all(is_free) { Carrier::Spare } else { Carrier::Overwritten }
     }
 
     /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.

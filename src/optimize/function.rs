@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::graph::{End, Graph, NodeId, Selection, To};
 use super::inline::{self, FastPaths};
-use super::{order, promote, share, tails, write};
+use super::{cases, order, promote, share, tails, write};
 use crate::address::AddrRange;
 use crate::layout::Weights;
 use crate::link::{Assembled, Label};
@@ -33,9 +33,10 @@ pub struct Rewritten {
 pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annotated) -> Result<Rewritten, Pin> {
     let (program, cfg, settings) = (context.program, &function.cfg, context.settings);
     let mut graph = Graph::new(program, function);
+    cases::run(context, function, &mut graph);
     promote::run(context, paths, function, &mut graph);
     inline::run(context, paths, &mut graph);
-    share::run(&mut graph);
+    share::run(context, &mut graph);
     graph.thread_jumps();
     let instructions = function.executed_instructions();
     let effort = if (instructions as f64) < context.instructions * HASTY_SHARE { 0 } else { settings.weights.effort };

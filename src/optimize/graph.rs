@@ -7,7 +7,7 @@ use std::ops::Range;
 use oxc_index::{IndexVec, define_nonmax_u32_index_type};
 
 use crate::address::{OldAddr, RangeMap};
-use crate::arch::{Condition, Inst};
+use crate::arch::{Carrier, Condition, Inst};
 use crate::link::Label;
 use crate::map::Origin;
 use crate::matching::Annotated;
@@ -64,6 +64,15 @@ pub enum End<'a> {
         expected: OldAddr,
         ways: [Way; 2],
     },
+    /// Takes the first way if the lookup that follows the node's code has the index `key`.
+    Case {
+        /// The jump that ends the lookup.
+        jump: &'a Inst,
+        key: u16,
+        /// A relative table that the lookup has to read too. The first way then runs all of the lookup but its jump.
+        table: Option<OldAddr>,
+        ways: [Way; 2],
+    },
     /// Calls the code for an old address: for the indirect call `original`, or to run the rest of an inlined callee.
     Call {
         target: OldAddr,
@@ -73,9 +82,11 @@ pub enum End<'a> {
     /// Leaves a target for the [`End::CallSelected`] that follows.
     Select {
         selection: Selection<'a>,
+        carrier: Carrier,
         then: To,
     },
     CallSelected {
+        carrier: Carrier,
         then: To,
     },
     /// Runs an indirect call that no guard has caught, or the indirect jump of an inlined callee as a call.
@@ -138,9 +149,9 @@ impl End<'_> {
             End::Jump { to, .. }
             | End::Call { then: to, .. }
             | End::Select { then: to, .. }
-            | End::CallSelected { then: to }
+            | End::CallSelected { then: to, .. }
             | End::CallIndirect { then: to, .. } => [Some(Way { to, count }), None],
-            End::Branch { ways, .. } | End::Guard { ways, .. } => ways.map(Some),
+            End::Branch { ways, .. } | End::Guard { ways, .. } | End::Case { ways, .. } => ways.map(Some),
         };
         ways.into_iter().flatten()
     }
@@ -151,9 +162,9 @@ impl End<'_> {
             End::Jump { to, .. }
             | End::Call { then: to, .. }
             | End::Select { then: to, .. }
-            | End::CallSelected { then: to }
+            | End::CallSelected { then: to, .. }
             | End::CallIndirect { then: to, .. } => *to = change(*to),
-            End::Branch { ways, .. } | End::Guard { ways, .. } => {
+            End::Branch { ways, .. } | End::Guard { ways, .. } | End::Case { ways, .. } => {
                 ways.iter_mut().for_each(|way| way.to = change(way.to))
             }
         }
@@ -213,6 +224,13 @@ impl<'a> Graph<'a> {
         let rest = Node { code: from_site[0].end()..node.code.end, sites: &from_site[1..], ..node.clone() };
         (node.code.end, node.sites) = (from_site[0].address, before);
         self.add(rest)
+    }
+
+    /// Notes that the indirect jump of a block no longer goes there.
+    pub fn forget_indirect(&mut self, block: BlockId, to: To) {
+        let first = self.indirect.split(block).0.len();
+        let own = self.indirect[first..].iter_mut().take_while(|edge| edge.0 == block);
+        own.filter(|edge| edge.1.to == to).for_each(|edge| edge.1.count = 0);
     }
 
     /// Sends every way into a new node that only jumps on straight to where it goes, and drops the node.

@@ -11,12 +11,14 @@
 //!                   done:
 //! ```
 //!
+//! Where it leaves for another function, the path of that can follow.
+//!
 //! No call is ever made from an inlined frame, so every backtrace through a call is as it was. Several late
 //! calls are [shared](super::share) afterwards.
 
 use oxc_index::{IndexVec, index_vec};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, To, Way, scale};
@@ -256,5 +258,21 @@ pub fn run<'a>(context: &Context, paths: &FastPaths<'a>, graph: &mut Graph<'a>) 
         };
         let first = path.add_to(graph, call, count, then);
         graph.nodes[id].end = End::jump(To::Node(first));
+    }
+    follow_tail_calls(context, paths, graph);
+}
+
+/// Inlines the functions that inlined paths jump to, each once for a call.
+fn follow_tail_calls<'a>(context: &Context, paths: &FastPaths<'a>, graph: &mut Graph<'a>) {
+    let mut known: FxHashSet<_> = graph.inlined.iter().map(|&(call, callee, _)| (call, callee)).collect();
+    for id in (graph.first_added.index()..).map(NodeId::new) {
+        let Some(&Node { call, count, end, .. }) = graph.nodes.get(id) else { break };
+        if let (Some(call), End::Call { target, then, .. }) = (call, end)
+            && let Some(path) = paths.get(target).filter(|path| path.pays(context, count))
+            && (path.calls() == 0 || context.selectable == Selectable::Pointers)
+            && known.insert((call, path.function))
+        {
+            graph.nodes[id].end = End::jump(To::Node(path.add_to(graph, call, count, then)));
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! result is written as a body. Then the functions get theirs. Every pass has been timed on real programs and
 //! stays only because it paid.
 
+mod cases;
 mod context;
 mod function;
 mod graph;
@@ -76,9 +77,8 @@ pub fn optimize<'a>(
     // What an old, thin or sampled profile missed still runs, and should not pay for the jump at each old entry.
     let is_complete = !matching.is_sampled && matching.share_matched >= COMPLETE_SHARE && !matching.thinness.is_thin();
     let scale = matching.complete(program, pins);
+    let context = Context::new(program, pins, settings, &matching);
     let mut effects = Effects { pinned: matching.pinned, ..Effects::default() };
-    let context =
-        Context { is_sampled: matching.is_sampled, ..Context::new(program, pins, settings, &matching.functions) };
     let rewritten = rewrite_all(context, matching.functions, &mut effects);
     for count in [&mut effects.taken_branches_before, &mut effects.taken_branches_after, &mut effects.calls_inlined] {
         *count = scaled(*count, 1.0 / scale);

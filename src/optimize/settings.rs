@@ -17,6 +17,8 @@ pub struct Settings {
     pub price_of_byte: f64,
     /// The share of an indirect call's remaining runs that a target needs to be tested for; above 1, none is.
     pub promotion_share: f64,
+    /// The same for a case of a switch.
+    pub case_share: f64,
     /// The most bytes that are duplicated to save a jump.
     pub tail_bytes: u64,
     /// The alignment of often-called functions.
@@ -36,6 +38,7 @@ impl Default for Settings {
             allows_madvise: false,
             price_of_byte: 10.0,
             promotion_share: 0.3,
+            case_share: 0.15,
             tail_bytes: 32,
             function_align: 64,
             loop_padding: 0,
@@ -57,6 +60,7 @@ impl Settings {
             ("short jumps", Self { weights: reach, ..this() }),
             ("no duplication", Self { tail_bytes: 0, ..this() }),
             ("cautious promotion", Self { promotion_share: 0.8, ..this() }),
+            ("few tests for cases", Self { case_share: 0.6, ..this() }),
             ("no inlining", Self { inlines: false, ..this() }),
         ]
     }

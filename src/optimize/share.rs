@@ -1,18 +1,20 @@
 //! Gives each call one return address, where promotion and inlining have made several calls of it.
 //!
-//! Each of them leaves its target in the place of the return address instead, and all go on to one call of that:
+//! Each of them leaves its target in a carrier instead, and all go on to one call of that:
 //!
 //! ```text
-//!     call f                    movq $f,-8(%rsp)
-//!     ...                 call: call *-8(%rsp)
+//!     call f                    lea f,%r11
+//!     ...                 call: call *%r11
 //!     call *%rax                ...
-//!                               mov %rax,-8(%rsp); jmp call
+//!                               mov %rax,%r11; jmp call
 //! ```
 
+use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, Selection, To};
+use crate::arch::{Carrier, Flow};
 use crate::map::Origin;
 
-pub fn run(graph: &mut Graph) {
+pub fn run(context: &Context, graph: &mut Graph) {
     let site_of = |id: NodeId| match graph.nodes[id].end {
         End::Call { original: Some(site), .. } => Some((site.address, id)),
         End::CallIndirect { transfer, .. } if graph.nodes[id].call.is_none() => Some((transfer.address, id)),
@@ -23,6 +25,11 @@ pub fn run(graph: &mut Graph) {
     calls.sort_unstable();
     for calls in calls.chunk_by(|one, other| one.0 == other.0).filter(|calls| calls.len() > 1) {
         let (site, shared) = (calls[0].0, To::Node(graph.nodes.next_idx()));
+        // Around a direct call, the caller may keep values in whatever the callee leaves alone.
+        let is_indirect = context.program.inst_at(site).is_some_and(|call| call.flow == Flow::IndirectCall);
+        let inlined = calls.iter().map(|call| &graph.nodes[call.1]).filter(|node| node.call.is_some());
+        let places = inlined.map(|node| node.code.start).chain([site]);
+        let carrier = if is_indirect { context.carrier(places) } else { Carrier::Overwritten };
         let (mut count, mut after) = (0u64, shared);
         for &(_, id) in calls {
             let node = &mut graph.nodes[id];
@@ -34,9 +41,9 @@ pub fn run(graph: &mut Graph) {
                 End::CallIndirect { transfer, then } => (Selection::Operand(transfer), then),
                 _ => continue,
             };
-            node.end = End::Select { selection, then: shared };
+            node.end = End::Select { selection, carrier, then: shared };
             (count, after) = (count.saturating_add(node.count), then);
         }
-        graph.add(Node::empty(Origin::selected(site), count, End::CallSelected { then: after }));
+        graph.add(Node::empty(Origin::selected(site), count, End::CallSelected { carrier, then: after }));
     }
 }

@@ -27,9 +27,9 @@ fn with_counts(
         Annotated { calls: calls.collect(), entries: counts[0], cfg, blocks, edges }
     };
     let functions: Vec<_> = code.iter().enumerate().map(annotate).collect();
-    let settings = Settings::default();
-    let context = Context::new(sample.program, &sample.pins, &settings, &functions);
-    check(&context, &FastPaths::find(&context, &functions), &functions[0], Graph::new(sample.program, &functions[0]));
+    let (settings, matching) = (Settings::default(), Matching { functions, ..Matching::default() });
+    let (context, functions) = (Context::new(sample.program, &sample.pins, &settings, &matching), &matching.functions);
+    check(&context, &FastPaths::find(&context, functions), &functions[0], Graph::new(sample.program, &functions[0]));
 }
 
 fn count_ends(graph: &Graph, is_wanted: impl Fn(&End) -> bool) -> usize {
@@ -46,7 +46,7 @@ fn promotion_tests_for_usual_targets_and_sharing_leaves_one_call() {
             |context, paths, caller, mut graph| {
                 promote::run(context, paths, caller, &mut graph);
                 assert_eq!(count_ends(&graph, |end| matches!(end, End::Guard { .. })), guards);
-                share::run(&mut graph);
+                share::run(context, &mut graph);
                 assert_eq!(count_ends(&graph, |end| matches!(end, End::Call { .. } | End::CallIndirect { .. })), 0);
                 assert_eq!(count_ends(&graph, |end| matches!(end, End::CallSelected { .. })), guards / 2);
             },

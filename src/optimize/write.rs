@@ -8,8 +8,9 @@ use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, Selection, To, Way};
 use super::order::ColdBlocks;
 use crate::address::OldAddr;
-use crate::arch::{Code, Flow, Inst, Target};
+use crate::arch::{Carrier, Code, Flow, Inst, Target};
 use crate::link::{Body, Destination, Likelier};
+use crate::map::Origin;
 use crate::program::{Callee, Cfg};
 
 const CACHE_LINE: u8 = 64;
@@ -98,7 +99,7 @@ fn write_node(context: &Context, body: &mut Body, id: NodeId, node: &Node) {
     write_end(context, body, node);
     if let End::Call { then, .. }
     | End::Select { then, .. }
-    | End::CallSelected { then }
+    | End::CallSelected { then, .. }
     | End::CallIndirect { then, .. } = node.end
     {
         body.jump(destination(then), None);
@@ -124,20 +125,23 @@ fn write_end(context: &Context, body: &mut Body, node: &Node) {
             body.branch(original, condition, ways.map(|way| destination(way.to)), likelier(ways))
         }
         End::Guard { site, expected, ways } => {
-            let equal = body.add(site.address, |code| shortcuts.compare_target(code, elf, site, expected));
+            // A jump may be that of a trampoline, which passes on all registers.
+            let carrier = if site.flow.is_call() { context.carrier([site.address]) } else { Carrier::Overwritten };
+            let equal = body.add(site.address, |code| shortcuts.compare_target(code, elf, carrier, site, expected));
             body.branch(site, equal, ways.map(|way| destination(way.to)), likelier(ways));
         }
+        End::Case { jump, key, table, ways } => write_case(context, body, node.code.end, jump, (key, table), ways),
         End::Call { target, original: Some(site), .. } => {
             body.recode(site.address, |code| context.write_call(code, target, node))
         }
         End::Call { target, .. } => body.add(target, |code| context.write_call(code, target, node)),
-        End::Select { selection: Selection::Code(target), .. } => {
-            body.add(target, |code| shortcuts.select(code, elf, Target::Code(target)))
+        End::Select { selection: Selection::Code(target), carrier, .. } => {
+            body.add(target, |code| shortcuts.select(code, elf, carrier, Target::Code(target)))
         }
-        End::Select { selection: Selection::Operand(transfer), .. } => {
-            body.add(transfer.address, |code| shortcuts.select_operand(code, transfer, bytes(transfer)));
+        End::Select { selection: Selection::Operand(transfer), carrier, .. } => {
+            body.add(transfer.address, |code| shortcuts.select_operand(code, carrier, transfer, bytes(transfer)));
         }
-        End::CallSelected { .. } => body.add(node.code.start, |code| shortcuts.call_selected(code)),
+        End::CallSelected { carrier, .. } => body.add(node.code.start, |code| shortcuts.call_selected(code, carrier)),
         End::CallIndirect { transfer, .. } if transfer.flow == Flow::IndirectCall => {
             body.copy(transfer.code(), &[*transfer])
         }
@@ -145,4 +149,31 @@ fn write_end(context: &Context, body: &mut Body, node: &Node) {
             body.add(transfer.address, |code| shortcuts.call_instead_of_jump(code, transfer, bytes(transfer)))
         }
     }
+}
+
+/// `start` is that of the lookup.
+fn write_case(
+    context: &Context,
+    body: &mut Body,
+    start: OldAddr,
+    jump: &Inst,
+    (key, table): (u16, Option<OldAddr>),
+    ways: [Way; 2],
+) {
+    let tests = context.program.isa.case_tests().expect("a case comes from these");
+    let (lookup, [hit, miss]) = (context.program.bytes(start..jump.end()), ways.map(|way| destination(way.to)));
+    let mut site = *jump;
+    site.address = start;
+    let equal = body.recode(start, |code| tests.compare_index(code, lookup, key));
+    let Some(table) = table else { return body.branch(&site, equal, [hit, miss], likelier(ways)) };
+    let go_on_if = |body: &mut Body, equal| {
+        let next = body.label(Origin::at(start));
+        body.branch(&site, equal, [Destination::Label(next), miss], Likelier::Taken);
+        body.place(next);
+    };
+    go_on_if(body, equal);
+    let equal = body.add(start, |code| tests.compare_table(code, lookup, key, table));
+    go_on_if(body, equal);
+    body.copy(start..jump.address, &[]);
+    body.jump(hit, None);
 }

@@ -36,11 +36,12 @@ mod returns;
 mod scan;
 mod services;
 mod slots;
+mod spare;
 mod tables;
 #[cfg(test)]
 pub mod tests;
 
-pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, TableId};
+pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, JumpTable, TableId};
 pub use functions::{Function, FunctionId};
 pub use imports::{Callee, Import};
 pub use load::Program;

@@ -9,7 +9,7 @@ use super::pin::Pin;
 use super::regions::RegionId;
 use super::services::ServiceUse;
 use crate::address::{OldAddr, RangeMap, located};
-use crate::arch::{AddressUse, Prologue, Switch};
+use crate::arch::{AddressUse, Prologue, SpareUse, Switch};
 
 /// What a region's own instructions show about it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +19,7 @@ pub struct RegionFacts {
     pub is_clean: bool,
     pub is_open_ended: bool,
     pub prologue: Prologue,
+    pub(super) spare: SpareUse,
     /// It calls something that could exit, throw or fork, other than a function of this binary.
     pub calls_out: bool,
     /// It enters the kernel or jumps to a library, so that its caller may find itself in a new process.

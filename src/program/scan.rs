@@ -157,6 +157,7 @@ impl Scanner<'_> {
             is_clean: file.is_bounded(id) && !region.is_contested,
             is_open_ended: scanned.is_open_ended,
             prologue: file.isa.prologue(bytes),
+            spare: scanned.spare,
             ..RegionFacts::default()
         };
         for inst in &scanned.insts {

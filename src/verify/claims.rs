@@ -6,8 +6,8 @@
 //! origins that match the successors of that origin. So any one check may assume the claim for every address.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use object::elf as abi;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -48,6 +48,8 @@ pub struct Claims<'a> {
     arrivals: Vec<AtomicU64>,
     /// The old addresses that are known to be called. Few files need them.
     called: OnceLock<FxHashSet<OldAddr>>,
+    /// By the start of some functions: whether they name the spare register.
+    naming_spare: Mutex<FxHashMap<OldAddr, bool>>,
 }
 
 impl Functions for Claims<'_> {
@@ -123,6 +125,7 @@ impl<'a> Claims<'a> {
             starts: (0..words).map(|_| AtomicU64::new(0)).collect(),
             arrivals: (0..words).map(|_| AtomicU64::new(0)).collect(),
             called: OnceLock::new(),
+            naming_spare: Mutex::default(),
         }
     }
 
@@ -137,6 +140,13 @@ impl<'a> Claims<'a> {
             let start = self.bounds.floor(address).map_or(OldAddr::ZERO, |code| code.end);
             start..self.bounds.from(address).first().map_or(OldAddr::MAX, |code| code.start)
         })
+    }
+
+    /// Whether the function or fragment around `address` does without the spare register.
+    pub fn leaves_spare(&self, address: OldAddr) -> bool {
+        let Some(code) = self.around(address) else { return false };
+        let names = || self.before.elf.bytes(code.clone()).is_none_or(|bytes| self.checker.names_spare(bytes));
+        self.naming_spare.lock().is_ok_and(|mut known| !*known.entry(code.start).or_insert_with(names))
     }
 
     pub fn relocation_at(&self, place: OldAddr) -> Option<&'a Relocation> {

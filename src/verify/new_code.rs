@@ -7,14 +7,18 @@ use std::ops::Range;
 
 use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
+use super::image::Rest;
 use super::tally::Tally;
-use super::{guards, steps};
+use super::{guards, sealed, steps};
 use crate::address::{AddrRange, New, NewAddr, OldAddr, RangeMap};
-use crate::arch::check::{Action, Indirect, Recoding, SelectionSource, Step, Sweep};
+use crate::arch::Carrier;
+use crate::arch::check::{Action, Functions, Indirect, Recoding, SelectionCode, SelectionSource, Step, Sweep};
 use crate::map::{Origin, Part, Span, SpanKind};
 
 /// Many added spans are jumps that are shorter than this.
-const SHORTEST_SELECTION: u32 = 4;
+const SHORTEST_SELECTION: u32 = 3;
+/// More than the ways through the tests in front of any switch.
+const MOST_TESTS: usize = 1000;
 
 /// Checks parts one after another, and keeps its memory from one to the next.
 #[derive(Default)]
@@ -73,7 +77,7 @@ impl NewCode {
                 tally.report.guards += 1;
                 guards::check(claims, &guard, origin).map_err(located)?;
             } else if let Some(selection) = selection {
-                check.check_selection(selection.source).map_err(located)?;
+                check.check_selection(selection).map_err(located)?;
             } else if let Some(recoding) = recoding {
                 check.check_recoding(&recoding, tally).map_err(located)?;
                 recoding.depths.into_iter().for_each(|depth| self.depths.push(depth));
@@ -182,7 +186,7 @@ impl SpanCheck<'_> {
                 return Err(self.finding(Flaw::Instruction, start + same as u64));
             }
             origin.after(end - start)
-        } else if self.is_call_for_jump() || (origin.is_selected() && self.claims.checker.calls_selection(self.code)) {
+        } else if self.is_call_for_jump() || (origin.is_selected() && self.is_call_of_selection()) {
             let is_checked = self.claims.checker.may_check_added_calls(self.claims.before.elf);
             require(!is_checked, Flaw::Hardening).map_err(|flaw| self.finding(flaw, start))?;
             self.claims.before.after_return(origin)
@@ -195,6 +199,10 @@ impl SpanCheck<'_> {
             origin
         };
         self.check_next(end, next).map_err(|flaw| self.finding(flaw, start))
+    }
+
+    fn is_call_of_selection(&self) -> bool {
+        self.claims.checker.call_of_selection(self.code).is_some_and(|(_, len)| len == self.code.len())
     }
 
     /// Whether the span is one indirect call, where the inlined callee jumps through the same operand.
@@ -214,8 +222,19 @@ impl SpanCheck<'_> {
         !transfer.is_call && self.claims.checker.is_frameless(&self.claims.before.bytes_from(at)[..transfer.len])
     }
 
-    fn check_selection(&self, source: SelectionSource) -> Result<(), Flaw> {
+    fn check_selection(&self, SelectionCode { source, carrier, end }: SelectionCode) -> Result<(), Flaw> {
         let (claims, Origin { at, call }) = (self.claims, self.origin);
+        let Rest::At(shared) = claims.after.rest_from(Origin::at(end)) else { return Err(Flaw::Target) };
+        let called = claims.checker.call_of_selection(claims.after.bytes_from(shared.at));
+        require(called.is_some_and(|called| called.0 == carrier), Flaw::Instruction)?;
+        if carrier == Carrier::Spare {
+            let (site, is_entry) = (self.origin.outer(), claims.around(at).is_some_and(|code| code.start == at));
+            let is_indirect = claims.indirect_at(site).is_some_and(|transfer| transfer.is_call);
+            require(
+                is_indirect && claims.leaves_spare(site) && (is_entry || claims.leaves_spare(at)),
+                Flaw::Instruction,
+            )?;
+        }
         match source {
             SelectionSource::Absolute(_) if claims.before.elf.is_position_independent() => return Err(Flaw::Operand),
             SelectionSource::Absolute(target) | SelectionSource::Relative(target) => {
@@ -239,8 +258,25 @@ impl SpanCheck<'_> {
             require(old.in_output() == new, Flaw::Operand)?;
             tally.hold(self.claims, self.span.new, old, new, Flaw::Operand)?;
         }
+        let is_constant =
+            |entry| sealed::is_read_only(self.claims.before.elf, entry) && self.claims.relocation_at(entry).is_none();
+        require(recoding.entry.is_none_or(is_constant), Flaw::TableEntry)?;
+        require(!recoding.is_test || self.tests_end(), Flaw::Target)?;
         require(!recoding.read.is_some_and(|address| self.claims.is_overwritten(address)), Flaw::EntersJump)?;
         recoding.next.map_or(Ok(()), |old| self.check_next(self.end(), Origin::at(old)))
+    }
+
+    /// Tests that lead back to their own origin match it step by step, but have to get to the lookup in the end.
+    fn tests_end(&self) -> bool {
+        let (claims, old, mut pending) = (self.claims, self.origin.at, vec![self.span.new]);
+        for _ in 0..MOST_TESTS {
+            let Some(address) = pending.pop() else { return true };
+            let Rest::At(Origin { at, call: None }) = claims.after.rest_from(Origin::at(address)) else { continue };
+            let Some(test) = claims.checker.recoding(claims.before.elf, old, claims.after.elf, at) else { continue };
+            let ways = test.destinations.into_iter().chain(test.next.map(|next| (next, test.end)));
+            pending.extend(ways.filter(|way| way.0 == old).map(|way| way.1));
+        }
+        false
     }
 
     /// Checks that running on to `address` is like being in the state `old`.

@@ -9,7 +9,7 @@ use super::liveness::{Beyond, live};
 use super::reach::{CHECKS_LANDINGS, FEATURES};
 use super::word::{LINK, NOP, Registers, STACK, Word, Words, only};
 use crate::address::OldAddr;
-use crate::arch::{Code, Condition, Flow, Inst, Selectable, Shortcuts, Target};
+use crate::arch::{Carrier, Code, Condition, Flow, Inst, Selectable, Shortcuts, Target};
 use crate::elf::Elf;
 
 const BR: u32 = 0xd61f_0000;
@@ -87,11 +87,11 @@ impl Shortcuts for AArch64 {
         put(out, BLR | Word::first(bytes).rn() << 5);
     }
 
-    fn select(&self, out: &mut Code, _: &Elf, target: Target) {
+    fn select(&self, out: &mut Code, _: &Elf, _: Carrier, target: Target) {
         address(out, LINK, target);
     }
 
-    fn select_operand(&self, out: &mut Code, _: &Inst, bytes: &[u8]) {
+    fn select_operand(&self, out: &mut Code, _: Carrier, _: &Inst, bytes: &[u8]) {
         put(out, 0xaa00_03e0 | Word::first(bytes).rn() << 16 | LINK); // mov x30, target
     }
 
@@ -99,8 +99,12 @@ impl Shortcuts for AArch64 {
         if elf.property(FEATURES) & CHECKS_LANDINGS == 0 { Selectable::Pointers } else { Selectable::Nothing }
     }
 
-    fn call_selected(&self, out: &mut Code) {
+    fn call_selected(&self, out: &mut Code, _: Carrier) {
         put(out, BLR | LINK << 5);
+    }
+
+    fn has_spare(&self) -> bool {
+        false
     }
 
     fn are_comparisons_cheap(&self) -> bool {
@@ -112,7 +116,7 @@ impl Shortcuts for AArch64 {
         word.is(0xffff_fc1f, BLR) && word.rn() < LINK
     }
 
-    fn compare_target(&self, out: &mut Code, elf: &Elf, inst: &Inst, expected: OldAddr) -> Condition {
+    fn compare_target(&self, out: &mut Code, elf: &Elf, _: Carrier, inst: &Inst, expected: OldAddr) -> Condition {
         let target = Word::first(elf.bytes(inst.code()).unwrap_or_default()).rn();
         address(out, LINK, Target::Old(expected));
         put(out, 0xca00_0000 | LINK << 16 | target << 5 | LINK); // eor x30, target, x30

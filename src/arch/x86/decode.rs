@@ -6,7 +6,7 @@ use iced_x86::{Decoder, FlowControl, Formatter, GasFormatter, Instruction, Mnemo
 
 use super::encode::COUNTER_BRANCH;
 use super::instructions::{decoder, flags_read, flags_written, instructions};
-use super::{ENDBR64, X86, hash, llvm_names};
+use super::{ENDBR64, X86, hash, llvm_names, spare};
 use crate::address::OldAddr;
 use crate::arch::{Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, Stub};
 
@@ -140,6 +140,9 @@ impl Decode for X86 {
             let flow = flow(&instruction, &code[..decoder.position()]);
             if flow == Flow::Nop {
                 continue;
+            }
+            if spare::is_named(&instruction) {
+                spare::note(&instruction, out.insts.iter().all(|inst| inst.flow == Flow::Next), &mut out.spare);
             }
             out.is_open_ended = flow.falls_through();
             if flow != Flow::Next || instruction.is_ip_rel_memory_operand() {

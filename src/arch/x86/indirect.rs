@@ -34,13 +34,19 @@ pub fn call(out: &mut Code, inst: &Inst, bytes: &[u8]) {
     with_operand(out, inst, bytes, 0, CALL, &[]);
 }
 
-pub fn load_rcx(out: &mut Code, inst: &Inst, bytes: &[u8]) {
-    with_operand(out, inst, bytes, REX_W, (0x8b, 1), &[]);
+/// The prefix and the field for the register with this number.
+fn for_register(number: u8) -> (u8, u8) {
+    (REX_W | number >> 3 << 2, number & 7)
 }
 
-/// Compares with a register of the first eight.
+pub fn load(out: &mut Code, inst: &Inst, bytes: &[u8], register: u8) {
+    let (rex, field) = for_register(register);
+    with_operand(out, inst, bytes, rex, (0x8b, field), &[]);
+}
+
 pub fn compare_with(out: &mut Code, inst: &Inst, bytes: &[u8], register: u8) {
-    with_operand(out, inst, bytes, REX_W, (0x39, register), &[]);
+    let (rex, field) = for_register(register);
+    with_operand(out, inst, bytes, rex, (0x39, field), &[]);
 }
 
 pub fn compare(out: &mut Code, inst: &Inst, bytes: &[u8], expected: u32) {

@@ -1,6 +1,7 @@
 //! x86-64, by way of `iced-x86`. Single instructions that we add by the million are encoded by hand.
 
 mod assembler;
+mod cases;
 mod check;
 mod counting;
 mod dead_registers;
@@ -13,6 +14,7 @@ mod interpret;
 mod llvm_names;
 mod routine;
 mod shortcuts;
+mod spare;
 mod uses;
 mod values;
 mod wrappers;
@@ -20,7 +22,7 @@ mod wrappers;
 use object::elf as abi;
 
 use super::check::Checker;
-use super::{Abi, Errata, Flags, HugePageAdvice, Isa, Reach, Shortcuts};
+use super::{Abi, CaseTests, Errata, Flags, HugePageAdvice, Isa, Reach, Shortcuts};
 use crate::elf::RelocationTypes;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
@@ -56,6 +58,10 @@ impl Isa for X86 {
 
     fn shortcuts(&self) -> &'static dyn Shortcuts {
         &X86
+    }
+
+    fn case_tests(&self) -> Option<&'static dyn CaseTests> {
+        Some(&X86)
     }
 
     fn huge_page_advice(&self) -> Option<&'static dyn HugePageAdvice> {

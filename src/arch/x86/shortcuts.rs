@@ -10,16 +10,20 @@ use super::instructions::{first, instructions, writes};
 use super::{X86, assembler, indirect, routine};
 use crate::address::{AddrRange, NewAddr, OldAddr};
 use crate::arch::count::Syscall;
-use crate::arch::{Code, Condition, HugePageAdvice, Inst, Selectable, Shortcuts, Target};
+use crate::arch::{Carrier, Code, Condition, HugePageAdvice, Inst, Selectable, Shortcuts, Target};
 use crate::elf::Elf;
 
-const EQUAL: Condition = Condition(4);
+pub const EQUAL: Condition = Condition(4);
+const RCX: u8 = 1;
+const R11: u8 = 11;
+const LEA_R11: &[u8] = b"\x4c\x8d\x1d";
 
+/// A selection on the stack is not in the word for the return address, since a call through that is slow on AMD's processors.
 fn select_through_rcx(out: &mut Code, load: impl FnOnce(&mut Code)) {
-    out.put(b"\x48\x89\x4c\x24\xf0"); // mov %rcx,-16(%rsp)
+    out.put(b"\x48\x89\x4c\x24\xe8"); // mov %rcx,-24(%rsp)
     load(out);
-    out.put(b"\x48\x89\x4c\x24\xf8"); // mov %rcx,-8(%rsp)
-    out.put(b"\x48\x8b\x4c\x24\xf0"); // mov -16(%rsp),%rcx
+    out.put(b"\x48\x89\x4c\x24\xf0"); // mov %rcx,-16(%rsp)
+    out.put(b"\x48\x8b\x4c\x24\xe8"); // mov -24(%rsp),%rcx
 }
 
 impl Shortcuts for X86 {
@@ -51,22 +55,25 @@ impl Shortcuts for X86 {
         indirect::call(out, inst, bytes);
     }
 
-    fn select(&self, out: &mut Code, elf: &Elf, target: Target) {
+    fn select(&self, out: &mut Code, elf: &Elf, carrier: Carrier, target: Target) {
         /// If a file that loads at a fixed place ends below this, the addresses of any new code fit in 31 bits.
         const LOW: OldAddr = OldAddr::new(1 << 29);
-        if !elf.is_position_independent() && elf.end() < LOW {
-            with_abs32(out, b"\x48\xc7\x44\x24\xf8", target); // movq $target,-8(%rsp)
+        if carrier == Carrier::Spare {
+            with_rel32(out, LEA_R11, target);
+        } else if !elf.is_position_independent() && elf.end() < LOW {
+            with_abs32(out, b"\x48\xc7\x44\x24\xf0", target); // movq $target,-16(%rsp)
         } else {
             select_through_rcx(out, |out| with_rel32(out, b"\x48\x8d\x0d", target)); // lea target,%rcx
         }
     }
 
-    fn select_operand(&self, out: &mut Code, inst: &Inst, bytes: &[u8]) {
+    fn select_operand(&self, out: &mut Code, carrier: Carrier, inst: &Inst, bytes: &[u8]) {
         match first(bytes).op0_register() {
-            Register::None => select_through_rcx(out, |out| indirect::load_rcx(out, inst, bytes)),
+            _ if carrier == Carrier::Spare => indirect::load(out, inst, bytes, R11),
+            Register::None => select_through_rcx(out, |out| indirect::load(out, inst, bytes, RCX)),
             register => {
                 let number = register.number() as u8;
-                out.put(&[0x48 | number >> 3 << 2, 0x89, 0x44 | (number & 7) << 3, 0x24, 0xf8]); // mov register,-8(%rsp)
+                out.put(&[0x48 | number >> 3 << 2, 0x89, 0x44 | (number & 7) << 3, 0x24, 0xf0]); // mov register,-16(%rsp)
             }
         }
     }
@@ -77,8 +84,15 @@ impl Shortcuts for X86 {
         if elf.property(FEATURES) & INDIRECT_BRANCH_TRACKING == 0 { Selectable::Pointers } else { Selectable::Code }
     }
 
-    fn call_selected(&self, out: &mut Code) {
-        out.put(b"\x3e\xff\x54\x24\xf8"); // notrack call *-8(%rsp)
+    fn call_selected(&self, out: &mut Code, carrier: Carrier) {
+        out.put(match carrier {
+            Carrier::Overwritten => b"\x3e\xff\x54\x24\xf0", // notrack call *-16(%rsp)
+            Carrier::Spare => b"\x3e\x41\xff\xd3",           // notrack call *%r11
+        });
+    }
+
+    fn has_spare(&self) -> bool {
+        true
     }
 
     fn are_comparisons_cheap(&self) -> bool {
@@ -91,10 +105,14 @@ impl Shortcuts for X86 {
             || (transfer.memory_index() == Register::None && transfer.memory_displacement64() as i64 >= 0)
     }
 
-    fn compare_target(&self, out: &mut Code, elf: &Elf, inst: &Inst, expected: OldAddr) -> Condition {
+    fn compare_target(&self, out: &mut Code, elf: &Elf, carrier: Carrier, inst: &Inst, expected: OldAddr) -> Condition {
         let bytes = elf.bytes(inst.code()).unwrap_or_default();
         match i32::try_from(expected.get()) {
             Ok(address) if !elf.is_position_independent() => indirect::compare(out, inst, bytes, address as u32),
+            _ if carrier == Carrier::Spare => {
+                with_rel32(out, LEA_R11, Target::Old(expected));
+                indirect::compare_with(out, inst, bytes, R11);
+            }
             _ => {
                 let transfer = first(bytes);
                 let used = [transfer.op0_register(), transfer.memory_base(), transfer.memory_index()]

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use super::AArch64;
 use crate::address::{Addr, New, NewAddr, Old, OldAddr, Space};
+use crate::arch::Carrier;
 use crate::arch::Wrapper;
 use crate::arch::check::{
     Action, Candidate, Candidates, Checker, Disassemble, Functions, Guard, Indirect, Recoding, Routine, SelectionCode,
@@ -103,8 +104,8 @@ impl Checker for AArch64 {
         self.may_check_landings(elf)
     }
 
-    fn calls_selection(&self, code: &[u8]) -> bool {
-        code == (BLR | LINK << 5).to_le_bytes()
+    fn call_of_selection(&self, code: &[u8]) -> Option<(Carrier, usize)> {
+        code.starts_with(&(BLR | LINK << 5).to_le_bytes()).then_some((Carrier::Overwritten, 4))
     }
 
     fn wrapper(&self, code: &[u8], address: NewAddr) -> Option<(Wrapper, Routine)> {

@@ -2,6 +2,7 @@
 
 use super::words::{BLR, BR, LINK, describe, formed_address, word_of};
 use crate::address::{NewAddr, OldAddr};
+use crate::arch::Carrier;
 use crate::arch::aarch64::text;
 use crate::arch::check::{Action, Guard, Indirect, Operand, Recoding, SelectionCode, SelectionSource};
 use crate::elf::Elf;
@@ -61,6 +62,7 @@ pub fn guard(code: &[u8], address: NewAddr) -> Option<Guard> {
         expected,
         is_absolute: false,
         needs_call: true,
+        carrier: Carrier::Overwritten,
         if_equal,
         otherwise,
     })
@@ -68,10 +70,11 @@ pub fn guard(code: &[u8], address: NewAddr) -> Option<Guard> {
 
 pub fn selection(code: &[u8], address: NewAddr) -> Option<SelectionCode> {
     let word = word_of(code, 0)?;
-    if word & 0xffe0_ffff == 0xaa00_03e0 | LINK {
-        return Some(SelectionCode { end: address + 4, source: SelectionSource::Operand(register_at(word, 16)) });
-    }
-    Some(SelectionCode { end: address + 8, source: SelectionSource::Relative(in_link_register(code, address)?) })
+    let (len, source) = match word & 0xffe0_ffff == 0xaa00_03e0 | LINK {
+        true => (4, SelectionSource::Operand(register_at(word, 16))),
+        false => (8, SelectionSource::Relative(in_link_register(code, address)?)),
+    };
+    Some(SelectionCode { end: address + len, source, carrier: Carrier::Overwritten })
 }
 
 /// The slot that the stub at `address` jumps through by way of `x17`, with the slot's address in `x16`.

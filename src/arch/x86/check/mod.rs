@@ -1,5 +1,6 @@
 //! x86-64 as the verifier sees it.
 
+mod cases;
 mod shortcuts;
 
 use std::ops::Range;
@@ -9,11 +10,11 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 use super::X86;
 use super::instructions::{decoder, first};
 use crate::address::{Addr, AddrRange, New, NewAddr, Old, OldAddr, Space};
-use crate::arch::Wrapper;
 use crate::arch::check::{
-    Action, Candidate, Candidates, Checker, Disassemble, Guard, Indirect, Routine, SelectionCode, Step, Sweep,
-    WatchList, gather, wrapper_routine,
+    Action, Candidate, Candidates, Checker, Disassemble, Guard, Indirect, Recoding, Routine, SelectionCode, Step,
+    Sweep, WatchList, gather, wrapper_routine,
 };
+use crate::arch::{Carrier, Wrapper};
 use crate::elf::Elf;
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
@@ -95,9 +96,16 @@ impl Checker for X86 {
         elf.property(0xc000_0002) & 1 == 1
     }
 
-    fn calls_selection(&self, code: &[u8]) -> bool {
-        let call = first(code);
-        call.code() == Code::Call_rm64 && call.len() == code.len() && shortcuts::is_below_stack(&call, 8)
+    fn call_of_selection(&self, code: &[u8]) -> Option<(Carrier, usize)> {
+        shortcuts::call_of_selection(&first(code))
+    }
+
+    fn names_spare(&self, code: &[u8]) -> bool {
+        shortcuts::names_spare(code)
+    }
+
+    fn recoding(&self, before: &Elf, old: OldAddr, after: &Elf<New>, new: NewAddr) -> Option<Recoding> {
+        cases::recoding(before, old, after.bytes_from(new)?, new)
     }
 
     fn start_up_routine(&self, code: &[u8], address: NewAddr) -> Option<(Routine, NewAddr)> {

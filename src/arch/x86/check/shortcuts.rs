@@ -5,6 +5,7 @@ use iced_x86::{
 };
 
 use crate::address::NewAddr;
+use crate::arch::Carrier;
 use crate::arch::check::{Guard, Indirect, Operand, Routine, SelectionCode, SelectionSource as Source};
 use crate::arch::x86::instructions::{decoder, instructions};
 
@@ -49,44 +50,66 @@ pub fn indirect(instruction: &Instruction) -> Option<Indirect> {
     })
 }
 
+pub fn names_spare(code: &[u8]) -> bool {
+    instructions(code).any(|instruction| {
+        let operands = (0..instruction.op_count()).map(|at| instruction.op_register(at));
+        let mut all = operands.chain([instruction.memory_base(), instruction.memory_index()]);
+        all.any(|register| register.full_register() == Register::R11)
+    })
+}
+
 /// Whether the memory operand lies so many bytes below the stack pointer.
-pub fn is_below_stack(instruction: &Instruction, bytes: i64) -> bool {
+fn is_below_stack(instruction: &Instruction, bytes: i64) -> bool {
     let operand = (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64() as i64);
     operand == (Register::RSP, Register::None, -bytes)
         && !matches!(instruction.segment_prefix(), Register::FS | Register::GS)
 }
 
+pub fn call_of_selection(call: &Instruction) -> Option<(Carrier, usize)> {
+    let carrier = match call.op0_register() {
+        Register::R11 => Carrier::Spare,
+        _ => is_below_stack(call, 16).then_some(Carrier::Overwritten)?,
+    };
+    (call.code() == Code::Call_rm64).then(|| (carrier, call.len()))
+}
+
+/// What `load` puts in its register.
+fn source_of(load: &Instruction) -> Option<Source> {
+    match load.code() {
+        Code::Lea_r64_m if load.memory_base() == Register::RIP => {
+            Some(Source::Relative(NewAddr::new(load.memory_displacement64())))
+        }
+        Code::Mov_r64_rm64 if load.op1_kind() == OpKind::Memory => Some(Source::Operand(memory_operand(load))),
+        Code::Mov_r64_rm64 => Some(Source::Operand(Operand(load.op1_register() as u128))),
+        _ => None,
+    }
+}
+
 pub fn selection(code: &[u8], address: NewAddr) -> Option<SelectionCode> {
     let mut decoder = decoder(code, address);
     let first = decoder.decode();
+    let carrier = if first.op0_register() == Register::R11 { Carrier::Spare } else { Carrier::Overwritten };
     let (source, last) = match first.code() {
-        Code::Mov_rm64_imm32 if is_below_stack(&first, 8) => {
+        _ if carrier == Carrier::Spare => (source_of(&first)?, first),
+        Code::Mov_rm64_imm32 if is_below_stack(&first, 16) => {
             (Source::Absolute(NewAddr::new(first.immediate(1))), first)
         }
-        Code::Mov_rm64_r64 if is_below_stack(&first, 8) => {
+        Code::Mov_rm64_r64 if is_below_stack(&first, 16) => {
             (Source::Operand(Operand(first.op1_register() as u128)), first)
         }
-        Code::Mov_rm64_r64 if is_below_stack(&first, 16) => {
+        Code::Mov_rm64_r64 if is_below_stack(&first, 24) => {
             let [load, store, restore] = [(); 3].map(|()| decoder.decode());
             let is_sound = [store.code(), restore.code()] == [Code::Mov_rm64_r64, Code::Mov_r64_rm64]
                 && [first.op1_register(), load.op0_register(), store.op1_register(), restore.op0_register()]
                     == [Register::RCX; 4]
-                && is_below_stack(&store, 8)
-                && is_below_stack(&restore, 16);
-            let source = match load.code() {
-                Code::Lea_r64_m if load.memory_base() == Register::RIP => {
-                    Source::Relative(NewAddr::new(load.memory_displacement64()))
-                }
-                Code::Mov_r64_rm64 if load.op1_kind() == OpKind::Memory && !may_be_below_stack(&load) => {
-                    Source::Operand(memory_operand(&load))
-                }
-                _ => return None,
-            };
-            (source, is_sound.then_some(restore)?)
+                && is_below_stack(&store, 16)
+                && is_below_stack(&restore, 24)
+                && !may_be_below_stack(&load);
+            (source_of(&load)?, is_sound.then_some(restore)?)
         }
         _ => return None,
     };
-    Some(SelectionCode { end: NewAddr::new(last.next_ip()), source })
+    Some(SelectionCode { end: NewAddr::new(last.next_ip()), source, carrier })
 }
 
 fn may_be_below_stack(instruction: &Instruction) -> bool {
@@ -118,16 +141,29 @@ pub fn guard(code: &[u8], address: NewAddr) -> Option<Guard> {
     let (compare, expected) = match first.code() {
         Code::Cmp_rm64_imm32 => (first, first.immediate(1)),
         Code::Mov_rm64_r64 => relative_comparison(&mut decoder, &first)?,
+        Code::Lea_r64_m if (first.op0_register(), first.memory_base()) == (Register::R11, Register::RIP) => {
+            let is_sound =
+                |next: &Instruction| (next.code(), next.op1_register()) == (Code::Cmp_rm64_r64, Register::R11);
+            (Some(decoder.decode()).filter(is_sound)?, first.memory_displacement64())
+        }
         _ => return None,
     };
-    let branch = Some(decoder.decode()).filter(Instruction::is_jcc_short_or_near)?;
-    let [taken, end, expected] = [branch.near_branch64(), branch.next_ip(), expected].map(NewAddr::new);
-    let (if_equal, otherwise) = match branch.condition_code() {
-        ConditionCode::e => (taken, end),
-        ConditionCode::ne => (end, taken),
-        _ => return None,
-    };
-    Some(Guard { end, operand: first_operand(&compare), expected, is_absolute, needs_call: false, if_equal, otherwise })
+    let (end, [if_equal, otherwise]) = on_equality(&decoder.decode())?;
+    let (operand, expected, needs_call) =
+        (first_operand(&compare), NewAddr::new(expected), first.code() == Code::Lea_r64_m);
+    let carrier = if needs_call { Carrier::Spare } else { Carrier::Overwritten };
+    Some(Guard { end, operand, expected, is_absolute, needs_call, carrier, if_equal, otherwise })
+}
+
+/// The end of a branch on equality, and where it goes on if that holds and if not.
+pub fn on_equality(branch: &Instruction) -> Option<(NewAddr, [NewAddr; 2])> {
+    let [taken, end] = [branch.near_branch64(), branch.next_ip()].map(NewAddr::new);
+    match branch.condition_code() {
+        _ if !branch.is_jcc_short_or_near() => None,
+        ConditionCode::e => Some((end, [taken, end])),
+        ConditionCode::ne => Some((end, [end, taken])),
+        _ => None,
+    }
 }
 
 /// Accepts a routine that saves each register before it changes it, and whose system calls all advise huge pages.
