@@ -64,7 +64,7 @@ impl Optimized {
 fn fast_paths_are_inlined_and_the_rest_is_called() {
     for toolchain in [PIE, CLANG_FIXED] {
         let result = optimized("passes/fast-paths", toolchain, &[]);
-        let callees = ["accessor", "tail_call", "indirect_tail_call"];
+        let callees = ["accessor", "tail_call", "indirect_tail_call", "outer", "inner"];
         assert!(
             result.runs_without(result.entries(&result.program, &callees)),
             "a callee is still called with {toolchain}"
@@ -90,6 +90,19 @@ fn usual_targets_are_called_without_their_old_entries() {
     for toolchain in [FIXED, CLANG_FIXED, PIE] {
         let result = optimized("passes/promotion", toolchain, &[]);
         assert!(result.runs_without(result.entries(&result.original, &["first", "second"])), "with {toolchain}");
+    }
+}
+
+#[test]
+fn usual_cases_are_reached_without_the_jump_of_their_switch() {
+    for toolchain in [FIXED, CLANG_FIXED, PIE, Toolchain { pie: true, ..CLANG_FIXED }] {
+        let result = optimized("passes/switches", toolchain, &[]);
+        let image = Image::read(&result.program);
+        let code = image.new_code();
+        let new = iced_x86::Decoder::with_ip(64, &image.bytes[image.offsets(&code)], code.start, 0).into_iter();
+        let jumps = new.filter(|it| it.is_jmp_near_indirect() && !it.is_ip_rel_memory_operand());
+        let jumps: Vec<_> = jumps.map(|jump| jump.ip()..jump.next_ip()).collect();
+        assert!(!jumps.is_empty() && result.runs_without(jumps), "with {toolchain}");
     }
 }
 

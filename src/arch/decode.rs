@@ -91,6 +91,8 @@ bitflags::bitflags! {
         const OVERWRITTEN = 4;
         /// It is read before any instruction has overwritten it or transferred control.
         const READ_AT_ONCE = 8;
+        /// The code calls through a pointer or a stub, which no compiler expects the register to survive.
+        const LOST = 16;
     }
 }
 

@@ -66,6 +66,11 @@ pub enum Carrier {
     Spare,
 }
 
+impl Carrier {
+    /// A call of unknown code is evidence for the functions up to so many direct calls above it.
+    pub const MOST_CALLS_TO_UNKNOWN: u8 = 3;
+}
+
 /// Tests for single cases of a switch. A *lookup* is the instructions from reading the table to the jump.
 pub trait CaseTests: Sync {
     /// The length of the lookup that `block` ends with, if it has a form that can be tested.

@@ -121,6 +121,10 @@ impl<S: Space> Section<'_, S> {
     pub fn is_code(&self) -> bool {
         self.is_loaded() && self.has(abi::SHF_EXECINSTR) && !self.data.is_empty()
     }
+
+    pub fn holds_stubs(&self) -> bool {
+        self.is_code() && (self.name.starts_with(".plt") || self.name == ".iplt")
+    }
 }
 
 /// Addresses stay far enough below 2^64 that adding a size or a displacement to one cannot overflow.

@@ -7,7 +7,7 @@ use super::settings::Settings;
 use crate::address::OldAddr;
 use crate::arch::{Carrier, Selectable, Shortcuts};
 use crate::matching::Matching;
-use crate::program::{CalledSlots, FunctionId, Pins, Program};
+use crate::program::{CalledSlots, FunctionId, Pins, Program, SpareRegister};
 
 pub struct Context<'a> {
     pub program: &'a Program<'a>,
@@ -19,8 +19,7 @@ pub struct Context<'a> {
     /// Whether functions may get a second part, whose symbol has another name.
     pub splits: bool,
     pub selectable: Selectable,
-    /// Whether indirect calls may take the spare register, in functions that do not name it.
-    has_spare: bool,
+    spare: Option<SpareRegister<'a>>,
     /// The instructions that the whole program ran.
     pub instructions: f64,
     pub is_sampled: bool,
@@ -44,16 +43,16 @@ impl<'a> Context<'a> {
             slots,
             splits: !program.may_read_symbol_table(),
             selectable: shortcuts.selectable(program.elf),
-            has_spare: shortcuts.has_spare() && !program.passes_spare(),
+            spare: SpareRegister::find(program),
             instructions,
             is_sampled: matching.is_sampled,
         }
     }
 
-    /// Where an indirect call keeps its target while code of the functions at these addresses runs.
-    pub fn carrier(&self, places: impl IntoIterator<Item = OldAddr>) -> Carrier {
-        let is_free = |at| self.program.function_containing(at).is_some_and(|id| !self.program.names_spare(id));
-        if self.has_spare && places.into_iter().all(is_free) { Carrier::Spare } else { Carrier::Overwritten }
+    /// Where the call at `site` keeps its target, if the code at the `inlined` addresses may have run before.
+    pub fn carrier(&self, site: OldAddr, inlined: impl IntoIterator<Item = OldAddr>) -> Carrier {
+        let is_free = self.spare.as_ref().is_some_and(|spare| spare.is_free(site, inlined));
+        if is_free { Carrier::Spare } else { Carrier::Overwritten }
     }
 
     /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.

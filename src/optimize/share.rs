@@ -11,7 +11,6 @@
 
 use super::context::Context;
 use super::graph::{End, Graph, Node, NodeId, Selection, To};
-use crate::arch::{Carrier, Flow};
 use crate::map::Origin;
 
 pub fn run(context: &Context, graph: &mut Graph) {
@@ -25,11 +24,8 @@ pub fn run(context: &Context, graph: &mut Graph) {
     calls.sort_unstable();
     for calls in calls.chunk_by(|one, other| one.0 == other.0).filter(|calls| calls.len() > 1) {
         let (site, shared) = (calls[0].0, To::Node(graph.nodes.next_idx()));
-        // Around a direct call, the caller may keep values in whatever the callee leaves alone.
-        let is_indirect = context.program.inst_at(site).is_some_and(|call| call.flow == Flow::IndirectCall);
         let inlined = calls.iter().map(|call| &graph.nodes[call.1]).filter(|node| node.call.is_some());
-        let places = inlined.map(|node| node.code.start).chain([site]);
-        let carrier = if is_indirect { context.carrier(places) } else { Carrier::Overwritten };
+        let carrier = context.carrier(site, inlined.map(|node| node.code.start));
         let (mut count, mut after) = (0u64, shared);
         for &(_, id) in calls {
             let node = &mut graph.nodes[id];

@@ -126,7 +126,7 @@ fn write_end(context: &Context, body: &mut Body, node: &Node) {
         }
         End::Guard { site, expected, ways } => {
             // A jump may be that of a trampoline, which passes on all registers.
-            let carrier = if site.flow.is_call() { context.carrier([site.address]) } else { Carrier::Overwritten };
+            let carrier = if site.flow.is_call() { context.carrier(site.address, []) } else { Carrier::Overwritten };
             let equal = body.add(site.address, |code| shortcuts.compare_target(code, elf, carrier, site, expected));
             body.branch(site, equal, ways.map(|way| destination(way.to)), likelier(ways));
         }

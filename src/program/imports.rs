@@ -5,7 +5,6 @@ use std::ops::Range;
 use object::elf as abi;
 use rustc_hash::FxHashMap;
 
-use super::regions::holds_stubs;
 use super::services::Service;
 use crate::address::{AddrRange, OldAddr, RangeMap};
 use crate::arch::{Isa, Stub};
@@ -52,7 +51,7 @@ impl<'a> Imports<'a> {
             by_slot.insert(slot, Import { name, slot, is_pure: true, service: Service::of(name) });
         }
         let mut by_stub = FxHashMap::default();
-        for section in elf.sections.iter().filter(|section| holds_stubs(section)) {
+        for section in elf.sections.iter().filter(|section| section.holds_stubs()) {
             for address in section.addresses().every(8) {
                 if let Some(Stub { slot, is_pure }) =
                     isa.stub(&section.data[(address - section.address) as usize..], address)

@@ -53,3 +53,4 @@ pub use reach::FarJump;
 pub use regions::{CodeSymbol, RegionId};
 pub use services::Service;
 pub use slots::CalledSlots;
+pub use spare::SpareRegister;

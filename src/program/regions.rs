@@ -71,13 +71,9 @@ pub struct Regions<'a> {
     index: Vec<u32>,
 }
 
-pub fn holds_stubs(section: &Section) -> bool {
-    section.is_code() && (section.name.starts_with(".plt") || section.name == ".iplt")
-}
-
 impl<'a> Regions<'a> {
     pub fn find(elf: &Elf<'a>, headers: &[Section<'a>], isa: &dyn Isa, frames: &Frames) -> Self {
-        let code = elf.sections.iter().filter(|section| section.is_code() && !holds_stubs(section));
+        let code = elf.sections.iter().filter(|section| section.is_code() && !section.holds_stubs());
         let mut sections: Vec<_> = code.map(Section::addresses).collect();
         sections.sort_by_key(|section| section.start);
         sections.dedup_by(|next, kept| next.start < kept.end);

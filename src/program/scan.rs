@@ -18,7 +18,7 @@ use super::references::{AddressHolder, DirectCall, HeldAddress, References, Regi
 use super::regions::RegionId;
 use super::services::{Service, ServiceUse};
 use crate::address::{OldAddr, RangeMap};
-use crate::arch::{AddressUse, Flow, Inst, Reference, Scanned, Switch};
+use crate::arch::{AddressUse, Flow, Inst, Reference, Scanned, SpareUse, Switch};
 use crate::elf::{RelocationKind, Section, Symbol};
 use crate::unwind::lsda;
 
@@ -230,6 +230,9 @@ impl Scanner<'_> {
             self.sets.returns.insert(inst.end());
         }
         let callee = file.callee(inst);
+        if inst.flow == Flow::IndirectCall || (is_call && matches!(callee, Callee::Import(_))) {
+            facts.spare.insert(SpareUse::LOST);
+        }
         if let Callee::Import(Import { service: Some(service), .. }) = callee
             && service != Service::ReadBytes
         {

@@ -1,30 +1,57 @@
-//! Evidence that the [spare register](crate::arch::Carrier::Spare) holds nothing at an indirect call.
+//! Evidence that the [spare register](crate::arch::Carrier::Spare) holds nothing at a call.
 //!
-//! The calling convention says so, and a compiler that knows which registers a callee leaves alone does not know that of
-//! a pointer. But assembly code, register variables and other conventions can pass a value in it. Then the caller names
-//! the register, or else the value passes through the caller to a function that reads it without having set it.
+//! The calling convention says so. But a compiler may keep a value in it across a call of code that it can see to leave it
+//! alone; and assembly code, register variables and other conventions can pass a value in it. Then the caller names the
+//! register; or one further up counts on it to make no call of unknown code; or the value passes through the caller to a
+//! function that reads it without having set it.
+
+use oxc_index::IndexVec;
 
 use super::functions::FunctionId;
 use super::load::Program;
-use crate::arch::SpareUse;
+use super::regions::RegionId;
+use crate::address::OldAddr;
+use crate::arch::{Carrier, SpareUse};
 
-impl Program<'_> {
-    fn spare_use(&self, id: FunctionId) -> SpareUse {
-        self.function(id).regions.iter().fold(SpareUse::empty(), |all, &region| all | self.facts(region).spare)
+/// Which code leaves the spare register free.
+pub struct SpareRegister<'p> {
+    program: &'p Program<'p>,
+    /// Whether a region, or one a few calls below it, calls unknown code, and none on the way names the register.
+    is_lost: IndexVec<RegionId, bool>,
+}
+
+impl<'p> SpareRegister<'p> {
+    /// None if the instruction set has no use for it, or any function seems to take a value in it.
+    pub fn find(program: &'p Program<'p>) -> Option<Self> {
+        if !program.isa.shortcuts().has_spare() || program.function_ids().any(|id| takes_value(program, id)) {
+            return None;
+        }
+        let uses = || program.references.facts.iter().map(|facts| facts.spare);
+        let mut is_lost: IndexVec<RegionId, _> = uses().map(|uses| uses == SpareUse::LOST).collect();
+        let mut open: Vec<_> = program.direct_calls().filter(|call| !is_lost[call.caller]).collect();
+        open.retain(|call| program.facts(call.caller).spare.is_empty());
+        for _ in 0..Carrier::MOST_CALLS_TO_UNKNOWN {
+            let losing: Vec<_> = open.extract_if(.., |call| is_lost[call.callee]).collect();
+            losing.iter().for_each(|call| is_lost[call.caller] = true);
+        }
+        Some(Self { program, is_lost })
     }
 
-    pub fn names_spare(&self, id: FunctionId) -> bool {
-        !self.spare_use(id).is_empty()
+    /// Whether it is free at the call at `site`, also if the code at the `inlined` addresses has run there.
+    pub fn is_free(&self, site: OldAddr, inlined: impl IntoIterator<Item = OldAddr>) -> bool {
+        let program = self.program;
+        let is_unnamed = |id| !uses_of(program, id).contains(SpareUse::NAMED);
+        program.region_at(site).is_some_and(|region| self.is_lost[region])
+            && inlined.into_iter().chain([site]).all(|at| program.function_containing(at).is_some_and(is_unnamed))
     }
+}
 
-    /// Whether any function seems to take a value in the register.
-    pub fn passes_spare(&self) -> bool {
-        self.function_ids().any(|id| {
-            let (entry, all) = (self.function(id).regions[0], self.spare_use(id));
-            let is_never_set = all.contains(SpareUse::READ) && !all.contains(SpareUse::OVERWRITTEN);
-            (is_never_set || self.facts(entry).spare.contains(SpareUse::READ_AT_ONCE))
-                && self.facts(entry).is_clean
-                && self.is_proven_entry(id)
-        })
-    }
+fn uses_of(program: &Program, id: FunctionId) -> SpareUse {
+    program.function(id).regions.iter().map(|&region| program.facts(region).spare).collect()
+}
+
+fn takes_value(program: &Program, id: FunctionId) -> bool {
+    let (entry, all) = (program.facts(program.function(id).regions[0]), uses_of(program, id));
+    let is_never_set = all.contains(SpareUse::READ) && !all.contains(SpareUse::OVERWRITTEN);
+    (is_never_set || entry.spare.contains(SpareUse::READ_AT_ONCE)) && entry.is_clean && program.is_proven_entry(id)
 }

@@ -6,8 +6,8 @@
 //! origins that match the successors of that origin. So any one check may assume the claim for every address.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
 
 use object::elf as abi;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,6 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::findings::{Finding, Flaw, require};
 use super::frames::FrameRecords;
 use super::image::{Image, Rest};
+use super::spare::SpareAnswers;
 use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
 use crate::arch::check::{Action, Checker, Functions, Indirect, Step, Sweep, WatchList};
 use crate::arch::{Abi, Isa};
@@ -48,8 +49,7 @@ pub struct Claims<'a> {
     arrivals: Vec<AtomicU64>,
     /// The old addresses that are known to be called. Few files need them.
     called: OnceLock<FxHashSet<OldAddr>>,
-    /// By the start of some functions: whether they name the spare register.
-    naming_spare: Mutex<FxHashMap<OldAddr, bool>>,
+    pub spare_answers: SpareAnswers,
 }
 
 impl Functions for Claims<'_> {
@@ -125,7 +125,7 @@ impl<'a> Claims<'a> {
             starts: (0..words).map(|_| AtomicU64::new(0)).collect(),
             arrivals: (0..words).map(|_| AtomicU64::new(0)).collect(),
             called: OnceLock::new(),
-            naming_spare: Mutex::default(),
+            spare_answers: SpareAnswers::default(),
         }
     }
 
@@ -140,13 +140,6 @@ impl<'a> Claims<'a> {
             let start = self.bounds.floor(address).map_or(OldAddr::ZERO, |code| code.end);
             start..self.bounds.from(address).first().map_or(OldAddr::MAX, |code| code.start)
         })
-    }
-
-    /// Whether the function or fragment around `address` does without the spare register.
-    pub fn leaves_spare(&self, address: OldAddr) -> bool {
-        let Some(code) = self.around(address) else { return false };
-        let names = || self.before.elf.bytes(code.clone()).is_none_or(|bytes| self.checker.names_spare(bytes));
-        self.naming_spare.lock().is_ok_and(|mut known| !*known.entry(code.start).or_insert_with(names))
     }
 
     pub fn relocation_at(&self, place: OldAddr) -> Option<&'a Relocation> {

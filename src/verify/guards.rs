@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use super::claims::Claims;
 use super::findings::{Flaw, require};
 use super::image::Rest;
+use super::spare;
 use crate::address::{NewAddr, OldAddr};
 use crate::arch::Carrier;
 use crate::arch::check::{Action, Guard};
@@ -66,7 +67,7 @@ pub fn check(claims: &Claims, guard: &Guard, site: Origin) -> Result<(), Flaw> {
     if (guard.is_absolute && claims.before.elf.is_position_independent()) || claims.new_code.contains(&guard.expected) {
         return Err(Flaw::Operand);
     }
-    require(guard.carrier == Carrier::Overwritten || claims.leaves_spare(site.at), Flaw::Instruction)?;
+    require(guard.carrier == Carrier::Overwritten || spare::is_free_at(claims, site.at), Flaw::Instruction)?;
     let next_guard = |guard: &Guard| match claims.after.rest_from(Origin::at(guard.otherwise)) {
         Rest::At(Origin { at, call: None }) => claims.checker.guard(claims.after.bytes_from(at), at),
         _ => None,

@@ -22,6 +22,7 @@ mod rows;
 mod sealed;
 mod sframe;
 mod slots;
+mod spare;
 mod start_up;
 mod steps;
 mod symbols;

@@ -9,7 +9,7 @@ use super::claims::Claims;
 use super::findings::{Finding, Flaw, require};
 use super::image::Rest;
 use super::tally::Tally;
-use super::{guards, sealed, steps};
+use super::{guards, sealed, spare, steps};
 use crate::address::{AddrRange, New, NewAddr, OldAddr, RangeMap};
 use crate::arch::Carrier;
 use crate::arch::check::{Action, Functions, Indirect, Recoding, SelectionCode, SelectionSource, Step, Sweep};
@@ -228,12 +228,9 @@ impl SpanCheck<'_> {
         let called = claims.checker.call_of_selection(claims.after.bytes_from(shared.at));
         require(called.is_some_and(|called| called.0 == carrier), Flaw::Instruction)?;
         if carrier == Carrier::Spare {
-            let (site, is_entry) = (self.origin.outer(), claims.around(at).is_some_and(|code| code.start == at));
-            let is_indirect = claims.indirect_at(site).is_some_and(|transfer| transfer.is_call);
-            require(
-                is_indirect && claims.leaves_spare(site) && (is_entry || claims.leaves_spare(at)),
-                Flaw::Instruction,
-            )?;
+            let is_entry = claims.around(at).is_some_and(|code| code.start == at);
+            let is_free = spare::is_free_at(claims, self.origin.outer()) && (is_entry || spare::is_unnamed(claims, at));
+            require(is_free, Flaw::Instruction)?;
         }
         match source {
             SelectionSource::Absolute(_) if claims.before.elf.is_position_independent() => return Err(Flaw::Operand),

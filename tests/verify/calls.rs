@@ -33,43 +33,66 @@ fn an_old_call_that_strays_can_reach_is_found() {
 fn a_second_call_for_one_site_is_found() {
     let sample = trackers(FIXED_ADDRESS);
     // A direct call in the place of a selection does the same, but from another address.
-    let direct = |store: Instruction| {
-        let distance = store.immediate(1).wrapping_sub(store.ip() + 5) as u32;
-        sample.write(store.ip(), &[&[0xe8], &distance.to_le_bytes()[..], &[0x90; 4]].concat())
+    let direct = |lea: Instruction| {
+        let distance = lea.memory_displacement64().wrapping_sub(lea.ip() + 5) as u32;
+        sample.write(lea.ip(), &[&[0xe8], &distance.to_le_bytes()[..], &[0x90; 2]].concat())
     };
-    sample.assert_finds(&[Flaw::ReturnAddress], selections(&sample, Code::Mov_rm64_imm32).map(direct));
+    sample.assert_finds(&[Flaw::ReturnAddress], sample.added(Code::Lea_r64_m).map(direct));
 }
 
-/// The added instructions of this form.
-fn selections(sample: &Sample, code: Code) -> impl Iterator<Item = Instruction> {
-    sample.new_instructions(move |found| {
-        found.code() == code && sample.map.span_at(found.ip()).unwrap().kind == SpanKind::Added
-    })
+const WRONG: [Flaw; 2] = [Flaw::Instruction, Flaw::Target];
+
+#[test]
+fn wrong_uses_of_the_spare_register_are_found() {
+    for sample in [trackers(FIXED_ADDRESS), trackers(Toolchain::DEFAULT)] {
+        // Another address, and another register.
+        sample.assert_finds(&WRONG, sample.added(Code::Lea_r64_m).map(|lea| sample.flip(lea.next_ip() - 4, 0x10)));
+        let loads = sample.added(Code::Lea_r64_m).chain(sample.added(Code::Mov_r64_rm64));
+        sample.assert_finds(&WRONG, loads.map(|load| sample.flip(load.ip() + 2, 0x08)));
+        sample.assert_finds(&WRONG, sample.added(Code::Call_rm64).map(|call| sample.flip(call.next_ip() - 1, 1)));
+    }
+}
+
+/// Its callers keep values in the spare register, so its selections are on the stack.
+fn holders(toolchain: Toolchain) -> Sample {
+    Sample::new(Case::named("hazards/spare-register"), toolchain)
+}
+
+fn on_stack(sample: &Sample, code: Code) -> impl Iterator<Item = Instruction> {
+    sample.added(code).filter(|word| word.memory_base() == iced_x86::Register::RSP)
 }
 
 #[test]
-fn wrong_selections_and_guards_are_found() {
-    let any = [Flaw::Instruction, Flaw::Target];
-    let fixed = trackers(FIXED_ADDRESS);
-    fixed.assert_finds(
-        &any,
-        selections(&fixed, Code::Mov_rm64_imm32).map(|store| fixed.flip(store.next_ip() - 4, 0x10)),
-    );
-    let movable = trackers(Toolchain::DEFAULT);
-    movable.assert_finds(&any, selections(&movable, Code::Lea_r64_m).map(|lea| movable.flip(lea.next_ip() - 4, 0x10)));
-    for sample in [&fixed, &movable] {
-        let words = [Code::Mov_rm64_r64, Code::Mov_r64_rm64, Code::Call_rm64]
-            .into_iter()
-            .flat_map(|code| selections(sample, code));
-        let on_stack: Vec<_> = words.filter(|word| word.memory_base() == iced_x86::Register::RSP).collect();
-        // Another word of the stack, and another register.
-        sample.assert_finds(&any, on_stack.iter().map(|word| sample.flip(word.next_ip() - 1, 0x20)));
-        sample.assert_finds(
-            &any,
-            on_stack
-                .iter()
-                .filter(|word| !word.is_call_near_indirect())
-                .map(|word| sample.flip(word.next_ip() - 3, 0x10)),
-        );
+fn wrong_selections_and_guards_on_the_stack_are_found() {
+    let (fixed, movable) = (holders(FIXED_ADDRESS), holders(Toolchain::DEFAULT));
+    let stores = on_stack(&fixed, Code::Mov_rm64_imm32);
+    fixed.assert_finds(&WRONG, stores.map(|store| fixed.flip(store.next_ip() - 4, 0x10)));
+    movable.assert_finds(&WRONG, movable.added(Code::Lea_r64_m).map(|lea| movable.flip(lea.next_ip() - 4, 0x10)));
+    // Another word of the stack, and another register.
+    let moves = || on_stack(&movable, Code::Mov_rm64_r64).chain(on_stack(&movable, Code::Mov_r64_rm64));
+    let words = moves().chain(on_stack(&movable, Code::Call_rm64));
+    movable.assert_finds(&WRONG, words.map(|word| movable.flip(word.next_ip() - 1, 0x20)));
+    movable.assert_finds(&WRONG, moves().map(|word| movable.flip(word.next_ip() - 3, 0x10)));
+}
+
+#[test]
+fn the_spare_register_is_refused_where_a_caller_may_keep_it() {
+    let sample = holders(FIXED_ADDRESS);
+    for name in ["holder", "closed", "above_saver"] {
+        let function = sample.before.symbols(name).remove(0);
+        let parts: Vec<_> = sample.map.parts.iter().filter(|part| part.function == function.start).collect();
+        let is_own = |it: &Instruction| parts.iter().any(|part| part.code.contains(&it.ip()));
+        let mut file = sample.after.bytes.clone();
+        let mut replace = |old: Instruction, new: &[u8]| {
+            file[sample.offset(old.ip())..][..old.len()].copy_from_slice(new);
+        };
+        // Prefixes that mean nothing keep the lengths.
+        for store in on_stack(&sample, Code::Mov_rm64_imm32).filter(is_own) {
+            let distance = store.immediate(1).wrapping_sub(store.next_ip()) as u32;
+            replace(store, &[&b"\x3e\x3e\x4c\x8d\x1d"[..], &distance.to_le_bytes()].concat());
+        }
+        on_stack(&sample, Code::Call_rm64).filter(is_own).for_each(|call| replace(call, b"\x3e\x3e\x41\xff\xd3"));
+        let failure: Failure = verify_bytes(&sample.before.bytes, &file).unwrap_err().downcast().unwrap();
+        assert!(failure.findings.iter().any(|finding| finding.flaw == Flaw::Instruction), "{name}: {failure}");
     }
 }

@@ -5,6 +5,7 @@
 mod common;
 mod addresses;
 mod calls;
+mod cases;
 mod layout;
 mod map;
 mod reach;
@@ -86,6 +87,11 @@ impl Sample {
 
     fn new_instructions(&self, wanted: impl Fn(&Instruction) -> bool) -> impl Iterator<Item = Instruction> {
         self.map.parts.iter().flat_map(|part| self.decode(&part.code)).filter(wanted)
+    }
+
+    /// The instructions of this form that stand for none of the original.
+    fn added(&self, code: Code) -> impl Iterator<Item = Instruction> {
+        self.new_instructions(move |it| it.code() == code && self.map.span_at(it.ip()).unwrap().kind == SpanKind::Added)
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> Damage {
@@ -354,8 +360,7 @@ fn a_table_entry_into_overwritten_bytes_is_found() {
 fn wrong_guards_and_inlined_callees_are_found() {
     let sample = Sample::mixed(FIXED_ADDRESS);
     assert!(sample.report.guards > 0 && sample.report.inlined_bytes > 0, "{:?}", sample.report);
-    let is_added = |instruction: &Instruction| sample.map.span_at(instruction.ip()).unwrap().kind == SpanKind::Added;
-    let guards = || sample.new_instructions(|compare| compare.code() == Code::Cmp_rm64_imm32 && is_added(compare));
+    let guards = || sample.added(Code::Cmp_rm64_imm32);
     let branch = |compare: &Instruction| sample.decode(&(compare.next_ip()..compare.next_ip() + 6))[0];
     sample.assert_finds(&[Flaw::Target], guards().map(|compare| sample.flip(compare.next_ip() - 4, 0x10)));
     sample.assert_finds(&[Flaw::Instruction], guards().map(|compare| sample.flip(compare.ip() + 2, 1)));

@@ -1,6 +1,6 @@
 //! What instructions do with `%r11`, which the calling convention neither keeps nor passes anything in.
 
-use iced_x86::{Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, Register};
+use iced_x86::{Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register};
 
 use crate::arch::SpareUse;
 
@@ -28,7 +28,12 @@ pub fn is_named(instruction: &Instruction) -> bool {
 pub fn note(instruction: &Instruction, is_straight: bool, known: &mut SpareUse) {
     thread_local!(static FACTORY: std::cell::RefCell<InstructionInfoFactory> = InstructionInfoFactory::new().into());
     known.insert(SpareUse::NAMED);
-    if instruction.mnemonic() == Mnemonic::Push || known.contains(SpareUse::OVERWRITTEN) {
+    // Compilers also spill it when it stands for a variable that has no value yet.
+    let is_spill = instruction.mnemonic() == Mnemonic::Mov
+        && instruction.op0_kind() == OpKind::Memory
+        && matches!(instruction.memory_base(), Register::RSP | Register::RBP)
+        && instruction.memory_index() == Register::None;
+    if is_spill || instruction.mnemonic() == Mnemonic::Push || known.contains(SpareUse::OVERWRITTEN) {
         return;
     }
     let is_read = FACTORY.with_borrow_mut(|factory| {

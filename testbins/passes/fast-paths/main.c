@@ -20,10 +20,14 @@ NOINLINE u64 early_return(u64 x, u64 b, u64 c, u64 d, u64 e, u64 f, u64 on_stack
 NOINLINE u64 tail_call(u64 x) { return x & 12 ? x + 1 : note(x); }
 NOINLINE u64 indirect_tail_call(u64 x) { return x & 6 ? x + 2 : hook(x); }
 
+NOINLINE u64 inner(u64 x) { return x * 9 ^ x >> 5; }
+NOINLINE u64 outer(u64 x) { return inner(x * 5 + 1); }
+
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
     for (u64 i = 0; i < rounds; i++) {
         u64 pair[2] = {sum, i}, x = rare ? i * 64 : i;
         sum = sum * 31 + accessor(pair) + early_return(x, 1, 2, i, 4, 5, sum) + tail_call(x) + indirect_tail_call(x);
+        sum += outer(sum);
     }
     return sum + frames;
 }
