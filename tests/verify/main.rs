@@ -253,7 +253,12 @@ fn a_finding_names_its_place_and_function() {
 #[test]
 fn wrong_branches_are_found() {
     let (sample, mut random) = (Sample::mixed(Toolchain::DEFAULT), fastrand::Rng::with_seed(1));
-    let branches = || sample.new_instructions(Instruction::is_jcc_short_or_near);
+    // Some tests for the cases of a switch only lead to other tests, so that either way is right.
+    let is_for_switch = |branch: &Instruction| {
+        let old = sample.map.span_at(branch.ip()).unwrap().old;
+        Decoder::new(64, sample.old_bytes(&(old..old + 15)), 0).decode().mnemonic() == Mnemonic::Movsxd
+    };
+    let branches = || sample.new_instructions(|it| it.is_jcc_short_or_near() && !is_for_switch(it));
     let condition = |branch: &Instruction| branch.ip() + u64::from(branch.is_jcc_near());
     sample.assert_finds(&[Flaw::Target], branches().map(|branch| sample.flip(condition(&branch), 1)));
     sample.assert_finds(
