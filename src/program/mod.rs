@@ -37,6 +37,7 @@ mod scan;
 mod services;
 mod slots;
 mod spare;
+mod start_up;
 mod tables;
 #[cfg(test)]
 pub mod tests;

@@ -67,8 +67,5 @@ fn a_test_of_a_table_that_can_change_is_found() {
     });
     let failure: Failure = verify_bytes(&before, &after).unwrap_err().downcast().unwrap();
     let is_in_new_code = |address: u64| sample.after.new_code().contains(&address);
-    assert!(
-        failure.findings.iter().any(|it| it.flaw == Flaw::TableEntry && is_in_new_code(it.address)),
-        "{failure}"
-    );
+    assert!(failure.findings.iter().any(|it| it.flaw == Flaw::TableEntry && is_in_new_code(it.address)), "{failure}");
 }

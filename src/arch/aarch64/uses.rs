@@ -5,9 +5,9 @@ use super::word::{CALLER_SAVED, LINK, PAGE, Registers, STACK, Word, Words, only}
 use super::{AArch64, routine};
 use crate::address::OldAddr;
 use crate::arch::count::Syscall;
-use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Flow, Move, Prologue, TableKind};
+use crate::arch::{AddressUse, Analyse, BasePlus, Dispatch, Fault, Flow, Move, Prologue, TableKind};
 
-const LOOK_AHEAD: usize = 10;
+const LOOK_AHEAD: usize = 16;
 const ARGUMENTS: Registers = 0xff;
 
 /// `later` are the instructions behind a comparison.
@@ -51,7 +51,7 @@ fn follow(words: Words, start: usize, mut holders: Registers) -> AddressUse {
             }
             Flow::Next | Flow::Nop | Flow::Branch(_) => holders = holders_after(word, holders),
             Flow::IndirectCall | Flow::IndirectJump if holders & only(word.rn()) != 0 => return AddressUse::Entry,
-            Flow::Call | Flow::Jump if holders & ARGUMENTS != 0 => {
+            Flow::Call | Flow::Jump | Flow::IndirectCall | Flow::IndirectJump if holders & ARGUMENTS != 0 => {
                 return AddressUse::Argument { index: holders.trailing_zeros() as u8, call: 4 * index as u8 };
             }
             _ => break,
@@ -101,6 +101,7 @@ impl Analyse for AArch64 {
                 add(Move::Access(place, if pair.is_some() { 16 } else { 1 << word.bits(30, 2) }));
             }
             match word.flow() {
+                Flow::Nop => {}
                 _ if let Some(source) = word.moved_register() => {
                     add(Move::Form(first, BasePlus { base: source as u8, offset: 0 }))
                 }
@@ -124,22 +125,23 @@ impl Analyse for AArch64 {
                             .for_each(|bit| add(Move::TestEquality(bit)));
                     }
                 }
-                Flow::IndirectCall | Flow::IndirectJump => add(Move::Enter(base)),
+                Flow::IndirectCall | Flow::IndirectJump => add(Move::Enter(Some(base))),
                 flow if flow.is_direct() => add(Move::Transfer(words.target(index))),
                 _ => add(Move::Overwrite(word.effects().writes)),
             }
             if matches!(word.flow(), Flow::Call | Flow::IndirectCall) {
                 add(Move::Overwrite(CALLER_SAVED));
+            } else if !word.flow().falls_through() {
+                add(Move::Leave);
             }
         }
         found
     }
 
-    fn may_fault_at_once(&self, code: &[u8]) -> bool {
-        Words::of(code).iter().find(|word| !word.is_bti()).is_some_and(|first| {
-            let is_breakpoint = first.is(0xffe0_001f, 0xd420_0000);
-            is_base_of(first, !0) || is_breakpoint || first.flow() == Flow::Stop
-        })
+    fn fault_at_once(&self, code: &[u8]) -> Option<Fault> {
+        let first = Words::of(code).iter().find(|word| !word.is_bti())?;
+        let is_breakpoint = first.is(0xffe0_001f, 0xd420_0000);
+        (is_base_of(first, !0) || is_breakpoint || first.flow() == Flow::Stop).then_some(Fault::Recurring)
     }
 
     fn passes_number(&self, code: &[u8], number: u16) -> bool {
@@ -186,6 +188,21 @@ impl Analyse for AArch64 {
             return if word.is_sum() && !completes_address { Dispatch::Computed } else { Dispatch::Pointer };
         }
         Dispatch::Pointer
+    }
+
+    fn slot_entered(&self, code: &[u8], address: OldAddr, at: OldAddr) -> Option<OldAddr> {
+        const NEARBY: usize = 1024;
+        let words = Words::new(code, address);
+        let entry = words.index_of(at)?;
+        let load =
+            last_write(words, entry, words.at(entry).rn()).filter(|&at| words.at(at).is(0xffc0_0000, 0xf940_0000))?;
+        let page = last_write(words, load, words.at(load).rn()).filter(|&at| words.at(at).is_adrp())?;
+        // Another path could bring another target.
+        let joins = |index: usize| {
+            words.at(index).flow().is_direct() && (words.address_of(page + 1)..=at).contains(&words.target(index))
+        };
+        let mut around = page.saturating_sub(NEARBY)..words.len().min(entry + NEARBY);
+        Some(words.target(page) + words.at(load).unsigned_offset()?).filter(|_| !around.any(joins))
     }
 
     fn may_make_system_call(&self, code: &[u8], call: Syscall) -> bool {

@@ -8,8 +8,6 @@ use crate::run::SampledPlaces;
 
 /// Below this share of understood code, a run without samples may have missed much.
 const MOSTLY_UNDERSTOOD: f64 = 0.8;
-/// The C library's and the compiler's start files put less than this without bounds into any binary.
-const START_FILES_SIZE: f64 = 512.0;
 
 /// A share of a binary's own time.
 pub struct Unmovable {
@@ -21,11 +19,9 @@ pub struct Unmovable {
 }
 
 impl Unmovable {
-    /// None if no sample fell in such code. The command may have copied the binary, so its name decides.
+    /// None if no sample fell in such code.
     pub fn find(program: &Program, pins: &Pins, binary: &Path, places: &SampledPlaces) -> Option<Self> {
-        let names = [binary.into(), binary.canonicalize().ok()?];
-        let mut own = places.iter().filter(|(file, _)| names.iter().any(|name| name.file_name() == file.file_name()));
-        let (Some((_, offsets)), None) = (own.next(), own.next()) else { return None };
+        let offsets = places.get(binary)?;
         let mut by_function = BTreeMap::<_, usize>::new();
         let addresses = offsets.iter().filter_map(|&offset| program.elf.address_of(offset));
         for address in addresses.filter(|&address| program.is_own_code(address)) {
@@ -71,8 +67,7 @@ pub fn advice(pin: Option<Pin>) -> &'static str {
 /// For a job without samples.
 pub fn warn_of_unknown_code(program: &Program) -> Option<String> {
     let understood = program.share_understood();
-    let unknown_size = (1.0 - understood) * program.own_code_size() as f64;
-    (understood < MOSTLY_UNDERSTOOD && unknown_size > START_FILES_SIZE).then(|| {
+    (understood < MOSTLY_UNDERSTOOD).then(|| {
         let share = 100.0 * (1.0 - understood);
         format!("{share:.0}% of the code has no known bounds, and any time spent there is not counted{}", advice(None))
     })
