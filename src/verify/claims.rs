@@ -6,8 +6,8 @@
 //! origins that match the successors of that origin. So any one check may assume the claim for every address.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use object::elf as abi;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,7 +15,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::findings::{Finding, Flaw, require};
 use super::frames::FrameRecords;
 use super::image::{Image, Rest};
-use super::spare::SpareAnswers;
 use crate::address::{New, NewAddr, Old, OldAddr, RangeMap};
 use crate::arch::check::{Action, Checker, Functions, Indirect, Step, Sweep, WatchList};
 use crate::arch::{Abi, Isa};
@@ -49,7 +48,8 @@ pub struct Claims<'a> {
     arrivals: Vec<AtomicU64>,
     /// The old addresses that are known to be called. Few files need them.
     called: OnceLock<FxHashSet<OldAddr>>,
-    pub spare_answers: SpareAnswers,
+    /// What is known of the spare register, by the start of a function and the number of direct calls to follow, if any.
+    pub spare_answers: Mutex<FxHashMap<(OldAddr, Option<u8>), bool>>,
 }
 
 impl Functions for Claims<'_> {
@@ -125,7 +125,7 @@ impl<'a> Claims<'a> {
             starts: (0..words).map(|_| AtomicU64::new(0)).collect(),
             arrivals: (0..words).map(|_| AtomicU64::new(0)).collect(),
             called: OnceLock::new(),
-            spare_answers: SpareAnswers::default(),
+            spare_answers: Mutex::default(),
         }
     }
 

@@ -3,17 +3,10 @@
 //! The register is taken to hold nothing if the caller never names it and can reach a call of unknown code, so that its
 //! own callers cannot count on it either.
 
-use std::sync::Mutex;
-
-use rustc_hash::FxHashMap;
-
 use super::claims::Claims;
 use crate::address::OldAddr;
 use crate::arch::Carrier;
 use crate::arch::check::{Action, Functions, Sweep};
-
-/// Answers so far, by the start of a function or fragment and the number of direct calls to follow, if any.
-pub type SpareAnswers = Mutex<FxHashMap<(OldAddr, Option<u8>), bool>>;
 
 pub fn is_free_at(claims: &Claims, call: OldAddr) -> bool {
     answer(claims, call, Some(Carrier::MOST_CALLS_TO_UNKNOWN))
