@@ -125,6 +125,7 @@ impl Decode for X86 {
         let mut instruction = Instruction::default();
         // The last call, and the flags that nothing has overwritten since.
         let (mut call, mut from_call) = (0, Flags::empty());
+        let mut is_straight = true;
         while decoder.can_decode() {
             let bit = skew + decoder.position();
             out.starts[bit / 64] |= 1 << (bit % 64);
@@ -142,11 +143,12 @@ impl Decode for X86 {
                 continue;
             }
             if spare::is_named(&instruction) {
-                spare::note(&instruction, out.insts.iter().all(|inst| inst.flow == Flow::Next), &mut out.spare);
+                spare::note(&instruction, is_straight, &mut out.spare);
             }
             out.is_open_ended = flow.falls_through();
             if flow != Flow::Next || instruction.is_ip_rel_memory_operand() {
                 if flow != Flow::Next {
+                    is_straight = false;
                     (call, from_call) =
                         (out.insts.len(), if flow.is_call() { Flags::CONDITIONS } else { Flags::empty() });
                 }
