@@ -4,6 +4,7 @@
 #   NAME prepare DIR     makes DIR/plain, and where possible DIR/relocs (for BOLT) and DIR/old-* (an earlier version)
 #   NAME train BINARY    runs the training input and prints a checksum
 #   NAME measure BINARY  runs another input and prints a checksum
+#   NAME glance BINARY   runs almost nothing, in the workloads that define it
 root=$(cd "$(dirname "$0")/../.." && pwd)
 . "$root/scripts/lib/setup.sh"
 inputs=$root/scripts/workloads/inputs
@@ -11,7 +12,7 @@ inputs=$root/scripts/workloads/inputs
 dispatch() {
     case "${1:-} $#" in
         "prepare 2") mkdir -p "$2" && cd "$2" && prepare ;;
-        "train 2" | "measure 2")
+        "train 2" | "measure 2" | "glance 2")
             scratch=$(mktemp -d)
             trap 'rm -rf "$scratch"' EXIT
             "$1" "$(realpath "$2")" ;;
