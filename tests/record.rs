@@ -30,7 +30,7 @@ fn built(toolchain: &str) -> (Scratch, PathBuf, PathBuf) {
 }
 
 fn record(profile: &Path) -> Command {
-    relayout!["record", "-o", profile, "--frequency", "4000"]
+    relayout!["record", "-o", profile, "--slowdown", "50"]
 }
 
 /// The program, once all its threads and its child have started. It ends when its input does.
@@ -114,6 +114,33 @@ fn a_recording_of_an_optimized_binary_applies_to_its_original() {
     assert_is_whole(&program, &profile);
 }
 
+/// The recorder then has no idle core, and competes with three threads.
+#[test]
+fn one_busy_core_is_enough_at_the_default_slowdown() {
+    let (_alone, (_dir, program, profile)) = (alone(), built("gcc"));
+    // SAFETY: the call has no arguments.
+    let core = unsafe { libc::sched_getcpu() }.to_string();
+    command!["taskset", "-c", core, relayout_path(), "record", "-o", profile, "--", program, "500"].ok();
+    let calls = ["in_main", "in_thread", "in_child"].map(|name| entries(&program, &profile, name));
+    assert!(calls.iter().sum::<u64>() > 10, "{calls:?}");
+}
+
+#[test]
+fn no_capability_is_needed_unless_the_kernels_setting_asks_for_one() {
+    let (_alone, (_dir, program, profile)) = (alone(), built("gcc"));
+    let mut recorder = record(&profile);
+    // Even root then starts the recorder with none. Other users are refused this, and have none anyway.
+    // SAFETY: this only makes system calls.
+    unsafe { recorder.pre_exec(|| Ok((0..64u64).for_each(|it| _ = libc::prctl(libc::PR_CAPBSET_DROP, it)))) };
+    let outcome = recorder.arg("--").arg(&program).arg("300").outcome();
+    if outcome.status.success() {
+        assert_is_whole(&program, &profile);
+    } else {
+        let level: i32 = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap().trim().parse().unwrap();
+        assert!(level > 2 && outcome.stderr.contains("kernel.perf_event_paranoid"), "{outcome}");
+    }
+}
+
 #[test]
 fn a_server_is_recorded_under_its_load() {
     let (_alone, (dir, program, profile)) = (alone(), built("gcc"));
@@ -153,7 +180,7 @@ fn the_library_records_until_a_process_ends() {
     let (_alone, (_dir, program, profile)) = (alone(), built("gcc"));
     let mut child = command![&program, "300"].stdout(Stdio::null()).spawn().unwrap();
     let mut job = Record::new(RecordTarget::Process(child.id()), &profile);
-    job.frequency = 4000;
+    job.slowdown = Record::MAX_SLOWDOWN;
     assert!(job.run(&Monitor::default()).unwrap().instructions > 1000);
     assert!(child.wait().unwrap().success());
 
@@ -170,14 +197,17 @@ fn a_refusal_is_one_message_and_keeps_the_old_profile() {
     let (_alone, (_dir, program, profile)) = (alone(), built("gcc"));
     fs::write(&profile, "old").unwrap();
     let working = Working::start(&mut command![&program]);
-    let (pid, path) = (working.pid(), program.to_str().unwrap());
-    let cases: [(i64, &[&str], &str); 8] = [
+    let idle = Working::start(&mut command!["sh", "-c", "echo; read -r line; echo undisturbed"]);
+    let (pid, idle_pid, path) = (working.pid(), idle.pid(), program.to_str().unwrap());
+    let cases: [(i64, &[&str], &str); 10] = [
         (libc::SYS_perf_event_open, &["--", "echo", "ran"], "CAP_PERFMON"),
         (libc::SYS_process_vm_readv, &["--pid", &pid], "CAP_SYS_PTRACE"),
         (libc::SYS_process_vm_readv, &["--", "sh", "-c", "\"$0\" 100 >/dev/null", path], "CAP_SYS_PTRACE"),
         (-1, &["--pid", "2147483647"], "there is no process 2147483647"),
-        (-1, &["--frequency", "1", "--", "true"], "nothing was recorded"),
-        (-1, &["--frequency", "0", "--", "true"], "frequency"),
+        (-1, &["--pid", &idle_pid, "--seconds", "0.1"], "nothing was recorded"),
+        (-1, &["--slowdown", "0", "--", "true"], "slowdown"),
+        (-1, &["--slowdown", "nan", "--", "true"], "slowdown"),
+        (-1, &["--slowdown", "51", "--", "true"], "at most 50%"),
         (-1, &["--", "/no/such/program"], "cannot run /no/such/program"),
         (-1, &["--", "{}"], "name the program itself"),
     ];
@@ -191,4 +221,5 @@ fn a_refusal_is_one_message_and_keeps_the_old_profile() {
     let outcome = record(&program).args(["--pid", &pid, "--seconds", "0.5"]).outcome();
     assert!(outcome.stderr.contains("it is also a recorded binary"), "{outcome}");
     working.assert_is_undisturbed();
+    idle.assert_is_undisturbed();
 }

@@ -36,9 +36,9 @@ pub struct RecordArgs {
     /// Record for at most this long [default: until the process ends]
     #[arg(long, value_name = "N", value_parser = seconds)]
     seconds: Option<Duration>,
-    /// Samples in a second of CPU time; each 100 slow the program by about 1.5%
-    #[arg(long, value_name = "N", default_value_t = Record::DEFAULT_FREQUENCY)]
-    frequency: u32,
+    /// By how much the program may be slowed down; what is traced is in proportion
+    #[arg(long, value_name = "PERCENT", default_value_t = Record::DEFAULT_SLOWDOWN)]
+    slowdown: f64,
     #[command(flatten)]
     serving: Serving,
     /// Print the summary as JSON
@@ -61,7 +61,7 @@ pub fn run(arguments: RecordArgs, console: &Console) -> Result<ExitCode> {
         None => RecordTarget::Command(arguments.serving.command(arguments.command)?),
     };
     let mut job = Record::new(target, arguments.output);
-    (job.duration, job.frequency) = (arguments.seconds, arguments.frequency);
+    (job.duration, job.slowdown) = (arguments.seconds, arguments.slowdown);
     // A server of our own has to be stopped, as in any other job.
     if !job.has_server() {
         signals::stop_first(job.stop.clone());

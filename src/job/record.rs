@@ -40,8 +40,9 @@ pub struct Record {
     pub output: PathBuf,
     /// The longest to record for. A command is still waited for.
     pub duration: Option<Duration>,
-    /// Samples in each second of a thread's CPU time, up to [`Record::MAX_FREQUENCY`]. The cost is in proportion.
-    pub frequency: u32,
+    /// The percentage that recording may add to the time of each thread, up to [`Record::MAX_SLOWDOWN`]. What is traced
+    /// is in proportion.
+    pub slowdown: f64,
     /// Set it from another thread to have the profile written now. A command is then left running.
     pub stop: Arc<AtomicBool>,
 }
@@ -84,7 +85,7 @@ struct ServerWatch<'a> {
 
 impl Watcher for ServerWatch<'_> {
     fn watch(&self, server: &Watched) -> Result<()> {
-        let mut recorder = Recorder::start(self.job.frequency)?;
+        let mut recorder = self.job.recorder()?;
         recorder.follow(&server.members())?;
         *self.harvest.lock().expect("only this thread has locked it") =
             Some(self.job.record(recorder, || server.is_over()));
@@ -93,14 +94,14 @@ impl Watcher for ServerWatch<'_> {
 }
 
 impl Record {
-    /// A prime, so as not to keep step with a program's own timers.
-    pub const DEFAULT_FREQUENCY: u32 = 181;
-    /// At this rate, a thread spends about half its time waiting.
-    pub const MAX_FREQUENCY: u32 = 10_000;
+    /// Low enough for production.
+    pub const DEFAULT_SLOWDOWN: f64 = 2.5;
+    /// More would be more than the recorder can take up.
+    pub const MAX_SLOWDOWN: f64 = 50.0;
 
     /// A job that records until the target ends.
     pub fn new(target: RecordTarget, output: impl Into<PathBuf>) -> Self {
-        Self { target, output: output.into(), duration: None, frequency: Self::DEFAULT_FREQUENCY, stop: Arc::default() }
+        Self { target, output: output.into(), duration: None, slowdown: Self::DEFAULT_SLOWDOWN, stop: Arc::default() }
     }
 
     /// Whether the job starts and stops a server.
@@ -111,8 +112,8 @@ impl Record {
     /// Writes the profile, also if the command fails. To follow running processes it raises the caller's limit on open
     /// files as far as it may.
     pub fn run(&self, monitor: &Monitor) -> Result<RecordSummary> {
-        let most = Self::MAX_FREQUENCY;
-        ensure!((1..=most).contains(&self.frequency), "the frequency must be from 1 to {most}");
+        let most = Self::MAX_SLOWDOWN;
+        ensure!(self.slowdown > 0.0 && self.slowdown <= most, "the slowdown must be above 0 and at most {most}%");
         ensure!(are_visible(), "cannot record, since /proc is missing or belongs to another PID namespace");
         ensure!(
             !counters::is_live(&self.output),
@@ -135,8 +136,12 @@ impl Record {
         }
     }
 
+    fn recorder(&self) -> Result<Recorder> {
+        Recorder::start(self.slowdown / 100.0)
+    }
+
     fn record_process(&self, id: u32, draft: Draft, monitor: &Monitor) -> Result<RecordSummary> {
-        let mut recorder = Recorder::start(self.frequency)?;
+        let mut recorder = self.recorder()?;
         let process = id.try_into().ok().with_context(|| format!("there is no process {id}"))?;
         recorder.follow_tree(process)?;
         monitor.step("recording");
@@ -155,7 +160,7 @@ impl Record {
 
     /// A command has no keeper and no process group of its own, so that it outlives the recorder.
     fn record_command(&self, command: &CommandTemplate, draft: Draft, monitor: &Monitor) -> Result<RecordSummary> {
-        let mut recorder = Recorder::start(self.frequency)?;
+        let mut recorder = self.recorder()?;
         let mut child = recorder.spawn(&mut command.command(Path::new("")))?;
         let recorded = self.record(recorder, || !matches!(child.try_wait(), Ok(None)));
         let summary = self.write(recorded, draft, monitor);
@@ -164,23 +169,26 @@ impl Record {
         ended(summary, status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)), failure)
     }
 
-    fn wait_until(&self, mut is_done: impl FnMut() -> bool) {
+    /// `work` returns how soon it is due again, or `None` when it is done.
+    fn repeat(&self, mut work: impl FnMut() -> Option<Duration>) {
         let start = Instant::now();
-        while !self.stop.load(Ordering::Relaxed) && !is_done() {
-            thread::sleep((start.elapsed() / 16).clamp(Duration::from_millis(1), Duration::from_millis(25)));
+        while !self.stop.load(Ordering::Relaxed)
+            && let Some(due) = work()
+        {
+            thread::sleep(due.min((start.elapsed() / 16).clamp(Duration::from_millis(1), Duration::from_millis(50))));
         }
     }
 
     fn wait(&self, child: &mut Child) -> Option<ExitStatus> {
-        self.wait_until(|| !matches!(child.try_wait(), Ok(None)));
+        self.repeat(|| matches!(child.try_wait(), Ok(None)).then_some(Duration::MAX));
         child.try_wait().ok().flatten().filter(|_| !self.stop.load(Ordering::Relaxed))
     }
 
     fn record(&self, mut recorder: Recorder, mut has_ended: impl FnMut() -> bool) -> (Harvest, Duration) {
         let start = Instant::now();
-        self.wait_until(|| {
-            recorder.keep_pace();
-            has_ended() || self.duration.is_some_and(|duration| start.elapsed() >= duration)
+        self.repeat(|| {
+            let left = self.duration.unwrap_or(Duration::MAX).checked_sub(start.elapsed())?;
+            (!has_ended()).then(|| recorder.keep_pace().min(left))
         });
         let duration = start.elapsed();
         (recorder.finish(), duration)
@@ -222,7 +230,7 @@ fn why_empty(harvest: &Harvest) -> String {
     match &harvest.refusal {
         Some(rule) => format!("the memory of the processes cannot be read; {rule}"),
         None if harvest.samples == 0 => {
-            "no thread ran long enough for a sample; record more work, or raise --frequency".into()
+            "no thread ran long enough for a sample; record more work, or instrument the program".into()
         }
         None => format!("none of the {} samples was taken up in time and in the code of a file", harvest.samples),
     }
@@ -243,9 +251,9 @@ fn summarize(harvest: &Harvest, duration: Duration) -> RecordSummary {
             .refusal
             .as_ref()
             .map(|rule| format!("some processes are left out, since their memory cannot be read; {rule}")),
-        (samples < FEW_SAMPLES).then(|| format!("only {samples} samples; record for longer, or raise --frequency")),
+        (samples < FEW_SAMPLES).then(|| format!("only {samples} samples; record for longer, or raise --slowdown")),
         (2 * harvest.late_samples > samples).then(|| {
-            "most threads ran on before their samples were taken up, which makes traces fewer and less true; \
+            "most threads ran on before their samples were taken up, which makes traces less true; \
              let relayout run on the same cores, with at least the same priority"
                 .into()
         }),

@@ -121,9 +121,7 @@ fn address_of(recording: &Recording, ran: &Elf, position: Position) -> Option<Ne
     if !recording.file_offsets {
         return position.inside().map(NewAddr::new);
     }
-    let offset = FileOffset::new(position.inside()?);
-    let load = ran.loads().iter().find(|load| load.offsets().contains(&offset))?;
-    Some(load.address.in_output() + (offset - load.offset))
+    ran.address_of(FileOffset::new(position.inside()?)).map(OldAddr::in_output)
 }
 
 impl<'a> Recorded<'a> {

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::files::{FileId, Residence, RunningFiles};
 use super::trace::ProcessReader;
 use crate::address::NewAddr;
-use crate::arch::interpret::{Interpret, MicroCode, Onward, PAGE_SIZE, PageSource};
+use crate::arch::interpret::{Interpret, MicroCode, Onward};
 use crate::profile::{Position, Recording, add, text};
 
 /// Beyond these, the blocks are turned into counts and translated anew.
@@ -88,14 +88,9 @@ impl TracedBlocks {
         }
         let load = reader.files.files[residence.file].code_at(start)?;
         let size = WINDOW.min((load.address + load.file_size - start) as usize);
-        let (running, mut pages) = (residence.in_process(start), [[0; PAGE_SIZE]; 2]);
-        let (first, offset) = (running.align_down(PAGE_SIZE as u64), running.get() as usize % PAGE_SIZE);
-        for (page, start) in
-            pages.iter_mut().zip(first.steps(PAGE_SIZE as u64)).take((offset + size).div_ceil(PAGE_SIZE))
-        {
-            reader.fill(start, page)?;
-        }
-        let block = self.translate(&pages.as_flattened()[offset..][..size], residence.file, start);
+        let bytes = &mut [0; WINDOW][..size];
+        reader.read_code(residence.in_process(start), bytes)?;
+        let block = self.translate(bytes, residence.file, start);
         let id = self.blocks.push(block);
         self.ids.insert((residence.file, start), id);
         Some(id)

@@ -1,6 +1,7 @@
 //! The kernel's timer events, and what to tell the user when it refuses them.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::anyhow;
@@ -15,17 +16,9 @@ pub const STACK_BYTES: u32 = 16 << 10;
 /// How threads are sampled.
 #[derive(Clone, Copy)]
 pub struct Sampling {
-    /// Samples in a second of a thread's CPU time.
-    pub frequency: u32,
+    /// In a thread's CPU time.
+    pub period: Duration,
     pub registers: u64,
-}
-
-#[derive(Clone, Copy)]
-pub enum Followed {
-    /// With the threads and processes that it goes on to start.
-    Thread(pid_t),
-    /// The programs that the calling thread starts from now on.
-    Children,
 }
 
 fn software_event(kind: u32) -> perf::perf_event_attr {
@@ -54,24 +47,18 @@ pub fn open_idle(core: usize) -> io::Result<OwnedFd> {
     open(software_event(perf::PERF_COUNT_SW_DUMMY), 0, core)
 }
 
-/// Samples go to the ring of `owner` until the result is closed.
-pub fn open_timer(sampling: Sampling, followed: Followed, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+/// Samples of the thread, and of all that it goes on to start, go to the ring of `owner` until the result is closed.
+///
+/// The timer does not wait for an `exec`: every later `exec` would then turn it on again.
+pub fn open_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
     let mut event = software_event(perf::PERF_COUNT_SW_CPU_CLOCK);
     let fields =
         perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER;
     (event.sample_type, event.sample_regs_user, event.sample_stack_user) =
         (fields.into(), sampling.registers, STACK_BYTES);
-    event.__bindgen_anon_1.sample_period = 1_000_000_000 / u64::from(sampling.frequency);
+    event.__bindgen_anon_1.sample_period = sampling.period.as_nanos() as u64;
     event.__bindgen_anon_2.wakeup_events = 1;
     event.set_inherit(1);
-    let thread = match followed {
-        Followed::Thread(id) => id,
-        Followed::Children => {
-            event.set_disabled(1);
-            event.set_enable_on_exec(1);
-            0
-        }
-    };
     let timer = open(event, thread, core)?;
     // SAFETY: both descriptors are open.
     match unsafe { ioctls::SET_OUTPUT(timer.as_raw_fd(), owner.as_raw_fd()) } {

@@ -13,7 +13,9 @@ mod ring;
 mod run_ahead;
 mod schedule;
 mod trace;
+mod tracers;
 
 pub use events::has_branch_stacks;
 pub use process::has_ended;
-pub use recorder::{Harvest, Recorder};
+pub use recorder::Recorder;
+pub use tracers::Harvest;

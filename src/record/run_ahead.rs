@@ -1,7 +1,5 @@
 //! Runs traces from block to block, and counts their branches.
 
-use std::time::Instant;
-
 use libc::pid_t;
 use rustc_hash::FxHashMap;
 
@@ -10,7 +8,7 @@ use super::files::{Residences, RunningFiles};
 use super::trace::{ConstantPages, ProcessReader, Trace};
 use crate::arch::interpret::{Heading, Interpret};
 
-const BLOCKS_BETWEEN_CLOCKS: u32 = 12;
+const BLOCKS_BETWEEN_CLOCKS: u32 = 32;
 /// Nothing tells of a process's end, so all are forgotten when there are this many.
 const MAX_PROCESSES: usize = 4096;
 const TRACES_BETWEEN_RENEWALS: u64 = 1024;
@@ -53,7 +51,7 @@ impl RunAhead {
     }
 
     /// `length` is the most instructions of the whole trace.
-    pub fn advance(&mut self, trace: &mut Trace, length: u32, deadline: Instant) -> Halt {
+    pub fn advance(&mut self, trace: &mut Trace, length: u32, is_out_of_time: &dyn Fn() -> bool) -> Halt {
         self.traces += 1;
         self.make_room();
         let Trace { origin, processor, counter, instructions } = trace;
@@ -101,7 +99,7 @@ impl RunAhead {
                 if *instructions >= length {
                     return None;
                 }
-                if Instant::now() >= deadline {
+                if is_out_of_time() {
                     return Some(residence.in_process(blocks.blocks[id].start));
                 }
             }

@@ -3,6 +3,9 @@
 use std::io;
 use std::mem::zeroed;
 use std::os::fd::AsRawFd;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{JoinHandle, Thread};
 use std::time::Duration;
 
 /// All that could ever be on line.
@@ -47,6 +50,46 @@ pub fn take_turns_on(core: usize) {
         (wishes.size, wishes.sched_runtime) = (size_of_val(&wishes) as u32, SLICE.as_nanos() as u64);
         wishes.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
         libc::syscall(libc::SYS_sched_setattr, 0, &wishes, 0);
+    }
+}
+
+/// A parked thread that is to run on another core than the one that wakes it. Left to itself, the scheduler passes over
+/// idle virtual cores.
+pub struct Elsewhere {
+    thread: Thread,
+    handle: libc::pthread_t,
+    cores: libc::cpu_set_t,
+    avoided: AtomicUsize,
+}
+
+impl Elsewhere {
+    /// The thread has the caller's cores, and must outlive every call that wakes it.
+    pub fn new(thread: &JoinHandle<()>) -> Self {
+        // SAFETY: all zeros is an empty set, and the size is that of the live value.
+        let cores = unsafe {
+            let mut cores = zeroed();
+            libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut cores);
+            cores
+        };
+        Self { thread: thread.thread().clone(), handle: thread.as_pthread_t(), cores, avoided: usize::MAX.into() }
+    }
+
+    /// Does nothing if there is no other core.
+    pub fn wake_beside(&self, core: usize) {
+        let mut others = self.cores;
+        // SAFETY: the core is within the set, the size is that of the set, and the thread has not been joined.
+        unsafe {
+            if core < libc::CPU_SETSIZE as usize {
+                libc::CPU_CLR(core, &mut others);
+            }
+            if libc::CPU_COUNT(&others) == 0 {
+                return;
+            }
+            if self.avoided.swap(core, Ordering::Relaxed) != core {
+                libc::pthread_setaffinity_np(self.handle, size_of_val(&others), &others);
+            }
+        }
+        self.thread.unpark();
     }
 }
 

@@ -1,7 +1,5 @@
 //! One trace: the state that it runs on, and where the pages of its memory come from.
 
-use std::time::Duration;
-
 use libc::pid_t;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -26,7 +24,6 @@ pub struct Trace {
 #[derive(Default)]
 pub struct TraceOrigin {
     pub thread: Thread,
-    pub time: Duration,
     stack_start: RunningAddr,
     stack: Vec<u8>,
 }
@@ -37,7 +34,7 @@ impl Trace {
         self.processor.forget();
         let (standpoint, origin) = (isa.resume(&registers, &mut self.processor), &mut self.origin);
         (self.counter, self.instructions) = (standpoint.counter, 0);
-        (origin.thread, origin.time, origin.stack_start) = (sample.thread, sample.time, standpoint.stack);
+        (origin.thread, origin.stack_start) = (sample.thread, standpoint.stack);
         sample.stack.clone_into(&mut origin.stack);
     }
 }
@@ -71,6 +68,19 @@ pub struct ProcessReader<'a> {
 impl ProcessReader<'_> {
     pub fn enter(&mut self, address: RunningAddr) -> Option<Residence> {
         self.residences.enter(address, self.number, self.origin.thread, self.files)
+    }
+
+    pub fn read_code(&mut self, mut start: RunningAddr, bytes: &mut [u8]) -> Option<()> {
+        let offset = start.get() as usize % PAGE_SIZE;
+        let (first, second) = bytes.split_at_mut(bytes.len().min(PAGE_SIZE - offset));
+        for (part, offset) in [(first, offset), (second, 0)].into_iter().filter(|(part, _)| !part.is_empty()) {
+            match self.constant_page(start.align_down(PAGE_SIZE as u64)) {
+                Some(page) => part.copy_from_slice(&page[offset..][..part.len()]),
+                None => self.origin.thread.read(start, part).ok()?,
+            }
+            start = start.saturating_add(part.len() as u64);
+        }
+        Some(())
     }
 
     fn constant_page(&mut self, start: RunningAddr) -> Option<&PageBytes> {

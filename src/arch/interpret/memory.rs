@@ -8,7 +8,7 @@ use crate::address::RunningAddr;
 pub const PAGE_SIZE: usize = 4096;
 /// The most pages in one view.
 const MAX_PAGES: usize = 1024;
-const RECENT: usize = 128;
+const RECENT: usize = 256;
 /// Lets a word be read or written at any offset of a page.
 const SLACK: usize = 8;
 
@@ -22,8 +22,18 @@ pub trait PageSource {
 #[derive(Clone)]
 struct PrivatePage {
     bytes: [u8; PAGE_SIZE + SLACK],
-    /// A bit for each byte.
+    /// A bit for each byte. They mean nothing while the page is all known.
     unknown: [u8; PAGE_SIZE / 8 + SLACK],
+}
+
+/// A page in use.
+#[derive(Clone, Copy)]
+struct Frame {
+    number: u64,
+    /// Into the view's pages.
+    index: u32,
+    /// As nearly all are, which saves looking at their marks.
+    is_all_known: bool,
 }
 
 /// Each access gives `None` if it would fault, or if the view is full.
@@ -32,16 +42,16 @@ pub struct MemoryView {
     /// Those beyond the ones in use are kept for later. Boxes, so that growing moves none of them.
     #[allow(clippy::vec_box)]
     pages: Vec<Box<PrivatePage>>,
-    /// Indices into `pages`, by page number.
-    indices: FxHashMap<u64, usize>,
-    recent: [(u64, usize); RECENT],
+    /// By page number.
+    frames: FxHashMap<u64, Frame>,
+    recent: [Frame; RECENT],
 }
 
-const NO_PAGE: (u64, usize) = (u64::MAX, 0);
+const NO_FRAME: Frame = Frame { number: u64::MAX, index: 0, is_all_known: true };
 
 impl Default for MemoryView {
     fn default() -> Self {
-        Self { pages: Vec::new(), indices: FxHashMap::default(), recent: [NO_PAGE; RECENT] }
+        Self { pages: Vec::new(), frames: FxHashMap::default(), recent: [NO_FRAME; RECENT] }
     }
 }
 
@@ -65,32 +75,42 @@ impl PrivatePage {
 
 impl MemoryView {
     pub fn clear(&mut self) {
-        self.indices.clear();
-        self.recent.fill(NO_PAGE);
+        self.frames.clear();
+        self.recent.fill(NO_FRAME);
     }
 
     #[inline(always)]
-    fn page(&mut self, address: u64, source: &mut dyn PageSource) -> Option<&mut PrivatePage> {
+    fn frame(&mut self, address: u64, source: &mut dyn PageSource) -> Option<Frame> {
         let number = address / PAGE_SIZE as u64;
-        let (held, index) = self.recent[number as usize % RECENT];
-        let index = if held == number { index } else { self.fetch(number, source)? };
-        Some(&mut self.pages[index])
+        let recent = self.recent[number as usize % RECENT];
+        if recent.number == number { Some(recent) } else { self.fetch(number, source) }
     }
 
     #[cold]
-    fn fetch(&mut self, number: u64, source: &mut dyn PageSource) -> Option<usize> {
-        let index = self.indices.get(&number).copied().unwrap_or(self.indices.len());
-        if index == self.indices.len() {
-            if index == self.pages.len() && index < MAX_PAGES {
-                self.pages.push(Box::new(PrivatePage { bytes: [0; _], unknown: [0; _] }));
-            }
-            let page = self.pages.get_mut(index)?;
-            source.fill(RunningAddr::new(number * PAGE_SIZE as u64), page.bytes.first_chunk_mut()?)?;
-            page.unknown = [0; _];
-            self.indices.insert(number, index);
+    fn fetch(&mut self, number: u64, source: &mut dyn PageSource) -> Option<Frame> {
+        if let Some(&frame) = self.frames.get(&number) {
+            self.recent[number as usize % RECENT] = frame;
+            return Some(frame);
         }
-        self.recent[number as usize % RECENT] = (number, index);
-        Some(index)
+        let index = self.frames.len();
+        if index == self.pages.len() && index < MAX_PAGES {
+            self.pages.push(Box::new(PrivatePage { bytes: [0; _], unknown: [0; _] }));
+        }
+        source
+            .fill(RunningAddr::new(number * PAGE_SIZE as u64), self.pages.get_mut(index)?.bytes.first_chunk_mut()?)?;
+        Some(self.note(Frame { number, index: index as u32, is_all_known: true }))
+    }
+
+    fn note(&mut self, frame: Frame) -> Frame {
+        self.frames.insert(frame.number, frame);
+        self.recent[frame.number as usize % RECENT] = frame;
+        frame
+    }
+
+    #[cold]
+    fn start_marks(&mut self, frame: Frame) {
+        self.pages[frame.index as usize].unknown = [0; _];
+        self.note(Frame { is_all_known: false, ..frame });
     }
 
     /// Up to 8 bytes, and a bit for each that is unknown.
@@ -100,8 +120,13 @@ impl MemoryView {
         if offset + usize::from(width) > PAGE_SIZE {
             return self.load_across(address, width, source);
         }
-        let page = self.page(address, source)?;
-        let unknown = u16::from_le_bytes(*page.marks(offset)) >> (offset % 8) & byte_bits(width);
+        let frame = self.frame(address, source)?;
+        let page = &mut self.pages[frame.index as usize];
+        let unknown = if frame.is_all_known {
+            0
+        } else {
+            u16::from_le_bytes(*page.marks(offset)) >> (offset % 8) & byte_bits(width)
+        };
         Some((truncate(u64::from_le_bytes(*page.word(offset)), width), unknown as u8))
     }
 
@@ -125,11 +150,17 @@ impl MemoryView {
         if offset + usize::from(width) > PAGE_SIZE {
             return self.store_across(address, (value, unknown), width, source);
         }
-        let page = self.page(address, source)?;
+        let frame = self.frame(address, source)?;
+        if frame.is_all_known && unknown != 0 {
+            self.start_marks(frame);
+        }
+        let page = &mut self.pages[frame.index as usize];
         let (word, mask) = (page.word(offset), truncate(u64::MAX, width));
         *word = (u64::from_le_bytes(*word) & !mask | value & mask).to_le_bytes();
-        let (marks, mask) = (page.marks(offset), byte_bits(width) << (offset % 8));
-        *marks = (u16::from_le_bytes(*marks) & !mask | u16::from(unknown) << (offset % 8) & mask).to_le_bytes();
+        if !frame.is_all_known || unknown != 0 {
+            let (marks, mask) = (page.marks(offset), byte_bits(width) << (offset % 8));
+            *marks = (u16::from_le_bytes(*marks) & !mask | u16::from(unknown) << (offset % 8) & mask).to_le_bytes();
+        }
         Some(())
     }
 
@@ -154,14 +185,16 @@ impl MemoryView {
     /// The start of each page in use.
     #[cfg(test)]
     pub(super) fn page_starts(&self) -> Vec<RunningAddr> {
-        self.indices.keys().map(|number| RunningAddr::new(number * PAGE_SIZE as u64)).collect()
+        self.frames.keys().map(|number| RunningAddr::new(number * PAGE_SIZE as u64)).collect()
     }
 
     /// The first known byte of a page in use that is not as in `truth`.
     #[cfg(test)]
     pub(super) fn difference(&self, start: RunningAddr, truth: &PageBytes) -> Option<usize> {
-        let page = &self.pages[self.indices[&(start.get() / PAGE_SIZE as u64)]];
-        let is_wrong = |&at: &usize| page.bytes[at] != truth[at] && page.unknown[at / 8] >> (at % 8) & 1 == 0;
+        let frame = self.frames[&(start.get() / PAGE_SIZE as u64)];
+        let page = &self.pages[frame.index as usize];
+        let is_known = |at: usize| frame.is_all_known || page.unknown[at / 8] >> (at % 8) & 1 == 0;
+        let is_wrong = |&at: &usize| page.bytes[at] != truth[at] && is_known(at);
         (page.bytes[..PAGE_SIZE] != *truth).then(|| (0..PAGE_SIZE).find(is_wrong))?
     }
 }

@@ -140,6 +140,15 @@ pub enum MicroOp {
         subtracts: bool,
         width: u8,
     },
+    /// `a | b` or `a ^ b`, with all flags as for `Test`.
+    Combine {
+        to: Reg,
+        a: Reg,
+        b: Reg,
+        plus: i64,
+        width: u8,
+        is_exclusive: bool,
+    },
     /// Changes no flag.
     Calculate {
         what: Calculation,
@@ -210,6 +219,19 @@ pub enum MicroOp {
         from: Reg,
         at: Location,
         width: u8,
+    },
+    /// Lowers `stack` by 8, and stores `from + plus` there. As one operation, since so many instructions are this or
+    /// the next.
+    Push {
+        stack: Reg,
+        from: Reg,
+        plus: i64,
+    },
+    /// Loads 8 bytes from `stack`, and raises that by `size` unless it is `to`.
+    Pop {
+        stack: Reg,
+        to: Reg,
+        size: u32,
     },
     /// Copies `size` bytes upward, `width` at a time.
     CopyBytes {

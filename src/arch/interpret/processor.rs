@@ -209,6 +209,12 @@ impl Processor {
                     self.put(to, common, is_unknown);
                     self.update_flags(flags_of(common, width), affects, defines & !PARITY, is_unknown);
                 }
+                MicroOp::Combine { to, a, b, plus, width, is_exclusive } => {
+                    let (a, b, is_unknown) = self.operands(a, b, plus);
+                    let bits = truncate(if is_exclusive { a ^ b } else { a | b }, width);
+                    self.put(to, bits, is_unknown);
+                    self.update_flags(flags_of(bits, width), ALL_FLAGS, !PARITY, is_unknown);
+                }
                 MicroOp::Calculate { what, to, a, b, plus, width } => {
                     let (a, b, is_unknown) = self.operands(a, b, plus);
                     self.set(to, if is_unknown { None } else { what.apply(a, b, width) });
@@ -233,6 +239,17 @@ impl Processor {
                 }
                 MicroOp::Store { from, at, width } => {
                     self.memory.store(self.address(at)?, self.marked(from), width, source)?;
+                }
+                MicroOp::Push { stack, from, plus } => {
+                    let (top, (value, unknown)) = (self.get(stack)?.wrapping_sub(8), self.marked(from));
+                    self.memory.store(top, (value.wrapping_add_signed(plus), unknown), 8, source)?;
+                    self.put(stack, top, false);
+                }
+                MicroOp::Pop { stack, to, size } => {
+                    let top = self.get(stack)?;
+                    let (value, unknown) = self.memory.load(top, 8, source)?;
+                    self.put(stack, top.wrapping_add(size.into()), false);
+                    self.put(to, value, unknown != 0);
                 }
                 MicroOp::Vector(op) => self.run_vector(op, code, source)?,
                 _ => self.run_rare(*op, source)?,

@@ -18,7 +18,7 @@ pub fn transfer(it: &mut Lowering) -> Option<Onward> {
         }
         Code::Retnq | Code::Retnq_imm16 => {
             let pointer = it.code.temporary();
-            it.pop_into(pointer, 8 + if instruction.op_count() == 1 { it.constant(0)? } else { 0 });
+            it.pop_into(pointer, 8 + if instruction.op_count() == 1 { it.constant(0)? as u32 } else { 0 });
             Onward::Through(pointer)
         }
         Code::Jrcxz_rel8_64 => Onward::IfZero(RCX, target),
@@ -29,8 +29,7 @@ pub fn transfer(it: &mut Lowering) -> Option<Onward> {
         _ => Onward::Stop,
     };
     if matches!(instruction.code(), Code::Call_rel32_64 | Code::Call_rm64) {
-        let next = it.code.copied(NewAddr::new(instruction.next_ip()), 8);
-        it.push_value(next);
+        it.push_value(NewAddr::new(instruction.next_ip()).into());
     }
     Some(onward)
 }

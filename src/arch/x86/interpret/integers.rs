@@ -31,7 +31,7 @@ pub fn translate(it: &mut Lowering) -> Option<()> {
             it.write(0, to);
         }
         M::Push if it.instruction.stack_pointer_increment() == -8 => {
-            let value = it.read(0);
+            let value = it.term(0);
             it.push_value(value);
         }
         M::Pop if it.instruction.stack_pointer_increment() == 8 => {
@@ -43,13 +43,7 @@ pub fn translate(it: &mut Lowering) -> Option<()> {
             it.code.assign(STACK, RBP, 8);
             it.pop_into(RBP, 8);
         }
-        M::Add | M::Sub | M::Cmp | M::And | M::Test | M::Inc | M::Dec | M::Neg => arithmetic(it),
-        M::Or | M::Xor => {
-            let (a, b) =
-                if mnemonic == M::Xor && it.are_same(0, 1) { (Reg::ZERO, 0.into()) } else { (it.read(0), it.term(1)) };
-            let value = result(it, if mnemonic == M::Or { C::Or } else { C::Xor }, a, b);
-            set_flags(it, value, ALL_FLAGS, ALL_FLAGS);
-        }
+        M::Add | M::Sub | M::Cmp | M::And | M::Test | M::Or | M::Xor | M::Inc | M::Dec | M::Neg => arithmetic(it),
         M::Not => {
             let value = it.read(0);
             result(it, C::Xor, value, -1);
@@ -70,24 +64,12 @@ pub fn translate(it: &mut Lowering) -> Option<()> {
         M::Imul | M::Mul | M::Mulx => multiply(it),
         M::Div | M::Idiv => divide(it),
         M::Cbw | M::Cwde | M::Cdqe => {
-            let width = if mnemonic == M::Cbw {
-                2
-            } else if mnemonic == M::Cwde {
-                4
-            } else {
-                8
-            };
+            let width: u8 = 2 << [M::Cbw, M::Cwde, M::Cdqe].iter().position(|&own| own == mnemonic)?;
             let value = it.code.calculated(C::ExtendSign, RAX, 4 * i64::from(width), width);
             it.write_low(RAX, value, width);
         }
         M::Cwd | M::Cdq | M::Cqo => {
-            let width = if mnemonic == M::Cwd {
-                2
-            } else if mnemonic == M::Cdq {
-                4
-            } else {
-                8
-            };
+            let width: u8 = 2 << [M::Cwd, M::Cdq, M::Cqo].iter().position(|&own| own == mnemonic)?;
             let value = it.code.calculated(C::ShiftRightSigned, RAX, 63, width);
             it.write_low(RDX, value, width);
         }
@@ -149,13 +131,14 @@ fn arithmetic(it: &mut Lowering) {
     let (a, Term(b, plus), affects) = match mnemonic {
         M::Inc | M::Dec => (it.read(0), 1.into(), ALL_FLAGS & !CARRY),
         M::Neg => (Reg::ZERO, it.term(0), ALL_FLAGS),
-        M::Sub if it.are_same(0, 1) => (Reg::ZERO, 0.into(), ALL_FLAGS),
+        M::Sub | M::Xor if it.are_same(0, 1) => (Reg::ZERO, 0.into(), ALL_FLAGS),
         _ => (it.read(0), it.term(1), ALL_FLAGS),
     };
     let to = if matches!(mnemonic, M::Cmp | M::Test) { Reg::DISCARD } else { it.target(0) };
     it.code.push(match mnemonic {
         M::Add | M::Inc => MicroOp::Add { to, a, b, plus, width, affects },
         M::And | M::Test => MicroOp::Test { to, a, b, plus, width, affects, defines: affects },
+        M::Or | M::Xor => MicroOp::Combine { to, a, b, plus, width, is_exclusive: mnemonic == M::Xor },
         _ => MicroOp::Subtract { to, a, b, plus, width, affects, invert: 0 },
     });
     if to != Reg::DISCARD {

@@ -199,16 +199,12 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    pub fn push_value(&mut self, from: Reg) {
-        self.code.push(MicroOp::Store { from, at: Location::at(STACK, -8), width: 8 });
-        self.code.assign(STACK, Term(STACK, -8), 8);
+    pub fn push_value(&mut self, Term(from, plus): Term) {
+        self.code.push(MicroOp::Push { stack: STACK, from, plus });
     }
 
-    pub fn pop_into(&mut self, to: Reg, size: i64) {
-        self.code.push(MicroOp::Load { to, at: Location::at(STACK, 0), width: 8 });
-        if to != STACK {
-            self.code.assign(STACK, Term(STACK, size), 8);
-        }
+    pub fn pop_into(&mut self, to: Reg, size: u32) {
+        self.code.push(MicroOp::Pop { stack: STACK, to, size });
     }
 
     pub fn is_legacy(&self) -> bool {
