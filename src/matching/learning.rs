@@ -88,16 +88,25 @@ struct Weight {
     variance: f32,
 }
 
-pub struct BranchModel(Vec<Weight>);
+pub struct BranchModel {
+    pub layout_weight: f32,
+    cells: Vec<Weight>,
+}
 
 impl BranchModel {
     pub fn untaught() -> Self {
-        Self(vec![Weight { mean: 0.0, variance: PRIOR_VARIANCE }; CELLS])
+        Self::weighing_layout(1.0)
+    }
+
+    /// An untaught one, in which the log-odds by the layout count for so much.
+    pub fn weighing_layout(layout_weight: f32) -> Self {
+        Self { layout_weight, cells: vec![Weight { mean: 0.0, variance: PRIOR_VARIANCE }; CELLS] }
     }
 
     /// The probability that the branch is taken.
     pub fn predict(&self, branch: &Branch) -> f32 {
-        let log_odds = branch.layout + branch.signed().map(|(cell, sign)| sign * self.0[cell].mean).sum::<f32>();
+        let learned: f32 = branch.signed().map(|(cell, sign)| sign * self.cells[cell].mean).sum();
+        let log_odds = self.layout_weight * branch.layout + learned;
         1.0 / (1.0 + (-log_odds.clamp(-SUREST, SUREST)).exp())
     }
 
@@ -114,9 +123,9 @@ impl BranchModel {
         let expected = self.predict(branch);
         let (surprise, information) =
             (weight * (taken - expected), weight * (expected * (1.0 - expected)).max(LEAST_INFORMATION));
-        let damping = 1.0 + information * branch.signed().map(|(cell, _)| self.0[cell].variance).sum::<f32>();
+        let damping = 1.0 + information * branch.signed().map(|(cell, _)| self.cells[cell].variance).sum::<f32>();
         for (cell, sign) in branch.signed() {
-            let Weight { mean, variance } = &mut self.0[cell];
+            let Weight { mean, variance } = &mut self.cells[cell];
             *mean += sign * *variance * surprise / damping;
             *variance -= *variance * *variance * information / damping;
         }

@@ -21,9 +21,9 @@ use crate::program::{Arrivals, BlockId, Exit};
 pub const TRACE: f32 = 1e-12;
 
 /// How many samples the prior odds of a branch are worth.
-const PRIOR_SAMPLES: f32 = 0.7;
+const PRIOR_SAMPLES: f32 = 1.3;
 /// The most that the hits of half a block are worth, until that is less than `LEAST_TRUST` of them.
-const BLOCK_SAMPLES: f32 = 2.0;
+const BLOCK_SAMPLES: f32 = 3.0;
 const LEAST_TRUST: f32 = 0.03;
 /// The most that it is worth that the flow around a loop is conserved.
 const LOOP_SAMPLES: f32 = 40.0;
@@ -31,7 +31,7 @@ const LOOP_SAMPLES: f32 = 40.0;
 /// For how many instructions a flow that is known to equal another counts as watched, if that is to be worth no more
 /// than `samples`.
 pub fn watch(flow: f32, samples: f32) -> f32 {
-    const INSTRUCTIONS: f32 = 20.0;
+    const INSTRUCTIONS: f32 = 16.0;
     INSTRUCTIONS * (1.0 / (1.0 + flow * INSTRUCTIONS / samples)).max(LEAST_TRUST)
 }
 
@@ -64,6 +64,14 @@ struct Station {
     join: Option<BlockId>,
 }
 
+/// How an edge gets to its target.
+#[derive(Clone, Copy)]
+enum Passage {
+    RunsOn,
+    Jumps,
+    Back,
+}
+
 pub struct MarkovChain<'a> {
     pub graph: FunctionGraph<'a>,
     pub entries: f32,
@@ -72,7 +80,7 @@ pub struct MarkovChain<'a> {
     labels: Vec<BlockId>,
     branches: Vec<Branch>,
     /// By edge.
-    runs_on: Vec<bool>,
+    passages: Vec<Passage>,
     prior: Vec<f32>,
     odds: Vec<f32>,
     /// By edge: the samples that it explains, and the time behind it, up to where the ways join again.
@@ -89,9 +97,15 @@ impl<'a> MarkovChain<'a> {
         let joins = acyclic.joins(&graph, |id| graph.edges_from(id).map(|(edge, _)| prior[edge]).sum::<f32>() < 0.99);
         let stations = cfg.map(|id| Station { hits: hits[id], join: joins[id], ..Station::default() });
         let labels = cfg.ids().filter(|&id| cfg.block(id).arrivals.contains(Arrivals::LABEL)).collect();
-        let runs_on = graph.edges().map(|(from, to)| runs_on(cfg, from, to)).collect();
+        let passage = |(from, to)| match acyclic.is_back(from, to) {
+            true => Passage::Back,
+            false if runs_on(cfg, from, to) => Passage::RunsOn,
+            false => Passage::Jumps,
+        };
+        let passages = graph.edges().map(passage).collect();
         let (shares, odds) = (vec![Worth::default(); prior.len()], prior.clone());
-        let mut chain = Self { graph, entries: 1.0, acyclic, stations, labels, branches, runs_on, prior, odds, shares };
+        let mut chain =
+            Self { graph, entries: 1.0, acyclic, stations, labels, branches, passages, prior, odds, shares };
         for _ in 0..2 {
             chain.push_flow(|_, _| {});
             chain.stations.iter_mut().for_each(|station| station.restarts = station.returning);
@@ -145,13 +159,13 @@ impl<'a> MarkovChain<'a> {
             let common = join.map_or(Worth::default(), |join| self.stations[join].onward);
             for (edge, to) in self.graph.edges_from(block) {
                 let next = &self.stations[to];
-                let mut worth = match self.acyclic.is_back(block, to) {
-                    true => Worth {
+                let mut worth = match self.passages[edge] {
+                    Passage::Back => Worth {
                         credit: next.loop_watch() * next.restarts / next.returning.max(TRACE),
                         time: next.loop_watch(),
                     },
-                    false if self.runs_on[edge] => next.onward,
-                    false => next.by_jump(),
+                    Passage::RunsOn => next.onward,
+                    Passage::Jumps => next.by_jump(),
                 };
                 onward.add(worth, self.odds[edge]);
                 worth.add(common, -1.0);
@@ -177,14 +191,15 @@ impl<'a> MarkovChain<'a> {
             let flow = self.stations[block].flow;
             for (edge, to) in self.graph.edges_from(block) {
                 let (next, flow) = (&mut self.stations[to], flow * self.odds[edge]);
-                if self.acyclic.is_back(block, to) {
-                    next.returning += flow;
-                } else {
-                    next.flow += flow;
-                    next.jumped += if self.runs_on[edge] { 0.0 } else { flow };
+                match self.passages[edge] {
+                    Passage::Back => next.returning += flow,
+                    Passage::RunsOn => next.flow += flow,
+                    Passage::Jumps => (next.flow, next.jumped) = (next.flow + flow, next.jumped + flow),
                 }
             }
-            computed += if self.graph.cfg.block(block).exit == Exit::Indirect { flow } else { 0.0 };
+            if !self.labels.is_empty() && self.graph.cfg.block(block).exit == Exit::Indirect {
+                computed += flow;
+            }
         }
         self.labels.iter().for_each(|&label| self.stations[label].returning += computed / self.labels.len() as f32);
     }

@@ -16,6 +16,8 @@ mod time {
     pub const BRANCH: f32 = 0.25;
     pub const LOAD: f32 = 1.8;
     pub const OTHER: f32 = 0.5;
+    /// What the second takes besides, however the block is reached.
+    pub const HEAD: f32 = 0.3;
     /// Arriving by a jump or a call.
     pub const JUMP: f32 = 3.5;
     pub const RETURN: f32 = 2.0;
@@ -93,7 +95,7 @@ pub fn by_block(program: &Program, cfg: &Cfg, samples: &Samples, skid: Skid) -> 
         let (mut index, mut address, mut wait) = (0, block.address, time::BRANCH);
         program.isa.find_loads(program.bytes(block.code()), &mut |len, is_load| {
             if index == 1 {
-                (own.head.time, heads[id]) = (wait, Some(address));
+                (own.head.time, heads[id]) = (wait + time::HEAD, Some(address));
             } else {
                 own.rest.time += wait;
             }

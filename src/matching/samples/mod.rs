@@ -23,13 +23,17 @@ use hits::{Samples, Skid};
 const ROUNDS: usize = 5;
 const STEPS: usize = 4;
 /// A block or a function with less flow than this, in samples for each instruction, stays in the old code.
-const COLD: f32 = 0.001;
+const COLD: f32 = 0.004;
 /// But not a block that this share of its function's entries reach.
 const USUAL: f32 = 0.2;
 /// The most samples that it is worth that a function runs as often as it is called.
 const CALL_SAMPLES: f32 = 1000.0;
 /// The direct calls of a function whose address is taken need explain only this share of its entries.
-const DIRECT_SHARE: f32 = 1.0 / 3.0;
+const DIRECT_SHARE: f32 = 0.2;
+/// The compiler's layout counts for less in the odds of a branch, the more functions there are to learn from: down to
+/// this share, and halfway there with so many.
+const LEAST_LAYOUT_WEIGHT: f32 = 0.3;
+const FEW_FUNCTIONS: f32 = 20.0;
 /// A call runs about half of a short function.
 const BYTES_PER_RUN_INSTRUCTION: f32 = 8.0;
 
@@ -49,7 +53,6 @@ struct Demand {
 
 struct Fit<'a> {
     target: &'a MatchTarget<'a>,
-    skid: Skid,
     runners: Vec<Runner<'a>>,
     demands: IndexVec<FunctionId, Demand>,
     model: BranchModel,
@@ -60,9 +63,10 @@ pub fn estimate<'a>(target: &'a MatchTarget<'a>, hit: Vec<(&'a Cfg, Vec<(OldAddr
     if hit.is_empty() {
         return Vec::new();
     }
-    let (model, skid) = (BranchModel::untaught(), Skid::of(target, &hit));
+    let layout_weight = 1.0 - (1.0 - LEAST_LAYOUT_WEIGHT) * hit.len() as f32 / (hit.len() as f32 + FEW_FUNCTIONS);
+    let (model, skid) = (BranchModel::weighing_layout(layout_weight), Skid::of(target, &hit));
     let runners = hit.into_par_iter().map(|(cfg, samples)| Runner::new(target, cfg, &samples, skid, &model)).collect();
-    let mut fit = Fit { target, skid, runners, demands: index_vec![Demand::default(); target.functions.len()], model };
+    let mut fit = Fit { target, runners, demands: index_vec![Demand::default(); target.functions.len()], model };
     fit.sum_calls();
     for round in 0..ROUNDS {
         if round > 0 {
@@ -131,7 +135,7 @@ impl Fit<'_> {
     }
 
     fn learn(&mut self) {
-        let mut model = BranchModel::untaught();
+        let mut model = BranchModel::weighing_layout(self.model.layout_weight);
         self.runners.iter().for_each(|runner| runner.chain.teach(&mut model));
         self.runners.par_iter_mut().for_each(|runner| runner.chain.heed(&model));
         self.model = model;
@@ -139,12 +143,12 @@ impl Fit<'_> {
 
     /// Short functions and rare ones run without being hit.
     fn add_callees(&mut self) {
-        let (target, skid, model) = (self.target, self.skid, &self.model);
+        let (target, model) = (self.target, &self.model);
         let new =
             self.demands.iter_enumerated().filter(|(_, demand)| demand.entries.is_none() && demand.called >= COLD);
         let runner = |(id, demand): (FunctionId, &Demand)| {
             let cfg = target.cfg(id).ok()?;
-            let mut runner = Runner::new(target, cfg, &[], skid, model);
+            let mut runner = Runner::new(target, cfg, &[], Skid::Unknown, model);
             runner.chain.enter(demand.called);
             Some(runner)
         };
