@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::imports::{Callee, Import, Imports};
 use super::regions::{Bounds, CodeSymbol, Region, RegionId, Regions};
-use crate::address::{AddrRange, OldAddr, RangeMap};
+use crate::address::{OldAddr, RangeMap};
 use crate::arch::{self, Decoded, Flow, Inst, Isa, Reference, Scanned};
-use crate::elf::{Elf, Relocation, Section, Symbol};
+use crate::elf::{Elf, Relocation, Section, StaticRelocations, Symbol};
 use crate::names;
 use crate::unwind::frames::{Fde, Frames};
 use crate::unwind::rows;
@@ -20,6 +20,7 @@ pub struct Loaded<'a> {
     pub isa: &'static dyn Isa,
     pub frames: Frames<'a>,
     pub relocations: RangeMap<Relocation>,
+    pub(super) static_relocations: StaticRelocations,
     pub(super) code: Regions<'a>,
     pub(super) imports: Imports<'a>,
 }
@@ -35,7 +36,7 @@ impl<'a> Loaded<'a> {
         let (frames, relocations) = rayon::join(|| Frames::parse(elf), || elf.relocations(isa.abi().relocation_types));
         let frames = frames?;
         let (code, imports) = (Regions::find(elf, headers, isa, &frames), Imports::find(elf, isa, &relocations));
-        Ok(Self { elf, isa, frames, relocations, code, imports })
+        Ok(Self { elf, isa, frames, relocations, static_relocations: StaticRelocations::read(elf), code, imports })
     }
 
     pub fn bytes_of(&self, region: RegionId) -> &'a [u8] {
@@ -77,19 +78,6 @@ impl<'a> Loaded<'a> {
     /// Whether `address` is in code other than the linker's stubs.
     pub fn is_own_code(&self, address: OldAddr) -> bool {
         self.code.contains(address)
-    }
-
-    pub fn own_code_size(&self) -> u64 {
-        self.code.sections.iter().map(AddrRange::size).sum()
-    }
-
-    /// The share of that code which lies in regions with true bounds, or in the short gaps that follow them.
-    pub fn share_understood(&self) -> f64 {
-        const LONGEST_PADDING: u64 = 64;
-        let padding = |id| Some(self.code.gap_after(id).size()).filter(|&size| size < LONGEST_PADDING).unwrap_or(0);
-        let known =
-            self.code.ids().filter(|&id| self.is_bounded(id)).map(|id| self.region(id).code.size() + padding(id));
-        known.sum::<u64>() as f64 / self.own_code_size().max(1) as f64
     }
 
     /// The bytes of old code; empty if the range is not in the file.
@@ -213,20 +201,39 @@ impl<'a> Loaded<'a> {
         names.any(|names| signs.iter().any(|sign| memchr::memmem::find(names.data, sign).is_some()))
     }
 
+    /// Where the call or jump at `address` goes, also if the instructions before it load a slot.
+    pub(super) fn callee_from(&self, address: OldAddr) -> Callee<'a> {
+        let Some((inst, region)) = self.inst_at(address).zip(self.region_at(address)) else { return Callee::Unknown };
+        let slot = || self.isa.slot_entered(self.bytes_of(region), self.region(region).code.start, address);
+        (!inst.flow.is_direct()).then(slot).flatten().map_or_else(|| self.callee(&inst), |slot| self.callee_in(slot))
+    }
+
+    /// A library calls the functions that it exports as it does imports.
+    pub(super) fn own_code_of(&self, callee: Callee) -> Option<RegionId> {
+        self.code.starting_at(match callee {
+            Callee::Known(target) => target,
+            Callee::Import(import) => self.own_pointer_at(import.slot)?,
+            Callee::Unknown => return None,
+        })
+    }
+
     /// Where a call or jump goes.
     pub fn callee(&self, inst: &Inst) -> Callee<'a> {
         if inst.flow.is_direct() {
             return self.callee_at(inst.target);
         }
         let is_indirect = matches!(inst.flow, Flow::IndirectCall | Flow::IndirectJump);
-        if !is_indirect || inst.reference != Reference::Memory || !self.is_slot(inst.target) {
-            return Callee::Unknown;
-        }
-        match self.imports.by_slot.get(&inst.target) {
+        if is_indirect && inst.reference == Reference::Memory { self.callee_in(inst.target) } else { Callee::Unknown }
+    }
+
+    /// Where a call through the word at `place` goes.
+    fn callee_in(&self, place: OldAddr) -> Callee<'a> {
+        match self.import_in(place) {
             Some(&import) => Callee::Import(import),
+            None if !self.is_slot(place) => Callee::Unknown,
             None => self
-                .pointer_at(inst.target)
-                .filter(|&address| self.code.starting_at(address).is_some() && self.elf.is_read_only(inst.target))
+                .pointer_at(place)
+                .filter(|&address| self.code.starting_at(address).is_some() && self.elf.is_read_only(place))
                 .map_or(Callee::Unknown, Callee::Known),
         }
     }

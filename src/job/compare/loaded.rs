@@ -4,17 +4,17 @@
 //! installed ones. Timing those on both sides would find no difference, and say nothing of why.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use bstr::ByteSlice;
 
 use super::builds::{BuildKind, Builds};
 use crate::compare::report::ChangeStatus;
-use crate::package::has_same_content;
-use crate::run::{Conditions, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing};
+use crate::package::{has_same_content, library_stem};
+use crate::run::{
+    CommandTemplate, Conditions, Mounts, OpenWatch, RunSurvey, Stage, Symptom, Tracing, Workload, is_rewritten, timing,
+};
 
 /// How many files a warning names.
 const NAMED: usize = 3;
@@ -59,29 +59,23 @@ impl LoadedFiles {
 }
 
 /// Returns warnings. It is an error if installed files take the place of all that differs.
-pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec<String>> {
+pub fn review(builds: &Builds, command: &CommandTemplate, [before, after]: &[LoadedFiles; 2]) -> Result<Vec<String>> {
     let is_single = matches!(builds.kind, BuildKind::Binaries);
     let new = || builds.side(1).filter(|(_, file, _)| file.status != ChangeStatus::Unchanged);
     let mut warnings = Vec::new();
     for (_, file, path) in new().filter(|(index, ..)| !after.own.contains_key(index)) {
-        let names = file.paths.iter().flatten().map(|path| stem(path));
-        let is_stand_in = |other: &&Path| names.clone().any(|name| name == stem(other)) && differs(other, path);
+        let names = file.paths.iter().flatten().map(|path| library_stem(path));
+        let is_stand_in = |other: &&Path| names.clone().any(|name| name == library_stem(other)) && differs(other, path);
         let Some(other) = after.others.iter().map(|other| &*other.0).find(is_stand_in) else { continue };
-        let (label, other) = (Path::new(&file.label), other.display());
-        let advice = match builds.kind {
-            _ if !stem(label).ends_with(b".so") => "run it through {}".into(),
-            BuildKind::Binaries => "start the command with `env LD_PRELOAD={}`".into(),
-            _ => format!(
-                "start the command with `env LD_LIBRARY_PATH={}`",
-                Path::new("{}").join(label).parent().unwrap_or(label).display()
-            ),
-        };
-        let advice = if matches!(builds.kind, BuildKind::Overlay) { String::new() } else { format!("; {advice}") };
-        warnings.push(format!("the command loads {other} in place of {}, which is not timed{advice}", file.label));
+        let (label, advice) = (&file.label, advice(builds, Path::new(&file.label), other));
+        warnings.push(format!("the command loads {} in place of {label}, which is not timed{advice}", other.display()));
     }
     if new().next().is_some() && !new().any(|(index, ..)| after.opened.contains(&index)) {
         if !warnings.is_empty() {
             bail!("{}", warnings.join("\n"));
+        }
+        if matches!(builds.kind, BuildKind::Trees(_)) {
+            command.ensure_placeholder()?;
         }
         warnings.push("the command runs no binary in which the builds differ".into());
     }
@@ -110,10 +104,20 @@ pub fn review(builds: &Builds, [before, after]: &[LoadedFiles; 2]) -> Result<Vec
     Ok(warnings)
 }
 
-/// A library's name without its version.
-fn stem(path: &Path) -> &[u8] {
-    let name = path.file_name().map_or(&[][..], OsStr::as_encoded_bytes);
-    name.find(".so.").map_or(name, |at| &name[..at + ".so".len()])
+/// How to have the command load the file `label`, and not `other`, as the end of a sentence.
+fn advice(builds: &Builds, label: &Path, other: &Path) -> String {
+    match &builds.kind {
+        BuildKind::Overlay => String::new(),
+        BuildKind::Trees(trees) if other.starts_with(&trees[0].root) && Mounts::are_harmless() => {
+            format!("; write {} in place of {{}}, and each build is shown there", trees[0].path.display())
+        }
+        _ if !library_stem(label).ends_with(b".so") => "; run it through {}".into(),
+        BuildKind::Binaries => "; start the command with `env LD_PRELOAD={}`".into(),
+        BuildKind::Trees(_) => {
+            let file = Path::new("{}").join(label);
+            format!("; start the command with `env LD_LIBRARY_PATH={}`", file.parent().unwrap_or(&file).display())
+        }
+    }
 }
 
 /// A file that is gone was a copy that the command made.
@@ -126,7 +130,10 @@ fn newer_neighbours<'l>(binary: &Path, loaded: &[&'l (PathBuf, f64)]) -> impl It
     let folders = [".", "lib", "../lib", "../lib64"].map(|folder| binary.with_file_name(folder));
     let entries = folders.iter().flat_map(fs::read_dir).flatten().flatten();
     let replaced = |path: PathBuf| {
-        let old = &loaded.iter().find(|(old, _)| stem(old).ends_with(b".so") && stem(old) == stem(&path))?.0;
+        let old = &loaded
+            .iter()
+            .find(|(old, _)| library_stem(old).ends_with(b".so") && library_stem(old) == library_stem(&path))?
+            .0;
         let path = path.canonicalize().ok().filter(|path| path != binary && path.is_file() && differs(path, old))?;
         (path.file_name() == old.file_name() || is_rewritten(&path)).then_some((path, &**old))
     };

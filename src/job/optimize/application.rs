@@ -6,6 +6,8 @@ use std::slice;
 
 use anyhow::{Result, anyhow};
 
+use super::batch::map_files;
+use super::elsewhere;
 use super::files::Files;
 use super::member::{LeftAlone, Member};
 use super::options::{Optimize, Subject};
@@ -21,10 +23,9 @@ use crate::job::profiles::{self, Profile};
 use crate::job::tree_output::TreeOutput;
 use crate::matching::{Claimant, OwnPart, divide};
 use crate::package::{FileChange, Tree};
-use crate::run::{Monitor, Staging, Swap};
+use crate::run::{CommandTemplate, Monitor, Staging};
 
 pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
-    let warnings = Swap::recover()?;
     let profile = profiles::merge(&job.profiles)?;
     // The output is opened first, so that a bad path fails before a long training.
     let (output, mut roster) = match job.subject {
@@ -36,9 +37,7 @@ pub fn run(job: &Optimize, monitor: &Monitor) -> Result<OptimizeSummary> {
         Subject::Installed => (TreeOutput::overlay(&job.output, monitor)?, Roster::installed(job, monitor)?),
         Subject::InstalledInPlace => (TreeOutput::InPlace, Roster::installed(job, monitor)?),
     };
-    let mut summary = rewrite(job, &mut roster, profile, output, monitor)?;
-    summary.warnings.splice(..0, warnings);
-    Ok(summary)
+    rewrite(job, &mut roster, profile, output, monitor)
 }
 
 fn rewrite<'a>(
@@ -60,14 +59,17 @@ fn rewrite<'a>(
     );
     let elves = Vec::from_iter(binaries.iter().filter_map(|(id, it)| Some((*id, it, files.admit(*id, it.elf())?))));
     let claimants = Vec::from_iter(elves.iter().map(|(_, binary, elf)| Claimant { path: binary.path, elf }));
+    let mut claimed = Vec::from_iter(elves.iter().zip(divide(profile, &claimants, None)));
+    claimed.retain(|(_, part)| job.profiles.is_empty() || !part.profile.is_empty());
+    let (claimed, own_parts): (Vec<_>, Vec<_>) = claimed.into_iter().unzip();
+    let sizes = claimed.iter().map(|(_, binary, _)| binary.file.len());
+    let loaded = map_files(sizes, |index| claimed[index].1.rewritable(&claimed[index].2, &job.skip));
     let (mut programs, mut parts) = (Vec::new(), Vec::new());
-    for (&(id, binary, ref elf), part) in elves.iter().zip(divide(profile, &claimants, None)) {
-        if job.profiles.is_empty() || !part.profile.is_empty() {
-            files.set_share(id, if job.profiles.is_empty() { 0.0 } else { part.share });
-            let Some(loaded) = files.admit(id, binary.rewritable(elf, &job.skip)) else { continue };
-            programs.push((id, binary, loaded));
-            parts.push(part);
-        }
+    for ((&&(id, binary, _), part), loaded) in claimed.iter().zip(own_parts).zip(loaded) {
+        files.set_share(id, if job.profiles.is_empty() { 0.0 } else { part.share });
+        let Some(loaded) = files.admit(id, loaded) else { continue };
+        programs.push((id, binary, loaded));
+        parts.push(part);
     }
     if programs.is_empty() {
         return Err(files.nothing_done(job, roster));
@@ -84,16 +86,21 @@ fn rewrite<'a>(
     }
     let mut set = Set::new(job, members, monitor)?;
     let ids = Vec::from_iter(programs.iter().map(|&(id, ..)| id));
-    let staged = || ids.iter().map(|&id| (inputs[id].clone(), tree.binaries[id].names.clone()));
+    let select = |staging: &mut Staging| {
+        staging.select(ids.iter().map(|&id| (inputs[id].clone(), tree.binaries[id].names.clone())))?;
+        let twins = ids.iter().enumerate().filter_map(|(index, &id)| Some((index, roster.twin(id)?)));
+        twins.for_each(|(index, twin)| staging.add_twin(index, twin));
+        anyhow::Ok(())
+    };
     if let Some(check) = &mut check {
-        check.staging.select(staged())?;
+        select(&mut check.staging)?;
         if !job.checks {
             check.forget_baseline();
         }
     }
     let second_staging = || {
-        let mut staging = if tree.is_installed() { Staging::mounted(monitor) } else { tree.stage(monitor) }?;
-        staging.select(staged()).map(|()| staging)
+        let mut staging = roster.second_staging(job, monitor)?;
+        select(&mut staging).map(|()| staging)
     };
     write_drafts(&mut set, check, &second_staging).map_err(|error| anyhow!(files.plainly(&format!("{error:#}"))))?;
     deliver(set, &ids, files, roster, output)
@@ -115,7 +122,7 @@ fn deliver<'a>(
             binaries.push((&tree.binaries[id].names, MappedFile::open(member.draft.path())?));
             let (known, label) = (member.summary.warnings.len(), &files.list[id].path);
             debug_files.extend(place_companions(job, tree, member, &mut drafts)?);
-            let mut warnings = member.summary.warnings.iter().map(|it| format!("{label}: {}", files.plainly(it)));
+            let mut warnings = member.summary.warnings.iter().map(|it| about(label, files.plainly(it)));
             set.summary.warnings.extend(warnings.by_ref().take(known));
             about_debugging.extend(warnings);
         }
@@ -129,10 +136,15 @@ fn deliver<'a>(
     }
     let binaries = binaries.iter().map(|(names, content)| FileChange { names, content });
     let debug_files = debug_files.iter().map(|(name, content)| FileChange { names: slice::from_ref(name), content });
+    let advice_on_name = output.advice_on_name(tree);
+    // Without `{}`, it is the user who has named the place.
+    let is_moved = !matches!(output, TreeOutput::InPlace) && job.command.iter().any(CommandTemplate::has_placeholder);
     output.deliver(tree, &Vec::from_iter(binaries.chain(debug_files)), drafts, set.monitor)?;
 
     let mut summary = set.summary;
-    summary.warnings.splice(..0, files.namesakes(roster));
+    let bound_to_place = files.bound_to_place(roster).filter(|_| is_moved);
+    let about_loading = [files.namesakes(roster), bound_to_place, elsewhere::than_tree(job, roster)];
+    summary.warnings.splice(..0, about_loading.into_iter().flatten());
     // Each file of a distribution names a debug file that is not installed.
     if let more @ 1.. = about_debugging.len().saturating_sub(1) {
         about_debugging[0] += &format!("; --json lists {more} more about debug information");
@@ -141,8 +153,13 @@ fn deliver<'a>(
     if tree.is_signed() {
         summary.warnings.push("the input's signature was left out, since it no longer holds; sign the output".into());
     }
+    summary.warnings.extend(advice_on_name);
     summary.add_files(files.list);
     Ok(summary)
+}
+
+fn about(label: &str, warning: String) -> String {
+    if warning.starts_with(label) { warning } else { format!("{label}: {warning}") }
 }
 
 /// A tree gets no new files. So a debug file goes to the folder for those, or else replaces its predecessor in the
