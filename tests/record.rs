@@ -109,7 +109,7 @@ fn a_running_process_is_recorded_with_its_threads_and_children_though_its_file_i
 fn a_recording_of_an_optimized_binary_applies_to_its_original() {
     let (_alone, (dir, program, profile)) = (alone(), built("gcc"));
     let optimized = dir.join("optimized");
-    relayout!["optimize", program, "-o", optimized, "-p", train(&program, &[]), "--no-inline"].ok();
+    relayout!["optimize", program, "-o", optimized, "-p", train(&program, &[])].ok();
     record(&profile).arg("--").arg(&optimized).arg("300").ok();
     assert_is_whole(&program, &profile);
 }

@@ -1,4 +1,4 @@
-//! Recordings by address: finding the binary among all that ran, and undoing its optimization.
+//! Recordings by address: finding the binary among all that ran, and putting the counts on its code.
 
 use std::path::Path;
 
@@ -6,13 +6,14 @@ use anyhow::Result;
 
 use super::code::instructions;
 use super::observations::Fitted;
+use super::retrace::Retrace;
 use super::{
     Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, MatchTarget, Observations, Precision, RecordMatch, SAMPLE_WEIGHT,
     callees, static_odds,
 };
 use crate::address::{FileOffset, NewAddr, OldAddr};
 use crate::elf::{Elf, MappedFile};
-use crate::map::{AddressMap, SpanKind};
+use crate::map::AddressMap;
 use crate::profile::{Accuracy, Position, Recording, total};
 use crate::program::Callee;
 
@@ -135,16 +136,8 @@ impl<'a> Recorded<'a> {
         target.region_at(address).is_none() && !matches!(target.callee_at(address), Callee::Import(_))
     }
 
-    fn add_branch(&mut self, from: Option<OldAddr>, to: Option<OldAddr>, count: u64) {
-        self.branches.add_branch(from, to, count);
-        if from.is_some_and(|from| self.is_stray(from)) {
-            self.stray_branches += count as f64 * INSTRUCTIONS_PER_BRANCH;
-        }
-    }
-
     fn add(&mut self, recording: &Recording, ran: &Elf, map: Option<&AddressMap>) {
         let address = |position| address_of(recording, ran, position);
-        let span_at = |address: Option<NewAddr>| map?.spans.at(address?);
         let old = |address: NewAddr| map.and_then(|map| map.to_old(address)).unwrap_or(address.in_input());
         if has_plain_samples(recording) {
             for (at, count) in recording.samples.iter().filter_map(|(&at, &count)| Some((old(address(at)?), count))) {
@@ -156,40 +149,21 @@ impl<'a> Recorded<'a> {
             self.branches.precision = Precision::Translated;
         }
         for (&(from, to), &count) in &recording.branches {
-            let (from, to) = (address(from), address(to).map(old));
-            // An added jump only completes a transfer that was counted on the way into it, and so does the jump at an
-            // old entry.
-            let is_at_old_entry = map.is_some() && from.map(NewAddr::in_input) == to;
-            if !span_at(from).map_or(is_at_old_entry, |span| span.kind == SpanKind::Added) {
-                self.add_branch(from.map(old), to, count);
+            let (from, to) = (address(from), address(to));
+            if from.is_some_and(|from| self.is_stray(old(from))) {
+                self.stray_branches += count as f64 * INSTRUCTIONS_PER_BRANCH;
+            }
+            match map {
+                Some(map) => Retrace { map, seen: &mut self.branches, count }.branch(from, to),
+                None => self.branches.add_branch(from.map(old), to.map(old), count),
             }
         }
         for (&(from, to), &count) in &recording.runs {
-            match (map.filter(|_| span_at(address(from)).is_some()), address(from), address(to)) {
-                (Some(map), Some(from), Some(to)) => self.add_new_run(map, from, to, count),
-                (_, Some(from), to) => self.branches.add_run(from.in_input(), to.map(NewAddr::in_input), count),
-                (_, None, _) => {}
+            let Some(from) = address(from) else { continue };
+            match map.filter(|map| map.spans.at(from).is_some()).zip(address(to)) {
+                Some((map, to)) => Retrace { map, seen: &mut self.branches, count }.run(from, to),
+                None => self.branches.add_run(from.in_input(), address(to).map(NewAddr::in_input), count),
             }
-        }
-    }
-
-    /// A straight run through new code is, in the old, a row of runs with transfers between them.
-    fn add_new_run(&mut self, map: &AddressMap, mut from: NewAddr, to: NewAddr, count: u64) {
-        while let Some(span) = map.spans.at(from) {
-            let end = span.end();
-            if span.kind != SpanKind::Added {
-                let last = Some(span.origin_of(to.clamp(from, end - 1)).at);
-                self.branches.add_run(span.origin_of(from).at, last, count);
-                // Leaving an inlined callee is a return.
-                let leaves_call = map.spans.at(end).is_some_and(|next| next.old.call != span.old.call);
-                if to >= end && !(span.old.call.is_some() && leaves_call) {
-                    self.add_branch(last, map.to_old(end), count);
-                }
-            }
-            if to < end {
-                break;
-            }
-            from = end;
         }
     }
 

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::{fs, ptr};
 
-use iced_x86::{Decoder, FlowControl, Instruction, OpKind};
+use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic, OpKind};
 use relayout::Format;
 
 use crate::binary::*;
@@ -46,7 +46,10 @@ fn step_through(program: &Path) -> Vec<u64> {
 
 impl Traced {
     fn new(dir: &Scratch) -> Self {
-        let binary = Binary::build(dir.join("a"), "traced", "gcc -O2 -static -nostdlib main.c", false);
+        Self::of(Binary::build(dir.join("a"), "traced", "gcc -O2 -static -nostdlib main.c", false))
+    }
+
+    fn of(binary: Binary) -> Self {
         let image = Image::read(&binary.path);
         let decode = |at| Decoder::with_ip(64, &image.bytes[image.offsets(&(at..at + 1)).start..], at, 0).decode();
         Self { steps: step_through(&binary.path).into_iter().map(decode).collect(), binary }
@@ -76,6 +79,18 @@ impl Traced {
             }
         }
         self.binary.file(".perf", perf::piped(&perf::event(filter), &records))
+    }
+
+    /// Every taken branch, with the run before it.
+    fn whole(&self) -> PathBuf {
+        let (mut start, mut text) = (self.steps[0].ip(), String::new());
+        for [this, next] in self.steps.array_windows() {
+            if next.ip() != this.next_ip() || matches!(this.flow_control(), FlowControl::UnconditionalBranch) {
+                text += &format!("F {start:x} {0:x} 1\nB {0:x} {1:x} 1 0\n", this.ip(), next.ip());
+                start = next.ip();
+            }
+        }
+        self.binary.file(".whole", text)
     }
 
     fn clean(&self, filter: u64) -> PathBuf {
@@ -113,6 +128,28 @@ fn a_dense_recording_gets_no_edge_that_never_ran() {
         }
     }
     assert_eq!(traced.binary.entries(&matching, "never"), 0);
+}
+
+#[test]
+fn a_trace_of_the_optimized_binary_gives_the_counts_of_the_original() {
+    let dir = Scratch::new();
+    for (name, compiler) in [("a", "gcc -O2"), ("b", "gcc -Os -fcf-protection"), ("c", "clang-22 -O2")] {
+        let compiler = format!("{compiler} -static -nostdlib -Wl,--build-id main.c");
+        let original = Traced::of(Binary::build(dir.join(name), "rewritten", &compiler, false));
+        let (binary, output) = (&original.binary, with_suffix(&original.binary.path, ".optimized"));
+        optimize(&binary.path, &original.whole(), &output);
+        let optimized = Traced::of(Binary::open(output));
+        let calls = |traced: &Traced| traced.steps.iter().filter(|inst| inst.mnemonic() == Mnemonic::Call).count();
+        assert!(2 * calls(&optimized) < calls(&original), "{compiler}: little was inlined");
+
+        let expected = binary.matched(&original.whole());
+        let found = binary.matched_from(&[&optimized.whole()], Some(&optimized.binary));
+        assert_eq!(found.functions.len(), expected.functions.len(), "{compiler}");
+        for (found, expected) in found.functions.iter().zip(&expected.functions).filter(|it| it.1.name != "_start") {
+            let counts = |own: &native::Function| (own.entries, own.edges.clone(), own.calls.clone());
+            assert_eq!(counts(found), counts(expected), "{compiler}: {}", expected.name);
+        }
+    }
 }
 
 #[test]
