@@ -27,6 +27,7 @@ mod propeller;
 mod recordings;
 mod report;
 mod result;
+mod retrace;
 mod samples;
 mod source;
 mod stale;

@@ -115,10 +115,11 @@ impl<'a> Observations<'a> {
         };
         let graph = FunctionGraph::new(target, cfg);
         let mut tally = EdgeTally::new(&graph, self.precision, self.sight, entries);
+        // These come first: they add up, and must not be added to the runs that they start.
+        own.arrivals.iter().for_each(|&(to, count)| tally.arrival(to, count));
         let mut misfits =
             total(own.branches.iter().filter(|it| tally.branch(it.0, it.1, it.2).is_none()).map(|it| it.2));
         add(&mut misfits, total(own.runs.iter().filter(|it| tally.run(it.0, it.1, it.2).is_none()).map(|it| it.2)));
-        own.arrivals.iter().for_each(|&(to, count)| tally.arrival(to, count));
         tally.raise_floors_to_calls();
         let [branches, runs] = [&own.branches, &own.runs].map(|all| total(all.iter().map(|it| it.2)));
         let weight = branches.max(runs) as f64 * INSTRUCTIONS_PER_BRANCH;

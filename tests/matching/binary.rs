@@ -94,7 +94,7 @@ impl Binary {
         let mut job = Merge::new(inputs, with_suffix(&self.path, ".exported"));
         (job.binary, job.format) = (Some(self.path.clone()), format);
         job.profiled = profiled.map(|profiled| profiled.path.clone());
-        job.run(&Monitor::default()).map(|()| fs::read(&job.output).unwrap()).map_err(|error| format!("{error:#}"))
+        job.run(&Monitor::default()).map(|_| fs::read(&job.output).unwrap()).map_err(|error| format!("{error:#}"))
     }
 
     pub fn convert(&self, profile: &Path, format: Format) -> PathBuf {
