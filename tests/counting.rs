@@ -300,6 +300,16 @@ fn a_program_that_cannot_count_says_so_once_and_works() {
 }
 
 #[test]
+fn a_program_that_leaves_no_room_for_its_copy_is_refused() {
+    let dir = Scratch::new();
+    let (source, original, output) = (dir.join("wide.c"), dir.join("wide"), dir.join("counting"));
+    fs::write(&source, "__attribute__((section(\".far\"))) int far = 1; int main(void) { return 0; }").unwrap();
+    command!["gcc", "-no-pie", "-Wl,--section-start=.far=0x803f0000", source, "-o", original].ok();
+    let outcome = relayout!["instrument", original, "-o", output, "-p", dir.join("profile")].outcome();
+    assert!(outcome.stderr.contains("more than 2 GiB; leave out") && !output.exists(), "{outcome}");
+}
+
+#[test]
 fn limits_on_files_and_memory_leave_fewer_slots() {
     let counter = Counter::new();
     command!["prlimit", "--fsize=1000000", "--as=100000000", counter.counting, "fork", ROUNDS.to_string()].ok();

@@ -47,6 +47,6 @@ pub fn run(arguments: MergeArgs, console: &Console) -> Result<()> {
     let inputs = arguments.profiles.into_iter().map(Input::new).chain(arguments.weighted).collect();
     let mut job = Merge::new(inputs, arguments.output);
     (job.binary, job.profiled, job.format) = (arguments.binary, arguments.profiled, arguments.format);
-    console.warn_all(&job.run(&console.monitor)?);
+    console.warn_all(&job.run_with_warnings(&console.monitor)?);
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Makes a copy of a binary that counts what it runs, with no help from hardware.
 
 mod callees;
+mod catalog;
 mod checks;
 mod copy;
 mod destination;
@@ -13,23 +14,20 @@ mod tests;
 
 use std::borrow::Cow;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3;
 
 pub use destination::{CounterFile, secret};
 
-use crate::arch::count::{Increment, PairTable, Technique};
+use crate::address::AddrRange;
+use crate::arch::count::{Increment, Technique};
 use crate::elf::Output;
-use crate::link::{Extras, LoaderHook, OldCalls, Placed, Segments};
+use crate::link::{Assembled, Extras, LoaderHook, OldCalls, Placed, Segments};
 use crate::profile::Identity;
-use crate::profile::counters::{self, FunctionMap, IndexEntry, MapHeader, RecordKind, arena};
+use crate::profile::counters::{self, FunctionMap, RecordKind};
 use crate::program::{FunctionId, Pin, Pins, Program};
+use catalog::{Catalog, EncodedMap};
 use runtime::RuntimePlan;
-
-const HUGE_PAGE: u64 = 2 << 20;
-/// Less gains nothing from them.
-const LEAST_CODE_FOR_HUGE_PAGES: u64 = 8 * HUGE_PAGE;
 
 pub struct Instrumented<'a> {
     pub output: Output<'a>,
@@ -47,73 +45,62 @@ pub fn instrument<'a>(
     increment: Increment,
 ) -> Result<Instrumented<'a>> {
     program.ensure_rewritable()?;
-    let callees = callees::Callees::find(program, pins);
-    let hook = LoaderHook::with_libraries_ready(program.elf);
     // Without the register, `--atomic` also serves a program whose libraries have a use for that.
-    let technique = Technique { increment, home: runtime::distance_home(program, increment == Increment::Plain) };
-    let ids: Vec<_> = program.function_ids().collect();
-    let copies = ids
-        .par_iter()
-        .map(|&id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, technique)));
-    let copies: Vec<_> = copies.collect();
+    let home = || runtime::distance_home(program, increment == Increment::Plain);
+    let (callees, home) = rayon::join(|| callees::Callees::find(program, pins), home);
+    let (technique, hook) = (Technique { increment, home }, LoaderHook::with_libraries_ready(program.elf));
+    let copy = |id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, technique));
+    // Large functions lie side by side, and a thread with a long run of them would finish alone.
+    let copies: Vec<_> =
+        (0..program.functions.len()).into_par_iter().with_max_len(64).map(FunctionId::new).map(copy).collect();
 
-    let pairs = copies.iter().flatten().map(|copy| copy.expected_pairs).sum::<u64>();
-    let capacity = (3 * pairs).clamp(1 << 12, 1 << 22).next_power_of_two() as u32;
-    let page_size = program.isa.abi().page_size;
-    let entries = u64::from(capacity + PairTable::PROBES);
-    let default_slot = u64::from(runtime::default_slot(technique.home));
-    let first_counter = default_slot + counters::PAIRS_OFFSET + entries * u64::from(PairTable::ENTRY_SIZE);
-    let (mut functions, mut pinned, mut assembled, mut counter_count) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    let (mut index, mut records) = (Vec::new(), Vec::new());
-    for (id, copy) in ids.into_iter().zip(copies) {
-        let (counters, record) = match copy {
+    let mut catalog = Catalog::new(copies.iter().flatten().map(|copy| copy.expected_pairs).sum(), home);
+    let mut pinned = Vec::new();
+    // This reuses the memory of the list, which is large.
+    let assembled = copies.into_iter().zip(program.function_ids()).filter_map(|(copy, id)| {
+        let function = program.function(id);
+        match copy {
             Ok(mut copy) => {
-                copy.code.variables = first_counter + 8 * counter_count;
-                functions.push(id);
-                assembled.push(copy.code);
-                (copy.counters, copy.record)
+                copy.code.variables = catalog.add(function.address, copy.counters, copy.record);
+                Some(copy.code)
             }
             Err(pin) => {
+                let map = FunctionMap { identity: Identity::of(function, 0), ..FunctionMap::default() };
+                catalog.add(function.address, 0, map.encode());
                 pinned.push((id, pin));
-                (0, FunctionMap { identity: Identity::of(program.function(id), 0), ..FunctionMap::default() }.encode())
+                None
             }
-        };
-        counter_count += u64::from(counters);
-        let old_address = program.function(id).address;
-        index.push(IndexEntry { old_address, new_address: None, counters, record_len: record.len() as u32 });
-        records.push(record);
-    }
+        }
+    });
+    let assembled: Vec<_> = assembled.collect();
+    let functions: Vec<_> = assembled.iter().map(|copy| copy.function).collect();
 
-    let variables = (first_counter + 8 * counter_count).next_multiple_of(arena::HEADER_SIZE as u64);
-    let code_size: u64 = assembled.iter().map(|copy| u64::from(copy.hot_size())).sum();
-    let has_huge_pages = program.isa.huge_page_advice().is_some() && code_size >= LEAST_CODE_FOR_HUGE_PAGES;
-    let segments = Segments { code_align: if has_huge_pages { HUGE_PAGE } else { 0 }, variables: Some(variables) };
+    let segments = Segments { code_align: 0, variables: Some(catalog.variables_size()) };
+    ensure_fits(program, &assembled, catalog.variables_size())?;
     let placed = Placed::new(program, pins, assembled, segments)?;
-    functions.iter().zip(placed.entries()).for_each(|(id, entry)| index[id.index()].new_address = Some(entry));
-    let (routines, huge_pages) = (placed.code().end, has_huge_pages.then(|| placed.code()));
+    functions.iter().zip(placed.entries()).for_each(|(&id, entry)| catalog.place(id, entry));
+    let routines = placed.code().end;
     let reserved = placed.reserve(runtime::SIZE);
-    let pairs_address = reserved.variables() + default_slot + counters::PAIRS_OFFSET;
-    let header = MapHeader { build: program.build(), pairs: entries, pairs_address };
-    records.insert(0, counters::encode_map(&header, &index));
-    let mut checksum = Xxh3::new();
-    records.iter().for_each(|record| checksum.update(record));
-    let map_len = records.iter().map(|record| record.len() as u64).sum();
-    let (checksum, slot_size) = (checksum.digest(), (variables - default_slot) as i64);
-    let plan = RuntimePlan {
-        program,
-        destination,
-        hook,
-        huge_pages,
-        technique,
-        checksum,
-        map_len,
-        slot_size,
-        texts: Default::default(),
-    };
+    let (capacity, counter_count, slot_size) = (catalog.capacity, catalog.counters, catalog.slot_size() as i64);
+    let EncodedMap { pieces, len: map_len, checksum } = catalog.encode(program.build(), reserved.variables());
+    let plan =
+        RuntimePlan { program, destination, hook, technique, checksum, map_len, slot_size, texts: Default::default() };
     let code = runtime::assemble(&plan, capacity);
-    let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, page_size);
-    let constants = [plan.take_texts(), map_header].into_iter().chain(records).map(Cow::Owned).collect();
+    let map_header = counters::record_header(RecordKind::Map.tag(checksum), map_len, program.isa.abi().page_size);
+    let constants = [plan.take_texts(), map_header].into_iter().chain(pieces).map(Cow::Owned).collect();
     let mut output = reserved.link(Extras { runtime: code, constants }, OldCalls::Needed)?.output;
     hook.into_iter().for_each(|hook| hook.divert(routines + u64::from(runtime::START_UP), &mut output));
     Ok(Instrumented { output, functions, pinned, counters: counter_count })
+}
+
+/// Counters, copies and unwind tables are reached by 32-bit distances.
+fn ensure_fits(program: &Program, copies: &[Assembled], variables: u64) -> Result<()> {
+    let added = copies.iter().map(|copy| u64::from(copy.hot_size())).sum::<u64>() + variables;
+    let room = (1 << 31) - program.elf.image().size();
+    ensure!(
+        added < room,
+        "the program and its counting copy would span more than 2 GiB; leave out at least {}% of its code with --skip",
+        101 - 100 * room / added
+    );
+    Ok(())
 }

@@ -95,7 +95,8 @@ impl Bolt {
         // Offsets into the new code would mean nothing in the original, to which the profile is going to be applied.
         let is_optimized = Binary::open(binary)?.elf().is_ok_and(|elf| elf.new_code().is_some());
         ensure!(!is_optimized, "{} is optimized; name its original, which a recording maps back to", binary.display());
-        Merge { binary: Some(binary.into()), format, ..Merge::new(inputs(&self.options.profiles), output) }.run(monitor)
+        Merge { binary: Some(binary.into()), format, ..Merge::new(inputs(&self.options.profiles), output) }
+            .run_with_warnings(monitor)
     }
 
     /// Text profiles stay in their format. Our counts keep their hashes, which only the native format can hold.
@@ -103,7 +104,7 @@ impl Bolt {
         let inputs = inputs(&self.options.files);
         ensure!(!inputs.is_empty(), "no profiles were named");
         if let Some(output) = self.options.output.as_ref().filter(|output| counters::is_live(output)) {
-            return Merge::new(inputs, output).run(monitor);
+            return Merge::new(inputs, output).run_with_warnings(monitor);
         }
         let sum = ManuallyDrop::new(profiles::merge(&inputs)?);
         let format = Format::natural(&sum);

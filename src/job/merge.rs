@@ -34,8 +34,13 @@ impl Merge {
         Self { inputs, output: output.into(), format: Format::Native, binary: None, profiled: None }
     }
 
-    /// Writes the output, and returns warnings about the inputs.
-    pub fn run(&self, monitor: &Monitor) -> Result<Vec<String>> {
+    /// Writes the output.
+    pub fn run(&self, monitor: &Monitor) -> Result<()> {
+        self.run_with_warnings(monitor).map(drop)
+    }
+
+    /// The same, and returns sentences for the user about the inputs.
+    pub fn run_with_warnings(&self, monitor: &Monitor) -> Result<Vec<String>> {
         monitor.step("merging");
         ensure_apart(&self.output, "a binary", self.binary.iter().chain(&self.profiled))?;
         if counters::is_live(&self.output) {

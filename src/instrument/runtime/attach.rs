@@ -11,7 +11,6 @@ use super::state::{
     ARENA, ARENA_END, CROWDED_OFFSET, CROWDED_SLOTS, FAMILY, FILE_LIMIT, FREE, KIN, MEMORY_LIMIT, PATH, SALT, WIPED,
 };
 use super::{claim, complaint, surroundings, truncation};
-use crate::address::AddrRange;
 use crate::arch::Target;
 use crate::arch::count::Cell::{self, At, Behind, Stack};
 use crate::arch::count::Comparison::{Equal, Less, NotEqual, NotLess};
@@ -42,9 +41,6 @@ const SPARE: Variable = Variable(5);
 
 pub fn attach(script: &mut Script, plan: &RuntimePlan) {
     system!(script, Madvise, Address(SALT), i64::from(WIPED), MADV_WIPEONFORK);
-    if let Some(code) = &plan.huge_pages {
-        system!(script, Madvise, Address(At(Target::New(code.start))), code.size() as i64, MADV_HUGEPAGE);
-    }
     let usual_path = surroundings::explore(script, plan);
     script.block(|script, done| {
         // Each of these comes with the reason in `RESULT`.
@@ -281,6 +277,8 @@ fn map_arena(script: &mut Script, plan: &RuntimePlan, failed: Mark) {
     system!(script, Mmap, 0, SPARE, PROT_READ_WRITE, MAP_SHARED, FILE, OFFSET);
     script.goto_if(RESULT, Less, 0, failed);
     script.set(OFFSET, RESULT);
+    // To read ahead would fill memory with the zeros of counters that no thread needs.
+    system!(script, Madvise, OFFSET, SPARE, MADV_RANDOM);
     script.add(SPARE, OFFSET);
     script.store(ARENA_END, SPARE);
 }

@@ -25,7 +25,7 @@ pub const F_RDLCK: i64 = 0;
 pub const F_WRLCK: i64 = 1;
 pub const F_UNLCK: i64 = 2;
 
-pub const MADV_HUGEPAGE: i64 = 14;
+pub const MADV_RANDOM: i64 = 1;
 pub const MADV_WIPEONFORK: i64 = 18;
 pub const PROT_READ_WRITE: i64 = 3;
 pub const PROT_READ_EXEC: i64 = 5;

@@ -1,9 +1,7 @@
 //! What the routines of one binary are written from.
 
 use std::cell::RefCell;
-use std::ops::Range;
 
-use crate::address::NewAddr;
 use crate::arch::Target;
 use crate::arch::count::{Cell, Expression, Technique};
 use crate::instrument::destination::CounterFile;
@@ -18,8 +16,6 @@ pub struct RuntimePlan<'r> {
     pub hook: Option<LoaderHook>,
     pub technique: Technique,
     pub checksum: u64,
-    /// The code to ask huge pages for.
-    pub huge_pages: Option<Range<NewAddr>>,
     /// The constants end with the map's record: a header and this many bytes. Only its start needs to be within reach.
     pub map_len: u64,
     pub slot_size: i64,
