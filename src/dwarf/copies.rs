@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::unit::{CodeRanges, everywhere};
 use crate::address::{Addr, AddrRange, New, NewAddr, Old, OldAddr, RangeMap, Space, located};
+use crate::arch::Abi;
 use crate::map::{AddressMap, Part, Span, SpanKind};
 use crate::program::Program;
 
@@ -213,6 +214,10 @@ impl<'a> Copies<'a> {
             add_spans(program, map.spans_of(part), part, &entries, &mut spans);
         }
         Self { program, table: CopyTable::new(spans), inlined, detours: find_detours(program, map) }
+    }
+
+    pub fn abi(&self) -> &'static Abi {
+        self.program.isa.abi()
     }
 
     /// The entry, the symbol and the code of the function around `address`.

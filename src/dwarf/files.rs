@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::elf::MappedFile;
-
 /// Where separate debug files come from and go to.
 #[derive(Clone, Debug, Default)]
 pub struct DebugFiles {
@@ -29,16 +27,4 @@ pub struct Companion {
     /// The input's file that it is made from.
     pub source: PathBuf,
     pub bytes: Vec<u8>,
-}
-
-/// A file that belongs with the input.
-pub struct FoundFile {
-    pub path: PathBuf,
-    pub data: MappedFile,
-}
-
-impl FoundFile {
-    pub fn open(path: PathBuf) -> Option<Self> {
-        Some(Self { data: MappedFile::open(&path).ok()?, path })
-    }
 }

@@ -147,8 +147,8 @@ impl CodeUnit {
         let mut abbreviations = Abbreviations::default();
         let unit = DebugUnit::read(sections, Sect::Info, self.start, &mut abbreviations)?;
         let functions = match unit.dwo_id {
-            Some((id, _)) => split.visit(id, &unit, |half| portable::export(half, callees, ambiguous)),
-            None => portable::export(&unit, callees, ambiguous),
+            Some((id, _)) => split.visit(id, &unit, |half| portable::export(half, copies.abi(), callees, ambiguous)),
+            None => portable::export(&unit, copies.abi(), callees, ambiguous),
         };
         // Rewriting the unit reports what is wrong with its entries. Its lines serve without them.
         let mut functions = functions.unwrap_or_default();

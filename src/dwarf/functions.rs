@@ -311,7 +311,7 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         let unit = self.writer.unit;
         for attribute in entry.attributes.iter().filter(|attribute| !is_placing(attribute.name)) {
             match unit.expression(attribute) {
-                Some(expression) if scope.is_inlined && unit.needs_frame(expression) => {}
+                Some(expression) if scope.is_inlined && unit.needs_frame(expression, self.copies.abi()) => {}
                 Some(_) => self.writer.keep(attribute, Refer::ToCopy),
                 None if unit.is_location_list(attribute) => self.write_locations(entry, attribute, scope)?,
                 None if attribute.name == dw::DW_AT_object_pointer || entry.names_callee(attribute) => {
@@ -341,7 +341,7 @@ impl<'d, 'u> DieCopier<'d, 'u> {
         let is_shared = entry.tag == dw::DW_TAG_variable && entry.get(dw::DW_AT_artificial).is_some() && !is_inlined;
         let mut locations = NewLocations::new();
         unit.for_each_location(old, |code, expression| {
-            if is_inlined && unit.needs_frame(expression) {
+            if is_inlined && unit.needs_frame(expression, self.copies.abi()) {
                 return;
             }
             if code == everywhere() || is_shared && !code.is_empty() {

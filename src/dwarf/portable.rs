@@ -16,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::entries::{Attribute, Die, DieReader, MAX_DEPTH, is_aggregate};
 use super::unit::{CodeRanges, DebugUnit, everywhere};
 use crate::address::{Old, OldAddr, RangeMap, push_sleb};
+use crate::arch::Abi;
 use crate::names;
 
 /// For each callee by its entry, the stretches of it that were inlined anywhere.
@@ -155,6 +156,7 @@ impl PortableFunction {
 /// `ambiguous` has the addresses of the variables that share their name with another.
 pub fn export(
     unit: &DebugUnit,
+    abi: &Abi,
     callees: &InlinedCode,
     ambiguous: &FxHashSet<OldAddr>,
 ) -> Result<FxHashMap<OldAddr, PortableFunction>> {
@@ -179,7 +181,7 @@ pub fn export(
     })?;
     let read = |(entry, (function, inlined)): (usize, &(OldAddr, _))| {
         let (exporter, mut reader) = (
-            Exporter { unit, parents: &parents, namesakes: &namesakes, function: *function, inlined },
+            Exporter { unit, abi, parents: &parents, namesakes: &namesakes, function: *function, inlined },
             unit.entries_from(entry),
         );
         let own = reader.read()?.map(|own| exporter.function(&own, &mut reader, 0)).transpose()?;
@@ -194,6 +196,7 @@ fn defines_variable(entry: &Die) -> bool {
 
 struct Exporter<'e> {
     unit: &'e DebugUnit<'e>,
+    abi: &'e Abi,
     /// The offsets of functions and of what qualifies them, each with that of its parent unless that is the root.
     parents: &'e RangeMap<(usize, usize)>,
     /// The offsets of the file-scope variables to repeat.
@@ -346,7 +349,7 @@ impl Exporter<'_> {
 
     fn location(&self, variable: &Die) -> Result<PortableLocation> {
         let unit = self.unit;
-        let is_portable = |expression: &[u8]| !unit.needs_frame(expression) && !unit.needs_unit(expression);
+        let is_portable = |expression: &[u8]| !unit.needs_frame(expression, self.abi) && !unit.needs_unit(expression);
         let Some(location) = variable.get(dw::DW_AT_location) else { return Ok(PortableLocation::Unknown) };
         if let Some(address) = unit.variable_address(variable) {
             return Ok(PortableLocation::Fixed([&[dw::DW_OP_addr.0][..], &address.to_le_bytes()].concat()));

@@ -10,12 +10,12 @@ use object::LittleEndian as LE;
 use object::elf as abi;
 use object::read::elf::FileHeader;
 
-use super::files::{DebugFiles, FoundFile, Paths};
+use super::files::{DebugFiles, Paths};
 use super::sections::{SectionEdit, has_dwarf, new_section};
 use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::Pieces;
 use crate::elf::debug_sections::{read_unloaded, write_unloaded};
-use crate::elf::{Elf, MappedFile, Output, Section, Symbol, SymbolTable};
+use crate::elf::{Elf, FoundFile, MappedFile, Output, Section, Symbol, SymbolTable};
 use crate::link::symbols::{self, NewSymbols};
 use crate::map::AddressMap;
 use crate::program::Program;

@@ -17,13 +17,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::archive::{DwoArchive, NewStretch, OWN, UnitPlace};
 use super::changes::{FieldSite, NewOffsets, Referent, UnitChanges};
 use super::entries::Abbreviations;
-use super::files::{Companion, FoundFile, Paths};
+use super::files::{Companion, Paths};
 use super::package::PackageIndex;
 use super::sections::{Contribution, PerSection, Sect, bytes_at};
 use super::splice::Splicer;
 use super::unit::DebugUnit;
 use super::writer::DieWriter;
-use crate::elf::MappedFile;
+use crate::elf::{FoundFile, MappedFile};
 
 const DWO_NAMES: [dw::DwAt; 2] = [dw::DW_AT_dwo_name, dw::DW_AT_GNU_dwo_name];
 
@@ -41,8 +41,7 @@ pub struct SplitFiles<'a> {
 }
 
 pub fn find_package(paths: Paths) -> Option<FoundFile> {
-    let names = [Some(paths.input.into()), paths.input.canonicalize().ok()].into_iter().flatten();
-    names.filter(|_| !paths.is_just_linked).find_map(|name| FoundFile::open(name.with_added_extension("dwp")))
+    if paths.is_just_linked { None } else { FoundFile::package_of(paths.input) }
 }
 
 impl<'a> SplitFiles<'a> {
@@ -95,14 +94,9 @@ impl<'a> SplitFiles<'a> {
         with_half(&archive, &archive.locate(id)?, skeleton, read)
     }
 
-    /// Looks where the file was compiled, and then beside the binary.
     fn find_dwo(&self, skeleton: &DebugUnit) -> Result<FoundFile> {
         let path = |names: &[_]| Path::new(OsStr::from_bytes(skeleton.root_string(names).unwrap_or_default()));
-        let (folder, name) = (path(&[dw::DW_AT_comp_dir]), path(&DWO_NAMES));
-        let beside = self.paths.input.parent().unwrap_or(Path::new(""));
-        let places = [folder.join(name), beside.join(name), beside.join(name.file_name().unwrap_or_default())];
-        let found = places.into_iter().find_map(FoundFile::open);
-        found.with_context(|| format!("cannot find {}", folder.join(name).display()))
+        FoundFile::dwo(path(&DWO_NAMES), path(&[dw::DW_AT_comp_dir]), Some(self.paths.input))
     }
 
     fn new_path(&self, id: u64) -> Result<PathBuf> {

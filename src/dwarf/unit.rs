@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::entries::{Abbreviations, Attribute, Die, DieReader, takes_locations};
 use super::sections::{Contribution, DebugSections, PerSection, Sect, bytes_at};
 use crate::address::{Addr, Bytes, Old, OldAddr, Space, bytes};
+use crate::arch::Abi;
 
 pub type CodeRanges<S> = SmallVec<[Range<Addr<S>>; 2]>;
 
@@ -277,11 +278,10 @@ impl<'u> DebugUnit<'u> {
     }
 
     /// Whether an expression may depend on the function having a frame and a call of its own.
-    pub fn needs_frame(&self, expression: &[u8]) -> bool {
-        const STACK_POINTERS: [gimli::Register; 2] = [gimli::X86_64::RSP, gimli::AArch64::SP];
+    pub fn needs_frame(&self, expression: &[u8], abi: &Abi) -> bool {
         Expression(bytes(expression)).operations(self.encoding).any(|operation| match operation {
             Ok(Operation::Register { register } | Operation::RegisterOffset { register, .. }) => {
-                STACK_POINTERS.contains(&register)
+                u64::from(register.0) == abi.stack_pointer
             }
             Ok(Operation::FrameOffset { .. } | Operation::CallFrameCFA) => true,
             Ok(Operation::EntryValue { .. } | Operation::ParameterRef { .. }) => true,
@@ -289,5 +289,28 @@ impl<'u> DebugUnit<'u> {
             Ok(Operation::Call { .. } | Operation::ImplicitPointer { .. } | Operation::VariableValue { .. }) => true,
             other => other.is_err(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object::elf::{EM_AARCH64, EM_X86_64};
+
+    use super::*;
+
+    #[test]
+    fn only_the_stack_pointer_of_its_own_machine_ties_a_register_location_to_the_frame() {
+        let (mut sections, mut abbreviations) = (DebugSections::default(), Abbreviations::default());
+        sections[Sect::Info] = &[8, 0, 0, 0, 4, 0, 0, 0, 0, 0, 8, 1];
+        sections[Sect::Abbrev] = &[1, dw::DW_TAG_compile_unit.0 as u8, 0, 0, 0, 0];
+        let unit = DebugUnit::read(&sections, Sect::Info, 0, &mut abbreviations).unwrap();
+        for (machine, stack_pointer) in [(EM_X86_64, gimli::X86_64::RSP), (EM_AARCH64, gimli::AArch64::SP)] {
+            let abi = crate::arch::for_machine(machine).unwrap().abi();
+            for register in 0..32 {
+                for expression in [&[dw::DW_OP_reg0.0 + register][..], &[dw::DW_OP_breg0.0 + register, 8]] {
+                    assert_eq!(unit.needs_frame(expression, abi), u16::from(register) == stack_pointer.0);
+                }
+            }
+        }
     }
 }

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::copies::Copies;
-use super::files::{Companion, FoundFile, Paths};
+use super::files::{Companion, Paths};
 use super::rewrite::rewrite;
 use super::sections::{SectionEdit, has_dwarf};
 use super::{frames, separate};
 use crate::address::{FileOffset, New};
 use crate::elf::debug_sections::read_unloaded;
-use crate::elf::{Elf, Output, Section};
+use crate::elf::{Elf, FoundFile, Output, Section};
 use crate::map::AddressMap;
 use crate::program::Program;
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod debug_sections;
 mod file;
+mod found;
 mod headers;
 mod mapped;
 mod output;
@@ -12,6 +13,7 @@ mod symbols;
 
 pub use file::Elf;
 pub(crate) use file::{NEW_CODE_SECTION, OLD_TEXT_SECTION};
+pub(crate) use found::FoundFile;
 pub(crate) use headers::{ADDRESS_LIMIT, Section, Segment};
 pub use mapped::MappedFile;
 pub(crate) use output::{Needs, Output, Patch};

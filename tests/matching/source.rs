@@ -72,6 +72,9 @@ fn split_units_are_read_wherever_they_lie() {
         command![format!("{LLVM_BIN}/llvm-dwp"), "main.dwo", "-o", "prog.dwp"].current_dir(&moved).ok();
         fs::remove_file(moved.join("main.dwo")).unwrap();
         assert_eq!(calls_of_hot(&binary, [1, 2]), 99_900);
+        let link = dir.join(format!("link-{version}"));
+        std::os::unix::fs::symlink(moved.join("prog"), &link).unwrap();
+        assert_eq!(calls_of_hot(&Binary::open(link), [1, 2]), 99_900);
 
         fs::remove_file(moved.join("prog.dwp")).unwrap();
         let error = binary.error("pick:9:3\n 1: 9\n");

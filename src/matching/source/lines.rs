@@ -10,9 +10,9 @@ use gimli::{AttributeValue, DwarfSections, Unit};
 use oxc_index::IndexVec;
 use rayon::prelude::*;
 
-use super::split::{SplitSources, open_package};
+use super::split::SplitSources;
 use crate::address::{Bytes, OldAddr, RangeMap, bytes, located};
-use crate::elf::Elf;
+use crate::elf::{Elf, FoundFile};
 use crate::profile::SourceBody;
 
 type Die<'a> = gimli::DebuggingInformationEntry<Bytes<'a>>;
@@ -56,9 +56,9 @@ pub struct SourceMap {
 impl SourceMap {
     /// Reads the compile units that hold any of the `addresses`.
     pub fn read(elf: &Elf, path: Option<&Path>, addresses: &RangeMap<OldAddr>) -> Result<SourceMap> {
-        let (sections, package) = (load(elf)?, open_package(path));
+        let (sections, package) = (load(elf)?, path.and_then(FoundFile::package_of));
         let debug = DebugUnits::new(sections.borrow(|section| bytes(section)))?;
-        let split = SplitSources::new(path, package.as_deref())?;
+        let split = SplitSources::new(path, package.as_ref().map(|file| &*file.data))?;
         let is_wanted = |unit: &&_| debug.unit_code(unit).iter().any(|code| !addresses.within(code).is_empty());
         let wanted = debug.units.par_iter().map(|(_, unit)| unit).filter(is_wanted);
         let (mut scopes, mut rows, mut failure) = (IndexVec::new(), Vec::new(), None);

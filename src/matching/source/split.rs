@@ -10,18 +10,14 @@ use gimli::{DwarfPackageSections, DwarfSections, DwoId, SectionId, Unit};
 
 use crate::address::{Bytes, bytes};
 use crate::elf::debug_sections::read_unloaded;
-use crate::elf::{MappedFile, Section};
+use crate::elf::{FoundFile, Section};
 
 type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
 
 /// Where the other halves of a binary's units are looked for.
 pub struct SplitSources<'a> {
     package: Option<DwarfPackageSections<Cow<'a, [u8]>>>,
-    folder: &'a Path,
-}
-
-pub fn open_package(binary: Option<&Path>) -> Option<MappedFile> {
-    MappedFile::open(&binary?.with_added_extension("dwp")).ok()
+    binary: Option<&'a Path>,
 }
 
 /// Of a `.dwo` file, several sections may have one name, and the others hold types.
@@ -37,7 +33,7 @@ impl<'a> SplitSources<'a> {
             DwarfPackageSections::load(|id| content(&sections, id))
         };
         let package = package.map(load).transpose().context("the .dwp file is damaged")?;
-        Ok(Self { package, folder: binary.and_then(Path::parent).unwrap_or(Path::new("")) })
+        Ok(Self { package, binary })
     }
 
     /// Has `read` look into the sections that hold the other half of `skeleton`.
@@ -55,11 +51,8 @@ impl<'a> SplitSources<'a> {
         let name = parent.attr_string(skeleton, skeleton.dwo_name()?.context("a unit names no .dwo file")?)?;
         let [built_in, name] = [skeleton.comp_dir, Some(name)]
             .map(|path| Path::new(OsStr::from_bytes(path.map_or(&[][..], |path| path.slice()))));
-        let places =
-            [built_in.join(name), self.folder.join(name), self.folder.join(name.file_name().unwrap_or_default())];
-        let file = places.iter().find_map(|place| MappedFile::open(place).ok());
-        let file = file.with_context(|| format!("cannot find {}", places[0].display()))?;
-        let (_, sections) = read_unloaded(&file)?;
+        let file = FoundFile::dwo(name, built_in, self.binary)?;
+        let (_, sections) = read_unloaded(&file.data)?;
         let sections = DwarfSections::load(|id| content(&sections, id))?;
         let mut half = sections.borrow(|section| bytes(section));
         half.make_dwo(parent);
