@@ -195,6 +195,25 @@ fn the_file_mode_is_kept() {
 }
 
 #[test]
+fn the_largest_unloaded_sections_that_fit_fill_the_hole_for_zero_filled_data() {
+    let dir = Scratch::new();
+    let (source, output) = (dir.join("sections.s"), dir.join("output"));
+    let sizes = [(".first", 400 << 10), (".second", 700 << 10), (".third", 300 << 10), (".fourth", 2 << 20)];
+    let sections = sizes.map(|(name, size)| format!(".section {name}\n.fill {size}, 1, {}\n", name.as_bytes()[2]));
+    fs::write(&source, sections.concat() + ".bss\n.zero 1 << 20\n.section .note.GNU-stack\n").unwrap();
+    let program = Case::named("programs/mixed").with_flags(source.to_str().unwrap()).build(Toolchain::DEFAULT, &dir);
+    assert!(rewrite_all(&program, &output).status.success());
+    assert_eq!(command![output].outcome(), command![program].outcome());
+    assert_new_code_runs(&output, |program| command![program]);
+
+    let (before, after) = (Image::read(&program), Image::read(&output));
+    let place = |image: &Image, name| image.section(name).unwrap().file_range().unwrap();
+    let code = after.offsets(&after.new_code());
+    assert_eq!(sizes.map(|(name, _)| place(&after, name).end <= code.start), [false, true, true, false]);
+    assert!(sizes.iter().all(|(name, _)| before.bytes[place(&before, name)] == after.bytes[place(&after, name)]));
+}
+
+#[test]
 fn files_that_depend_on_their_own_layout_are_refused() {
     let dir = Scratch::new();
     let program = Case::named("programs/mixed").build(Toolchain::DEFAULT, &dir);

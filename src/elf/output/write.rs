@@ -1,6 +1,7 @@
 //! Gives every part of the output its file offset and index, and writes the bytes.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::ops::Range;
@@ -12,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::room::HEADER_SIZE;
 use super::sections::{Content, Output, OutputSection, Patch};
-use crate::address::{FileOffset, New};
+use crate::address::{AddrRange, FileOffset, New};
 use crate::elf::Section;
 use crate::elf::headers::Header;
 
@@ -132,11 +133,7 @@ impl<'a> Output<'a> {
 
     /// Returns the offset of the section headers.
     fn assign_offsets(&mut self, order: &[usize]) -> FileOffset {
-        const PAGE: u64 = 4096;
-        let mut end = self.new_segments.last().map_or(FileOffset::ZERO, |last| last.offsets().end);
-        // Padding can be megabytes, so unloaded sections that fit there fill it.
-        let mut padding =
-            self.offsets.of_old(self.offsets.old_end()).max(self.front_end())..self.new_segments[0].offset;
+        let mut unloaded = Vec::new();
         for &index in &order[1..] {
             let OutputSection { header, content } = &self.sections[index];
             self.sections[index].header.offset = match content {
@@ -147,17 +144,40 @@ impl<'a> Output<'a> {
                     segment.map_or(FileOffset::ZERO, |segment| segment.offset + (header.address - segment.address))
                 }
                 _ => {
-                    let (align, size) =
-                        (header.align.min(PAGE), if header.kind == abi::SHT_NOBITS { 0 } else { header.size });
-                    let fits = size > PAGE && padding.start.align_up(align) + size <= padding.end;
-                    let next = if fits { &mut padding.start } else { &mut end };
-                    let offset = next.align_up(align);
-                    *next = offset + size;
-                    offset
+                    unloaded.push(index);
+                    continue;
                 }
             };
         }
-        end.align_up(8)
+        self.store_unloaded(unloaded).align_up(8)
+    }
+
+    /// Gives these sections their offsets, and returns the end of all. The padding in front of the new code can be
+    /// megabytes, so those that fit fill it: the largest first, which leaves little over. The rest keep their order.
+    fn store_unloaded(&mut self, mut left: Vec<usize>) -> FileOffset {
+        const PAGE: u64 = 4096;
+        let stored_from = |from: FileOffset, header: &Section<New>| {
+            from.align_up(header.align.min(PAGE)).span(if header.kind == abi::SHT_NOBITS { 0 } else { header.size })
+        };
+        let mut padding =
+            self.offsets.of_old(self.offsets.old_end()).max(self.front_end())..self.new_segments[0].offset;
+        left.sort_by_key(|&index| Reverse(self.sections[index].header.size));
+        left.retain(|&index| {
+            let header = &mut self.sections[index].header;
+            let offsets = stored_from(padding.start, header);
+            let fits = offsets.size() > PAGE && offsets.end <= padding.end;
+            if fits {
+                (header.offset, padding.start) = (offsets.start, offsets.end);
+            }
+            !fits
+        });
+        left.sort_unstable();
+        let mut end = self.new_segments.last().map_or(FileOffset::ZERO, |last| last.offsets().end);
+        for index in left {
+            let header = &mut self.sections[index].header;
+            Range { start: header.offset, end } = stored_from(end, header);
+        }
+        end
     }
 
     /// Derives the build id from the old one and from everything loaded that is new.
