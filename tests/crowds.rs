@@ -75,7 +75,8 @@ impl Crowd {
         let file = unsafe { memmap2::Mmap::map(&fs::File::open(&self.profile).unwrap()).unwrap() };
         let word = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap()) as usize;
         let records = std::iter::successors(Some(0), |&at| Some(at + word(at + 16)).filter(|&next| next < file.len()));
-        let used = |at: usize| (1..word(at + 40)).filter(|slot| word(at + 4096 + slot * word(at + 32)) != 0).count();
+        let used =
+            |at: usize| (1..word(at + 40)).take_while(|slot| word(at + 4096 + slot * word(at + 32)) != 0).count();
         records.filter(|&at| file[at + 7] == 2).map(used).max().unwrap()
     }
 }
