@@ -144,6 +144,7 @@ fn a_function_is_out_of_reach_only_if_the_new_code_is_far() {
             }
         };
         check(relayout!["optimize", original, "-o", output, "--assume-hot", "--json"].json());
+        check(relayout!["instrument", original, "-o", output, "-p", dir.join("profile"), "--json"].json());
     }
 }
 

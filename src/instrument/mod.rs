@@ -22,7 +22,7 @@ pub use destination::{CounterFile, secret};
 use crate::address::AddrRange;
 use crate::arch::count::{Increment, Technique};
 use crate::elf::Output;
-use crate::link::{Assembled, Extras, LoaderHook, OldCalls, Placed, Segments};
+use crate::link::{self, Assembled, Extras, LoaderHook, OldCalls, Placed, Segments};
 use crate::profile::Identity;
 use crate::profile::counters::{self, FunctionMap, RecordKind};
 use crate::program::{FunctionId, Pin, Pins, Program};
@@ -51,8 +51,12 @@ pub fn instrument<'a>(
     let (technique, hook) = (Technique { increment, home }, LoaderHook::with_libraries_ready(program.elf));
     let copy = |id| program.cfg(id, pins).and_then(|cfg| copy::with_counters(program, &cfg, &callees, technique));
     // Large functions lie side by side, and a thread with a long run of them would finish alone.
-    let copies: Vec<_> =
+    let mut copies: Vec<_> =
         (0..program.functions.len()).into_par_iter().with_max_len(64).map(FunctionId::new).map(copy).collect();
+    if !link::will_be_near(program, copies.iter().flatten().map(|copy| &copy.code)) {
+        let stranded = copies.iter_mut().filter(|copy| copy.as_ref().is_ok_and(|copy| copy.code.must_be_near));
+        stranded.for_each(|copy| *copy = Err(Pin::OutOfReach));
+    }
 
     let mut catalog = Catalog::new(copies.iter().flatten().map(|copy| copy.expected_pairs).sum(), home);
     let mut pinned = Vec::new();

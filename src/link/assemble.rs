@@ -67,9 +67,7 @@ impl Body<'_> {
         let mut parts = self.write_parts(&relaxed);
         let (program, cfg) = (self.program, self.cfg);
         let way_in = |kind, block| relaxed.labels[label_of(kind, block)];
-        if self.may_be_far {
-            veneers::ensure_reach(program, cfg, &parts)?;
-        }
+        let must_be_near = self.may_be_far && !veneers::have_registers(program, cfg, &parts);
         let far_jump = self.may_be_far.then(|| program.far_jump(cfg)).flatten();
         let describer = Describer::new(program, cfg)?;
         for (part, pads) in parts.iter_mut().zip(&relaxed.pads) {
@@ -88,6 +86,7 @@ impl Body<'_> {
         let assembled = Assembled {
             function: cfg.function,
             variables: 0,
+            must_be_near,
             parts,
             cie: describer.map(|describer| describer.cie),
             handlers: cfg.handlers.clone(),

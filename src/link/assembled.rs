@@ -15,6 +15,8 @@ pub struct Assembled {
     pub function: FunctionId,
     /// Where its share of the added variables starts.
     pub variables: u64,
+    /// Whether it has a jump that works only within plain reach, for want of a register.
+    pub must_be_near: bool,
     /// The hot part, then the cold one if there is any.
     pub(super) parts: SmallVec<[PartCode; 1]>,
     /// None if the function has no unwind entry.

@@ -30,3 +30,4 @@ pub use body::{Body, Destination, Label, Likelier};
 pub use hook::LoaderHook;
 pub use linker::{Extras, Finished, Placed, Segments};
 pub use redirect::OldCalls;
+pub use veneers::will_be_near;

@@ -78,7 +78,7 @@ impl<'a> Placement<'a> {
     /// Places the hot parts of `functions` in this order from `start` on, and then their cold parts. The resolver knows
     /// only code as yet.
     pub fn new(program: &'a Program<'a>, functions: Vec<Assembled>, start: NewAddr) -> Result<(Self, Resolver)> {
-        let groups = veneers::groups(program, &functions, start);
+        let groups = veneers::groups(program, &functions, start)?;
         let mut functions: Vec<_> = functions.into_iter().map(|function| (function, Home::default())).collect();
         let (mut next, mut islands, mut resolver) = (start, Vec::new(), Resolver::default());
         for (group, island) in groups {

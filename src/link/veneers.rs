@@ -5,13 +5,14 @@
 
 use std::ops::Range;
 
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::assembled::{Assembled, PartCode};
 use crate::address::NewAddr;
 use crate::arch::{Code, Isa, Landing, Target};
-use crate::program::{Arrivals, Cfg, Pin, Program};
+use crate::program::{Arrivals, Cfg, Program};
 
 /// Veneers in a row.
 #[derive(Default)]
@@ -25,8 +26,8 @@ fn far_targets<'p>(isa: &'p dyn Isa, parts: &'p [PartCode]) -> impl Iterator<Ite
     jumps.map(|fixup| fixup.target).filter(|target| !matches!(target, Target::Local(_)))
 }
 
-/// Fails if the function jumps to a place where a veneer would find no free register.
-pub fn ensure_reach(program: &Program, cfg: &Cfg, parts: &[PartCode]) -> Result<(), Pin> {
+/// Whether a veneer would find a free register at each place that the function jumps to.
+pub fn have_registers(program: &Program, cfg: &Cfg, parts: &[PartCode]) -> bool {
     let scratch = program.isa.scratch_throughout(&program.code_around(cfg.function));
     // The veneer to an erratum's stub does not know which function the stub returns to.
     let has_stub = cfg.blocks[1..].iter().any(|block| block.arrivals.contains(Arrivals::HELD | Arrivals::ENTERED));
@@ -38,22 +39,36 @@ pub fn ensure_reach(program: &Program, cfg: &Cfg, parts: &[PartCode]) -> Result<
         }
         _ => true,
     };
-    let is_sound =
-        (!has_stub || scratch == program.isa.scratch_at_calls()) && far_targets(program.isa, parts).all(is_reachable);
-    if is_sound { Ok(()) } else { Err(Pin::OutOfReach) }
+    (!has_stub || scratch == program.isa.scratch_at_calls()) && far_targets(program.isa, parts).all(is_reachable)
+}
+
+fn size(function: &Assembled) -> u64 {
+    function.parts.iter().map(|part| u64::from(part.code.offset()) + 2 * u64::from(part.align)).sum()
+}
+
+/// Whether plain jumps reach everywhere, with these functions from `start` on.
+fn are_near<'f>(program: &Program, functions: impl Iterator<Item = &'f Assembled>, start: NewAddr) -> bool {
+    /// For the routines, and for padding that avoids errata.
+    const MARGIN: u64 = 1 << 20;
+    (start - program.elf.image().start.in_output()) + functions.map(size).sum::<u64>() + MARGIN
+        <= program.isa.jump_reach()
+}
+
+/// Whether these functions can do without veneers, before they have their place.
+pub fn will_be_near<'f>(program: &Program, functions: impl Iterator<Item = &'f Assembled>) -> bool {
+    /// For the alignment of their segment, and a new first page.
+    const MARGIN: u64 = 4 << 20;
+    let align = program.elf.loads().iter().map(|load| load.align).fold(MARGIN, u64::max);
+    are_near(program, functions, program.elf.end().in_output() + align)
 }
 
 /// The groups of functions whose new code begins at `start`: a single one without veneers if all is within reach.
-pub fn groups(program: &Program, functions: &[Assembled], start: NewAddr) -> Vec<(Range<usize>, Island)> {
-    /// For the routines, and for padding that avoids errata.
-    const MARGIN: u64 = 1 << 20;
-    let size = |function: &Assembled| -> u64 {
-        function.parts.iter().map(|part| u64::from(part.code.offset()) + 2 * u64::from(part.align)).sum()
-    };
-    let (reach, below) = (program.isa.jump_reach(), start - program.elf.image().start.in_output());
-    if below + functions.iter().map(size).sum::<u64>() + MARGIN <= reach {
-        return vec![(0..functions.len(), Island::default())];
+pub fn groups(program: &Program, functions: &[Assembled], start: NewAddr) -> Result<Vec<(Range<usize>, Island)>> {
+    if are_near(program, functions.iter(), start) {
+        return Ok(vec![(0..functions.len(), Island::default())]);
     }
+    ensure!(!functions.iter().any(|function| function.must_be_near), "the new code lies too far from the old");
+    let reach = program.isa.jump_reach();
     let (mut ranges, mut first, mut total) = (Vec::new(), 0, 0);
     for (index, function) in functions.iter().enumerate() {
         if total + size(function) > reach / 2 {
@@ -63,7 +78,7 @@ pub fn groups(program: &Program, functions: &[Assembled], start: NewAddr) -> Vec
         total += size(function);
     }
     ranges.push(first..functions.len());
-    ranges.into_iter().map(|range| (range.clone(), island(program, &functions[range]))).collect()
+    Ok(ranges.into_iter().map(|range| (range.clone(), island(program, &functions[range]))).collect())
 }
 
 fn island(program: &Program, functions: &[Assembled]) -> Island {

@@ -50,6 +50,9 @@ pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annot
     let path = paths.get(cfg.entry());
     let called_blocks = path.map_or(&[][..], |path| &path.called_blocks);
     let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| id.into())?;
+    if code.must_be_near {
+        return Err(Pin::OutOfReach);
+    }
     code.take_over_slots(context.slots.get(&cfg.function).map_or(&[], Vec::as_slice));
     if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
         code.align(settings.function_align);
