@@ -5,9 +5,9 @@ use rustc_hash::FxHashMap;
 
 use super::settings::Settings;
 use crate::address::OldAddr;
-use crate::arch::{Selectable, Shortcuts};
-use crate::matching::Annotated;
-use crate::program::{CalledSlots, FunctionId, Pins, Program};
+use crate::arch::{Carrier, Selectable, Shortcuts};
+use crate::matching::Matching;
+use crate::program::{CalledSlots, FunctionId, Pins, Program, SpareRegister};
 
 pub struct Context<'a> {
     pub program: &'a Program<'a>,
@@ -21,13 +21,15 @@ pub struct Context<'a> {
     /// Whether plain jumps reach between old and new code.
     pub is_near: bool,
     pub selectable: Selectable,
+    spare: Option<SpareRegister<'a>>,
     /// The instructions that the whole program ran.
     pub instructions: f64,
     pub is_sampled: bool,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, functions: &[Annotated]) -> Self {
+    pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, matching: &Matching) -> Self {
+        let functions = &matching.functions;
         let (shortcuts, mut slots) = (program.isa.shortcuts(), FxHashMap::default());
         if settings.moves_addresses {
             let (called, ids) =
@@ -44,9 +46,16 @@ impl<'a> Context<'a> {
             splits: !program.may_read_symbol_table(),
             is_near: program.is_near_copies(functions.iter().map(|function| function.cfg.function)),
             selectable: shortcuts.selectable(program.elf),
+            spare: SpareRegister::find(program),
             instructions,
-            is_sampled: false,
+            is_sampled: matching.is_sampled,
         }
+    }
+
+    /// Where the call at `site` keeps its target, if the code at the `inlined` addresses may have run before.
+    pub fn carrier(&self, site: OldAddr, inlined: impl IntoIterator<Item = OldAddr>) -> Carrier {
+        let is_free = self.spare.as_ref().is_some_and(|spare| spare.is_free(site, inlined));
+        if is_free { Carrier::Spare } else { Carrier::Overwritten }
     }
 
     /// Whether something that ran `count` times did so at least `rate` times in a billion instructions.

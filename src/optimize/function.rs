@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::graph::{End, Graph, NodeId, Selection, To};
 use super::inline::{self, FastPaths};
-use super::{order, promote, share, tails, write};
+use super::{cases, order, promote, share, tails, write};
 use crate::address::AddrRange;
 use crate::layout::Weights;
 use crate::link::{Assembled, Label};
@@ -33,9 +33,10 @@ pub struct Rewritten {
 pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annotated) -> Result<Rewritten, Pin> {
     let (program, cfg, settings) = (context.program, &function.cfg, context.settings);
     let mut graph = Graph::new(program, function);
+    cases::run(context, function, &mut graph);
     promote::run(context, paths, function, &mut graph);
     inline::run(context, paths, &mut graph);
-    share::run(&mut graph);
+    share::run(context, &mut graph);
     graph.thread_jumps();
     let instructions = function.executed_instructions();
     let effort = if (instructions as f64) < context.instructions * HASTY_SHARE { 0 } else { settings.weights.effort };
@@ -49,6 +50,9 @@ pub fn rewrite<'a>(context: &Context, paths: &FastPaths<'a>, function: &'a Annot
     let path = paths.get(cfg.entry());
     let called_blocks = path.map_or(&[][..], |path| &path.called_blocks);
     let (mut code, places) = body.assemble(called_blocks, cold.rejoins, |_, id| id.into())?;
+    if code.must_be_near {
+        return Err(Pin::OutOfReach);
+    }
     code.take_over_slots(context.slots.get(&cfg.function).map_or(&[], Vec::as_slice));
     if context.is_frequent(function.entries as f64, ALIGNED_RATE) {
         code.align(settings.function_align);

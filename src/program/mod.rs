@@ -36,12 +36,13 @@ mod returns;
 mod scan;
 mod services;
 mod slots;
+mod spare;
 mod start_up;
 mod tables;
 #[cfg(test)]
 pub mod tests;
 
-pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, TableId};
+pub use cfg::{Arrivals, Block, BlockHash, BlockId, Cfg, Exit, JumpTable, TableId};
 pub use functions::{Function, FunctionId};
 pub use imports::{Callee, Import};
 pub use load::Program;
@@ -53,3 +54,4 @@ pub use reach::FarJump;
 pub use regions::{CodeSymbol, RegionId};
 pub use services::Service;
 pub use slots::CalledSlots;
+pub use spare::SpareRegister;
