@@ -7,10 +7,14 @@
 use std::time::{Duration, Instant};
 
 /// What a sample costs its thread besides the pause, in seconds: the interrupt, two switches and colder caches. This and
-/// the next are for virtual machines, which pay most.
+/// the next two are for virtual machines, which pay most.
 const SAMPLE_COST: f64 = 100e-6;
 /// What a running timer adds to a context switch.
 const SWITCH_COST: f64 = 12e-6;
+/// What a timer adds to one even while it is off.
+const IDLE_SWITCH_COST: f64 = 0.6e-6;
+/// The share of the allowance that goes to sampling, however much the timers cost while they are off.
+const LEAST_FOR_SAMPLING: f64 = 0.4;
 /// As many samples a second as the recorder can take up, from all cores together.
 const CAPACITY: f64 = 2000.0;
 /// The periods in a burst. The first lasts until it has that many samples, so that a short command gets some.
@@ -74,7 +78,8 @@ impl Pace {
 
     fn share(&self) -> f64 {
         let samples = (SAMPLE_COST + self.pause.get()) / self.period.as_secs_f64();
-        (self.allowance / (samples + SWITCH_COST * self.switches.get())).min(1.0)
+        let left = (self.allowance - IDLE_SWITCH_COST * self.switches.get()).max(LEAST_FOR_SAMPLING * self.allowance);
+        (left / (samples + SWITCH_COST * self.switches.get())).min(1.0)
     }
 
     /// Decides `is_sampling`, and returns for how long that should hold.
@@ -113,7 +118,8 @@ mod tests {
                     pace.observe_switches(Duration::from_secs(2), 2 * switches);
                 }
             }
-            let used = (cost + samples * (SAMPLE_COST + pause.as_secs_f64())) / 100.0 / allowance;
+            let idle = (switches as f64 * IDLE_SWITCH_COST).min((1.0 - LEAST_FOR_SAMPLING) * allowance);
+            let used = (cost + samples * (SAMPLE_COST + pause.as_secs_f64())) / 100.0 / (allowance - idle);
             assert!((0.9..1.1).contains(&used), "seed {seed}: {used}");
         }
     }
