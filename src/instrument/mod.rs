@@ -100,7 +100,7 @@ pub fn instrument<'a>(
 /// Counters, copies and unwind tables are reached by 32-bit distances.
 fn ensure_fits(program: &Program, copies: &[Assembled], variables: u64) -> Result<()> {
     let added = copies.iter().map(|copy| u64::from(copy.hot_size())).sum::<u64>() + variables;
-    let room = (1u64 << 31).saturating_sub(program.elf.image().size());
+    let room = (1 << 31) - program.elf.image().size();
     ensure!(
         added < room,
         "the program and its counting copy would span more than 2 GiB; leave out at least {}% of its code with --skip",
