@@ -278,6 +278,11 @@ pub trait Checker: Disassemble<Old> + Disassemble<New> {
         true
     }
 
+    /// Whether `code` calls through a pointer whose value its compiler cannot have known.
+    fn calls_unknown_pointer(&self, _code: &[u8]) -> bool {
+        false
+    }
+
     /// The start-up routine that `code` starts with, and where it jumps in the end.
     fn start_up_routine(&self, _code: &[u8], _address: NewAddr) -> Option<(Routine, NewAddr)> {
         None

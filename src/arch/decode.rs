@@ -91,8 +91,20 @@ bitflags::bitflags! {
         const OVERWRITTEN = 4;
         /// It is read before any instruction has overwritten it or transferred control.
         const READ_AT_ONCE = 8;
-        /// The code calls through a pointer or a stub, which no compiler expects the register to survive.
-        const LOST = 16;
+        /// The code calls through a stub, or a pointer that it reads from an object. No compiler knows what that runs.
+        const CALLS_UNKNOWN = 16;
+        /// It calls through a register or its frame.
+        const CALLS_VALUE = 32;
+        const CALLS_DIRECTLY = 64;
+    }
+}
+
+impl SpareUse {
+    /// Whether the code leaves the register alone, and yet no compiler expects it to survive. One that makes no direct
+    /// call, as in the large code model, calls through a value also what it knows.
+    pub fn is_lost(self) -> bool {
+        !self.contains(Self::NAMED)
+            && (self.contains(Self::CALLS_UNKNOWN) || self.contains(Self::CALLS_VALUE | Self::CALLS_DIRECTLY))
     }
 }
 

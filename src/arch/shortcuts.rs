@@ -81,6 +81,10 @@ pub trait CaseTests: Sync {
 
     /// The same for the address of a relative table, once the index is known to be `key`.
     fn compare_table(&self, out: &mut Code, lookup: &[u8], key: u16, table: OldAddr) -> Condition;
+
+    /// For the last instruction of either comparison, and the condition of a branch behind it: the key, and whether the
+    /// branch is taken for that.
+    fn tested_key(&self, last: &[u8], condition: Condition) -> Option<(usize, bool)>;
 }
 
 /// In ascending order.

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::disassembly::{Disassembly, Reached};
 use crate::address::OldAddr;
@@ -195,22 +195,25 @@ pub struct NewFunction<'p> {
     /// The old address of each indirect call or jump, by the index of its block.
     indirect: Vec<(usize, OldAddr)>,
     /// The targets that guards test for, by the old address of their transfer.
-    guards: Vec<(OldAddr, OldAddr)>,
+    guards: FxHashSet<(OldAddr, OldAddr)>,
+    /// The old addresses ahead of which a guard takes some runs away.
+    guarded: FxHashSet<OldAddr>,
 }
 
 impl<'p> NewFunction<'p> {
     pub fn new(profiled: Profiled<'p>, function: &'p Annotated, code: &Disassembly, origins: &[StandsFor]) -> Self {
         let entry = code.body.live_code()[0].start;
-        let mut new = Self { profiled, function, entry, blocks: Vec::new(), indirect: Vec::new(), guards: Vec::new() };
+        let (blocks, indirect, guards, guarded) = Default::default();
+        let mut new = Self { profiled, function, entry, blocks, indirect, guards, guarded };
         new.cut(code, origins);
-        let Self { blocks, guards, .. } = &mut new;
+        let Self { blocks, guarded, .. } = &mut new;
         for at in 0..blocks.len() {
             let (last, origin) = (blocks[at].last, blocks[at].counted.origin);
             let at_address = |address| blocks.binary_search_by_key(&address, |block| block.counted.address).ok();
             let target = last.flow.is_direct_jump().then(|| at_address(last.target)).flatten();
             blocks[at].successors = [target, at_address(last.end())];
             // A guarded call that starts a block has lost runs to the other side of its guard.
-            blocks[at].is_head &= !guards.iter().any(|&(site, _)| Some(site) == origin);
+            blocks[at].is_head &= !origin.is_some_and(|origin| guarded.contains(&origin));
         }
         new
     }
@@ -248,6 +251,7 @@ impl<'p> NewFunction<'p> {
                 self.blocks.push(NewBlock { counted, old, is_inlined, is_head, last, outflow, successors });
             }
             let outflow = match (inst.flow, old.zip(address)) {
+                (Flow::Branch(_), Some((old, site))) if let Some(test) = self.case(code, index, old, site) => test,
                 (Flow::Branch(_), Some((old, site))) if origin == StandsFor::Ahead(site) => {
                     self.guard(code, origins, index, old, site)
                 }
@@ -280,10 +284,25 @@ impl<'p> NewFunction<'p> {
         let named: Vec<_> = comparison.flat_map(|index| code.addresses_in(&code.insts()[index])).collect();
         let tested = self.profiled.callees(old, site).find(|(callee, _)| named.contains(callee));
         let (target, hits) = tested.unwrap_or_default();
-        self.guards.push((site, target));
+        self.guards.insert((site, target));
+        self.guarded.insert(site);
         let is_miss = |to| is_ahead(to) || origins[to] == StandsFor::Own(site) && code.insts()[to].flow != Flow::Call;
         let taken = code.settle(code.position(code.insts()[at].target));
         Outflow::Guard { hits: hits as f64, jumps_on_hit: !matches!(taken, Reached::Inside(to) if is_miss(to)) }
+    }
+
+    /// Reads the test for a case of a switch, if one ends with the branch `at` that index.
+    fn case(&mut self, code: &Disassembly, at: usize, old: OldBlock, site: OldAddr) -> Option<Outflow> {
+        let cfg = &old.function.cfg;
+        let (Exit::Table(table), Flow::Branch(condition)) = (old.block().exit, code.insts()[at].flow) else {
+            return None;
+        };
+        let comparison = code.bytes(code.insts()[..at].last()?);
+        let (key, jumps_on_hit) = self.profiled.program.isa.case_tests()?.tested_key(comparison, condition)?;
+        let case = (*cfg.tables[table].entries.get(key)?)?;
+        self.guards.insert((cfg.terminator(old.id)?.address, cfg.block(case).address));
+        self.guarded.insert(site);
+        Some(Outflow::Guard { hits: old.function.edge(old.id, case) as f64, jumps_on_hit })
     }
 
     /// Finds all counts. `inlined` says, by its address, how often a block ran inside other functions.
@@ -296,7 +315,11 @@ impl<'p> NewFunction<'p> {
         let mut inflows = vec![1e-6; self.blocks.len()];
         let mut arrivals = function.cfg.map(|_| 0.0);
         let is_indirect = |id| matches!(function.cfg.block(id).exit, Exit::Table(_) | Exit::Indirect);
-        for edge in function.edges.iter().filter(|edge| is_indirect(edge.from)) {
+        let is_tested = |from, to| {
+            let jump = function.cfg.terminator(from);
+            jump.is_some_and(|jump| self.guards.contains(&(jump.address, function.cfg.block(to).address)))
+        };
+        for edge in function.edges.iter().filter(|edge| is_indirect(edge.from) && !is_tested(edge.from, edge.to)) {
             arrivals[edge.to] += edge.count as f64;
         }
         let mut old_inflows = function.cfg.map(|_| 0.0);

@@ -2,7 +2,8 @@
 //!
 //! The address map gives the state of the original at both ends of each transfer. Between the two, the original may have
 //! run instructions that the new code lacks: jumps, padding, and the calls and returns of inlined functions. None of
-//! those decides anything, so they are found by following the old code from the one state to the other.
+//! those decides anything, so they are found by following the old code from the one state to the other. An indirect jump
+//! is lacking only where a test has named its target.
 
 use smallvec::SmallVec;
 
@@ -25,6 +26,10 @@ pub struct Retrace<'a, 'b> {
 impl Retrace<'_, '_> {
     fn origin(&self, new: NewAddr) -> Origin {
         self.map.spans.at(new).map_or(Origin::at(new.in_input()), |span| span.origin_of(new))
+    }
+
+    fn is_transfer(&self, at: OldAddr) -> bool {
+        self.seen.target.inst_at(at).is_some_and(|inst| inst.flow.is_direct() || inst.flow.is_call())
     }
 
     /// An end is `None` where it lies outside the binary.
@@ -71,11 +76,13 @@ impl Retrace<'_, '_> {
             from = span.end();
             let Some(goal) = self.map.spans.at(from).filter(|_| to >= from).map(|next| next.old) else { return };
             let is_found = match span.kind {
-                SpanKind::Copy => self.follow(last.at, span.origin_of(from), goal),
+                SpanKind::Copy => self.follow_or_hit(last.at, span.origin_of(from), goal),
+                // The comparison of a switch's index changes nothing.
+                SpanKind::Recoded if last == goal && !self.is_transfer(last.at) => true,
                 SpanKind::Recoded => {
                     self.seen.target.inst_at(last.at).is_some_and(|inst| self.leave_either_way(last, &inst, goal))
                 }
-                SpanKind::Added => self.follow(last.at, last, goal),
+                SpanKind::Added => self.follow_or_hit(last.at, last, goal),
             };
             if !is_found && span.kind != SpanKind::Added && last.call == goal.call {
                 self.seen.add_branch(Some(last.at), Some(goal.at), self.count);
@@ -85,7 +92,7 @@ impl Retrace<'_, '_> {
 
     /// By a jump, by the test of an indirect call's target, or by a call that inlining or sharing has put off.
     fn leave_added(&mut self, span: &Span, goal: Option<Origin>) {
-        if goal.is_some_and(|goal| goal.is_selected() || self.follow(span.old.at, span.old, goal)) {
+        if goal.is_some_and(|goal| goal.is_selected() || self.follow_or_hit(span.old.at, span.old, goal)) {
             return;
         }
         let Some(call) = span.old.call else { return };
@@ -100,6 +107,20 @@ impl Retrace<'_, '_> {
         }
         self.enter(goal);
         self.return_behind(span, call);
+    }
+
+    /// Like `follow`, for code that may be a test which spares an indirect jump.
+    fn follow_or_hit(&mut self, start: OldAddr, state: Origin, goal: Origin) -> bool {
+        if self.follow(start, state, goal) {
+            return true;
+        }
+        let jump = self.seen.target.inst_at(state.at).filter(|inst| inst.flow == Flow::IndirectJump);
+        let is_hit = state.call.is_none() && jump.is_some();
+        if is_hit {
+            self.seen.add_branch(Some(state.at), Some(goal.outer()), self.count);
+            self.enter(Some(goal));
+        }
+        is_hit
     }
 
     /// Code may start with an inlined call.

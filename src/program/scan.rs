@@ -238,8 +238,8 @@ impl Scanner<'_> {
             self.sets.returns.insert(inst.end());
         }
         let callee = file.callee(inst);
-        if inst.flow == Flow::IndirectCall || (is_call && matches!(callee, Callee::Import(_))) {
-            facts.spare.insert(SpareUse::LOST);
+        if is_call && matches!(callee, Callee::Import(_)) {
+            facts.spare.insert(SpareUse::CALLS_UNKNOWN);
         }
         if let Callee::Import(Import { service: Some(service), .. }) = callee
             && service != Service::ReadBytes

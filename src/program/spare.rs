@@ -27,9 +27,9 @@ impl<'p> SpareRegister<'p> {
             return None;
         }
         let uses = || program.references.facts.iter().map(|facts| facts.spare);
-        let mut is_lost: IndexVec<RegionId, _> = uses().map(|uses| uses == SpareUse::LOST).collect();
+        let mut is_lost: IndexVec<RegionId, _> = uses().map(SpareUse::is_lost).collect();
         let mut open: Vec<_> = program.direct_calls().filter(|call| !is_lost[call.caller]).collect();
-        open.retain(|call| program.facts(call.caller).spare.is_empty());
+        open.retain(|call| !program.facts(call.caller).spare.contains(SpareUse::NAMED));
         for _ in 0..Carrier::MOST_CALLS_TO_UNKNOWN {
             let losing: Vec<_> = open.extract_if(.., |call| is_lost[call.callee]).collect();
             losing.iter().for_each(|call| is_lost[call.caller] = true);

@@ -23,18 +23,20 @@ fn answer(claims: &Claims, address: OldAddr, depth: Option<u8>) -> bool {
     if let Some(&known) = answers().get(&(code.start, depth)) {
         return known;
     }
+    let bytes = claims.before.elf.bytes(code.clone());
     let calls_unknown = |depth: u8| {
+        if bytes.is_some_and(|bytes| claims.checker.calls_unknown_pointer(bytes)) {
+            return true;
+        }
         let mut sweep = Sweep::default();
         claims.before.sweep(code.clone(), &mut sweep);
         let mut callees = sweep.steps.iter().filter(|step| step.action == Action::Call).map(|step| step.target);
         let mut stubs = claims.before.elf.sections.iter().filter(|section| section.holds_stubs());
-        !sweep.computed_calls.is_empty()
-            || sweep.steps.iter().any(|step| step.action == Action::CallThrough)
-            || stubs.any(|stubs| callees.clone().any(|callee| stubs.addresses().contains(&callee)))
+        stubs.any(|stubs| callees.clone().any(|callee| stubs.addresses().contains(&callee)))
             || (depth > 0 && callees.any(|callee| answer(claims, callee, Some(depth - 1))))
     };
     let found = match depth {
-        None => claims.before.elf.bytes(code.clone()).is_some_and(|bytes| !claims.checker.names_spare(bytes)),
+        None => bytes.is_some_and(|bytes| !claims.checker.names_spare(bytes)),
         Some(depth) => is_unnamed(claims, address) && calls_unknown(depth),
     };
     answers().insert((code.start, depth), found);

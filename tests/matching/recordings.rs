@@ -133,7 +133,7 @@ fn a_dense_recording_gets_no_edge_that_never_ran() {
 #[test]
 fn a_trace_of_the_optimized_binary_gives_the_counts_of_the_original() {
     let dir = Scratch::new();
-    for (name, compiler) in [("a", "gcc -O2"), ("b", "gcc -Os -fcf-protection"), ("c", "clang-22 -O2")] {
+    for (name, compiler) in [("a", "gcc -O2"), ("b", "gcc -Os -fcf-protection -fno-pie"), ("c", "clang-22 -O2")] {
         let compiler = format!("{compiler} -static -nostdlib -Wl,--build-id main.c");
         let original = Traced::of(Binary::build(dir.join(name), "rewritten", &compiler, false));
         let (binary, output) = (&original.binary, with_suffix(&original.binary.path, ".optimized"));

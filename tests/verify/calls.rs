@@ -78,7 +78,7 @@ fn wrong_selections_and_guards_on_the_stack_are_found() {
 #[test]
 fn the_spare_register_is_refused_where_a_caller_may_keep_it() {
     let sample = holders(FIXED_ADDRESS);
-    for name in ["holder", "closed", "above_saver"] {
+    for name in ["holder", "closed", "forced", "described", "above_saver"] {
         let function = sample.before.symbols(name).remove(0);
         let parts: Vec<_> = sample.map.parts.iter().filter(|part| part.function == function.start).collect();
         let is_own = |it: &Instruction| parts.iter().any(|part| part.code.contains(&it.ip()));

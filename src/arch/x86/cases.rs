@@ -71,4 +71,8 @@ impl CaseTests for X86 {
         out.put(&u32::from(key).to_le_bytes());
         EQUAL
     }
+
+    fn tested_key(&self, last: &[u8], condition: Condition) -> Option<(usize, bool)> {
+        Some((first(last).try_immediate(1).ok()? as usize, condition == EQUAL))
+    }
 }

@@ -8,7 +8,7 @@ use super::encode::COUNTER_BRANCH;
 use super::instructions::{decoder, flags_read, flags_written, instructions};
 use super::{ENDBR64, X86, hash, llvm_names, spare};
 use crate::address::OldAddr;
-use crate::arch::{Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, Stub};
+use crate::arch::{Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, SpareUse, Stub};
 
 /// `code` ends with the instruction.
 #[inline(always)]
@@ -149,6 +149,11 @@ impl Decode for X86 {
             if flow != Flow::Next || instruction.is_ip_rel_memory_operand() {
                 if flow != Flow::Next {
                     is_straight = false;
+                    out.spare |= match flow {
+                        Flow::Call => SpareUse::CALLS_DIRECTLY,
+                        Flow::IndirectCall => spare::of_indirect_call(&instruction),
+                        _ => SpareUse::empty(),
+                    };
                     (call, from_call) =
                         (out.insts.len(), if flow.is_call() { Flags::CONDITIONS } else { Flags::empty() });
                 }

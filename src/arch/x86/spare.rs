@@ -23,6 +23,17 @@ pub fn is_named(instruction: &Instruction) -> bool {
         | is(instruction.memory_index())
 }
 
+/// What a call through a register or memory says.
+pub fn of_indirect_call(call: &Instruction) -> SpareUse {
+    match (call.memory_base(), call.memory_index(), call.memory_displacement64()) {
+        // So is a TLS descriptor called, which keeps every other register.
+        (Register::RAX, Register::None, 0) => SpareUse::empty(),
+        (Register::RSP | Register::RBP, ..) => SpareUse::CALLS_VALUE,
+        _ if call.op0_kind() == OpKind::Register => SpareUse::CALLS_VALUE,
+        _ => SpareUse::CALLS_UNKNOWN,
+    }
+}
+
 /// Adds what an instruction does that names the register. `is_straight` says that no transfer has come before it.
 #[cold]
 pub fn note(instruction: &Instruction, is_straight: bool, known: &mut SpareUse) {

@@ -1,7 +1,7 @@
 /* The linker puts this section at 0x1000000, so the numbers in `main.c` equal addresses in it. */
 #include "asm.h"
 
-	.section fixed, "ax"
+	.section .fixed, "ax"
 function by_number
 #ifdef __aarch64__
 	bti	c

@@ -1,5 +1,5 @@
 /* Static relocations show that a word of data and a constant are numbers, although they equal addresses of code. */
-//# flags: -Wl,--emit-relocs,--section-start=fixed=0x1000000
+//# flags: -Wl,--emit-relocs,--section-start=.fixed=0x1000000
 //# needs nopie: other files have a relocation for each address anyway
 //# moves: by_number
 #include "check.h"

@@ -48,6 +48,28 @@ function above_saver
 	ret
 endfunction above_saver
 
+/* It calls what its compiler knows through a register and the frame, as in the large code model. */
+function forced
+	save %rbx
+	lea two_exits(%rip), %rbx
+	call *%rbx
+	save %rbx
+	call *(%rsp)
+	restore %rbx
+	restore %rbx
+	ret
+endfunction forced
+
+/* Its call through a pointer looks like that of a TLS descriptor. */
+function described
+	save %rbx
+	lea .Lother(%rip), %rax
+	call *(%rax)
+	call two_exits
+	restore %rbx
+	ret
+endfunction described
+
 function holder
 	save %rbx
 	lea 7(%rdi), %r11
@@ -55,6 +77,10 @@ function holder
 	call two_exits
 	mov %rax, %rbx
 	call closed
+	add %rax, %rbx
+	call forced
+	add %rax, %rbx
+	call described
 	add %rax, %rbx
 	call above_saver
 	add %rbx, %rax

@@ -1,5 +1,5 @@
 /* Checks that %r11 survives calls, although the calling convention does not keep it. */
-//# moves: holder closed above_saver
+//# moves: holder closed forced described above_saver
 //# needs x86: no register is taken at calls on AArch64 but the link register
 #include "check.h"
 
@@ -8,7 +8,7 @@ u64 holder(u64), two_exits(u64);
 NOINLINE u64 run(u64 sum, int rare, u64 rounds) {
     for (u64 i = 0; i < rounds; i++) {
         u64 x = rare ? i / 2 * 128 + i % 2 : i;
-        CHECK(holder(x) == 3 * two_exits(x) + x + 7);
+        CHECK(holder(x) == 5 * two_exits(x) + x + 7);
         sum = sum * 31 + x;
     }
     return sum;

@@ -104,6 +104,10 @@ impl Checker for X86 {
         shortcuts::names_spare(code)
     }
 
+    fn calls_unknown_pointer(&self, code: &[u8]) -> bool {
+        shortcuts::calls_unknown_pointer(code)
+    }
+
     fn recoding(&self, before: &Elf, old: OldAddr, after: &Elf<New>, new: NewAddr) -> Option<Recoding> {
         cases::recoding(before, old, after.bytes_from(new)?, new)
     }

@@ -58,6 +58,19 @@ pub fn names_spare(code: &[u8]) -> bool {
     })
 }
 
+/// `call *(%rax)` may be for a TLS descriptor. A register or a stack slot may hold a constant, if all calls are made so.
+pub fn calls_unknown_pointer(code: &[u8]) -> bool {
+    let (mut has_direct, mut has_pointer) = (false, false);
+    instructions(code).any(|call| {
+        let operand = (call.memory_base(), call.memory_index(), call.memory_displacement64());
+        let is_pointer = call.code() == Code::Call_rm64 && operand != (Register::RAX, Register::None, 0);
+        has_direct |= call.code() == Code::Call_rel32_64;
+        has_pointer |= is_pointer;
+        let is_in_object = call.op0_kind() == OpKind::Memory && !matches!(operand.0, Register::RSP | Register::RBP);
+        (is_pointer && is_in_object) || (has_direct && has_pointer)
+    })
+}
+
 /// Whether the memory operand lies so many bytes below the stack pointer.
 fn is_below_stack(instruction: &Instruction, bytes: i64) -> bool {
     let operand = (instruction.memory_base(), instruction.memory_index(), instruction.memory_displacement64() as i64);
