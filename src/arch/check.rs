@@ -123,7 +123,11 @@ pub struct Candidates {
 /// the cache answers first.
 pub struct WatchList {
     pub ranges: RangeMap<Range<OldAddr>>,
+    /// For the short ranges. The others, which would fill it, lie within `wide`.
     sieve: Box<[u64; Self::SIEVE_WORDS]>,
+    wide: Range<OldAddr>,
+    /// Around all.
+    hull: Range<OldAddr>,
 }
 
 impl WatchList {
@@ -131,15 +135,22 @@ impl WatchList {
 
     pub fn new(ranges: RangeMap<Range<OldAddr>>) -> Self {
         let mut sieve = Box::new([0; Self::SIEVE_WORDS]);
-        for address in ranges.iter().flat_map(|range| range.every(1)).map(Addr::get) {
+        let (short, long): (Vec<_>, Vec<_>) = ranges.iter().partition(|range| range.size() < 64);
+        let around = |first: Option<&Range<OldAddr>>, last: Option<&Range<OldAddr>>| {
+            first.zip(last).map(|(first, last)| first.start..last.end).unwrap_or_default()
+        };
+        let (wide, hull) = (around(long.first().copied(), long.last().copied()), around(ranges.first(), ranges.last()));
+        for address in short.into_iter().flat_map(|range| range.every(1)).map(Addr::get) {
             sieve[(address / 64) as usize % Self::SIEVE_WORDS] |= 1 << (address % 64);
         }
-        Self { ranges, sieve }
+        Self { ranges, sieve, wide, hull }
     }
 
     #[inline]
     pub fn contains(&self, address: OldAddr) -> bool {
-        self.sieve[(address.get() / 64) as usize % Self::SIEVE_WORDS] >> (address.get() % 64) & 1 == 1
+        let bits = self.sieve[(address.get() / 64) as usize % Self::SIEVE_WORDS];
+        let is_in = |range: &Range<OldAddr>| (address.distance_from(range.start) as u64) < range.size();
+        (bits >> (address.get() % 64) & 1 == 1) & is_in(&self.hull) | is_in(&self.wide)
             && self.ranges.at(address).is_some()
     }
 }

@@ -207,13 +207,13 @@ pub struct Copies<'a> {
 
 impl<'a> Copies<'a> {
     pub fn new(program: &'a Program<'a>, map: &AddressMap) -> Self {
-        let inlined = find_inlined(program, map);
+        let (inlined, detours) = rayon::join(|| find_inlined(program, map), || find_detours(program, map));
         let entries = inlined.iter().map(|inlined| inlined.entry).collect();
         let mut spans = Vec::with_capacity(map.spans.len());
         for part in map.parts.iter() {
             add_spans(program, map.spans_of(part), part, &entries, &mut spans);
         }
-        Self { program, table: CopyTable::new(spans), inlined, detours: find_detours(program, map) }
+        Self { program, table: CopyTable::new(spans), inlined, detours }
     }
 
     pub fn abi(&self) -> &'static Abi {

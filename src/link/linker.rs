@@ -123,15 +123,17 @@ impl<'a> Reserved<'a> {
         output.start_read_only_segment();
         resolver.mirrors = mirrors::add(&placement, &mut output);
         let wrappers = wrappers::add(wrappers, &placement, &resolver, &mut output)?;
-        frames::add_tables(&placement, &wrappers, &runtime, &mut output)?;
+        let (added, redirected) = rayon::join(
+            || frames::add_tables(&placement, &wrappers, &runtime, &mut output).map(|()| placement.address_map()),
+            || redirect::apply(&placement, &resolver, pins, old_calls),
+        );
+        let (map, (patches, overwritten)) = (added?, redirected?);
+        let map = AddressMap { overwritten, ..map };
+        output.patch(patches);
         // These come last, since only their start has to be within reach of the code.
         if !extras.constants.is_empty() {
             resolver.constants = output.add_data(".rodata.relayout", 8, extras.constants);
         }
-        let (patches, overwritten) = redirect::apply(&placement, &resolver, pins, old_calls)?;
-        output.patch(patches);
-        let map = AddressMap { overwritten, ..placement.address_map() };
-        output.fill_section(self.section, finish_code(placement, wrappers, runtime, &resolver)?);
 
         // Static relocations describe bytes that are no longer the whole truth.
         for (index, section) in program.elf.sections.iter().enumerate() {
@@ -139,7 +141,11 @@ impl<'a> Reserved<'a> {
                 output.remove_section(index);
             }
         }
-        symbols::update(program, &map, self.section, &mut output);
+        let (code, ()) = rayon::join(
+            || finish_code(placement, wrappers, runtime, &resolver),
+            || symbols::update(program, &map, self.section, &mut output),
+        );
+        output.fill_section(self.section, code?);
         probes::update(program.elf, &map, &mut output);
         Ok(Finished { output, map })
     }

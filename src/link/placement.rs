@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::assembled::{Assembled, PartCode};
 use super::veneers;
-use crate::address::{AddrRange, NewAddr, OldAddr};
+use crate::address::{AddrRange, NewAddr, OldAddr, RangeMap};
 use crate::arch::{Code, Local, Target};
 use crate::map::{AddressMap, Part, PartKind, Span};
 use crate::program::Program;
@@ -118,8 +118,10 @@ impl<'a> Placement<'a> {
     /// The parts and their spans.
     pub fn address_map(&self) -> AddressMap {
         let original_build_id = self.program.elf.build_id().unwrap_or_default().to_vec();
-        let mut map = AddressMap { original_build_id, ..AddressMap::default() };
-        for PlacedPart { function, part, code, .. } in self.parts() {
+        let parts = self.parts();
+        let spans = RangeMap::new(Vec::with_capacity(parts.iter().map(|placed| placed.part.spans.len()).sum()));
+        let mut map = AddressMap { original_build_id, spans, ..AddressMap::default() };
+        for PlacedPart { function, part, code, .. } in parts {
             let (first, function) = (map.spans.len(), self.program.function(function.function).address);
             for span in part.spans.iter() {
                 map.spans.push(Span {

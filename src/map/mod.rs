@@ -196,7 +196,9 @@ impl AddressMap {
         let unpacked = zstd::bulk::decompress(packed, MAX_SIZE)?;
         let mut data = bytes(&unpacked);
         let len = data.read_uleb128()?;
-        let mut map = Self { original_build_id: data.split(len as usize)?.to_vec(), ..Self::default() };
+        // A span takes about two bytes.
+        let spans = RangeMap::new(Vec::with_capacity(unpacked.len().min(1 << 24) / 2));
+        let mut map = Self { original_build_id: data.split(len as usize)?.to_vec(), spans, ..Self::default() };
         let mut new = Addr::ZERO;
         for _ in 0..data.read_uleb128()? {
             new = advance(new, data.read_uleb128()?)?;

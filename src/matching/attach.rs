@@ -1,6 +1,7 @@
 //! The driver: each part of a profile is attached to the binary, and the results are brought to one scale and summed.
 
 use anyhow::{Result, ensure};
+use rayon::prelude::*;
 
 use super::thinness::Thinness;
 use super::{
@@ -45,7 +46,7 @@ impl Matching {
         let matching = Self::from_counts(&mut target, counts, accuracy);
         let has_counts = !(matching.functions.is_empty() && matching.pinned.is_empty());
         ensure!(has_counts && share_matched > 0.0, "{}", report.failure(profile));
-        let thinness = Thinness::of(matching.functions.iter().map(|function| (&function.cfg, &function.blocks)));
+        let thinness = Thinness::of(matching.functions.par_iter().map(|function| (&function.cfg, &function.blocks)));
         if !matching.is_sampled {
             report.judge_training(thinness);
         }

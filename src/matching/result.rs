@@ -70,6 +70,11 @@ impl PinnedHot {
 }
 
 impl Matching {
+    /// Those of the functions that can move.
+    pub fn executed_instructions(&self) -> f64 {
+        self.functions.par_iter().map(|function| u128::from(function.executed_instructions())).sum::<u128>() as f64
+    }
+
     /// As if every block and edge had run once.
     pub fn assume_hot(program: &Program, pins: &Pins) -> Self {
         let annotate = |id| match program.cfg(id, pins) {

@@ -2,6 +2,10 @@
 //!
 //! The more of what a run executed it executed only once, the more new code a longer run would have found.
 
+use std::iter::zip;
+
+use rayon::prelude::*;
+
 use crate::profile::ByBlock;
 use crate::program::Cfg;
 
@@ -20,17 +24,22 @@ pub struct Thinness {
 }
 
 impl Thinness {
-    pub fn of<'a>(functions: impl Iterator<Item = (&'a Cfg, &'a ByBlock<u64>)>) -> Self {
+    pub fn of<'a>(functions: impl ParallelIterator<Item = (&'a Cfg, &'a ByBlock<u64>)>) -> Self {
         const MOST_REPEATS: usize = 1000;
-        let (mut by_count, mut all) = (vec![(0, 0.0); MOST_REPEATS + 1], 0.0);
-        for (block, &count) in functions.flat_map(|(cfg, counts)| cfg.blocks.iter().zip(counts)) {
-            let executed = f64::from(block.instructions) * count as f64;
-            by_count.get_mut(count as usize).into_iter().for_each(|sum| *sum = (sum.0 + 1, sum.1 + executed));
-            all += executed;
-        }
+        // By count, the blocks and their executed instructions. Higher counts share the last.
+        let none = || vec![(0, 0u128); MOST_REPEATS + 2];
+        let parts = functions.fold(none, |mut by_count, (cfg, counts)| {
+            for (block, &count) in cfg.blocks.iter().zip(counts) {
+                let sum = &mut by_count[count.min(MOST_REPEATS as u64 + 1) as usize];
+                *sum = (sum.0 + 1, sum.1 + u128::from(block.instructions) * u128::from(count));
+            }
+            by_count
+        });
+        let by_count = parts.reduce(none, |one, other| zip(one, other).map(|(a, b)| (a.0 + b.0, a.1 + b.1)).collect());
+        let all = by_count.iter().map(|sum| sum.1).sum::<u128>();
         let unit = (1..=MOST_REPEATS).rev().max_by_key(|&count| by_count[count].0).unwrap_or(1);
         let (blocks_seen_once, executed) = by_count[unit];
-        Self { unit: unit as u64, blocks_seen_once, share_seen_once: executed / f64::max(all, 1.0) }
+        Self { unit: unit as u64, blocks_seen_once, share_seen_once: executed as f64 / all.max(1) as f64 }
     }
 
     pub fn is_thin(self) -> bool {

@@ -30,24 +30,24 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     pub fn new(program: &'a Program<'a>, pins: &'a Pins, settings: &'a Settings, matching: &Matching) -> Self {
         let functions = &matching.functions;
-        let (shortcuts, mut slots) = (program.isa.shortcuts(), FxHashMap::default());
-        if settings.moves_addresses {
+        let shortcuts = program.isa.shortcuts();
+        let find_slots = || {
             let (called, ids) =
                 (CalledSlots::find(program), functions.par_iter().map(|function| function.cfg.function));
-            slots = ids.filter_map(|id| Some((id, called.holding(id)?))).collect();
-        }
-        let instructions = functions.iter().map(|function| function.executed_instructions() as f64).sum();
+            ids.filter_map(|id| Some((id, called.holding(id)?))).collect()
+        };
+        let (slots, spare) = rayon::join(|| settings.moves_addresses.then(find_slots), || SpareRegister::find(program));
         Self {
             program,
             pins,
             settings,
             shortcuts,
-            slots,
+            slots: slots.unwrap_or_default(),
             splits: !program.may_read_symbol_table(),
             is_near: program.is_near_copies(functions.iter().map(|function| function.cfg.function)),
             selectable: shortcuts.selectable(program.elf),
-            spare: SpareRegister::find(program),
-            instructions,
+            spare,
+            instructions: matching.executed_instructions(),
             is_sampled: matching.is_sampled,
         }
     }

@@ -9,15 +9,16 @@ use crate::address::{AddrRange, OldAddr};
 pub struct AddressSet {
     /// A multiple of 64.
     start: OldAddr,
-    words: Vec<AtomicU64>,
+    words: Box<[AtomicU64]>,
 }
 
 impl AddressSet {
     /// An empty set that ignores addresses outside `range`.
     pub fn new(range: &Range<OldAddr>) -> Self {
         let start = range.start.align_down(64);
-        let zeros = vec![0u64; (start..range.end).size().div_ceil(64) as usize];
-        Self { start, words: zeros.into_iter().map(AtomicU64::new).collect() }
+        let zeros = Box::new_zeroed_slice((start..range.end).size().div_ceil(64) as usize);
+        // SAFETY: zero is a value of an atomic integer.
+        Self { start, words: unsafe { zeros.assume_init() } }
     }
 
     fn word(&self, address: OldAddr) -> Option<&AtomicU64> {

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use oxc_index::{IndexVec, define_nonmax_u32_index_type, index_vec};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
@@ -93,9 +94,10 @@ pub fn join<'a>(
     file: &Loaded<'a>,
     references: &References,
 ) -> (IndexVec<FunctionId, Function<'a>>, ByRegion<FunctionId>) {
-    let is_fragment: ByRegion<_> = file.code.ids().map(|region| is_fragment(file, references, region)).collect();
-    let by_flow = parents_by_flow(file, references, &is_fragment);
-    let by_name = parents_by_name(file, &is_fragment);
+    let is_fragment = file.code.par_ids().map(|region| is_fragment(file, references, region));
+    let is_fragment = ByRegion::from(is_fragment.collect::<Vec<_>>());
+    let (by_flow, by_name) =
+        rayon::join(|| parents_by_flow(file, references, &is_fragment), || parents_by_name(file, &is_fragment));
     let parent_of = |region: RegionId| {
         let sources = by_flow.get(&region).map_or(&[][..], |sources| sources);
         match (by_name.get(&region), sources) {

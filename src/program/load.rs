@@ -48,8 +48,8 @@ impl<'a> Program<'a> {
         let loaded = Loaded::new(elf, headers)?;
         let (references, stored_returns) = scan::references(&loaded);
         let (tables, references) = Tables::find(&loaded, references);
-        let (functions, owners) = functions::join(&loaded, &references);
-        let personalities = handlers::personalities(&loaded);
+        let ((functions, owners), personalities) =
+            rayon::join(|| functions::join(&loaded, &references), || handlers::personalities(&loaded));
         Ok(Self { loaded, functions, owners, references, stored_returns, tables, personalities })
     }
 

@@ -3,6 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use oxc_index::{IndexVec, index_vec};
+use rayon::prelude::*;
 
 use super::functions::FunctionId;
 use super::go;
@@ -80,7 +81,7 @@ fn by_own_code(program: &Program) -> Vec<(RegionId, Pin)> {
     pins.extend(listed_places(program).map(|region| (region, Pin::PatchedAtRunTime)));
     let start_up = program.start_up_code().into_vec().into_iter().flat_map(|code| program.code.within(code));
     pins.extend(start_up.filter(|&region| !program.is_bounded(region)).map(|region| (region, Pin::StartFile)));
-    pins.extend(program.code.ids().filter_map(|region| Some((region, of_region(program, region)?))));
+    pins.par_extend(program.code.par_ids().filter_map(|region| Some((region, of_region(program, region)?))));
     let takes_return_address: IndexVec<RegionId, _> = (program.code.ids())
         .map(|region| {
             let is_split_stack = program.names(region).iter().any(|name| name.text.starts_with("__morestack"));

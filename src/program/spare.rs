@@ -26,10 +26,11 @@ impl<'p> SpareRegister<'p> {
         if !program.isa.shortcuts().has_spare() || program.function_ids().any(|id| takes_value(program, id)) {
             return None;
         }
-        let uses = || program.references.facts.iter().map(|facts| facts.spare);
-        let mut is_lost: IndexVec<RegionId, _> = uses().map(SpareUse::is_lost).collect();
+        let regions = program.references.facts.iter_enumerated();
+        let mut is_lost: IndexVec<RegionId, _> =
+            regions.map(|(id, facts)| facts.spare.is_lost() && leaves_alone(program, id)).collect();
         let mut open: Vec<_> = program.direct_calls().filter(|call| !is_lost[call.caller]).collect();
-        open.retain(|call| !program.facts(call.caller).spare.contains(SpareUse::NAMED));
+        open.retain(|call| leaves_alone(program, call.caller));
         for _ in 0..Carrier::MOST_CALLS_TO_UNKNOWN {
             let losing: Vec<_> = open.extract_if(.., |call| is_lost[call.callee]).collect();
             losing.iter().for_each(|call| is_lost[call.caller] = true);
@@ -40,10 +41,15 @@ impl<'p> SpareRegister<'p> {
     /// Whether it is free at the call at `site`, also if the code at the `inlined` addresses has run there.
     pub fn is_free(&self, site: OldAddr, inlined: impl IntoIterator<Item = OldAddr>) -> bool {
         let program = self.program;
-        let is_unnamed = |id| !uses_of(program, id).contains(SpareUse::NAMED);
+        let is_unnamed = |id| program.function(id).regions.iter().all(|&region| leaves_alone(program, region));
         program.region_at(site).is_some_and(|region| self.is_lost[region])
             && inlined.into_iter().chain([site]).all(|at| program.function_containing(at).is_some_and(is_unnamed))
     }
+}
+
+/// Without an unwind entry, the verifier may not know where the region ends.
+fn leaves_alone(program: &Program, region: RegionId) -> bool {
+    !program.facts(region).spare.contains(SpareUse::NAMED) && program.fde(region).is_some()
 }
 
 fn uses_of(program: &Program, id: FunctionId) -> SpareUse {

@@ -73,17 +73,22 @@ pub fn verify_files(before: &MappedFile, after: &MappedFile) -> Result<Report> {
 fn run(before: &Elf, after: &Elf<New>, pages: Pages) -> Result<Report> {
     let isa = arch::for_machine(before.machine())?;
     let (abi, checker) = (isa.abi(), isa.checker());
-    let (map, new_code) = read_map(before, after, abi)?;
+    let (vendor, old_bytes, new_bytes) = (checker.unwind_vendor(), frames::for_gimli(before), frames::for_gimli(after));
+    let ((map, relocations), (old_frames, new_frames)) = rayon::join(
+        || (read_map(before, after, abi), before.relocations(abi.relocation_types)),
+        || {
+            rayon::join(
+                || FrameRecords::read(before, &old_bytes, vendor),
+                || FrameRecords::read(after, &new_bytes, vendor),
+            )
+        },
+    );
+    let (map, new_code) = map?;
     let layout = SectionPairs::new(before, after)?;
     let mut tally = Tally::default();
     layout.check(&new_code, &mut tally.findings);
     front::check(&layout, &mut tally.findings);
 
-    let (vendor, old_bytes, new_bytes) = (checker.unwind_vendor(), frames::for_gimli(before), frames::for_gimli(after));
-    let ((old_frames, relocations), new_frames) = rayon::join(
-        || (FrameRecords::read(before, &old_bytes, vendor), before.relocations(abi.relocation_types)),
-        || FrameRecords::read(after, &new_bytes, vendor),
-    );
     let (old_frames, mut new_frames) = (old_frames.context("the first file")?, new_frames.context("the second file")?);
     tally.findings.extend(new_frames.check_index(after).err());
     tally.findings.extend(new_frames.check_old_records(&old_frames, new_code.start).err());
@@ -110,16 +115,21 @@ fn run(before: &Elf, after: &Elf<New>, pages: Pages) -> Result<Report> {
     claims.release(None);
     check_code(&code, &new_frames, records, &identity::untested_personalities(&claims), &mut tally);
     let routines: Vec<_> = wrappers.code().chain(start_up.as_ref().map(|routine| routine.code.clone())).collect();
-    tally.findings.extend(new_code::check_padding(&claims, &routines).err());
+    let mut of_copies = Tally::default();
     let mut calls = std::mem::take(&mut tally.calls);
-    calls.par_sort_unstable();
-    let calls = RangeMap::new(calls);
-    identity::check_stored_returns(&code, &calls, &mut tally);
-    tally.findings.extend(identity::check_profiling(&claims, &calls));
-    tally.findings.extend(sframe::check(&claims).err());
-    tally.findings.extend(symbols::check(before, after, &map));
+    let check_copies = || {
+        of_copies.findings.extend(new_code::check_padding(&claims, &routines).err());
+        calls.par_sort_unstable();
+        let calls = RangeMap::new(calls);
+        identity::check_stored_returns(&code, &calls, &mut of_copies);
+        of_copies.findings.extend(identity::check_profiling(&claims, &calls));
+        of_copies.findings.extend(sframe::check(&claims).err());
+        of_copies.findings.extend(symbols::check(before, after, &map));
+    };
     claims.release(None);
-    check_data(&Pointers { code: &code, layout: &layout, start_up: start_up.as_ref() }, &mut tally);
+    let pointers = Pointers { code: &code, layout: &layout, start_up: start_up.as_ref() };
+    rayon::join(check_copies, || check_data(&pointers, &mut tally));
+    tally.absorb(of_copies);
     tally.findings.extend(claims.false_starts());
 
     if !tally.findings.is_empty() {

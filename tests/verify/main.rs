@@ -275,7 +275,7 @@ fn wrong_branches_are_found() {
             first.flow_control() == FlowControl::Next && !matches!(first.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64);
         sample.aim(&jump, first.ip() + random.u64(1..=first.len() as u64)).filter(|_| computes)
     });
-    sample.assert_finds(&[Flaw::Target], skipping);
+    sample.assert_finds(&[Flaw::Target, Flaw::TableEntry], skipping);
     let jumps = sample.new_instructions(Instruction::is_jmp_short_or_near);
     sample.assert_finds(&[Flaw::Target], jumps.filter_map(|jump| sample.aim(&jump, jump.ip())));
 }

@@ -4,11 +4,18 @@ use std::ops::Range;
 
 use iced_x86::{Decoder, FlowControl, Formatter, GasFormatter, Instruction, Mnemonic, OpKind, Register};
 
+use super::common::{Direct, PLAIN_FORMS, Plain};
 use super::encode::COUNTER_BRANCH;
-use super::instructions::{decoder, flags_read, flags_written, instructions};
+use super::instructions::{decoder, flags_read, flags_written, instructions, move_to};
 use super::{ENDBR64, X86, hash, llvm_names, spare};
 use crate::address::OldAddr;
-use crate::arch::{Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, SpareUse, Stub};
+use crate::arch::{
+    Condition, Constant, Decode, Decoded, Flags, Flow, Inst, LlvmName, Reference, Scanned, SpareUse, Stub,
+};
+
+const LOCK: u8 = 0xf0;
+/// A shorter instruction has no constant of 32 bits.
+const LEAST_WITH_CONSTANT: u8 = 5;
 
 /// `code` ends with the instruction.
 #[inline(always)]
@@ -54,7 +61,6 @@ fn describe(decoder: &Decoder, instruction: &Instruction, flow: Flow) -> Inst {
 /// to the instruction behind it, and returns both as one that can be copied as it is.
 #[inline(always)]
 fn with_optional_lock(decoder: &mut Decoder, instruction: &mut Instruction, code: &[u8]) -> Option<Inst> {
-    const LOCK: u8 = 0xf0;
     let at = decoder.position();
     if !instruction.is_jcc_short() || !matches!(code[at - 1..], [1, LOCK, ..]) {
         return None;
@@ -125,40 +131,62 @@ impl Decode for X86 {
         let mut instruction = Instruction::default();
         // The last call, and the flags that nothing has overwritten since.
         let (mut call, mut from_call) = (0, Flags::empty());
-        let mut is_straight = true;
-        while decoder.can_decode() {
-            let bit = skew + decoder.position();
+        let (forms, mut is_straight, mut position) = (&*PLAIN_FORMS, true, 0);
+        let longest_plain = if addresses.is_empty() { u8::MAX } else { LEAST_WITH_CONSTANT - 1 };
+        while let rest @ [_, ..] = &code[position..] {
+            let bit = skew + position;
             out.starts[bit / 64] |= 1 << (bit % 64);
-            decoder.decode_out(&mut instruction);
-            if !from_call.is_empty() {
-                out.insts[call].flags_read |= flags_read(&instruction) & from_call;
-                from_call -= flags_written(&instruction);
-            }
-            let with_lock = with_optional_lock(&mut decoder, &mut instruction, code);
-            if !addresses.is_empty() {
-                constants(&instruction, addresses, |constant| out.constants.push(constant));
-            }
-            let flow = flow(&instruction, &code[..decoder.position()]);
-            if flow == Flow::Nop {
+            let says_nothing = |plain: &Plain| {
+                !plain.may_name_spare & !plain.flags_in_doubt.intersects(from_call) & (plain.len <= longest_plain)
+            };
+            if let Some(plain) = forms.read(rest).filter(says_nothing) {
+                (from_call, out.is_open_ended) = (from_call - plain.flags_written, true);
+                position += usize::from(plain.len);
                 continue;
             }
-            if spare::is_named(&instruction) {
-                spare::note(&instruction, is_straight, &mut out.spare);
-            }
-            out.is_open_ended = flow.falls_through();
-            if flow != Flow::Next || instruction.is_ip_rel_memory_operand() {
-                if flow != Flow::Next {
-                    is_straight = false;
-                    out.spare |= match flow {
-                        Flow::Call => SpareUse::CALLS_DIRECTLY,
-                        Flow::IndirectCall => spare::of_indirect_call(&instruction),
-                        _ => SpareUse::empty(),
-                    };
-                    (call, from_call) =
-                        (out.insts.len(), if flow.is_call() { Flags::CONDITIONS } else { Flags::empty() });
+            let needs_decoder = |direct: &Direct| {
+                direct.flow.is_branch() && (!from_call.is_empty() || matches!(rest, [_, 1, LOCK, ..]))
+            };
+            let inst = if let Some(Direct { flow, len, distance }) = Direct::read(rest).filter(|it| !needs_decoder(it))
+            {
+                let inst = Inst::new(address + position as u64, len, flow);
+                position += usize::from(len);
+                Inst { target: inst.end().offset(distance), field: len.saturating_sub(4), ..inst }
+            } else {
+                move_to(&mut decoder, address, position);
+                decoder.decode_out(&mut instruction);
+                if !from_call.is_empty() {
+                    out.insts[call].flags_read |= flags_read(&instruction) & from_call;
+                    from_call -= flags_written(&instruction);
                 }
-                out.insts.push(with_lock.unwrap_or_else(|| describe(&decoder, &instruction, flow)));
+                let with_lock = with_optional_lock(&mut decoder, &mut instruction, code);
+                position = decoder.position();
+                if !addresses.is_empty() {
+                    constants(&instruction, addresses, |constant| out.constants.push(constant));
+                }
+                let flow = flow(&instruction, &code[..position]);
+                if flow == Flow::Nop {
+                    continue;
+                } else if flow == Flow::IndirectCall {
+                    out.spare |= spare::of_indirect_call(&instruction);
+                }
+                if spare::is_named(&instruction) {
+                    spare::note(&instruction, is_straight, &mut out.spare);
+                }
+                if flow == Flow::Next && !instruction.is_ip_rel_memory_operand() {
+                    out.is_open_ended = true;
+                    continue;
+                }
+                with_lock.unwrap_or_else(|| describe(&decoder, &instruction, flow))
+            };
+            out.is_open_ended = inst.flow.falls_through();
+            if inst.flow != Flow::Next {
+                is_straight = false;
+                out.spare |= if inst.flow == Flow::Call { SpareUse::CALLS_DIRECTLY } else { SpareUse::empty() };
+                (call, from_call) =
+                    (out.insts.len(), if inst.flow.is_call() { Flags::CONDITIONS } else { Flags::empty() });
             }
+            out.insts.push(inst);
         }
     }
 
@@ -166,10 +194,7 @@ impl Decode for X86 {
         let mut decoder = decoder(code, address);
         let mut instruction = Instruction::default();
         for offset in 0..code.len() {
-            if decoder.set_position(offset).is_err() {
-                break;
-            }
-            decoder.set_ip(address.get() + offset as u64);
+            move_to(&mut decoder, address, offset);
             decoder.decode_out(&mut instruction);
             if instruction.op0_kind() == OpKind::NearBranch64 {
                 found(OldAddr::new(instruction.near_branch64()));
@@ -233,5 +258,32 @@ impl Decode for X86 {
 
     fn llvm_names<'c>(&self, code: &'c [u8]) -> Box<dyn Iterator<Item = (Option<&'c LlvmName>, &'c LlvmName)> + 'c> {
         Box::new(llvm_names::of(code))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::AddrRange;
+
+    #[test]
+    fn the_scan_finds_what_decoding_all_finds() {
+        let (mut random, mut scanned) = (fastrand::Rng::with_seed(1), Scanned::default());
+        let (start, none) = (OldAddr::new(0x1003), Range::default());
+        let essence = |inst: &Inst| (inst.code(), inst.flow, inst.target, inst.reference, inst.field);
+        for _ in 0..2000 {
+            let usual = [0x0f, 0x48, 0x49, 0x74, 0x84, 0x8b, 0xe8, 0xeb, 1, LOCK];
+            let byte = |random: &mut fastrand::Rng| usual.get(random.usize(..20)).copied().unwrap_or(random.u8(..));
+            let (code, mut all) = (Vec::from_iter((0..200).map(|_| byte(&mut random))), Decoded::default());
+            X86.decode(&code, start, &none, &mut all);
+            X86.scan(&code, start, &none, &mut scanned);
+            let starts = start.span(200u64).every(1).filter(|at| {
+                let bit = at.get() as usize - 0x1000;
+                scanned.starts[bit / 64] >> (bit % 64) & 1 == 1
+            });
+            assert_eq!(Vec::from_iter(starts), Vec::from_iter(all.insts.iter().map(|inst| inst.address)));
+            all.insts.retain(|inst| !matches!(inst.flow, Flow::Next | Flow::Nop) || inst.reference != Reference::None);
+            assert!(scanned.insts.iter().map(essence).eq(all.insts.iter().map(essence)), "{code:x?}");
+        }
     }
 }

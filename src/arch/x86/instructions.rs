@@ -11,6 +11,13 @@ pub fn decoder<S: Space>(code: &[u8], address: Addr<S>) -> Decoder<'_> {
     Decoder::with_ip(64, code, address.get(), DecoderOptions::NONE)
 }
 
+/// Makes a decoder of the code at `start` go on at this offset within it.
+#[inline]
+pub fn move_to<S: Space>(decoder: &mut Decoder, start: Addr<S>, offset: usize) {
+    decoder.set_position(offset).expect("the offset lies within the code");
+    decoder.set_ip(start.get().wrapping_add(offset as u64));
+}
+
 /// For code whose address does not matter.
 pub fn instructions(code: &[u8]) -> impl Iterator<Item = Instruction> {
     decoder(code, OldAddr::ZERO).into_iter()

@@ -3,6 +3,7 @@
 mod assembler;
 mod cases;
 mod check;
+mod common;
 mod counting;
 mod dead_registers;
 mod decode;

@@ -20,7 +20,7 @@ use crate::job::draft::{Draft, Replace};
 use crate::job::overlap::ensure_apart;
 use crate::job::profiles::Profile;
 use crate::map::AddressMap;
-use crate::matching::{Annotated, Matching};
+use crate::matching::Matching;
 use crate::optimize::{Optimized, Settings, optimize};
 use crate::program::{Pin, Pins, Program};
 use crate::run::{Monitor, SampledPlaces};
@@ -130,9 +130,8 @@ impl<'a> Member<'a> {
         self.summary.profile_share_matched = matching.share_matched;
         self.summary.warnings.extend_from_slice(&matching.report.warnings);
         self.summary.matching = std::mem::take(&mut matching.report);
-        let pinned = matching.pinned.iter().map(|ran| ran.instructions);
-        let movable = matching.functions.iter().map(Annotated::executed_instructions);
-        (self.executed, self.matching) = (movable.chain(pinned).map(|count| count as f64).sum(), matching);
+        let pinned: f64 = matching.pinned.iter().map(|ran| ran.instructions as f64).sum();
+        (self.executed, self.matching) = (matching.executed_instructions() + pinned, matching);
     }
 
     /// Writes the draft until it passes verification. A function that does not is left alone.

@@ -8,13 +8,14 @@ use std::ops::Range;
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::X86;
-use super::instructions::{decoder, first};
+use super::common::{Direct, PLAIN_FORMS};
+use super::instructions::{decoder, first, move_to};
 use crate::address::{Addr, AddrRange, New, NewAddr, Old, OldAddr, Space};
 use crate::arch::check::{
     Action, Candidate, Candidates, Checker, Disassemble, Guard, Indirect, Recoding, Routine, SelectionCode, Step,
     Sweep, WatchList, gather, wrapper_routine,
 };
-use crate::arch::{Carrier, Wrapper};
+use crate::arch::{Carrier, Flow, Wrapper};
 use crate::elf::Elf;
 
 /// The conditions of `jcc` are the numbers below this, in pairs of opposites.
@@ -33,10 +34,21 @@ impl<S: Space> Disassemble<S> for X86 {
         out.reset(&addresses);
         let address = addresses.start;
         let (mut decoder, mut instruction) = (decoder(code, address), Instruction::default());
-        while decoder.position() < addresses.size() as usize && decoder.can_decode() {
-            let offset = decoder.position();
+        let (forms, mut next) = (&*PLAIN_FORMS, 0);
+        while next < code.len().min(addresses.size() as usize) {
+            let offset = next;
             out.mark_start(address + offset as u64);
+            if let Some(plain) = forms.read(&code[offset..]) {
+                next += usize::from(plain.len);
+                continue;
+            } else if let Some(step) = common_transfer(&code[offset..], address + offset as u64) {
+                next += (step.end - step.address) as usize;
+                out.steps.push(step);
+                continue;
+            }
+            move_to(&mut decoder, address, offset);
             decoder.decode_out(&mut instruction);
+            next = decoder.position();
             if instruction.flow_control() != FlowControl::Next
                 || instruction.is_ip_rel_memory_operand()
                 || instruction.code() == Code::Hlt
@@ -50,7 +62,7 @@ impl<S: Space> Disassemble<S> for X86 {
                 }
             }
         }
-        out.end = address + decoder.position() as u64;
+        out.end = address + next as u64;
     }
 
     fn indirect(&self, code: &[u8], address: Addr<S>) -> Option<Indirect> {
@@ -127,18 +139,13 @@ impl Checker for X86 {
     }
 }
 
-/// Calls, jumps and branches without prefixes. Most single instructions that are asked for are these, and setting
-/// up a decoder takes longer than reading them.
-#[inline]
+#[inline(always)]
 fn common_transfer<S: Space>(code: &[u8], address: Addr<S>) -> Option<Step<S>> {
-    let far = |bytes| i64::from(i32::from_le_bytes(bytes));
-    let (action, condition, len, distance) = match *code {
-        [opcode @ 0x70..=0x7f, distance, ..] => (Action::Branch, opcode & 0xf, 2, i64::from(distance as i8)),
-        [0xeb, distance, ..] => (Action::Jump, 0, 2, i64::from(distance as i8)),
-        [0xe8, a, b, c, d, ..] => (Action::Call, 0, 5, far([a, b, c, d])),
-        [0xe9, a, b, c, d, ..] => (Action::Jump, 0, 5, far([a, b, c, d])),
-        [0x0f, opcode @ 0x80..=0x8f, a, b, c, d, ..] => (Action::Branch, opcode & 0xf, 6, far([a, b, c, d])),
-        _ => return None,
+    let Direct { flow, len, distance } = Direct::read(code)?;
+    let (action, condition) = match flow {
+        Flow::Branch(condition) => (Action::Branch, condition.0),
+        Flow::Call => (Action::Call, 0),
+        _ => (Action::Jump, 0),
     };
     let end = address.offset(len);
     Some(Step { address, end, action, target: end.offset(distance), operation: condition.into() })
@@ -282,7 +289,10 @@ mod tests {
             let code = random_code(&mut random);
             X86.sweep(&code, OldAddr::new(0x1003).span(code.len() as u64), &mut sweep);
             for step in sweep.steps.iter() {
-                assert_eq!(X86.step(&code[step.address.get() as usize - 0x1003..], step.address), *step);
+                let code = &code[step.address.get() as usize - 0x1003..];
+                let mut decoder = decoder(code, step.address);
+                let instruction = decoder.decode();
+                assert_eq!([X86.step(code, step.address), describe(&decoder, &instruction, code)], [*step; 2]);
             }
         }
     }
