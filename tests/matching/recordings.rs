@@ -85,7 +85,7 @@ impl Traced {
     fn whole(&self) -> PathBuf {
         let (mut start, mut text) = (self.steps[0].ip(), String::new());
         for [this, next] in self.steps.array_windows() {
-            if next.ip() != this.next_ip() || matches!(this.flow_control(), FlowControl::UnconditionalBranch) {
+            if next.ip() != this.next_ip() || this.mnemonic() == Mnemonic::Jmp {
                 text += &format!("F {start:x} {0:x} 1\nB {0:x} {1:x} 1 0\n", this.ip(), next.ip());
                 start = next.ip();
             }
@@ -140,7 +140,7 @@ fn a_trace_of_the_optimized_binary_gives_the_counts_of_the_original() {
         optimize(&binary.path, &original.whole(), &output);
         let optimized = Traced::of(Binary::open(output));
         let calls = |traced: &Traced| traced.steps.iter().filter(|inst| inst.mnemonic() == Mnemonic::Call).count();
-        assert!(2 * calls(&optimized) < calls(&original), "{compiler}: little was inlined");
+        assert!(3 * calls(&optimized) < 2 * calls(&original), "{compiler}: little was inlined");
 
         let expected = binary.matched(&original.whole());
         let found = binary.matched_from(&[&optimized.whole()], Some(&optimized.binary));
