@@ -160,11 +160,13 @@ fn large_programs_and_libraries_ask_for_huge_pages() {
     let dir = Scratch::new();
     let original = Case::named("passes/huge").build(Toolchain::DEFAULT, &dir.join("original"));
     assert_eq!(command![&original].ok(), "0 0\n");
-    for (version, flags, expected) in [("advised", &[][..], "1 1\n"), ("plain", &["--no-huge-pages"], "0 0\n")] {
+    for (version, flags, expected) in [("advised", &[][..], "0 1\n"), ("plain", &["--no-huge-pages"], "0 0\n")] {
         for name in [OsStr::new("prog"), OsStr::new("liblarge.so")] {
             let (input, output) = (original.with_file_name(name), dir.folder(version).join(name));
             relayout!["optimize", input, "-o", output, "--assume-hot"].args(flags).ok();
         }
         assert_eq!(command![dir.folder(version).join("prog")].ok(), expected);
     }
+    relayout!["optimize", dir.join("original"), "-o", dir.join("together"), "--assume-hot"].ok();
+    assert_eq!(command![dir.join("together/prog")].ok(), "1 1\n");
 }

@@ -79,10 +79,6 @@ impl<T: Located> RangeMap<T> {
         self.0.clear();
     }
 
-    pub fn retain(&mut self, keep: impl FnMut(&T) -> bool) {
-        self.0.retain(keep);
-    }
-
     pub fn into_vec(self) -> Vec<T> {
         self.0
     }

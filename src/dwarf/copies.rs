@@ -207,13 +207,16 @@ pub struct Copies<'a> {
 
 impl<'a> Copies<'a> {
     pub fn new(program: &'a Program<'a>, map: &AddressMap) -> Self {
-        let (inlined, detours) = rayon::join(|| find_inlined(program, map), || find_detours(program, map));
-        let entries = inlined.iter().map(|inlined| inlined.entry).collect();
-        let mut spans = Vec::with_capacity(map.spans.len());
-        for part in map.parts.iter() {
-            add_spans(program, map.spans_of(part), part, &entries, &mut spans);
-        }
-        Self { program, table: CopyTable::new(spans), inlined, detours }
+        let inlined = find_inlined(program, map);
+        let table = || {
+            let (entries, mut spans) =
+                (inlined.iter().map(|own| own.entry).collect(), Vec::with_capacity(map.spans.len()));
+            map.parts.iter().for_each(|part| add_spans(program, map.spans_of(part), part, &entries, &mut spans));
+            CopyTable::new(spans)
+        };
+        let (table, detours) = rayon::join(table, || find_detours(program, map));
+        program.elf.release();
+        Self { program, table, inlined, detours }
     }
 
     pub fn abi(&self) -> &'static Abi {

@@ -8,6 +8,7 @@ use object::elf as abi;
 use object::read::elf::{FileHeader, NoteIterator};
 
 use super::headers::{Header, Section, Segment, read_sections, read_segments};
+use super::mapped::MappedFile;
 use crate::address::{Addr, AddrRange, Cursor, FileOffset, Old, Space};
 
 /// The section that holds the copied code.
@@ -51,6 +52,7 @@ pub struct Elf<'a, S: Space = Old> {
     pub(crate) sections: Vec<Section<'a, S>>,
     pub(crate) dynamic: Vec<Dynamic<S>>,
     loads: Vec<Segment<S>>,
+    mapping: Option<&'a MappedFile>,
 }
 
 impl<'a, S: Space> Elf<'a, S> {
@@ -73,7 +75,7 @@ impl<'a, S: Space> Elf<'a, S> {
             "corrupt ELF file: loaded segments overlap or are out of order"
         );
         let sections = read_sections(header, data)?;
-        let mut elf = Self { data, header, segments, sections, dynamic: Vec::new(), loads };
+        let mut elf = Self { data, header, segments, sections, dynamic: Vec::new(), loads, mapping: None };
         let span = elf.image().size();
         ensure!(span < MAX_IMAGE_SIZE, "the loaded image spans {span} bytes; the limit is 2 GiB");
         for section in elf.sections.iter().filter(|section| section.is_loaded() && !section.data.is_empty()) {
@@ -85,6 +87,25 @@ impl<'a, S: Space> Elf<'a, S> {
         }
         elf.dynamic = elf.read_dynamic();
         Ok(elf)
+    }
+
+    /// Like [`Elf::parse`], for work that is to hold only a part of the file in memory at a time.
+    pub(crate) fn of_file(file: &'a MappedFile) -> Result<Self> {
+        Ok(Self { mapping: Some(file), ..Self::parse(file)? })
+    }
+
+    /// Lets the kernel take back the pages of a mapped file. They return when touched.
+    pub(crate) fn release(&self) {
+        self.release_part(self.data);
+    }
+
+    pub(crate) fn release_part(&self, bytes: &[u8]) {
+        self.mapping.into_iter().for_each(|file| file.release_part(bytes));
+    }
+
+    /// For passes over functions that lie all over the file: now and then, all its pages are released.
+    pub(crate) fn note_reading(&self, bytes: u64) {
+        self.mapping.into_iter().for_each(|file| file.note_reading(bytes));
     }
 
     fn read_dynamic(&self) -> Vec<Dynamic<S>> {

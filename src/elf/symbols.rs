@@ -109,6 +109,13 @@ impl<'a, S: Space> SymbolTable<'a, S> {
 }
 
 impl<'a, S: Space> Elf<'a, S> {
+    /// The strings of the dynamic entries with this tag.
+    pub(crate) fn dynamic_names(&self, tag: abi::DynamicTag) -> impl Iterator<Item = &'a [u8]> {
+        let (table, entries) = (self.symbols(abi::SHT_DYNSYM), self.dynamic.iter());
+        let entries = entries.filter(move |entry| entry.tag == tag);
+        entries.map(move |entry| table.name(&Symbol { name: entry.value as u32, ..Symbol::default() }))
+    }
+
     /// The table of the kind `SHT_SYMTAB` or `SHT_DYNSYM`; empty if there is none.
     pub(crate) fn symbols(&self, kind: abi::SectionType) -> SymbolTable<'a, S> {
         let table = self.sections.iter().find(|section| section.kind == kind);

@@ -42,7 +42,7 @@ impl<'p> Binary<'p> {
     }
 
     pub fn elf(&self) -> Result<Elf<'_>> {
-        self.blame(Elf::parse(&self.file))
+        self.blame(Elf::of_file(&self.file))
     }
 
     /// The program, with its own pins and those that the user asks for.

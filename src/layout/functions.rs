@@ -17,6 +17,9 @@ const PAGE_BYTES: f64 = 2048.0;
 const MISS_WEIGHT: f64 = 0.25;
 /// Longer chains gain nothing measurable, and this bounds the cost of a merge.
 const MAX_CHAIN_FUNCTIONS: u32 = 128;
+/// A chain with more links than this has them estimated again only once it has grown by this factor.
+const MAX_REFRESHED_LINKS: u32 = 16;
+const REFRESHING_GROWTH: f64 = 1.5;
 
 /// Returns the functions in their new order. Those that never ran come last, in their original order.
 ///
@@ -40,6 +43,8 @@ struct Cluster {
     size: f64,
     count: f64,
     misses: f64,
+    /// Its size when its links were last estimated.
+    estimated_size: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +83,7 @@ impl<'a> CallLayout<'a> {
             let count = entries.max(calling);
             total_count += entries;
             executed_size += if count > 0.0 { size } else { 0.0 };
-            chains.push(Cluster { functions: List::of(id), size, count, misses: 0.0 });
+            chains.push(Cluster { functions: List::of(id), size, count, misses: 0.0, estimated_size: size });
         }
         let mut layout = CallLayout {
             calls,
@@ -128,7 +133,7 @@ impl Chains for CallLayout<'_> {
         (gain > MIN_GAIN).then_some((gain, if a_leads { [a, b] } else { [b, a] }))
     }
 
-    fn merge(&mut self, pair: ChainPair, kept: NodeIndex, _: impl Arcs, _: u32) -> bool {
+    fn merge(&mut self, pair: ChainPair, kept: NodeIndex, _: impl Arcs, neighbours: u32) -> bool {
         let [front, back] = pair.map(|id| self.chains[id]);
         for (chain, shift) in [(front, 0.0), (back, front.size)] {
             for function in self.members.iter(chain.functions) {
@@ -141,8 +146,11 @@ impl Chains for CallLayout<'_> {
             self.chains[id].functions = List::EMPTY;
         }
         let functions = self.members.join(front.functions, back.functions);
-        self.chains[kept] = Cluster { functions, size, count, misses: self.misses(count, size) };
-        // Gains depend on density, so all have changed. The limit on length bounds how often a link is scored.
-        true
+        // Gains depend on density, so all have changed, though little if a small chain joins a large one.
+        let last = self.chains[kept].estimated_size;
+        let refreshes = neighbours <= MAX_REFRESHED_LINKS || size >= last * REFRESHING_GROWTH;
+        let estimated_size = if refreshes { size } else { last };
+        self.chains[kept] = Cluster { functions, size, count, misses: self.misses(count, size), estimated_size };
+        refreshes
     }
 }

@@ -129,7 +129,8 @@ pub struct AddressMap {
     pub spans: RangeMap<Span>,
     /// The old instructions that a jump to new code has overwritten, wholly or in part.
     pub overwritten: RangeMap<Range<OldAddr>>,
-    /// Whether the user allowed `madvise` in a program that does not import it. Stored as a last byte, only if set.
+    /// Whether `madvise` is allowed without an import of it: by the user, or since a library that the file needs has one.
+    /// Stored as a last byte, only if set.
     pub is_advice_requested: bool,
 }
 

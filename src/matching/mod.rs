@@ -7,6 +7,7 @@
 mod acyclic;
 mod attach;
 mod attached;
+mod bare;
 mod block_map;
 mod blocks;
 pub mod callees;
@@ -38,6 +39,7 @@ mod thinness;
 
 pub use attach::Attach;
 pub use attached::{Attached, INSTRUCTIONS_PER_BRANCH, MatchStage, RecordMatch, SAMPLE_WEIGHT};
+pub use bare::BareMatching;
 pub use counts::{CallCount, FunctionCounts};
 pub use divide::{Claimant, OwnPart, divide};
 pub use export::{export_graphs, export_propeller};

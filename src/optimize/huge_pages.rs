@@ -29,12 +29,15 @@ pub struct HugePages<'a> {
     hot_bytes: u64,
 }
 
+pub fn imports_advice(program: &Program) -> bool {
+    [&b"madvise"[..], b"posix_madvise"].iter().any(|name| program.imports(name))
+}
+
 impl<'a> HugePages<'a> {
     pub fn plan(program: &Program<'a>, settings: &Settings, hot_bytes: u64) -> Option<Self> {
         let elf = program.elf;
         let code: u64 = elf.sections.iter().filter(|section| section.is_code()).map(|section| section.size).sum();
-        let is_imported = || [&b"madvise"[..], b"posix_madvise"].iter().any(|name| program.imports(name));
-        let is_allowed = settings.uses_huge_pages && (settings.allows_madvise || is_imported());
+        let is_allowed = settings.uses_huge_pages && (settings.allows_madvise || imports_advice(program));
         let is_wanted = is_allowed && code >= LEAST_CODE && hot_bytes > 0;
         let advice = program.isa.huge_page_advice().filter(|_| is_wanted)?;
         Some(Self { elf, advice, page_size: program.isa.abi().page_size, hook: LoaderHook::first(elf)?, hot_bytes })

@@ -26,6 +26,7 @@ use rayon::iter::Either;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
+pub use huge_pages::imports_advice;
 pub use settings::Settings;
 
 use crate::elf::Output;
@@ -84,6 +85,7 @@ pub fn optimize<'a>(
         *count = scaled(*count, 1.0 / scale);
     }
 
+    program.elf.release();
     let huge_pages = HugePages::plan(program, settings, effects.hot_bytes);
     let segments = Segments { code_align: huge_pages.as_ref().map_or(0, HugePages::code_align), variables: None };
     let placed = Placed::new(program, pins, in_order(rewritten), segments)?;
@@ -99,11 +101,16 @@ pub fn optimize<'a>(
 
 fn rewrite_all(context: Context, functions: Vec<Annotated>, effects: &mut Effects) -> Vec<Rewritten> {
     // Callers borrow from the callees that they inline. Every other graph is freed as soon as it has been rewritten.
-    let (callees, others): (Vec<_>, Vec<_>) =
-        functions.into_par_iter().partition(|function| FastPath::of(&context, function).is_some());
+    let program = context.program;
+    let note_reading = |function: &Annotated| program.elf.note_reading(program.function(function.cfg.function).size);
+    let (callees, others): (Vec<_>, Vec<_>) = functions
+        .into_par_iter()
+        .inspect(note_reading)
+        .partition(|function| FastPath::of(&context, function).is_some());
     let paths = FastPaths::find(&context, &callees);
     let rewrite = |function: &Annotated| {
         let (id, entries) = (function.cfg.function, function.entries);
+        note_reading(function);
         match context.pins[id].map_or_else(|| function::rewrite(&context, &paths, function), Err) {
             Ok(rewritten) => Either::Left(rewritten),
             Err(pin) => {
@@ -112,6 +119,8 @@ fn rewrite_all(context: Context, functions: Vec<Annotated>, effects: &mut Effect
         }
     };
     let all = others.into_par_iter().map(|function| rewrite(&function)).chain(callees.par_iter().map(rewrite));
+    // Sizes and counts differ too much for long tasks to end together.
+    let all = all.with_max_len(64);
     let (mut rewritten, pinned): (Vec<_>, Vec<_>) = all.partition_map(|outcome| outcome);
     rewritten.sort_by_cached_key(|function| function.code.function);
     effects.pinned.extend(pinned);

@@ -59,6 +59,7 @@ impl Program<'_> {
             cfg.regions.push((code.clone(), size));
             size += code.size() as u32;
         }
+        self.elf.note_reading(size.into());
         let mut dispatches = dispatch::resolve(self, self.function(id), &buffers.decoded.insts)?;
         buffers.marks.clear();
         buffers.marks.resize(size as usize, 0);

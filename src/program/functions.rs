@@ -171,7 +171,7 @@ fn parents_by_name(file: &Loaded, is_fragment: &ByRegion<bool>) -> FxHashMap<Reg
     let (fragments, others): (Vec<_>, Vec<_>) = file.code.ids().partition(|&region| is_fragment[region]);
     let proposals: Vec<_> = fragments.iter().filter_map(|&id| Some((id, file.proposed_parent(id)?))).collect();
     let mut bearers: FxHashMap<&str, Bearers> = proposals.iter().map(|p| (p.1.1, Bearers::default())).collect();
-    for region in others {
+    for region in others.into_iter().take_while(|_| !proposals.is_empty()) {
         for name in file.names(region) {
             if let Some(bearers) = bearers.get_mut(name.text.as_ref()) {
                 bearers.by_group.push((name.group, region));

@@ -45,7 +45,8 @@ impl Program<'_> {
     /// remembers the regions that have such.
     fn holds_return(&self, held: &HeldAddress, has_labels: &mut FxHashMap<RegionId, bool>) -> bool {
         let references = &self.references;
-        let Some(region) = self.region_at(held.target).filter(|_| references.returns.contains(held.target)) else {
+        let Some(region) = references.returns.contains(held.target).then(|| self.region_at(held.target)).flatten()
+        else {
             return false;
         };
         let function = self.owner(region);

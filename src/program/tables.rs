@@ -81,8 +81,8 @@ impl Tables {
             };
             self.tables.at(place).is_some_and(|table| table.kind == TableKind::Absolute)
         };
-        references.held.iter().for_each(|held| references.named.insert(held.target));
-        references.held.retain(|held| !is_entry(held));
+        let held = references.held.par_iter().copied().inspect(|held| references.named.insert(held.target));
+        references.held = RangeMap::new(held.filter(|held| !is_entry(held)).collect());
         let mut held = references.held.iter().filter_map(|held| file.code.starting_at(held.target));
         references.passes_flags_by_pointer = held.any(|id| references.facts[id].prologue.reads_flags)
             || references.facts.iter().any(|facts| facts.reads_flags_after_pointer);

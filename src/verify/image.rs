@@ -26,14 +26,6 @@ pub enum Rest<S: Space> {
     Endless,
 }
 
-/// What becomes of a file's pages once they have been read.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pages {
-    Keep,
-    /// Only for a mapping of a file.
-    GiveBack,
-}
-
 /// The read-only slots of the offset tables whose content is known, with that. `word` reads the file in question.
 pub fn constant_slots<S: Space>(
     before: &Elf,
@@ -57,7 +49,6 @@ pub struct Image<'a, S: Space> {
     pub decoder: &'static dyn Disassemble<S>,
     /// The slots of offset tables that hold the same address throughout every run.
     constant_slots: FxHashMap<Addr<S>, Addr<S>>,
-    pages: Pages,
     is_optimized: bool,
 }
 
@@ -66,9 +57,8 @@ impl<'a, S: Space> Image<'a, S> {
         elf: &'a Elf<'a, S>,
         decoder: &'static dyn Disassemble<S>,
         constant_slots: FxHashMap<Addr<S>, Addr<S>>,
-        pages: Pages,
     ) -> Self {
-        Self { elf, decoder, constant_slots, pages, is_optimized: elf.section(crate::map::SECTION).is_some() }
+        Self { elf, decoder, constant_slots, is_optimized: elf.section(crate::map::SECTION).is_some() }
     }
 
     /// Empty if nothing is stored at `address`.
@@ -129,15 +119,7 @@ impl<'a, S: Space> Image<'a, S> {
 
     /// Lets the kernel take back the pages at these addresses, or all of them. They return when touched.
     pub fn release(&self, addresses: Option<Range<Addr<S>>>) {
-        // A multiple of every page size.
-        const UNIT: usize = 1 << 16;
-        let bytes = addresses.map_or(Some(self.elf.data), |addresses| self.elf.bytes(addresses));
-        let Some(Range { start, end }) = bytes.filter(|_| self.pages == Pages::GiveBack).map(<[u8]>::as_ptr_range)
-        else {
-            return;
-        };
-        let start = start.map_addr(|start| (start / UNIT * UNIT).max(self.elf.data.as_ptr().addr()));
-        // SAFETY: the pages lie within a read-only mapping of a file, so their content does not change.
-        unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
+        self.elf
+            .release_part(addresses.map_or(self.elf.data, |addresses| self.elf.bytes(addresses).unwrap_or_default()));
     }
 }

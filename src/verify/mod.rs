@@ -43,7 +43,7 @@ use crate::map::{self, AddressMap};
 use changes::Changes;
 use claims::Claims;
 use frames::{FrameRecord, FrameRecords};
-use image::{Image, Pages};
+use image::Image;
 use layout::SectionPairs;
 use new_code::NewCode;
 use old_code::OldCode;
@@ -62,15 +62,15 @@ const SLICE: u64 = 1 << 20;
 
 /// If the files differ in behaviour, the error is a [`Failure`]. Any other says why they cannot be compared.
 pub fn verify(before: &Elf, after: &Elf) -> Result<Report> {
-    run(before, &Elf::parse(after.data)?, Pages::Keep)
+    run(before, &Elf::parse(after.data)?)
 }
 
 /// Like [`verify`], but holds only a small part of the files in memory at a time.
 pub fn verify_files(before: &MappedFile, after: &MappedFile) -> Result<Report> {
-    run(&Elf::parse(before).context("the first file")?, &Elf::parse(after).context("the second file")?, Pages::GiveBack)
+    run(&Elf::of_file(before).context("the first file")?, &Elf::of_file(after).context("the second file")?)
 }
 
-fn run(before: &Elf, after: &Elf<New>, pages: Pages) -> Result<Report> {
+fn run(before: &Elf, after: &Elf<New>) -> Result<Report> {
     let isa = arch::for_machine(before.machine())?;
     let (abi, checker) = (isa.abi(), isa.checker());
     let (vendor, old_bytes, new_bytes) = (checker.unwind_vendor(), frames::for_gimli(before), frames::for_gimli(after));
@@ -96,10 +96,7 @@ fn run(before: &Elf, after: &Elf<New>, pages: Pages) -> Result<Report> {
     let old_slots = image::constant_slots(before, &relocations, |place| before.address_at(place));
     let new_slots = image::constant_slots(before, &relocations, |place| layout.new_address(place));
     let new_slots = new_slots.map(|(slot, target)| (slot.in_output(), target));
-    let images = (
-        Image::new(before, checker, old_slots.collect(), pages),
-        Image::new(after, checker, new_slots.collect(), pages),
-    );
+    let images = (Image::new(before, checker, old_slots.collect()), Image::new(after, checker, new_slots.collect()));
     let claims = Claims::new(isa, images, &old_frames, &relocations, &map, new_code);
     let stronger = guards::strengthen(&claims);
     let claims = claims.strengthened(stronger);
@@ -242,8 +239,11 @@ fn check_data(pointers: &Pointers, tally: &mut Tally) {
     let mut formed = std::mem::take(&mut tally.formed);
     formed.par_sort_unstable();
     let formed = RangeMap::new(formed);
+    claims.release(None);
     let tables = TableCheck::new(code, &formed);
-    tables.check_changes(&changes, tally);
-    tables.check_unchanged(tally);
+    let mut of_unchanged = Tally::default();
+    rayon::join(|| tables.check_changes(&changes, tally), || tables.check_unchanged(&mut of_unchanged));
+    tally.absorb(of_unchanged);
+    claims.release(None);
     pointers.check_identity(&formed, tally);
 }

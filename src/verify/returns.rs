@@ -26,7 +26,7 @@ impl Returns {
         for step in sweep.steps.iter() {
             match step.action {
                 Action::Call | Action::CallThrough => self.calls.extend(site(step.address)),
-                Action::Jump | Action::Branch => {
+                Action::Jump | Action::Branch if !sweep.is_start(step.target) => {
                     let behind_veneer = || claims.after.veneer(step.target).map(|veneer| veneer.target);
                     let is_new = claims.new_code.contains(&step.target);
                     let is_veneer = is_new && claims.span_at(step.target).is_none();

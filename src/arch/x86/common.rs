@@ -34,7 +34,7 @@ impl Direct {
     }
 }
 
-/// An instruction that goes on to the next, is no padding, and has no operand relative to the instruction pointer.
+/// An instruction that goes on to the next, is no padding, and has no operand in memory without a base register.
 #[derive(Clone, Copy, Debug)]
 pub struct Plain {
     pub len: u8,
@@ -64,6 +64,16 @@ const ESCAPE: u8 = 0x0f;
 const REX: u8 = 0x40;
 const WIDE: u8 = 8;
 const LONGEST: usize = 15;
+
+/// By ModRM: the bytes that follow it to make an address with a base register.
+const ADDRESS_LENS: [u8; 256] = {
+    let (mut lens, mut modrm) = ([0; 256], 0);
+    while modrm < 0xc0 {
+        lens[modrm] = [0, 1, 4][modrm >> 6] + (modrm & 7 == 4) as u8;
+        modrm += 1;
+    }
+    lens
+};
 
 impl PlainForms {
     fn new() -> Box<Self> {
@@ -97,15 +107,16 @@ impl PlainForms {
         let [opcode, modrm, sib, ..] = (bytes >> (8 * u32::from(is_escaped))).to_le_bytes();
         let form = self.0[Self::index(rex, usize::from(is_escaped) << 8 | usize::from(opcode), modrm)];
 
-        let (mode, has_sib) = (modrm >> 6, form.has_modrm & (modrm < 0xc0) & (modrm & 7 == 4));
+        // The next instruction waits for the length, so that depends on the form only in its last step.
+        let address_len = ADDRESS_LENS[usize::from(modrm)] & u8::from(form.has_modrm).wrapping_neg();
+        let len = u8::from(has_rex) + form.len + address_len;
+        let has_sib = form.has_modrm & (modrm < 0xc0) & (modrm & 7 == 4);
         let base = [opcode, modrm, sib][usize::from(form.has_modrm) + usize::from(has_sib)] & 7;
-        let has_no_base = form.has_modrm & (mode == 0) & (base == 5);
-        let displacement = [0, 1, 4, 0][usize::from(mode)] * u8::from(form.has_modrm) + 4 * u8::from(has_no_base);
-        let len = u8::from(has_rex) + form.len + u8::from(has_sib) + displacement;
+        let has_no_base = form.has_modrm & (modrm < 0x40) & (base == 5);
 
         let is_spare = |rex_bit: u8, field: u8| (rex & rex_bit != 0) & (field & 7 == 3);
         let may_name_spare = is_spare(4, modrm >> 3) | is_spare(2, sib >> 3) | is_spare(1, base);
-        ((form.len != 0) & (has_sib | !has_no_base) & (usize::from(len) <= code.len())).then_some(Plain {
+        ((form.len != 0) & !has_no_base & (usize::from(len) <= code.len())).then_some(Plain {
             len,
             may_name_spare,
             flags_in_doubt: form.flags_in_doubt,

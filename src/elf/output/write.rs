@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::Xxh3;
 use super::room::HEADER_SIZE;
 use super::sections::{Content, Output, OutputSection, Patch};
 use crate::address::{AddrRange, FileOffset, New};
-use crate::elf::Section;
 use crate::elf::headers::Header;
+use crate::elf::{Elf, Section};
 
 /// The page cache keeps a file in pieces as large as the writes that made it, and programs start faster
 /// from large pieces.
@@ -51,7 +51,8 @@ impl<'a> Output<'a> {
         header.e_shoff.set(LE, section_table.get());
         header.e_shnum.set(LE, order.len() as u16);
         header.e_shstrndx.set(LE, abi::SymbolSection(numbers[self.name_table()] as u16));
-        let mut sink = Sink { file, buffer: Vec::with_capacity(WRITE_SIZE), position: FileOffset::ZERO };
+        let mut sink =
+            Sink { input: self.elf, file, buffer: Vec::with_capacity(WRITE_SIZE), position: FileOffset::ZERO };
         self.write_old_image(&mut sink, header)?;
         let mut by_offset: Vec<_> = order.iter().map(|&index| &self.sections[index]).collect();
         by_offset.retain(|section| section.header.kind != abi::SHT_NOBITS);
@@ -270,6 +271,7 @@ fn section_header(section: &Section<New>, name: u32, numbers: &[u32]) -> abi::Se
 
 /// A buffered writer whose writes all start at multiples of [`WRITE_SIZE`].
 struct Sink<'f> {
+    input: &'f Elf<'f>,
     file: &'f mut File,
     buffer: Vec<u8>,
     position: FileOffset,
@@ -286,6 +288,7 @@ impl Sink<'_> {
                 self.buffer.extend_from_slice(now);
                 self.flush()?;
             }
+            self.input.release();
             bytes = later;
         }
         self.buffer.extend_from_slice(bytes);

@@ -158,7 +158,7 @@ impl Link {
         self.required_match.check(binary.path, matching.share_matched)?;
         let mut job = Optimize::new(binary.path, binary.path);
         (job.profiled, job.is_just_linked) = (self.profiled.clone(), true);
-        let summary = job.run_matched(binary, loaded, &profile, matching, monitor)?;
+        let summary = job.run_matched(binary, loaded, matching, monitor)?;
         Ok(Linked::Optimized(binary.path.into(), Box::new(summary)))
     }
 

@@ -1,6 +1,5 @@
 //! The main job on a tree or on installed files. A binary that does not run or cannot be rewritten stays as it is.
 
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -78,7 +77,7 @@ fn rewrite<'a>(
     let (scratch, mut members) = (Staging::private_folder(monitor)?, Vec::new());
     for (&(id, binary, ref loaded), OwnPart { profile, share }) in programs.iter().zip(parts) {
         let draft = Draft::create(&scratch.path.join("binary"), Replace::Name, monitor)?;
-        let mut member = Member::new(job, binary, loaded, Cow::Owned(profile), (&outputs[id], draft), monitor)?;
+        let mut member = Member::new(job, binary, loaded, profile, (&outputs[id], draft), monitor)?;
         member.share_of_profile = share;
         member.explain_pins();
         member.left_alone = member.summary.warnings.pop().map(LeftAlone::refused);

@@ -1,6 +1,5 @@
 //! One binary of the set, on its way from the input to a verified draft.
 
-use std::borrow::Cow;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -20,7 +19,7 @@ use crate::job::draft::{Draft, Replace};
 use crate::job::overlap::ensure_apart;
 use crate::job::profiles::Profile;
 use crate::map::AddressMap;
-use crate::matching::Matching;
+use crate::matching::{BareMatching, Matching};
 use crate::optimize::{Optimized, Settings, optimize};
 use crate::program::{Pin, Pins, Program};
 use crate::run::{Monitor, SampledPlaces};
@@ -40,8 +39,8 @@ pub struct Member<'a> {
     pub program: &'a Program<'a>,
     /// Grows as bisection and verification find functions that must stay.
     pub pins: Pins,
-    /// Its part of the job's, or its own from training.
-    pub profile: Cow<'a, Profile>,
+    /// Its part of the job's, or its own from training. Empty once it has been matched.
+    pub profile: Profile,
     /// How large that part is, from 0 to 1.
     pub share_of_profile: f64,
     pub matching: Matching,
@@ -49,6 +48,8 @@ pub struct Member<'a> {
     pub executed: f64,
     /// Why the original stays. That is only done with the files of an application.
     pub left_alone: Option<LeftAlone>,
+    /// Whether a library that is always loaded with it imports `madvise`, so that the process has that call anyway.
+    pub has_advice_by_library: bool,
     output: &'a Path,
     pub draft: Draft<'a>,
     /// What belongs beside the draft.
@@ -85,7 +86,7 @@ impl<'a> Member<'a> {
         job: &'a Optimize,
         binary: &'a Binary<'a>,
         (program, pins): &'a (Program<'a>, Pins),
-        profile: Cow<'a, Profile>,
+        profile: Profile,
         (output, draft): (&'a Path, Draft<'a>),
         monitor: &'a Monitor,
     ) -> Result<Self> {
@@ -102,6 +103,7 @@ impl<'a> Member<'a> {
             matching: Matching::default(),
             executed: 0.0,
             left_alone: None,
+            has_advice_by_library: false,
             output,
             draft,
             debug: DebugOutput::default(),
@@ -111,6 +113,12 @@ impl<'a> Member<'a> {
 
     pub fn takes_part(&self) -> bool {
         self.left_alone.is_none()
+    }
+
+    /// The name by which other binaries need it.
+    pub fn library_name(&self) -> &'a [u8] {
+        let file_name = self.binary.path.file_name().unwrap_or_default().as_encoded_bytes();
+        self.program.elf.dynamic_names(abi::DT_SONAME).next().unwrap_or(file_name)
     }
 
     pub fn can_move_anything(&self) -> bool {
@@ -136,6 +144,7 @@ impl<'a> Member<'a> {
 
     /// Writes the draft until it passes verification. A function that does not is left alone.
     pub fn write(&mut self, mut matching: Matching, settings: &Settings) -> Result<()> {
+        let bare = BareMatching::of(&matching);
         for round in 1.. {
             self.write_unverified(matching, settings)?;
             self.monitor.step("verifying");
@@ -147,14 +156,14 @@ impl<'a> Member<'a> {
                 let error = error.context("nothing was written, since the rewrite failed its verification");
                 return self.binary.blame(Err(error));
             }
-            // Matching anew, this seldom, is cheaper than keeping a copy every time.
-            matching = self.match_profile()?;
+            matching = bare.with_graphs(self.program, &self.pins);
         }
         Ok(())
     }
 
     pub fn optimize<'p>(&'p self, pins: &'p Pins, matching: Matching, settings: &Settings) -> Result<Optimized<'p>> {
-        self.binary.blame(optimize(self.program, pins, matching, settings))
+        let allows_madvise = settings.allows_madvise || self.has_advice_by_library;
+        self.binary.blame(optimize(self.program, pins, matching, &Settings { allows_madvise, ..settings.clone() }))
     }
 
     fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<()> {

@@ -16,8 +16,6 @@ mod training;
 mod tune;
 mod unseen;
 
-use std::borrow::Cow;
-
 use anyhow::Result;
 
 use super::binary::{Binary, with_profiles};
@@ -59,7 +57,7 @@ impl Optimize {
         {
             // The outputs are opened now, so that a bad path fails before a long training.
             let draft = Draft::create(output, self.delivery.replace, monitor)?;
-            let mut member = Member::new(self, binary, loaded, Cow::Owned(profile), (output, draft), monitor)?;
+            let mut member = Member::new(self, binary, loaded, profile, (output, draft), monitor)?;
             member.share_of_profile = share;
             members.push(member);
         }
@@ -80,12 +78,11 @@ impl Optimize {
         &self,
         binary: &Binary,
         loaded: &(Program, Pins),
-        profile: &Profile,
         matching: Matching,
         monitor: &Monitor,
     ) -> Result<OptimizeSummary> {
         let draft = Draft::create(&self.output, self.delivery.replace, monitor)?;
-        let mut member = Member::new(self, binary, loaded, Cow::Borrowed(profile), (&self.output, draft), monitor)?;
+        let mut member = Member::new(self, binary, loaded, Profile::default(), (&self.output, draft), monitor)?;
         member.set_matching(matching);
         let mut set = Set::new(self, vec![member], monitor)?;
         set.write_once()?;

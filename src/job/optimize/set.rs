@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use object::elf as abi;
+use rustc_hash::FxHashSet;
 
 use super::member::{LeftAlone, Member};
 use super::options::{Optimize, Subject};
@@ -10,7 +11,7 @@ use crate::dwarf;
 use crate::job::draft::{self, Draft, Replace};
 use crate::job::profiles::{self, Format, Profile};
 use crate::matching::Matching;
-use crate::optimize::Settings;
+use crate::optimize::{Settings, imports_advice};
 use crate::profile::Sum;
 use crate::program::{FunctionId, Pin, Pins};
 use crate::run::{Check, Criteria, Monitor, Staging, Symptom};
@@ -46,7 +47,13 @@ pub struct Set<'a> {
 }
 
 impl<'a> Set<'a> {
-    pub fn new(job: &'a Optimize, members: Vec<Member<'a>>, monitor: &'a Monitor) -> Result<Self> {
+    pub fn new(job: &'a Optimize, mut members: Vec<Member<'a>>, monitor: &'a Monitor) -> Result<Self> {
+        let advising = members.iter().filter(|own| members.len() > 1 && imports_advice(own.program));
+        let advising: FxHashSet<_> = advising.map(Member::library_name).collect();
+        for member in &mut members {
+            let mut needed = member.program.elf.dynamic_names(abi::DT_NEEDED);
+            member.has_advice_by_library = needed.any(|name| advising.contains(name));
+        }
         let saved_profile = job.save_profile.as_deref().map(|path| Draft::create(path, Replace::Name, monitor));
         let (settings, saved_profile) = (job.settings.clone(), saved_profile.transpose()?);
         let (is_application, summary) = (job.is_for_application(), OptimizeSummary::default());
@@ -84,9 +91,10 @@ impl<'a> Set<'a> {
                     errors.push(error);
                 }
             }
+            let profile = std::mem::take(&mut member.profile);
             if self.saved_profile.is_some() {
                 let mut counts = match job.profiles.is_empty() {
-                    true => member.profile.as_ref().clone(),
+                    true => profile,
                     false => profiles::export(&member.matching, member.program, Format::Native)?,
                 };
                 sum.get_or_insert_default().absorb(&mut counts);

@@ -1,6 +1,5 @@
 //! Getting counts by running the user's command on instrumented copies.
 
-use std::borrow::Cow;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
@@ -56,7 +55,7 @@ fn count(set: &mut Set, check: &mut Check, increment: Increment) -> Result<()> {
 
     set.monitor.step("reading the counts");
     for (member, counter_file) in set.members.iter_mut().zip(&files).filter(|(member, _)| member.takes_part()) {
-        member.profile = Cow::Owned(profiles::read(&counter_file.profile)?);
+        member.profile = profiles::read(&counter_file.profile)?;
     }
     Ok(())
 }

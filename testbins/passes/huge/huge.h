@@ -1,6 +1,5 @@
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 
 __asm__(".pushsection .text\n.fill 17 << 20, 1, 0xcc\nfiller_end: .byte 0xcc\n.popsection");
 extern const char filler_end[] __attribute__((visibility("hidden")));
@@ -13,6 +12,5 @@ static int is_advised(void) {
         if (sscanf(line, "%lx-%lx ", &start, &end) == 2) is_ours = start <= address && address < end;
         if (is_ours && !strncmp(line, "VmFlags:", 8)) return !!strstr(line, " hg");
     }
-    /* Never reached. It makes madvise an import. */
-    return madvise(0, 0, MADV_NORMAL) - 1;
+    return -1;
 }

@@ -1,4 +1,5 @@
-/* A program and a library with much code. Each says whether the kernel was advised to keep that in huge pages. */
+/* A program and a library with much code. Each says whether the kernel was advised to keep that in huge pages.
+   Only the library imports madvise. */
 //# libs: -llarge
 #include "huge.h"
 
