@@ -1,7 +1,8 @@
 //! Follows a pointer from an argument through a function and its callees.
 //!
 //! The walk goes through the code in its order, and takes what a branch knows along to its target. Code that no branch
-//! before it leads to inherits from its neighbour. That is rough, and serves only to gather evidence.
+//! before it leads to inherits from its neighbour, and from the indirect jumps so far, as the case of a switch does.
+//! That is rough, and serves only to gather evidence.
 
 use std::collections::BTreeMap;
 
@@ -64,6 +65,7 @@ impl Loaded<'_> {
         let code = &self.region(function).code;
         let (mut spills, mut ahead) = (Vec::<(BasePlus, i64)>::new(), BTreeMap::<OldAddr, HeldOffsets>::new());
         let (mut callees, mut has_left) = (Vec::new(), false);
+        let (mut in_cases, mut last_indirect) = (HeldOffsets::default(), None);
         for (address, step) in self.isa.moves(self.bytes(code.start..code.end.min(code.start + LONGEST)), code.start) {
             // A branch may go to an instruction that does nothing with pointers.
             while let Some(branch) = ahead.first_entry().filter(|branch| *branch.key() <= address) {
@@ -72,7 +74,12 @@ impl Loaded<'_> {
                 }
                 merge(&mut holders, branch.remove());
             }
-            has_left = step == Move::Leave;
+            if std::mem::replace(&mut has_left, step == Move::Leave) {
+                merge(&mut holders, in_cases);
+            }
+            if matches!(step, Move::Enter(_)) {
+                last_indirect = Some(address);
+            }
             let held = |register: u8| holders[usize::from(register)];
             match step {
                 Move::Form(to, from) => {
@@ -89,6 +96,7 @@ impl Loaded<'_> {
                 Move::Overwrite(set) => (0..32).filter(|bit| set >> bit & 1 == 1).for_each(|bit| holders[bit] = None),
                 Move::TestEquality(register) => uses.is_tested_for_equality |= held(register) == Some(0),
                 Move::Enter(register) if register.and_then(held) == Some(0) => uses.is_called = true,
+                Move::Leave if last_indirect == Some(address) => merge(&mut in_cases, holders),
                 Move::Leave => {}
                 Move::Transfer(target) if code.contains(&target) && target <= address => {}
                 Move::Transfer(target) if code.contains(&target) => merge(ahead.entry(target).or_default(), holders),

@@ -91,3 +91,14 @@ fn differences_of_labels_are_changed_only_if_they_explain_unreached_code() {
     assert_eq!(kinds("8: .long 0, 2b-1b, 4b-1b; 9: .long 3b-1b"), Ok(vec![changed, read]));
     assert_eq!(kinds("8: .long 0, 2b-1b; 9: .long 3b-1b"), Err(Pin::InteriorAddress));
 }
+
+#[test]
+fn an_argument_is_followed_into_the_cases_of_a_switch_behind_an_early_exit() {
+    let uses = |case: &str| {
+        let code = format!("test %edi,%edi; jz 1f; mov %rsi,%r13; jmp *%rax; 1: ret; {case}; ret");
+        let program = Sample::new(&[("f", &code)], "").program;
+        let uses = program.uses_of_argument(program.function(FunctionId::new(0)).regions[0], 1);
+        (uses.is_called, uses.accesses.len())
+    };
+    assert_eq!(["call *%r13", "mov (%r13),%al", "call *%r12"].map(uses), [(true, 0), (false, 1), (false, 0)]);
+}
