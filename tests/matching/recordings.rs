@@ -139,10 +139,12 @@ fn a_trace_of_the_optimized_binary_gives_the_counts_of_the_original() {
         let (binary, output) = (&original.binary, with_suffix(&original.binary.path, ".optimized"));
         optimize(&binary.path, &original.whole(), &output);
         let optimized = Traced::of(Binary::open(output));
-        let calls = |traced: &Traced| traced.steps.iter().filter(|inst| inst.mnemonic() == Mnemonic::Call).count();
-        assert!(3 * calls(&optimized) < 2 * calls(&original), "{compiler}: little was inlined");
-
         let expected = binary.matched(&original.whole());
+        // A switch is not inlined, so its calls count on neither side.
+        let switches = binary.entries(&expected, "choose") as usize;
+        let calls = |it: &Traced| it.steps.iter().filter(|inst| inst.mnemonic() == Mnemonic::Call).count() - switches;
+        assert!(2 * calls(&optimized) < calls(&original), "{compiler}: little was inlined");
+
         let found = binary.matched_from(&[&optimized.whole()], Some(&optimized.binary));
         assert_eq!(found.functions.len(), expected.functions.len(), "{compiler}");
         for (found, expected) in found.functions.iter().zip(&expected.functions).filter(|it| it.1.name != "_start") {
