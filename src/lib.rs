@@ -40,8 +40,8 @@ mod unwind;
 pub mod verify;
 
 pub use bolt::command::BoltTool;
-pub use compare::readable_name;
 pub use compare::report::*;
+pub use compare::{printable, readable_name};
 pub use dwarf::DebugFiles;
 pub use job::*;
 pub use layout::Weights;

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 pub use indicatif::{HumanBytes, HumanCount};
+pub use relayout::printable;
 use relayout::{MatchReport, readable_name};
 
 /// How many functions a list names.
@@ -16,11 +17,6 @@ pub fn count(number: usize) -> HumanCount {
 
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
-}
-
-/// Names come from files, and must not be able to steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 pub fn row(out: &mut dyn Write, label: &str, value: impl Display) -> io::Result<()> {

@@ -25,7 +25,7 @@ use build::{Build, optimizer};
 use diff::{Diff, Matcher};
 pub use html::{PageData, page};
 use report::CompareSummary;
-pub use text::readable_name;
+pub use text::{printable, readable_name};
 
 pub struct BuildFile<'a> {
     pub path: &'a Path,

@@ -10,8 +10,8 @@ use crate::names;
 const LISTED: usize = 5;
 const LISTED_FILES: usize = 20;
 
-/// Names come from files, and must not be able to steer the terminal.
-fn printable(text: &str) -> String {
+/// The text with its control characters replaced. Names come from files, and must not be able to steer a terminal.
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 

@@ -25,19 +25,14 @@ impl MappedFile {
         open().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Gives the pages read so far back to the kernel; they return when touched.
-    pub(crate) fn release(&self) {
-        self.release_part(self);
-    }
-
     pub(super) fn note_reading(&self, bytes: u64) {
         const PERIOD: u64 = 3 << 20;
         if self.noted_bytes.fetch_add(bytes, Relaxed) % PERIOD + bytes >= PERIOD {
-            self.release();
+            self.release_part(self);
         }
     }
 
-    /// Releases the pages of these bytes, if they are the file's.
+    /// Gives the pages of these bytes back to the kernel, if they are the file's. They return when touched.
     pub(super) fn release_part(&self, bytes: &[u8]) {
         // The kernel maps this much around a page that is touched.
         const UNIT: usize = 1 << 16;

@@ -155,6 +155,7 @@ impl Link {
                 Err(error) => return Ok(Linked::PassedThrough(PassReason::OtherProgram(error))),
             },
         };
+        drop(profile);
         self.required_match.check(binary.path, matching.share_matched)?;
         let mut job = Optimize::new(binary.path, binary.path);
         (job.profiled, job.is_just_linked) = (self.profiled.clone(), true);

@@ -91,7 +91,7 @@ impl<'a> Member<'a> {
         monitor: &'a Monitor,
     ) -> Result<Self> {
         binary.blame(dwarf::check_given(program.elf, binary.path, &job.debug_files))?;
-        binary.file.release();
+        program.elf.release();
         Ok(Self {
             job,
             monitor,
@@ -169,7 +169,7 @@ impl<'a> Member<'a> {
     fn write_unverified(&mut self, matching: Matching, settings: &Settings) -> Result<()> {
         self.monitor.step("optimizing");
         let Optimized { mut output, map, effects } = self.optimize(&self.pins, matching, settings)?;
-        self.binary.file.release();
+        self.program.elf.release();
         if let Some(name) = self.job.marker {
             output.add_section(Section { name, kind: abi::SHT_PROGBITS, ..Section::default() }, Vec::new());
         }
@@ -181,7 +181,7 @@ impl<'a> Member<'a> {
             let checksum = debug.make_debug_file(program, &map, paths, &MappedFile::open(self.draft.path())?)?;
             Ok(checksum.map_or(Ok(()), |LinkChecksum { offset, bytes }| file.write_all_at(&bytes, offset.get()))?)
         })?;
-        self.binary.file.release();
+        self.program.elf.release();
         self.debug = debug;
         self.summary.set_effects(program, &effects);
         Ok(())
