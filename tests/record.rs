@@ -4,7 +4,7 @@
 mod common;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -153,6 +153,41 @@ fn a_server_is_recorded_under_its_load() {
 fn signal(child: &Child, signal: i32) {
     // SAFETY: no pointers are involved.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
+}
+
+/// Events of their own would slow such threads down by more than is allowed. So the recorder closes them all, and has to
+/// find everything else anew.
+#[test]
+fn threads_that_wait_all_the_time_lose_their_events_and_are_recorded_with_what_they_start() {
+    let (_alone, dir) = (alone(), Scratch::new());
+    let (program, profile) = (Case::named("restless").build(Toolchain::DEFAULT, &dir), dir.join("profile"));
+    let mut working = Working::start(&mut command![&program]);
+    let mut recorder = record(&profile).args(["--pid", &working.pid()]).stderr(Stdio::null()).spawn().unwrap();
+    // SAFETY: the call has no pointers.
+    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
+    let events = || {
+        let files = fs::read_dir(format!("/proc/{}/fd", recorder.id())).unwrap().flatten();
+        files.filter(|file| fs::read_link(file.path()).is_ok_and(|it| it.ends_with("anon_inode:[perf_event]"))).count()
+    };
+    // On each core, the recorder has two, and so has each of nine threads at first.
+    let await_few_events = || {
+        let has_few = |_| {
+            thread::sleep(Duration::from_millis(300));
+            (4 * cores..12 * cores).contains(&events())
+        };
+        assert!((0..100).any(has_few), "{} events", events());
+    };
+    // The child has the events replaced, and with them those that the daemon has inherited.
+    for order in [b"d", b"c", b"w"] {
+        await_few_events();
+        working.0.stdin.as_ref().unwrap().write_all(order).unwrap();
+        assert!(working.1.read_line(&mut String::new()).unwrap() > 0);
+    }
+    await_few_events();
+    working.assert_is_undisturbed();
+    assert!(recorder.wait().unwrap().success());
+    let all = ["often", "seldom", "in_daemon", "in_child"].map(|name| entries(&program, &profile, name));
+    assert!(all.iter().all(|&calls| calls > 20_000) && (6 * all[1]..8 * all[1]).contains(&all[0]), "{all:?}");
 }
 
 #[test]

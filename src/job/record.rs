@@ -109,8 +109,8 @@ impl Record {
         matches!(&self.target, RecordTarget::Command(command) if command.server.is_some())
     }
 
-    /// Writes the profile, also if the command fails. To follow running processes it raises the caller's limit on open
-    /// files as far as it may.
+    /// Writes the profile, also if the command fails. It may raise the caller's limit on open files to the hard
+    /// limit.
     pub fn run(&self, monitor: &Monitor) -> Result<RecordSummary> {
         let most = Self::MAX_SLOWDOWN;
         ensure!(self.slowdown > 0.0 && self.slowdown <= most, "the slowdown must be above 0 and at most {most}%");
@@ -251,6 +251,7 @@ fn summarize(harvest: &Harvest, duration: Duration) -> RecordSummary {
             .refusal
             .as_ref()
             .map(|rule| format!("some processes are left out, since their memory cannot be read; {rule}")),
+        harvest.failure.as_ref().map(|error| format!("part of the run is left out: {error}")),
         (samples < FEW_SAMPLES).then(|| format!("only {samples} samples; record for longer, or raise --slowdown")),
         (2 * harvest.late_samples > samples).then(|| {
             "most threads ran on before their samples were taken up, which makes traces less true; \

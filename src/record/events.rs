@@ -19,6 +19,7 @@ pub struct Sampling {
     /// In a thread's CPU time.
     pub period: Duration,
     pub registers: u64,
+    pub is_on: bool,
 }
 
 fn software_event(kind: u32) -> perf::perf_event_attr {
@@ -47,10 +48,7 @@ pub fn open_idle(core: usize) -> io::Result<OwnedFd> {
     open(software_event(perf::PERF_COUNT_SW_DUMMY), 0, core)
 }
 
-/// Samples of the thread, and of all that it goes on to start, go to the ring of `owner` until the result is closed.
-///
-/// The timer does not wait for an `exec`: every later `exec` would then turn it on again.
-pub fn open_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+fn timer(sampling: Sampling) -> perf::perf_event_attr {
     let mut event = software_event(perf::PERF_COUNT_SW_CPU_CLOCK);
     let fields =
         perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER;
@@ -58,13 +56,42 @@ pub fn open_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedF
         (fields.into(), sampling.registers, STACK_BYTES);
     event.__bindgen_anon_1.sample_period = sampling.period.as_nanos() as u64;
     event.__bindgen_anon_2.wakeup_events = 1;
+    event.set_disabled((!sampling.is_on).into());
+    event
+}
+
+/// Samples of the thread, and of all that it goes on to start, go to the ring of `owner` until the result is closed.
+///
+/// The timer does not wait for an `exec`: every later `exec` would then turn it on again.
+pub fn open_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut event = timer(sampling);
     event.set_inherit(1);
-    let timer = open(event, thread, core)?;
+    open_into(event, thread, core, owner)
+}
+
+/// A timer that turns itself off with its first sample, and is not inherited.
+pub fn open_single_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+    let file = open_into(timer(Sampling { is_on: false, ..sampling }), thread, core, owner)?;
+    // SAFETY: the descriptor is open.
+    checked(unsafe { ioctls::REFRESH(file.as_raw_fd(), 1) }).map(|()| file)
+}
+
+/// Reports each thread and process that is born or ends, and is inherited.
+pub fn open_watch(thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut event = software_event(perf::PERF_COUNT_SW_DUMMY);
+    event.set_task(1);
+    event.set_inherit(1);
+    open_into(event, thread, core, owner)
+}
+
+fn open_into(event: perf::perf_event_attr, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+    let file = open(event, thread, core)?;
     // SAFETY: both descriptors are open.
-    match unsafe { ioctls::SET_OUTPUT(timer.as_raw_fd(), owner.as_raw_fd()) } {
-        0 => Ok(timer),
-        _ => Err(io::Error::last_os_error()),
-    }
+    checked(unsafe { ioctls::SET_OUTPUT(file.as_raw_fd(), owner.as_raw_fd()) }).map(|()| file)
+}
+
+fn checked(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Turns a timer on or off, with all that were inherited from it.
@@ -74,7 +101,7 @@ pub fn switch(timer: &OwnedFd, is_on: bool) {
     unsafe { request(timer.as_raw_fd(), 0) };
 }
 
-/// Each thread that is there already takes a descriptor for each core.
+/// Each thread takes two descriptors for each core, unless it has inherited its events.
 pub fn allow_all_descriptors() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the pointers are to live values.
@@ -101,7 +128,7 @@ fn reason(error: &io::Error, paranoia: Option<i32>) -> String {
                 .into()
         }
         (Some(libc::ENOSYS), None) => "the kernel has no perf_event_open; it needs CONFIG_PERF_EVENTS".into(),
-        (Some(libc::EMFILE), _) => "each needs a file descriptor for each core; raise `ulimit -Hn`".into(),
+        (Some(libc::EMFILE), _) => "each needs two file descriptors for each core; raise `ulimit -Hn`".into(),
         _ => format!("perf_event_open: {error}"),
     }
 }

@@ -5,10 +5,12 @@
 
 mod blocks;
 mod events;
+mod family;
 mod files;
 mod pace;
 mod process;
 mod recorder;
+mod restless;
 mod ring;
 mod run_ahead;
 mod schedule;

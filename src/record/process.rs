@@ -50,6 +50,23 @@ impl Thread {
         Ok(())
     }
 
+    /// Since it started. Nothing if it has ended.
+    pub fn usage(self) -> Usage {
+        let text = self.read_file("schedstat");
+        let number = |index| text.split_whitespace().nth(index).and_then(|field| field.parse().ok()).unwrap_or(0);
+        Usage { cpu_time: Duration::from_nanos(number(0)), switches: number(2) }
+    }
+
+    /// Where it has last run.
+    pub fn core(self) -> Option<usize> {
+        self.read_file("stat").rsplit_once(") ")?.1.split(' ').nth(36)?.parse().ok()
+    }
+
+    fn read_file(self, name: &str) -> String {
+        let bytes = fs::read(format!("/proc/{}/task/{}/{name}", self.process, self.id)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     /// glibc tells the kernel of a list that lies in the thread's descriptor.
     pub fn robust_list(self) -> Option<RunningAddr> {
         let (mut head, mut size) = (0u64, 0usize);
@@ -59,11 +76,31 @@ impl Thread {
     }
 }
 
-/// For how long a thread has run, and how often it has got a core.
-pub fn cpu_time_and_switches(thread: pid_t) -> Option<(Duration, u64)> {
-    let text = fs::read_to_string(format!("/proc/{thread}/schedstat")).ok()?;
-    let mut numbers = text.split_whitespace().map(|number| number.parse().ok());
-    Some((Duration::from_nanos(numbers.next()??), numbers.nth(1)??))
+/// What a thread has done.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu_time: Duration,
+    /// How often it has got a core.
+    pub switches: u64,
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        let add = |a: Self, b: Self| Self { cpu_time: a.cpu_time + b.cpu_time, switches: a.switches + b.switches };
+        all.fold(Self::default(), add)
+    }
+}
+
+impl Usage {
+    pub fn since(self, earlier: Self) -> Self {
+        let cpu_time = self.cpu_time.saturating_sub(earlier.cpu_time);
+        Self { cpu_time, switches: self.switches.saturating_sub(earlier.switches) }
+    }
+
+    /// In a second of CPU time.
+    pub fn switch_rate(self) -> f64 {
+        self.switches as f64 / self.cpu_time.as_secs_f64().max(1e-3)
+    }
 }
 
 /// The value of a setting below `kernel.`, if there is one.

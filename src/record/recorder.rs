@@ -1,6 +1,7 @@
 //! The timers of a recording: which threads have them, and when they run.
 
 use std::io;
+use std::mem::take;
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 use std::sync::Arc;
@@ -11,24 +12,37 @@ use anyhow::{Context, Result, ensure};
 use libc::pid_t;
 
 use super::events::{self, Sampling};
+use super::family::{Family, Relative};
 use super::pace::Pace;
-use super::process::{Thread, cpu_time_and_switches};
+use super::process::{Thread, Usage};
+use super::restless::RestlessThreads;
 use super::schedule;
 use super::tracers::{Harvest, Tracers};
 use crate::arch;
-use crate::run::descendants::each_descendant;
 
-/// Turning the timers of very many threads on or off may take only one part in so many of the time.
-const TOGGLING: u32 = 100;
+/// The share of the allowance that goes to looking at all threads.
+const FOR_LOOKING: f64 = 0.1;
+/// The least and the most seconds between two looks.
+const BETWEEN_LOOKS: (f64, f64) = (0.1, 600.0);
 
 /// Samples nothing until it is told what to follow. Closing its events, also by dying, is all it takes to let go.
 pub struct Recorder {
-    sampling: Sampling,
+    allowance: f64,
+    registers: u64,
     /// Each with the event that owns its ring.
     cores: Vec<(usize, Arc<OwnedFd>)>,
+    family: Family,
+    /// From when the last look was taken to when the next is due.
+    between_looks: (Instant, Instant),
+    /// All threads but the restless have these, or have inherited them.
     timers: Vec<OwnedFd>,
+    watches: Vec<OwnedFd>,
+    /// Whether a thread was born while they were replaced, and so may have inherited only the old ones.
+    may_have_missed: bool,
+    /// Why they could not all be replaced.
+    failure: Option<io::Error>,
     pace: Pace,
-    next_toggle: Instant,
+    restless: RestlessThreads,
     tracers: Tracers,
 }
 
@@ -36,32 +50,37 @@ impl Recorder {
     /// `allowance` is the share that it may add to the time of each thread.
     pub fn start(allowance: f64) -> Result<Self> {
         let isa = arch::native_interpreter()?;
-        let (mut tracers, mut cores) = (Tracers::new(isa)?, Vec::new());
+        let (mut tracers, mut family, mut cores) = (Tracers::new(isa)?, Family::default(), Vec::new());
         for core in schedule::cores() {
             let owner = match events::open_idle(core) {
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
                 owner => Arc::new(owner.map_err(events::refusal)?),
             };
             tracers.attend(core, owner.clone())?;
+            family.attend(core)?;
             cores.push((core, owner));
         }
-        let now = Instant::now();
-        let pace = Pace::new(allowance, cores.len(), now);
-        let sampling = Sampling { period: pace.period, registers: isa.sampled_registers() };
-        Ok(Self { sampling, cores, timers: Vec::new(), pace, next_toggle: now, tracers })
-    }
-
-    fn sample(&mut self, thread: pid_t) -> io::Result<()> {
-        for (core, owner) in &self.cores {
-            self.timers.push(events::open_timer(self.sampling, thread, *core, owner)?);
-        }
-        Ok(())
+        let (now, for_samples) = (Instant::now(), (1.0 - FOR_LOOKING) * allowance);
+        Ok(Self {
+            allowance,
+            registers: isa.sampled_registers(),
+            pace: Pace::new(for_samples, cores.len(), now),
+            restless: RestlessThreads::new(for_samples, now),
+            cores,
+            family,
+            between_looks: (now, now + Duration::from_secs_f64(BETWEEN_LOOKS.0)),
+            timers: Vec::new(),
+            watches: Vec::new(),
+            may_have_missed: false,
+            failure: None,
+            tracers,
+        })
     }
 
     /// Starts a command, and follows it from its first instruction.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Child> {
         const CALLER: pid_t = 0;
-        self.sample(CALLER).map_err(events::refusal)?;
+        self.attach(CALLER).map_err(events::refusal)?;
         command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
@@ -70,50 +89,85 @@ impl Recorder {
         let threads = Thread::all_of(root);
         ensure!(!threads.is_empty(), "there is no process {root}");
         threads.into_iter().try_for_each(Thread::ensure_readable)?;
-        let mut processes = vec![root];
-        each_descendant(root, |descendant| processes.push(descendant.pid));
-        self.follow(&processes)
+        self.follow(&[root])
     }
 
-    /// Follows these processes, and all that they start.
+    /// Follows these processes, those below them, and all that they start.
     pub fn follow(&mut self, processes: &[pid_t]) -> Result<()> {
-        events::allow_all_descriptors();
-        let others = processes.iter().filter(|&&process| process != std::process::id() as pid_t);
-        // All are listed first, since a thread that starts later has inherited its events.
-        let threads: Vec<Thread> = others.flat_map(|&process| Thread::all_of(process)).collect();
-        for thread in threads {
-            match self.sample(thread.id) {
-                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                Err(_) if !thread.is_readable() => self.tracers.progress().was_refused.store(true, Relaxed),
-                result => result.map_err(events::refusal)?,
-            }
+        processes.iter().for_each(|&process| self.family.add(process));
+        let all = self.family.look();
+        self.replace_events(&all).map_err(events::refusal)
+    }
+
+    fn attach(&mut self, thread: pid_t) -> io::Result<()> {
+        self.watches.extend(self.family.open_watches(thread)?);
+        let sampling = Sampling { period: self.pace.period, registers: self.registers, is_on: self.pace.is_sampling };
+        for (core, owner) in &self.cores {
+            self.timers.push(events::open_timer(sampling, thread, *core, owner)?);
         }
         Ok(())
     }
 
-    /// Starts and ends the bursts of samples. Returns how soon to call it again at the latest.
+    /// That is the only way to take away an event that a thread has inherited.
+    fn replace_events(&mut self, all: &[Relative]) -> io::Result<()> {
+        events::allow_all_descriptors();
+        self.timers.clear();
+        let _until_there_are_new_ones = take(&mut self.watches);
+        for &Relative { thread, .. } in all {
+            match if self.restless.contains(thread) { Ok(()) } else { self.attach(thread.id) } {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(_) if !thread.is_readable() => self.tracers.progress().was_refused.store(true, Relaxed),
+                result => result?,
+            }
+        }
+        self.may_have_missed = self.family.read_births();
+        Ok(())
+    }
+
+    /// Sorts the threads into the restless and the others.
+    fn look(&mut self, now: Instant) {
+        let (before, all) = (schedule::own_cpu_time(), self.family.look());
+        let sum = |restless: &RestlessThreads, is_restless: bool| -> Usage {
+            all.iter().filter(|it| restless.contains(it.thread) == is_restless).map(|it| it.usage).sum()
+        };
+        self.pace.switch_rate = sum(&self.restless, false).switch_rate();
+        let has_uncovered = self.may_have_missed || !self.restless.is_empty() && all.iter().any(|it| it.is_stranger);
+        if self.restless.review(&all, now - self.between_looks.0) || has_uncovered {
+            self.failure = self.replace_events(&all).err().or(self.failure.take());
+        }
+        let is_restless = sum(&self.restless, true).cpu_time > sum(&self.restless, false).cpu_time;
+        self.tracers.progress().is_restless.store(is_restless, Relaxed);
+        let rest = (schedule::own_cpu_time() - before).as_secs_f64() / (FOR_LOOKING * self.allowance);
+        self.between_looks = (now, now + Duration::from_secs_f64(rest.clamp(BETWEEN_LOOKS.0, BETWEEN_LOOKS.1)));
+    }
+
+    /// Starts and ends the samples. Returns how soon to call it again at the latest.
     pub fn keep_pace(&mut self) -> Duration {
-        let (now, progress) = (Instant::now(), self.tracers.progress());
-        if now < self.next_toggle {
-            return self.next_toggle - now;
+        let now = Instant::now();
+        self.family.read_births();
+        if now >= self.between_looks.1 {
+            self.look(now);
         }
-        let sampled = Some(progress.sampled_thread.swap(0, Relaxed)).filter(|&thread| thread != 0);
-        if let Some((cpu_time, switches)) = sampled.and_then(cpu_time_and_switches) {
-            self.pace.observe_switches(cpu_time, switches);
-        }
+        let progress = self.tracers.progress();
         let paused = Duration::from_nanos(progress.paused_nanoseconds.load(Relaxed));
         self.pace.observe_pauses(progress.samples.load(Relaxed), paused);
         let (was_sampling, left) = (self.pace.is_sampling, self.pace.advance(now));
         if self.pace.is_sampling != was_sampling {
             let before = schedule::own_cpu_time();
             self.timers.iter().for_each(|timer| events::switch(timer, self.pace.is_sampling));
-            self.next_toggle = now + (schedule::own_cpu_time() - before) * TOGGLING;
+            self.pace.charge(schedule::own_cpu_time() - before);
         }
-        left
+        let open = |thread: Thread, period| {
+            let core = thread.core()?;
+            let (_, owner) = self.cores.iter().find(|(own, _)| *own == core)?;
+            let sampling = Sampling { period, registers: self.registers, is_on: true };
+            events::open_single_timer(sampling, thread.id, core, owner).ok()
+        };
+        left.min(self.restless.advance(now, self.pace.sample_cost(), open))
     }
 
     pub fn finish(self) -> Harvest {
-        drop(self.timers);
-        self.tracers.finish()
+        drop((self.timers, self.watches, self.restless));
+        Harvest { failure: self.failure.map(events::refusal), ..self.tracers.finish() }
     }
 }

@@ -1,4 +1,4 @@
-//! The ring in which the kernel leaves the samples of one core.
+//! A ring in which the kernel leaves the records of one core.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -7,18 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use gimli::Reader;
+use libc::pid_t;
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as perf, perf_event_mmap_page as Control};
 
 use super::process::Thread;
 use crate::address::bytes;
 
-/// Room for a few samples, a whole number of pages of any size, and within what any user may lock.
-const SIZE: usize = 128 << 10;
-
 pub struct Ring {
     /// A page of control, and the records.
     map: MmapRaw,
+    size: usize,
     /// The latest, in one piece.
     record: Vec<u8>,
 }
@@ -32,13 +31,19 @@ pub struct TimerSample<'a> {
     pub stack: &'a [u8],
 }
 
+pub enum LifeEvent {
+    Birth { child: Thread, parent: pid_t },
+    End(Thread),
+}
+
 impl Ring {
-    pub fn map(owner: &OwnedFd) -> Result<Self> {
+    /// `size` is a power of two.
+    pub fn map(owner: &OwnedFd, size: usize) -> Result<Self> {
         // SAFETY: the call has no pointers.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let map = MmapOptions::new().len(page + SIZE).map_raw(owner);
+        let map = MmapOptions::new().len(page + size).map_raw(owner);
         let map = map.context("cannot lock memory for samples; raise kernel.perf_event_mlock_kb or `ulimit -l`")?;
-        Ok(Self { map, record: Vec::new() })
+        Ok(Self { map, size, record: Vec::new() })
     }
 
     fn position(&self, offset: usize) -> &AtomicU64 {
@@ -47,11 +52,20 @@ impl Ring {
     }
 
     /// The next sample of a 64-bit thread, which has so many registers.
-    pub fn next(&mut self, registers: usize) -> Option<TimerSample<'_>> {
+    pub fn next_sample(&mut self, registers: usize) -> Option<TimerSample<'_>> {
         loop {
             self.take_record()?;
-            if parse(&self.record, registers).is_some() {
-                return parse(&self.record, registers);
+            if parse_sample(&self.record, registers).is_some() {
+                return parse_sample(&self.record, registers);
+            }
+        }
+    }
+
+    pub fn next_life_event(&mut self) -> Option<LifeEvent> {
+        loop {
+            self.take_record()?;
+            if let Some(event) = parse_life_event(&self.record) {
+                return Some(event);
             }
         }
     }
@@ -62,12 +76,12 @@ impl Ring {
         if head == tail {
             return None;
         }
-        let (records, start) = (self.map.as_ptr().wrapping_add(self.map.len() - SIZE), tail as usize % SIZE);
+        let (records, start) = (self.map.as_ptr().wrapping_add(self.map.len() - self.size), tail as usize % self.size);
         // SAFETY: the kernel leaves alone what lies between the tail and the head. Records are aligned to 8 bytes, so
         // only a body can wrap around, and each part of it is within the ring.
         unsafe {
             let size = usize::from(records.add(start).cast::<perf::perf_event_header>().read().size);
-            let first = size.min(SIZE - start);
+            let first = size.min(self.size - start);
             self.record.clear();
             self.record.extend_from_slice(std::slice::from_raw_parts(records.add(start), first));
             self.record.extend_from_slice(std::slice::from_raw_parts(records, size - first));
@@ -77,7 +91,7 @@ impl Ring {
     }
 }
 
-fn parse(record: &[u8], registers: usize) -> Option<TimerSample<'_>> {
+fn parse_sample(record: &[u8], registers: usize) -> Option<TimerSample<'_>> {
     let mut body = bytes(record);
     let (kind, _flags_and_size) = (body.read_u32().ok()?, body.read_u32().ok()?);
     let thread = Thread { process: body.read_i32().ok()?, id: body.read_i32().ok()? };
@@ -89,4 +103,15 @@ fn parse(record: &[u8], registers: usize) -> Option<TimerSample<'_>> {
     let room = body.read_u64().ok()?;
     let stack = body.split(room as usize).ok()?.slice();
     Some(TimerSample { thread, time, registers, stack: stack.get(..body.read_u64().unwrap_or(0) as usize)? })
+}
+
+fn parse_life_event(record: &[u8]) -> Option<LifeEvent> {
+    let words = record.first_chunk::<24>()?.as_chunks().0;
+    let [kind, _flags_and_size, process, _, id, parent] = std::array::from_fn(|at| i32::from_le_bytes(words[at]));
+    let child = Thread { process, id };
+    match kind as u32 {
+        perf::PERF_RECORD_FORK => Some(LifeEvent::Birth { child, parent }),
+        perf::PERF_RECORD_EXIT => Some(LifeEvent::End(child)),
+        _ => None,
+    }
 }

@@ -8,7 +8,7 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::mem::swap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -24,6 +24,8 @@ use super::schedule::{self, Elsewhere};
 use super::trace::Trace;
 use crate::arch::interpret::Interpret;
 
+/// Room for a few samples, a whole number of pages of any size, and within what any user may lock.
+const RING_SIZE: usize = 128 << 10;
 /// How long a sample keeps its thread waiting if an idle core is ready to go on, and if none is.
 const SHORT_PAUSE: Duration = Duration::from_micros(200);
 const LONG_PAUSE: Duration = Duration::from_micros(500);
@@ -48,6 +50,8 @@ pub struct Harvest {
     pub late_samples: u64,
     /// What it would take to read the processes that could not be read, if there were any.
     pub refusal: Option<String>,
+    /// Why some threads went without timers for a while.
+    pub failure: Option<anyhow::Error>,
 }
 
 /// Does a share of the work, and then rests, so that all threads together stay within one core.
@@ -74,9 +78,9 @@ pub struct Progress {
     pub samples: AtomicU64,
     /// For which all samples together have kept their threads waiting.
     pub paused_nanoseconds: AtomicU64,
-    /// The latest, until it has been looked at; else 0.
-    pub sampled_thread: AtomicI32,
     pub was_refused: AtomicBool,
+    /// Most of the time goes to restless threads. No core then stays idle for a sequel, and no page as it is.
+    pub is_restless: AtomicBool,
     late_samples: AtomicU64,
 }
 
@@ -116,7 +120,7 @@ impl Tracers {
 
     /// `owner` is the event that owns the core's ring.
     pub fn attend(&mut self, core: usize, owner: Arc<OwnedFd>) -> Result<()> {
-        let (ring, ended, second) = (Ring::map(&owner)?, self.pipe.0.clone(), self.second.clone());
+        let (ring, ended, second) = (Ring::map(&owner, RING_SIZE)?, self.pipe.0.clone(), self.second.clone());
         self.threads.push(spawn(&self.shared, move |shared| shared.attend(core, ring, &owner, &ended, &second))?);
         Ok(())
     }
@@ -136,6 +140,7 @@ impl Tracers {
             samples: progress.samples.into_inner(),
             late_samples: progress.late_samples.into_inner(),
             refusal: progress.was_refused.into_inner().then(rule_for_reading),
+            failure: None,
         }
     }
 }
@@ -168,7 +173,7 @@ impl Shared {
         schedule::take_turns_on(core);
         let (own, registers) = (std::process::id() as pid_t, self.isa.sampled_registers().count_ones() as usize);
         while schedule::await_input(owner, ended) {
-            while let Some(sample) = ring.next(registers) {
+            while let Some(sample) = ring.next_sample(registers) {
                 // The thread that started the command has a timer too.
                 if sample.thread.process == own {
                     continue;
@@ -178,7 +183,6 @@ impl Shared {
                 // Beyond that, this thread has had to wait itself.
                 self.progress.paused_nanoseconds.fetch_add(start.elapsed().min(SEQUEL).as_nanos() as u64, Relaxed);
                 self.progress.samples.fetch_add(1, Relaxed);
-                self.progress.sampled_thread.store(sample.thread.id, Relaxed);
             }
         }
     }
@@ -191,7 +195,8 @@ impl Shared {
         let worker = self.first.try_lock().ok();
         let Some(mut worker) = worker.filter(|worker| age < STALE && worker.rests_until <= start) else { return };
         relay.is_coming.store(true, Release);
-        if relay.call.compare_exchange(0, now.as_nanos() as u64, Release, Relaxed).is_ok() {
+        let is_restless = self.progress.is_restless.load(Relaxed);
+        if !is_restless && relay.call.compare_exchange(0, now.as_nanos() as u64, Release, Relaxed).is_ok() {
             second.wake_beside(core);
         }
         worker.trace.start(sample, self.isa);

@@ -13,9 +13,9 @@ use libc::{c_int, pid_t};
 #[derive(Clone, Copy)]
 pub struct Descendant {
     pub pid: pid_t,
-    parent: pid_t,
+    pub parent: pid_t,
     /// In clock ticks since boot.
-    started: u64,
+    pub started: u64,
     /// The CPU time of the children that it has waited for.
     reaped_ticks: u64,
     /// The kernel then drops its children as they end, and their CPU time with them.
@@ -23,7 +23,7 @@ pub struct Descendant {
 }
 
 impl Descendant {
-    fn read(pid: pid_t) -> Option<Self> {
+    pub fn read(pid: pid_t) -> Option<Self> {
         let (mut path, mut line) = ([0; 32], [0; 1024]);
         write!(&mut path[..], "/proc/{pid}/stat").ok()?;
         let size = File::open(str::from_utf8(&path[..path.find_byte(0)?]).ok()?).ok()?.read(&mut line).ok()?;
