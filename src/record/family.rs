@@ -64,9 +64,9 @@ impl Family {
         self.members.extend(found.map(|found| (process, found)));
     }
 
-    /// Is due before the rings fill. Returns whether there were any.
-    pub fn read_births(&mut self) -> bool {
-        let (mut threads_gained, mut has_read) = (FxHashMap::<pid_t, i32>::default(), false);
+    /// Is due before the rings fill.
+    pub fn read_births(&mut self) {
+        let mut threads_gained: FxHashMap<pid_t, i32> = FxHashMap::default();
         for (.., ring) in &mut self.rings {
             while let Some(event) = ring.next_life_event() {
                 match event {
@@ -74,14 +74,18 @@ impl Family {
                         self.born.insert(child.id);
                         self.parents.insert(parent);
                         *threads_gained.entry(child.process).or_default() += 1;
-                        has_read = true;
                     }
                     LifeEvent::End(thread) => *threads_gained.entry(thread.process).or_default() -= 1,
                 }
             }
         }
         threads_gained.into_iter().filter(|&(_, gained)| gained > 0).for_each(|(process, _)| self.add(process));
-        has_read
+    }
+
+    /// Whether any thread has been born since the last look began.
+    pub fn has_grown(&mut self) -> bool {
+        self.read_births();
+        !self.born.is_empty()
     }
 
     /// All that live now.

@@ -120,7 +120,7 @@ impl Recorder {
                 result => result?,
             }
         }
-        self.may_have_missed = self.family.read_births();
+        self.may_have_missed = self.family.has_grown();
         Ok(())
     }
 
@@ -131,7 +131,7 @@ impl Recorder {
             all.iter().filter(|it| restless.contains(it.thread) == is_restless).map(|it| it.usage).sum()
         };
         self.pace.switch_rate = sum(&self.restless, false).switch_rate();
-        let has_uncovered = self.may_have_missed || !self.restless.is_empty() && all.iter().any(|it| it.is_stranger);
+        let has_uncovered = self.may_have_missed || all.iter().any(|it| it.is_stranger);
         if self.restless.review(&all, now - self.between_looks.0) || has_uncovered {
             self.failure = self.replace_events(&all).err().or(self.failure.take());
         }

@@ -61,10 +61,6 @@ impl RestlessThreads {
         self.threads.contains_key(&thread.id)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.threads.is_empty()
-    }
-
     /// Takes in a look at all threads, `window` after the one before. Returns whether any has changed its kind.
     ///
     /// A parent is never restless, since its children are to inherit its events. Nor is a sleeper, whose next spell of
@@ -144,7 +140,7 @@ mod tests {
             (relative(1, 100, 500), false),
         ];
         for (step, (relative, expected)) in history.into_iter().enumerate() {
-            let (thread, before) = (relative.thread, !restless.is_empty());
+            let (thread, before) = (relative.thread, restless.contains(relative.thread));
             assert_eq!(restless.review(&[relative], WINDOW), expected != before, "step {step}");
             assert_eq!(restless.contains(thread), expected, "step {step}");
         }
