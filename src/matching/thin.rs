@@ -29,7 +29,9 @@ const LEVELS: usize = 4;
 const SCALE: f32 = 32.0;
 
 /// Traces are spread over the whole run, and so miss less than counts with as much seen only once.
-const SPARSE_SHARE: f64 = 0.005;
+const SPARSE_SHARE: f64 = 0.003;
+/// For the same reason, they leave less doubt about a branch.
+const SPARSE_DOUBT: f32 = 0.3;
 
 /// A compiler that guesses gets forward branches taken 4 times in 10, and one with a profile once.
 const GUIDED_TAKEN_SHARE: f64 = 0.2;
@@ -68,7 +70,8 @@ impl Matching {
         let mut outlines: Vec<_> = seen.map(|function| Outline::new(program, function, unit)).collect();
         let mut model = BranchModel::untaught();
         outlines.iter().for_each(|outline| outline.teach(&mut model));
-        outlines.par_iter_mut().for_each(|outline| outline.guess(&model, is_sampled));
+        let worth = if is_sampled { SPARSE_DOUBT } else { DOUBT };
+        outlines.par_iter_mut().for_each(|outline| outline.guess(&model, worth, is_sampled));
 
         let mut is_known: IndexVec<FunctionId, _> = index_vec![false; program.functions.len()];
         outlines.iter().for_each(|outline| is_known[outline.seen.cfg.function] = true);
@@ -81,7 +84,7 @@ impl Matching {
             let new: Vec<_> = program.function_ids().filter(is_new).collect();
             outlines.par_extend(new.into_par_iter().filter_map(|id| {
                 let mut outline = Outline::new(program, Annotated::unseen(program.cfg(id, pins).ok()?), unit);
-                outline.guess(&model, false);
+                outline.guess(&model, worth, false);
                 Some(outline)
             }));
             outlines.par_iter_mut().for_each(|outline| outline.spread(called[outline.seen.cfg.function]));
@@ -163,25 +166,26 @@ impl Outline {
     }
 
     /// What a choice that was made `times` and in so many `ways` leaves to chance, in observations.
-    fn doubt(times: f32, ways: f32) -> f32 {
+    fn doubt(worth: f32, times: f32, ways: f32) -> f32 {
         let sure = WELL_SEEN * ways * ways;
-        DOUBT * ways * sure / (sure + times)
+        worth * ways * sure / (sure + times)
     }
 
-    fn guess(&mut self, model: &BranchModel, is_sampled: bool) {
+    /// `worth` is that of a branch's odds, in observations.
+    fn guess(&mut self, model: &BranchModel, worth: f32, is_sampled: bool) {
         model.apply(&self.branches, &mut self.odds);
         let cfg = &self.seen.cfg;
         for block in cfg.ids() {
             let seen = || self.graph.edges_from(block).map(|(edge, _)| self.least[edge]).filter(|&count| count > 0.0);
             let times = if cfg.block(block).jumps_out() { self.floors[block] } else { seen().sum() };
-            let doubt = Self::doubt(times, seen().count().max(1) as f32);
+            let doubt = Self::doubt(worth, times, seen().count().max(1) as f32);
             for (edge, _) in self.graph.edges_from(block) {
                 self.odds[edge] = (self.least[edge] + doubt * self.odds[edge]) / (times + doubt);
             }
         }
         let labels: Vec<_> = cfg.ids().filter(|&id| cfg.block(id).arrivals.contains(Arrivals::LABEL)).collect();
         let jumps: f32 = cfg.ids().filter(|&id| cfg.block(id).exit == Exit::Indirect).map(|id| self.floors[id]).sum();
-        let doubt = Self::doubt(jumps, labels.iter().filter(|&&id| self.floors[id] > 0.0).count().max(1) as f32);
+        let doubt = Self::doubt(worth, jumps, labels.iter().filter(|&&id| self.floors[id] > 0.0).count().max(1) as f32);
         for &label in labels.iter().filter(|_| jumps > 0.0) {
             self.floors[label] = self.floors[label].max(LABEL_FACTOR * doubt / labels.len() as f32);
         }
