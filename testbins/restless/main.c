@@ -5,7 +5,9 @@
    c  a thread of the ring starts a child, which works
    w  the daemon works */
 //# flags: -pthread
+#define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -41,6 +43,10 @@ static void *relay(void *place) {
 }
 
 int main(void) {
+    /* Waking an idle core can take longer than a thread's turn. */
+    cpu_set_t cores = {0};
+    CPU_SET(sched_getcpu(), &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
     for (int i = 0; i < THREADS; i++)
         if (pipe(pipes[i])) return 4;
     if (pipe(bell)) return 4;
