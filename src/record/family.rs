@@ -14,7 +14,7 @@ use libc::pid_t;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::events;
-use super::process::{Thread, Usage};
+use super::process::{Activity, Thread};
 use super::ring::{LifeEvent, Ring};
 use crate::run::descendants::{Descendant, each_number_in};
 
@@ -22,13 +22,13 @@ use crate::run::descendants::{Descendant, each_number_in};
 const RING_SIZE: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Family {
+pub struct ProcessFamily {
     /// The processes, by id.
     members: BTreeMap<pid_t, Descendant>,
     /// All processes of the machine at the last look.
     listed: FxHashSet<pid_t>,
     /// Our threads at the last look.
-    usage: FxHashMap<pid_t, Usage>,
+    usage: FxHashMap<pid_t, Activity>,
     /// For each core, with the event that owns it.
     rings: Vec<(usize, OwnedFd, Ring)>,
     /// The threads that watches have reported since the last look, and those that started them.
@@ -37,16 +37,16 @@ pub struct Family {
 }
 
 /// A thread, and what it has done since the last look.
-pub struct Relative {
+pub struct FamilyThread {
     pub thread: Thread,
-    pub usage: Usage,
+    pub usage: Activity,
     /// It is new, and no watch has reported it. So it has inherited no events.
     pub is_stranger: bool,
     /// It has started a thread or a process, or may have.
     pub is_parent: bool,
 }
 
-impl Family {
+impl ProcessFamily {
     pub fn attend(&mut self, core: usize) -> Result<()> {
         let owner = events::open_idle(core).map_err(events::refusal)?;
         let ring = Ring::map(&owner, RING_SIZE)?;
@@ -89,7 +89,7 @@ impl Family {
     }
 
     /// All that live now.
-    pub fn look(&mut self) -> Vec<Relative> {
+    pub fn look(&mut self) -> Vec<FamilyThread> {
         self.read_births();
         let (born, parents, before) = (take(&mut self.born), take(&mut self.parents), take(&mut self.usage));
         self.find_members();
@@ -102,16 +102,16 @@ impl Family {
             process => process,
         });
         let origins: FxHashSet<pid_t> = origins.collect();
-        let relative = |thread: Thread| {
+        let describe = |thread: Thread| {
             let total = *self.usage.entry(thread.id).or_insert(thread.usage());
-            Relative {
+            FamilyThread {
                 thread,
                 usage: total.since(before.get(&thread.id).copied().unwrap_or_default()),
                 is_stranger: is_stranger(thread.id),
                 is_parent: parents.contains(&thread.id) || origins.contains(&thread.process),
             }
         };
-        threads.into_iter().map(relative).collect()
+        threads.into_iter().map(describe).collect()
     }
 
     /// Drops those that have ended, and adds the children of the others.

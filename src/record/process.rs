@@ -51,10 +51,10 @@ impl Thread {
     }
 
     /// Since it started. Nothing if it has ended.
-    pub fn usage(self) -> Usage {
+    pub fn usage(self) -> Activity {
         let text = self.read_file("schedstat");
         let number = |index| text.split_whitespace().nth(index).and_then(|field| field.parse().ok()).unwrap_or(0);
-        Usage { cpu_time: Duration::from_nanos(number(0)), switches: number(2) }
+        Activity { cpu_time: Duration::from_nanos(number(0)), switches: number(2) }
     }
 
     /// Where it has last run.
@@ -78,20 +78,20 @@ impl Thread {
 
 /// What a thread has done.
 #[derive(Clone, Copy, Default)]
-pub struct Usage {
+pub struct Activity {
     pub cpu_time: Duration,
     /// How often it has got a core.
     pub switches: u64,
 }
 
-impl std::iter::Sum for Usage {
+impl std::iter::Sum for Activity {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         let add = |a: Self, b: Self| Self { cpu_time: a.cpu_time + b.cpu_time, switches: a.switches + b.switches };
         all.fold(Self::default(), add)
     }
 }
 
-impl Usage {
+impl Activity {
     pub fn since(self, earlier: Self) -> Self {
         let cpu_time = self.cpu_time.saturating_sub(earlier.cpu_time);
         Self { cpu_time, switches: self.switches.saturating_sub(earlier.switches) }

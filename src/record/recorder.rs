@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use libc::pid_t;
 
 use super::events::{self, Sampling};
-use super::family::{Family, Relative};
+use super::family::{FamilyThread, ProcessFamily};
 use super::pace::Pace;
-use super::process::{Thread, Usage};
+use super::process::{Activity, Thread};
 use super::restless::RestlessThreads;
 use super::schedule;
 use super::tracers::{Harvest, Tracers};
@@ -31,7 +31,7 @@ pub struct Recorder {
     registers: u64,
     /// Each with the event that owns its ring.
     cores: Vec<(usize, Arc<OwnedFd>)>,
-    family: Family,
+    family: ProcessFamily,
     /// From when the last look was taken to when the next is due.
     between_looks: (Instant, Instant),
     /// All threads but the restless have these, or have inherited them.
@@ -50,7 +50,7 @@ impl Recorder {
     /// `allowance` is the share that it may add to the time of each thread.
     pub fn start(allowance: f64) -> Result<Self> {
         let isa = arch::native_interpreter()?;
-        let (mut tracers, mut family, mut cores) = (Tracers::new(isa)?, Family::default(), Vec::new());
+        let (mut tracers, mut family, mut cores) = (Tracers::new(isa)?, ProcessFamily::default(), Vec::new());
         for core in schedule::cores() {
             let owner = match events::open_idle(core) {
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
@@ -109,11 +109,11 @@ impl Recorder {
     }
 
     /// That is the only way to take away an event that a thread has inherited.
-    fn replace_events(&mut self, all: &[Relative]) -> io::Result<()> {
+    fn replace_events(&mut self, all: &[FamilyThread]) -> io::Result<()> {
         events::allow_all_descriptors();
         self.timers.clear();
         let _until_there_are_new_ones = take(&mut self.watches);
-        for &Relative { thread, .. } in all {
+        for &FamilyThread { thread, .. } in all {
             match if self.restless.contains(thread) { Ok(()) } else { self.attach(thread.id) } {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(_) if !thread.is_readable() => self.tracers.progress().was_refused.store(true, Relaxed),
@@ -127,7 +127,7 @@ impl Recorder {
     /// Sorts the threads into the restless and the others.
     fn look(&mut self, now: Instant) {
         let (before, all) = (schedule::own_cpu_time(), self.family.look());
-        let sum = |restless: &RestlessThreads, is_restless: bool| -> Usage {
+        let sum = |restless: &RestlessThreads, is_restless: bool| -> Activity {
             all.iter().filter(|it| restless.contains(it.thread) == is_restless).map(|it| it.usage).sum()
         };
         self.pace.switch_rate = sum(&self.restless, false).switch_rate();

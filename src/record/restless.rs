@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use libc::pid_t;
 
-use super::family::Relative;
+use super::family::FamilyThread;
 use super::pace::LEAST_FOR_SAMPLING;
 use super::process::Thread;
 
@@ -65,9 +65,9 @@ impl RestlessThreads {
     ///
     /// A parent is never restless, since its children are to inherit its events. Nor is a sleeper, whose next spell of
     /// work may be over before the next look.
-    pub fn review(&mut self, all: &[Relative], window: Duration) -> bool {
+    pub fn review(&mut self, all: &[FamilyThread], window: Duration) -> bool {
         let (before, mut has_changed) = (std::mem::take(&mut self.threads), false);
-        for &Relative { thread, usage, is_parent, .. } in all {
+        for &FamilyThread { thread, usage, is_parent, .. } in all {
             let (known, rate) = (before.get(&thread.id), usage.switch_rate());
             let is_restless = match known {
                 _ if is_parent || usage.cpu_time.is_zero() => false,
@@ -114,34 +114,34 @@ impl RestlessThreads {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::process::Usage;
+    use crate::record::process::Activity;
 
     const WINDOW: Duration = Duration::from_secs(1);
 
-    fn relative(id: pid_t, milliseconds: u64, switch_rate: u64) -> Relative {
+    fn member(id: pid_t, milliseconds: u64, switch_rate: u64) -> FamilyThread {
         let usage =
-            Usage { cpu_time: Duration::from_millis(milliseconds), switches: switch_rate * milliseconds / 1000 };
-        Relative { thread: Thread { process: 1, id }, usage, is_stranger: false, is_parent: false }
+            Activity { cpu_time: Duration::from_millis(milliseconds), switches: switch_rate * milliseconds / 1000 };
+        FamilyThread { thread: Thread { process: 1, id }, usage, is_stranger: false, is_parent: false }
     }
 
     #[test]
     fn a_thread_changes_its_kind_only_on_clear_evidence() {
         let mut restless = RestlessThreads::new(0.02, Instant::now());
         let history = [
-            (relative(1, 1, 50_000), false),
-            (relative(1, 100, 3000), false),
-            (relative(1, 100, 9000), true),
-            (relative(1, 100, 3000), true),
-            (relative(1, 1, 0), true),
-            (relative(1, 0, 0), false),
-            (relative(1, 100, 9000), true),
-            (Relative { is_parent: true, ..relative(1, 100, 9000) }, false),
-            (relative(1, 100, 9000), true),
-            (relative(1, 100, 500), false),
+            (member(1, 1, 50_000), false),
+            (member(1, 100, 3000), false),
+            (member(1, 100, 9000), true),
+            (member(1, 100, 3000), true),
+            (member(1, 1, 0), true),
+            (member(1, 0, 0), false),
+            (member(1, 100, 9000), true),
+            (FamilyThread { is_parent: true, ..member(1, 100, 9000) }, false),
+            (member(1, 100, 9000), true),
+            (member(1, 100, 500), false),
         ];
-        for (step, (relative, expected)) in history.into_iter().enumerate() {
-            let (thread, before) = (relative.thread, restless.contains(relative.thread));
-            assert_eq!(restless.review(&[relative], WINDOW), expected != before, "step {step}");
+        for (step, (member, expected)) in history.into_iter().enumerate() {
+            let (thread, before) = (member.thread, restless.contains(member.thread));
+            assert_eq!(restless.review(&[member], WINDOW), expected != before, "step {step}");
             assert_eq!(restless.contains(thread), expected, "step {step}");
         }
     }
@@ -152,8 +152,7 @@ mod tests {
             let (start, mut random) = (Instant::now(), fastrand::Rng::with_seed(seed));
             let (allowance, rate, sample_cost) = (f64::from(random.u8(2..6)) / 100.0, random.u64(6000..30_000), 500e-6);
             let threads = 1 << random.u8(..7);
-            let all: Vec<_> =
-                (0..threads).map(|id| relative(id, 5 + random.u64(..995 / threads as u64), rate)).collect();
+            let all: Vec<_> = (0..threads).map(|id| member(id, 5 + random.u64(..995 / threads as u64), rate)).collect();
             let (mut restless, mut samples, mut now) =
                 (RestlessThreads::new(allowance, start), vec![0.0; all.len()], start);
             restless.review(&all, WINDOW);
@@ -165,9 +164,9 @@ mod tests {
                 };
                 now += restless.advance(now, sample_cost, open) + Duration::from_micros(random.u64(50..1000));
             }
-            for (relative, samples) in all.iter().zip(samples) {
+            for (member, samples) in all.iter().zip(samples) {
                 let allowed =
-                    100.0 * relative.usage.cpu_time.as_secs_f64() * (allowance - BARE_SWITCH_COST * rate as f64);
+                    100.0 * member.usage.cpu_time.as_secs_f64() * (allowance - BARE_SWITCH_COST * rate as f64);
                 let expected = allowed / (KNOCK_ON * (sample_cost + TIMER_COST));
                 assert!((samples - expected).abs() < 2.0 + 0.05 * expected, "seed {seed}: {samples}, not {expected}");
             }
