@@ -13,7 +13,7 @@ use super::graph::{Digraph, FunctionGraph, edges_of};
 use super::learning::{Branch, BranchModel};
 use super::{Annotated, FunctionCounts, Matching, PinnedHot, static_odds};
 use crate::profile::{ByBlock, EdgeProfile, Sum, scaled};
-use crate::program::{Arrivals, BlockId, Cfg, Exit, FunctionId, Pin, Pins, Program};
+use crate::program::{Arrivals, BlockId, Exit, FunctionId, Pin, Pins, Program};
 
 /// The observations that the odds of a branch are worth. Half of that is left once it has run `WELL_SEEN` times.
 const DOUBT: f32 = 1.5;
@@ -28,9 +28,7 @@ const LEVELS: usize = 4;
 /// The count that one observation becomes.
 const SCALE: f32 = 32.0;
 
-/// Traces are spread over the whole run, and so miss less than counts with as much seen only once.
-const SPARSE_SHARE: f64 = 0.003;
-/// For the same reason, they leave less doubt about a branch.
+/// Traces are spread over the whole run, and so leave less doubt about a branch.
 const SPARSE_DOUBT: f32 = 0.3;
 
 /// A compiler that guesses gets forward branches taken 4 times in 10, and one with a profile once.
@@ -58,7 +56,7 @@ struct Outline {
 impl Matching {
     /// Adds estimates if the profile is thin. Returns the factor by which all counts have grown to make room for them.
     pub fn complete(&mut self, program: &Program, pins: &Pins) -> f64 {
-        if !self.thinness.is_thin() || (self.is_sampled && self.thinness.share_seen_once < SPARSE_SHARE) {
+        if !self.thinness.is_thin() {
             return 1.0;
         }
         if !self.is_sampled && has_little_to_gain(&self.functions) {
@@ -89,7 +87,7 @@ impl Matching {
             }));
             outlines.par_iter_mut().for_each(|outline| outline.spread(called[outline.seen.cfg.function]));
         }
-        self.functions = outlines.into_par_iter().map(|outline| outline.finish(program, unit)).collect();
+        self.functions = outlines.into_par_iter().map(|outline| outline.finish(program, unit, is_sampled)).collect();
         self.functions.sort_by_key(|function| function.cfg.function);
         let factor = f64::from(SCALE / unit);
         for pinned in &mut self.pinned {
@@ -125,12 +123,6 @@ fn has_little_to_gain(functions: &[Annotated]) -> bool {
         }
     }
     bytes < CACHED_BYTES && taken < GUIDED_TAKEN_SHARE * branches
-}
-
-impl Annotated {
-    fn unseen(cfg: Cfg) -> Self {
-        Self { entries: 0, blocks: cfg.map(|_| 0), edges: Vec::new(), calls: Vec::new(), cfg }
-    }
 }
 
 impl Outline {
@@ -247,11 +239,15 @@ impl Outline {
         }
     }
 
-    fn finish(self, program: &Program, unit: f32) -> Annotated {
+    /// Traces have seen most of what runs, so guesses would only thin that out. They get no counts, and lie apart.
+    fn finish(self, program: &Program, unit: f32, is_sampled: bool) -> Annotated {
         let (seen, count) = (&self.seen, |flow: f32| (flow * SCALE).round() as u64);
         let graph = FunctionGraph::new(program, &seen.cfg);
-        let is_warm = |id: BlockId| seen.blocks[id] > 0 || self.flows[id] >= WARM_BLOCK;
-        let blocks = seen.cfg.map(|id| if is_warm(id) { count(self.flows[id]).max(1) } else { 0 });
+        let takes_guesses = !is_sampled || seen.blocks.iter().all(|&count| count == 0);
+        let is_warm = |id: BlockId| self.flows[id] >= WARM_BLOCK;
+        let is_counted = |id: BlockId| seen.blocks[id] > 0 || (takes_guesses && is_warm(id));
+        let likely = seen.cfg.ids().filter(|&id| is_warm(id) && !is_counted(id)).collect();
+        let blocks = seen.cfg.map(|id| if is_counted(id) { count(self.flows[id]).max(1) } else { 0 });
         let edge = |(edge, (from, to)): (usize, (BlockId, BlockId))| {
             count(self.edge_flow(from, edge)).min(blocks[from]).min(blocks[to])
         };
@@ -267,6 +263,6 @@ impl Outline {
         indirect.scale(f64::from(SCALE / unit));
         counts.absorb(&mut indirect);
         counts.settle();
-        Annotated::new(self.seen.cfg, counts)
+        Annotated { likely, ..Annotated::new(self.seen.cfg, counts) }
     }
 }

@@ -82,4 +82,7 @@ fn broken_off_traces_are_joined_up() {
     let stages: Vec<String> = (0..20).map(|stage| format!("stage{stage}")).collect();
     let stages: Vec<&str> = stages.iter().map(String::as_str).collect();
     assert_old_code_is_idle(&binary.path, &fast, &stages, |copy| command![copy, "1"]);
+    // What no trace has seen is copied too, but lies apart.
+    assert_old_code_is_idle(&binary.path, &fast, &["stage6"], |copy| command![copy, "2"]);
+    assert_eq!(command!["nm", fast].ok().matches(" stage6.cold\n").count(), 2, "the old code, and a part of the copy");
 }
