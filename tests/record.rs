@@ -114,6 +114,36 @@ fn a_recording_of_an_optimized_binary_applies_to_its_original() {
     assert_is_whole(&program, &profile);
 }
 
+/// Needs a second core.
+#[test]
+fn a_program_with_much_code_is_also_glimpsed_from_an_idle_core() {
+    const STEPS: usize = 4000;
+    let (_alone, dir) = (alone(), Scratch::new());
+    let (source, program, profile) = (dir.join("main.c"), dir.join("prog"), dir.join("profile"));
+    let step =
+        |n| format!("unsigned step{n}(unsigned x) {{ for (int i = 0; i < 40; i++) x = x * 5 + {n}; return x; }}\n");
+    let calls: String = (0..STEPS).map(|n| format!("x = step{n}(x); ")).collect();
+    let main = format!(
+        "unsigned never(void) {{ return 1; }}\n\
+         int main(int n) {{ unsigned x = 0; for (int i = 0; i < 4000; i++) {{ {calls} if (n > 5) never(); }} \
+         __builtin_printf(\"%u\", x); }}"
+    );
+    fs::write(&source, (0..STEPS).map(step).collect::<String>() + &main).unwrap();
+    command!["gcc", "-w", source, "-o", program].ok();
+    let expected = command![&program].ok();
+    let printed = record(&profile).args(["--json", "--"]).arg(&program).ok();
+    let summary: serde_json::Value = serde_json::from_str(printed.strip_prefix(&expected).unwrap()).unwrap();
+    assert!((50..summary["samples"].as_u64().unwrap()).contains(&summary["glimpses"].as_u64().unwrap()), "{summary}");
+
+    let inspection = relayout!["inspect", program, "-p", profile, "--json"].json();
+    let has_run = |name: &str| functions_named(&inspection, name)[0]["entries"].as_u64().unwrap_or(0) > 0;
+    assert!((0..STEPS).step_by(40).filter(|n| has_run(&format!("step{n}"))).count() > 90 && !has_run("never"));
+    let optimized = dir.join("optimized");
+    assert_is_verified(&optimize(&program, &profile, &optimized));
+    assert_eq!(command![&optimized].ok(), expected);
+    assert_new_code_runs(&optimized, |copy| command![copy]);
+}
+
 /// The recorder then has no idle core, and competes with three threads.
 #[test]
 fn one_busy_core_is_enough_at_the_default_slowdown() {

@@ -55,7 +55,9 @@ pub struct RecordSummary {
     pub seconds: f64,
     /// Timer samples.
     pub samples: u64,
-    /// Those of all traces.
+    /// Those for which no thread had to wait. They need an idle core, and are taken while much code is left to find.
+    pub glimpses: u64,
+    /// Those of all traces, as the profile counts them.
     pub instructions: u64,
     /// The busiest first.
     pub files: Vec<RecordedFile>,
@@ -253,7 +255,7 @@ fn summarize(harvest: &Harvest, duration: Duration) -> RecordSummary {
             .map(|rule| format!("some processes are left out, since their memory cannot be read; {rule}")),
         harvest.failure.as_ref().map(|error| format!("part of the run is left out: {error}")),
         (samples < FEW_SAMPLES).then(|| format!("only {samples} samples; record for longer, or raise --slowdown")),
-        (2 * harvest.late_samples > samples).then(|| {
+        (2 * harvest.late_samples > samples - harvest.glimpses).then(|| {
             "most threads ran on before their samples were taken up, which makes traces less true; \
              let relayout run on the same cores, with at least the same priority"
                 .into()
@@ -262,6 +264,7 @@ fn summarize(harvest: &Harvest, duration: Duration) -> RecordSummary {
     RecordSummary {
         seconds: duration.as_secs_f64(),
         samples,
+        glimpses: harvest.glimpses,
         instructions,
         files,
         exit_status: None,

@@ -4,10 +4,11 @@
 //! serves every process that has loaded that.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Range;
 
 use oxc_index::{IndexVec, define_index_type};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::files::{FileId, Residence, RunningFiles};
 use super::trace::ProcessReader;
@@ -30,24 +31,46 @@ pub struct TracedBlock {
     pub ops: Range<u32>,
     pub onward: Onward,
     pub start: NewAddr,
-    file: FileId,
+    pub file: FileId,
     /// From the start to the last instruction, and to its end.
     last: u16,
     size: u16,
     pub instructions: u16,
+    /// Whether a call that went here has been seen to return.
+    pub has_returned: bool,
     /// By way of running on, and of the direct branch.
     pub exits: [BlockExit; 2],
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct BlockExit {
-    pub count: u64,
+    /// By faithful traces, and by glimpses.
+    passes: [u64; 2],
     pub block: Option<TracedBlockId>,
+}
+
+impl BlockExit {
+    pub fn pass(&mut self, is_glimpse: bool) {
+        self.passes[usize::from(is_glimpse)] += 1;
+    }
+
+    /// Glimpses tell which code runs, but hardly how often: some go round a loop for ever.
+    fn count(&self) -> u64 {
+        self.passes[0] + (self.passes[1] as f64).powf(0.75).round() as u64
+    }
 }
 
 impl TracedBlock {
     pub fn end(&self) -> NewAddr {
         self.start + u64::from(self.size)
+    }
+
+    /// A way of its branch that traces have gone, if there is only one, since the other may be to an `abort`.
+    pub fn is_taken_by_lot(&self, lot: u64) -> bool {
+        match self.exits.map(|exit| exit.block.is_some()) {
+            [is_passed, is_taken] if is_passed != is_taken => is_taken,
+            _ => FxBuildHasher.hash_one((lot, self.start)).count_ones() % 2 == 1,
+        }
     }
 }
 
@@ -104,7 +127,7 @@ impl TracedBlocks {
             (size, instructions) = (size + u16::from(length), instructions + 1);
             if onward != Onward::Next || usize::from(size) >= bytes.len().min(WINDOW - LONGEST_INSTRUCTION) {
                 let (ops, exits) = (self.code.since(first_op), Default::default());
-                return TracedBlock { ops, onward, start, file, last, size, instructions, exits };
+                return TracedBlock { ops, onward, start, file, last, size, instructions, has_returned: false, exits };
             }
         }
     }
@@ -147,12 +170,12 @@ impl TracedBlocks {
         };
         for block in &self.blocks {
             let targets = [None, block.onward.target().map(|target| (block.file, target))];
-            let taken = block.exits.iter().zip(targets).filter(|(exit, _)| exit.count > 0);
-            taken.for_each(|(exit, target)| count_exit(block, target, exit.count));
+            let taken = block.exits.iter().zip(targets).filter(|(exit, _)| exit.count() > 0);
+            taken.for_each(|(exit, target)| count_exit(block, target, exit.count()));
         }
         self.indirect
             .drain()
-            .for_each(|((id, file, target), exit)| count_exit(&self.blocks[id], Some((file, target)), exit.count));
+            .for_each(|((id, file, target), exit)| count_exit(&self.blocks[id], Some((file, target)), exit.count()));
         self.blocks.clear();
         self.ids.clear();
         self.code.clear();

@@ -9,6 +9,7 @@ use libc::pid_t;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 
 use super::process::kernel_setting;
+use crate::run::checked;
 
 /// How much of the stack a sample holds. Of all memory, that changes soonest.
 pub const STACK_BYTES: u32 = 16 << 10;
@@ -19,7 +20,6 @@ pub struct Sampling {
     /// In a thread's CPU time.
     pub period: Duration,
     pub registers: u64,
-    pub is_on: bool,
 }
 
 fn software_event(kind: u32) -> perf::perf_event_attr {
@@ -36,10 +36,8 @@ fn software_event(kind: u32) -> perf::perf_event_attr {
 fn open(mut event: perf::perf_event_attr, thread: pid_t, core: usize) -> io::Result<OwnedFd> {
     // SAFETY: the description is live and states its size, and a new descriptor has no other owner.
     unsafe {
-        match perf_event_open(&mut event, thread, core as i32, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) {
-            ..0 => Err(io::Error::last_os_error()),
-            file => Ok(OwnedFd::from_raw_fd(file)),
-        }
+        let file = checked(perf_event_open(&mut event, thread, core as i32, -1, perf::PERF_FLAG_FD_CLOEXEC.into()))?;
+        Ok(OwnedFd::from_raw_fd(file))
     }
 }
 
@@ -48,7 +46,7 @@ pub fn open_idle(core: usize) -> io::Result<OwnedFd> {
     open(software_event(perf::PERF_COUNT_SW_DUMMY), 0, core)
 }
 
-fn timer(sampling: Sampling) -> perf::perf_event_attr {
+fn timer(sampling: Sampling, is_on: bool) -> perf::perf_event_attr {
     let mut event = software_event(perf::PERF_COUNT_SW_CPU_CLOCK);
     let fields =
         perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER;
@@ -56,24 +54,24 @@ fn timer(sampling: Sampling) -> perf::perf_event_attr {
         (fields.into(), sampling.registers, STACK_BYTES);
     event.__bindgen_anon_1.sample_period = sampling.period.as_nanos() as u64;
     event.__bindgen_anon_2.wakeup_events = 1;
-    event.set_disabled((!sampling.is_on).into());
+    event.set_disabled((!is_on).into());
     event
 }
 
 /// Samples of the thread, and of all that it goes on to start, go to the ring of `owner` until the result is closed.
 ///
 /// The timer does not wait for an `exec`: every later `exec` would then turn it on again.
-pub fn open_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
-    let mut event = timer(sampling);
+pub fn open_timer(sampling: Sampling, is_on: bool, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut event = timer(sampling, is_on);
     event.set_inherit(1);
     open_into(event, thread, core, owner)
 }
 
 /// A timer that turns itself off with its first sample, and is not inherited.
 pub fn open_single_timer(sampling: Sampling, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
-    let file = open_into(timer(Sampling { is_on: false, ..sampling }), thread, core, owner)?;
+    let file = open_into(timer(sampling, false), thread, core, owner)?;
     // SAFETY: the descriptor is open.
-    checked(unsafe { ioctls::REFRESH(file.as_raw_fd(), 1) }).map(|()| file)
+    checked(unsafe { ioctls::REFRESH(file.as_raw_fd(), 1) }).map(|_| file)
 }
 
 /// Reports each thread and process that is born or ends, and is inherited.
@@ -87,11 +85,7 @@ pub fn open_watch(thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<Own
 fn open_into(event: perf::perf_event_attr, thread: pid_t, core: usize, owner: &OwnedFd) -> io::Result<OwnedFd> {
     let file = open(event, thread, core)?;
     // SAFETY: both descriptors are open.
-    checked(unsafe { ioctls::SET_OUTPUT(file.as_raw_fd(), owner.as_raw_fd()) }).map(|()| file)
-}
-
-fn checked(result: libc::c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    checked(unsafe { ioctls::SET_OUTPUT(file.as_raw_fd(), owner.as_raw_fd()) }).map(|_| file)
 }
 
 /// Turns a timer on or off, with all that were inherited from it.

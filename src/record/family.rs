@@ -14,9 +14,10 @@ use libc::pid_t;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::events;
-use super::process::{Activity, Thread};
+use super::process::Thread;
 use super::ring::{LifeEvent, Ring};
 use crate::run::descendants::{Descendant, each_number_in};
+use crate::run::thread_state::{self, Activity};
 
 /// Room for a thousand short lives, and a whole number of pages of any size.
 const RING_SIZE: usize = 64 << 10;
@@ -60,8 +61,13 @@ impl ProcessFamily {
     }
 
     pub fn add(&mut self, process: pid_t) {
-        let found = Descendant::read(process).filter(|_| process != std::process::id() as pid_t);
-        self.members.extend(found.map(|found| (process, found)));
+        Descendant::read(process).into_iter().for_each(|found| self.admit(found));
+    }
+
+    fn admit(&mut self, process: Descendant) {
+        if process.pid != std::process::id() as pid_t {
+            self.members.insert(process.pid, process);
+        }
     }
 
     /// Is due before the rings fill.
@@ -103,7 +109,7 @@ impl ProcessFamily {
         });
         let origins: FxHashSet<pid_t> = origins.collect();
         let describe = |thread: Thread| {
-            let total = *self.usage.entry(thread.id).or_insert(thread.usage());
+            let total = *self.usage.entry(thread.id).or_insert(thread_state::activity(thread.id).unwrap_or_default());
             FamilyThread {
                 thread,
                 usage: total.since(before.get(&thread.id).copied().unwrap_or_default()),
@@ -128,7 +134,7 @@ impl ProcessFamily {
         new.sort_by_key(|process| (process.started, process.pid));
         for process in new {
             if self.members.contains_key(&process.parent) {
-                self.add(process.pid);
+                self.admit(process);
             }
         }
     }

@@ -7,6 +7,7 @@ mod blocks;
 mod events;
 mod family;
 mod files;
+mod open_calls;
 mod pace;
 mod process;
 mod recorder;
@@ -16,6 +17,7 @@ mod run_ahead;
 mod schedule;
 mod trace;
 mod tracers;
+mod walk;
 
 pub use events::has_branch_stacks;
 pub use process::has_ended;

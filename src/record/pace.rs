@@ -5,22 +5,26 @@
 
 use std::time::{Duration, Instant};
 
-/// What a sample costs its thread besides the pause, in seconds: the interrupt, two switches and colder caches. This and
-/// the next two are for virtual machines, which pay most.
-const SAMPLE_COST: f64 = 100e-6;
-/// What a timer adds to a context switch while it runs, and while it is off.
+use super::tracers::GLIMPSE_COST;
+
+/// What a timer adds to a context switch in a virtual machine while it runs, and while it is off, in seconds.
 const SWITCH_COST: f64 = 12e-6;
 const IDLE_SWITCH_COST: f64 = 0.9e-6;
 /// The share of the allowance that goes to samples, however much the switches cost between them.
-pub const LEAST_FOR_SAMPLING: f64 = 0.4;
+const LEAST_FOR_SAMPLING: f64 = 0.4;
 /// As many samples a second as the recorder can take up, from all cores together.
-const CAPACITY: f64 = 2000.0;
+const CAPACITY: f64 = 1200.0;
 /// The periods in a burst. The first lasts until it has that many samples, so that a short command gets some.
 const BURST: u64 = 8;
 /// With very many timers a burst is longer: it costs at least so many times as much as turning them on or off.
-const TOGGLING: f64 = 8.0;
-/// The weight of the latest observation in a mean.
-const NOVELTY: f64 = 0.125;
+const TOGGLING: f64 = 24.0;
+/// The weight of the latest observation in a mean. That has to span the spells of cheap and of dear samples.
+const NOVELTY: f64 = 1.0 / 64.0;
+
+/// What is left of an allowance for samples if switches take the given share of the time.
+pub fn left_for_samples(allowance: f64, for_switches: f64) -> f64 {
+    (allowance - for_switches).max(LEAST_FOR_SAMPLING * allowance)
+}
 
 pub struct Pace {
     /// The share of a thread's time that recording may add.
@@ -29,10 +33,10 @@ pub struct Pace {
     pub period: Duration,
     /// The context switches of their threads in a second of CPU time.
     pub switch_rate: f64,
-    /// The samples so far, and the time for which they have kept their threads waiting.
+    /// The samples so far, and what they have cost their threads.
     spent: (u64, Duration),
-    /// The mean of those pauses, and of the time that it takes to turn the timers on or off.
-    pause: Mean,
+    /// The mean of that cost, and of the time that it takes to turn the timers on or off.
+    sample: Mean,
     toggling: Mean,
     /// The seconds that a thread may still lose.
     credit: f64,
@@ -60,16 +64,16 @@ impl Mean {
 impl Pace {
     /// With many cores the timers need no bursts, and would take long to switch.
     pub fn new(allowance: f64, cores: usize, now: Instant) -> Self {
-        let frequency = (CAPACITY / cores.max(2) as f64).max(allowance / (2.0 * SAMPLE_COST));
-        let (period, (spent, pause, toggling)) = (Duration::from_secs_f64(1.0 / frequency), Default::default());
-        Self { allowance, period, switch_rate: 0.0, spent, pause, toggling, credit: 0.0, is_sampling: true, last: now }
+        let frequency = (CAPACITY / cores.max(2) as f64).max(allowance / (1.5 * GLIMPSE_COST.as_secs_f64()));
+        let (period, (spent, sample, toggling)) = (Duration::from_secs_f64(1.0 / frequency), Default::default());
+        Self { allowance, period, switch_rate: 0.0, spent, sample, toggling, credit: 0.0, is_sampling: true, last: now }
     }
 
     /// Both are totals.
-    pub fn observe_pauses(&mut self, samples: u64, paused: Duration) {
+    pub fn observe(&mut self, samples: u64, lost: Duration) {
         if samples > self.spent.0 {
-            self.pause.add((paused - self.spent.1).as_secs_f64(), (samples - self.spent.0) as f64);
-            self.spent = (samples, paused);
+            self.sample.add((lost - self.spent.1).as_secs_f64(), (samples - self.spent.0) as f64);
+            self.spent = (samples, lost);
         }
     }
 
@@ -81,12 +85,12 @@ impl Pace {
 
     /// In seconds.
     pub fn sample_cost(&self) -> f64 {
-        SAMPLE_COST + self.pause.get()
+        self.sample.get().max(GLIMPSE_COST.as_secs_f64())
     }
 
     /// The shares of the elapsed time that a thread may lose to bursts, and that it loses during one.
     fn budget_and_loss(&self) -> (f64, f64) {
-        let left = (self.allowance - IDLE_SWITCH_COST * self.switch_rate).max(LEAST_FOR_SAMPLING * self.allowance);
+        let left = left_for_samples(self.allowance, IDLE_SWITCH_COST * self.switch_rate);
         let added = self.sample_cost() / self.period.as_secs_f64() + SWITCH_COST * self.switch_rate;
         (left / (1.0 + left), added / (1.0 + added))
     }
@@ -119,10 +123,9 @@ mod tests {
         for seed in 0..100 {
             let (mut now, mut random) = (Instant::now(), fastrand::Rng::with_seed(seed));
             let (allowance, cores) = (f64::from(random.u8(1..20)) / 100.0, 1 << random.u8(..8));
-            let (pause, switches) = (Duration::from_micros(random.u64(80..600)), random.u64(..4).pow(10));
+            let (cost, switches) = (Duration::from_micros(random.u64(220..900)), random.u64(..4).pow(10));
             let (mut pace, mut samples, mut lost, start) = (Pace::new(allowance, cores, now), 0.0, 0.0, now);
-            let (toggling, sample_cost) =
-                (Duration::from_micros(random.u64(..3000)), SAMPLE_COST + pause.as_secs_f64());
+            let (toggling, sample_cost) = (Duration::from_micros(random.u64(..3000)), cost.as_secs_f64());
             pace.switch_rate = switches as f64;
             while now - start < Duration::from_secs(100) {
                 let (was_sampling, late) = (pace.is_sampling, Duration::from_micros(random.u64(50..3000)));
@@ -136,7 +139,7 @@ mod tests {
                     let period = pace.period.as_secs_f64();
                     let periods = step.as_secs_f64() / (period * (1.0 + switches as f64 * SWITCH_COST) + sample_cost);
                     (samples, lost) = (samples + periods, lost + step.as_secs_f64() - periods * period);
-                    pace.observe_pauses(samples as u64, pause * samples as u32);
+                    pace.observe(samples as u64, cost * samples as u32);
                 }
             }
             let idle = (switches as f64 * IDLE_SWITCH_COST).min((1.0 - LEAST_FOR_SAMPLING) * allowance);

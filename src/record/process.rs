@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use libc::pid_t;
 
 use crate::address::RunningAddr;
+use crate::run::checked;
 use crate::run::descendants::each_number_in;
 
 #[derive(Clone, Copy, Default)]
@@ -31,11 +31,8 @@ impl Thread {
         let here = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let there = libc::iovec { iov_base: start.get() as *mut _, iov_len: bytes.len() };
         // SAFETY: `here` describes a live buffer, and `there` is not of this process.
-        match unsafe { libc::process_vm_readv(self.id, &here, 1, &there, 1, 0) } {
-            ..0 => Err(io::Error::last_os_error()),
-            size if size as usize == bytes.len() => Ok(()),
-            _ => Err(io::ErrorKind::UnexpectedEof.into()),
-        }
+        let size = checked(unsafe { libc::process_vm_readv(self.id, &here, 1, &there, 1, 0) })?;
+        if size as usize == bytes.len() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
     pub fn is_readable(self) -> bool {
@@ -50,56 +47,12 @@ impl Thread {
         Ok(())
     }
 
-    /// Since it started. Nothing if it has ended.
-    pub fn usage(self) -> Activity {
-        let text = self.read_file("schedstat");
-        let number = |index| text.split_whitespace().nth(index).and_then(|field| field.parse().ok()).unwrap_or(0);
-        Activity { cpu_time: Duration::from_nanos(number(0)), switches: number(2) }
-    }
-
-    /// Where it has last run.
-    pub fn core(self) -> Option<usize> {
-        self.read_file("stat").rsplit_once(") ")?.1.split(' ').nth(36)?.parse().ok()
-    }
-
-    fn read_file(self, name: &str) -> String {
-        let bytes = fs::read(format!("/proc/{}/task/{}/{name}", self.process, self.id)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
-    }
-
     /// glibc tells the kernel of a list that lies in the thread's descriptor.
     pub fn robust_list(self) -> Option<RunningAddr> {
         let (mut head, mut size) = (0u64, 0usize);
         // SAFETY: the pointers are to live words.
         unsafe { libc::syscall(libc::SYS_get_robust_list, self.id, &mut head, &mut size) };
         (head != 0).then(|| RunningAddr::new(head))
-    }
-}
-
-/// What a thread has done.
-#[derive(Clone, Copy, Default)]
-pub struct Activity {
-    pub cpu_time: Duration,
-    /// How often it has got a core.
-    pub switches: u64,
-}
-
-impl std::iter::Sum for Activity {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        let add = |a: Self, b: Self| Self { cpu_time: a.cpu_time + b.cpu_time, switches: a.switches + b.switches };
-        all.fold(Self::default(), add)
-    }
-}
-
-impl Activity {
-    pub fn since(self, earlier: Self) -> Self {
-        let cpu_time = self.cpu_time.saturating_sub(earlier.cpu_time);
-        Self { cpu_time, switches: self.switches.saturating_sub(earlier.switches) }
-    }
-
-    /// In a second of CPU time.
-    pub fn switch_rate(self) -> f64 {
-        self.switches as f64 / self.cpu_time.as_secs_f64().max(1e-3)
     }
 }
 

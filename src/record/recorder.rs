@@ -14,14 +14,15 @@ use libc::pid_t;
 use super::events::{self, Sampling};
 use super::family::{FamilyThread, ProcessFamily};
 use super::pace::Pace;
-use super::process::{Activity, Thread};
+use super::process::Thread;
 use super::restless::RestlessThreads;
 use super::schedule;
 use super::tracers::{Harvest, Tracers};
 use crate::arch;
+use crate::run::thread_state::{self, Activity};
 
 /// The share of the allowance that goes to looking at all threads.
-const FOR_LOOKING: f64 = 0.1;
+const FOR_LOOKING: f64 = 0.06;
 /// The least and the most seconds between two looks.
 const BETWEEN_LOOKS: (f64, f64) = (0.1, 600.0);
 
@@ -101,9 +102,9 @@ impl Recorder {
 
     fn attach(&mut self, thread: pid_t) -> io::Result<()> {
         self.watches.extend(self.family.open_watches(thread)?);
-        let sampling = Sampling { period: self.pace.period, registers: self.registers, is_on: self.pace.is_sampling };
+        let sampling = Sampling { period: self.pace.period, registers: self.registers };
         for (core, owner) in &self.cores {
-            self.timers.push(events::open_timer(sampling, thread, *core, owner)?);
+            self.timers.push(events::open_timer(sampling, self.pace.is_sampling, thread, *core, owner)?);
         }
         Ok(())
     }
@@ -149,8 +150,8 @@ impl Recorder {
             self.look(now);
         }
         let progress = self.tracers.progress();
-        let paused = Duration::from_nanos(progress.paused_nanoseconds.load(Relaxed));
-        self.pace.observe_pauses(progress.samples.load(Relaxed), paused);
+        let lost = Duration::from_nanos(progress.lost_nanoseconds.load(Relaxed));
+        self.pace.observe(progress.samples.load(Relaxed), lost);
         let (was_sampling, left) = (self.pace.is_sampling, self.pace.advance(now));
         if self.pace.is_sampling != was_sampling {
             let before = schedule::own_cpu_time();
@@ -158,9 +159,9 @@ impl Recorder {
             self.pace.charge(schedule::own_cpu_time() - before);
         }
         let open = |thread: Thread, period| {
-            let core = thread.core()?;
+            let core = thread_state::core(thread.id)?;
             let (_, owner) = self.cores.iter().find(|(own, _)| *own == core)?;
-            let sampling = Sampling { period, registers: self.registers, is_on: true };
+            let sampling = Sampling { period, registers: self.registers };
             events::open_single_timer(sampling, thread.id, core, owner).ok()
         };
         left.min(self.restless.advance(now, self.pace.sample_cost(), open))
@@ -168,6 +169,6 @@ impl Recorder {
 
     pub fn finish(self) -> Harvest {
         drop((self.timers, self.watches, self.restless));
-        Harvest { failure: self.failure.map(events::refusal), ..self.tracers.finish() }
+        self.tracers.finish(self.failure.map(events::refusal))
     }
 }

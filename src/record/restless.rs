@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use libc::pid_t;
 
 use super::family::FamilyThread;
-use super::pace::LEAST_FOR_SAMPLING;
+use super::pace::left_for_samples;
 use super::process::Thread;
 
 /// A thread becomes restless above so many switches in a second of CPU time, and calm again below so many.
@@ -20,7 +20,7 @@ const CALM_RATE: f64 = 2000.0;
 /// One that has run for less between two looks stays what it is.
 const TELLING_TIME: Duration = Duration::from_millis(5);
 /// Such threads wait for each other, so a pause of one costs them all this many times as much.
-const KNOCK_ON: f64 = 1.6;
+const KNOCK_ON: f64 = 1.3;
 /// What a timer of this kind costs besides its sample, in seconds: opening, a few switches, and closing.
 const TIMER_COST: f64 = 200e-6;
 /// What it adds to each switch that a thread has ever had an event.
@@ -78,7 +78,7 @@ impl RestlessThreads {
             has_changed |= is_restless != known.is_some();
             if is_restless {
                 let load = usage.cpu_time.div_duration_f64(window).min(1.0);
-                let budget = load * (self.allowance - BARE_SWITCH_COST * rate).max(LEAST_FOR_SAMPLING * self.allowance);
+                let budget = load * left_for_samples(self.allowance, BARE_SWITCH_COST * rate);
                 self.threads
                     .insert(thread.id, Restless { thread, load, budget, credit: known.map_or(0.0, |it| it.credit) });
             }
@@ -114,7 +114,7 @@ impl RestlessThreads {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::process::Activity;
+    use crate::run::thread_state::Activity;
 
     const WINDOW: Duration = Duration::from_secs(1);
 

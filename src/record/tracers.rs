@@ -3,6 +3,9 @@
 //! A trace is only true while the memory that it reads is as it was at the sample. So each core has a thread that the
 //! sample wakes, and that takes the core for a moment: the recorded thread waits as it would for any other. If another
 //! core is idle, a thread there soon takes the trace over, with the pages read so far and any others as they then are.
+//!
+//! A large program needs more samples than that can pay for. So for a spell a core's thread moves to an idle core, and
+//! takes *glimpses*: traces for which nothing waits.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::mem::swap;
@@ -19,9 +22,10 @@ use libc::pid_t;
 use super::blocks::FileCounts;
 use super::process::{Thread, rule_for_reading};
 use super::ring::{Ring, TimerSample};
-use super::run_ahead::{Halt, RunAhead};
-use super::schedule::{self, Elsewhere};
+use super::run_ahead::RunAhead;
+use super::schedule::{self, CoreSet, Elsewhere};
 use super::trace::Trace;
+use super::walk::{Halt, Manner};
 use crate::arch::interpret::Interpret;
 
 /// Room for a few samples, a whole number of pages of any size, and within what any user may lock.
@@ -31,8 +35,14 @@ const SHORT_PAUSE: Duration = Duration::from_micros(200);
 const LONG_PAUSE: Duration = Duration::from_micros(500);
 /// The longest that a trace goes on beside its thread.
 const SEQUEL: Duration = Duration::from_millis(2);
-/// The most instructions in a trace. Further on, too much of the memory has changed.
-const LENGTH: u32 = 50_000;
+/// The same for a glimpse, which has to be over before the next sample.
+const GLIMPSE: Duration = Duration::from_micros(1600);
+/// What a sample costs its thread besides any pause, in a virtual machine, where it costs most. For a glimpse that is
+/// the interrupts. A pause adds two switches and colder caches.
+pub const GLIMPSE_COST: Duration = Duration::from_micros(160);
+const PAUSE_COST: Duration = Duration::from_micros(300);
+/// The samples in a spell of pauses, and in one of glimpses.
+const SPELLS: (u32, u32) = (4, 124);
 /// After this, the thread has probably run on since its sample, and after that too far.
 const PROMPT: Duration = Duration::from_micros(100);
 const STALE: Duration = Duration::from_millis(10);
@@ -46,7 +56,9 @@ pub struct Harvest {
     /// A file may be there several times.
     pub files: Vec<FileCounts>,
     pub samples: u64,
-    /// Those whose threads had run on.
+    /// Those that were not to keep their threads waiting.
+    pub glimpses: u64,
+    /// Those that were, but whose threads had run on.
     pub late_samples: u64,
     /// What it would take to read the processes that could not be read, if there were any.
     pub refusal: Option<String>,
@@ -76,12 +88,15 @@ struct Relay {
 #[derive(Default)]
 pub struct Progress {
     pub samples: AtomicU64,
-    /// For which all samples together have kept their threads waiting.
-    pub paused_nanoseconds: AtomicU64,
+    /// What they have cost their threads.
+    pub lost_nanoseconds: AtomicU64,
     pub was_refused: AtomicBool,
     /// Most of the time goes to restless threads. No core then stays idle for a sequel, and no page as it is.
     pub is_restless: AtomicBool,
+    glimpses: AtomicU64,
     late_samples: AtomicU64,
+    /// A core has been idle, and much is left to find.
+    wants_glimpses: AtomicBool,
 }
 
 struct Shared {
@@ -129,7 +144,7 @@ impl Tracers {
         &self.shared.progress
     }
 
-    pub fn finish(self) -> Harvest {
+    pub fn finish(self, failure: Option<anyhow::Error>) -> Harvest {
         let shared = self.shared.clone();
         drop(self);
         let Shared { first, second, progress, .. } = Arc::into_inner(shared).expect("the threads have ended");
@@ -138,9 +153,10 @@ impl Tracers {
         Harvest {
             files: [first, second].into_iter().flat_map(counts).collect(),
             samples: progress.samples.into_inner(),
+            glimpses: progress.glimpses.into_inner(),
             late_samples: progress.late_samples.into_inner(),
             refusal: progress.was_refused.into_inner().then(rule_for_reading),
-            failure: None,
+            failure,
         }
     }
 }
@@ -157,10 +173,16 @@ impl Drop for Tracers {
     }
 }
 
+impl Progress {
+    fn wants_glimpses(&self) -> bool {
+        self.wants_glimpses.load(Relaxed) && !self.is_restless.load(Relaxed)
+    }
+}
+
 impl Worker {
     /// Rests for `factor` times as long as it has worked.
-    fn advance(&mut self, start: Instant, factor: u32, is_enough: &dyn Fn(Duration) -> bool) -> Halt {
-        let halt = self.run_ahead.advance(&mut self.trace, LENGTH, &|| is_enough(start.elapsed()));
+    fn advance(&mut self, manner: Manner, start: Instant, factor: u32, is_enough: &dyn Fn(Duration) -> bool) -> Halt {
+        let halt = self.run_ahead.advance(&mut self.trace, manner, &|| is_enough(start.elapsed()));
         let rested = start.checked_sub(STAMINA).unwrap_or(start);
         self.rests_until = self.rests_until.max(rested) + start.elapsed().min(SEQUEL) * (factor + 1);
         halt
@@ -170,6 +192,7 @@ impl Worker {
 impl Shared {
     /// The work of the thread on one core.
     fn attend(&self, core: usize, mut ring: Ring, owner: &OwnedFd, ended: &PipeReader, second: &Elsewhere) {
+        let (others, mut is_away, mut spell) = (CoreSet::allowed().without(core), false, 0);
         schedule::take_turns_on(core);
         let (own, registers) = (std::process::id() as pid_t, self.isa.sampled_registers().count_ones() as usize);
         while schedule::await_input(owner, ended) {
@@ -179,11 +202,35 @@ impl Shared {
                     continue;
                 }
                 let start = Instant::now();
-                self.begin_trace(&sample, core, start, second);
-                // Beyond that, this thread has had to wait itself.
-                self.progress.paused_nanoseconds.fetch_add(start.elapsed().min(SEQUEL).as_nanos() as u64, Relaxed);
+                let lost = if is_away {
+                    self.glimpse(&sample, start);
+                    GLIMPSE_COST
+                } else {
+                    self.begin_trace(&sample, core, start, second);
+                    // Beyond that, this thread has had to wait itself.
+                    PAUSE_COST + start.elapsed().min(SEQUEL)
+                };
+                self.progress.lost_nanoseconds.fetch_add(lost.as_nanos() as u64, Relaxed);
                 self.progress.samples.fetch_add(1, Relaxed);
+                spell += 1;
+                let is_due = if is_away { spell < SPELLS.1 } else { spell >= SPELLS.0 };
+                let away = others.filter(|_| is_due && self.progress.wants_glimpses());
+                if away.is_some() != is_away {
+                    (is_away, spell) = (!is_away, 0);
+                    away.map_or_else(|| schedule::take_turns_on(core), schedule::give_way_on);
+                }
             }
+        }
+    }
+
+    fn glimpse(&self, sample: &TimerSample, start: Instant) {
+        self.progress.glimpses.fetch_add(1, Relaxed);
+        if schedule::monotonic_time().saturating_sub(sample.time) > SEQUEL {
+            return self.progress.wants_glimpses.store(false, Relaxed);
+        }
+        if let Some(mut worker) = self.second.try_lock().ok().filter(|worker| worker.rests_until <= start) {
+            worker.trace.start(sample, self.isa);
+            worker.advance(Manner::Glimpse, start, 1, &|time| time >= GLIMPSE);
         }
     }
 
@@ -201,7 +248,7 @@ impl Shared {
         }
         worker.trace.start(sample, self.isa);
         let is_enough = |time| time >= if relay.is_awaited.load(Relaxed) { SHORT_PAUSE } else { LONG_PAUSE };
-        let halt = worker.advance(start, 2, &is_enough);
+        let halt = worker.advance(Manner::Faithful, start, 2, &is_enough);
         self.note(halt, worker.trace.origin.thread);
         if halt == Halt::OutOfTime
             && let Ok(mut left) = relay.trace.try_lock()
@@ -221,7 +268,7 @@ impl Shared {
     /// The work of the second worker's thread.
     fn continue_traces(&self) {
         schedule::give_way();
-        let (Ok(mut worker), relay, mut was_prompt) = (self.second.lock(), &self.relay, true) else { return };
+        let (relay, mut was_prompt) = (&self.relay, true);
         loop {
             let parked = schedule::monotonic_time();
             thread::park();
@@ -231,7 +278,11 @@ impl Shared {
             let (call, start) = (Duration::from_nanos(relay.call.swap(0, Acquire)), Instant::now());
             let is_prompt = schedule::monotonic_time().saturating_sub(call.max(parked)) < WAKING;
             // Once may be luck: the turn of a busy core's thread happened to be over.
-            if !(std::mem::replace(&mut was_prompt, is_prompt) && is_prompt) || worker.rests_until > start {
+            let is_idle = std::mem::replace(&mut was_prompt, is_prompt) && is_prompt;
+            let Ok(mut worker) = self.second.try_lock() else { continue };
+            let has_much_to_find = worker.run_ahead.has_much_to_find();
+            self.progress.wants_glimpses.store(is_idle && has_much_to_find, Relaxed);
+            if !is_idle || worker.rests_until > start {
                 continue;
             }
             relay.is_awaited.store(true, Relaxed);
@@ -243,7 +294,8 @@ impl Shared {
             if left.1.take().is_some_and(|time| time.elapsed() < WAKING) {
                 swap(&mut left.0, &mut worker.trace);
                 drop(left);
-                let halt = worker.advance(start, 1, &|time| time >= SEQUEL);
+                let manner = if has_much_to_find { Manner::Persistent } else { Manner::Faithful };
+                let halt = worker.advance(manner, start, 1, &|time| time >= SEQUEL);
                 self.note(halt, worker.trace.origin.thread);
             }
         }

@@ -46,8 +46,8 @@ impl Cores {
             };
             cores.enumerate().filter(is_chosen).for_each(|(_, core)| libc::CPU_SET(core, &mut chosen));
             // One core has no upper half.
-            if libc::CPU_COUNT(&chosen) > 0 && libc::sched_setaffinity(0, size_of_val(&chosen), &chosen) < 0 {
-                return Err(io::Error::last_os_error());
+            if libc::CPU_COUNT(&chosen) > 0 {
+                super::checked(libc::sched_setaffinity(0, size_of_val(&chosen), &chosen))?;
             }
         }
         Ok(())

@@ -19,6 +19,7 @@ use anyhow::{Context, Result, ensure};
 use libc::{c_int, pid_t};
 use memmap2::MmapRaw;
 
+use super::checked;
 use super::descendants::{self, Descendant, each_descendant, each_number_in};
 use super::monitor::ProcessGroup;
 
@@ -124,7 +125,6 @@ pub fn dismiss(group: ProcessGroup) {
 impl Board {
     /// Forks, and returns only in the process that is to become the program.
     fn split(&self, kept: Kept, owner: pid_t) -> io::Result<()> {
-        let checked = |result: c_int| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
         // SAFETY: the pointers are null or to live values, for which all zeros are valid.
         unsafe {
             let (mut all, mut usual) = (zeroed(), zeroed());

@@ -27,7 +27,8 @@ mod statistics;
 mod stopping;
 mod survey;
 mod swap;
-mod thread_state;
+mod system;
+pub mod thread_state;
 pub mod timing;
 mod watcher;
 
@@ -44,4 +45,5 @@ pub use stage::{Installed, Stage};
 pub use staging::Staging;
 pub use survey::{RunSurvey, Tracing};
 pub use swap::{Swap, is_rewritten};
+pub use system::checked;
 pub use watcher::{Watched, Watcher};

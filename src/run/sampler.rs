@@ -177,7 +177,7 @@ impl Sampler {
         let Some(place) = thread_state::stop_place(id) else { return };
         let (thread, mut seconds) = (self.threads.entry(id).or_default(), period);
         // On a busy machine a thread may only have waited for a core, and is found in the same place again and again.
-        if let Some(now) = thread_state::cpu_seconds(id) {
+        if let Some(now) = thread_state::activity(id).map(|it| it.cpu_time.as_secs_f64()) {
             seconds = (2.0 * (now - std::mem::replace(&mut thread.cpu_seconds, now))).clamp(0.0, period);
         }
         let has_run = seconds >= period / 2.0;

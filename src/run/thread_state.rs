@@ -1,6 +1,7 @@
 //! What `/proc` says about one thread. Each function yields nothing once the thread is gone.
 
 use std::fs;
+use std::time::Duration;
 
 use bstr::ByteSlice;
 use libc::pid_t;
@@ -10,6 +11,33 @@ use libc::pid_t;
 pub struct Ticks {
     pub user: u64,
     pub kernel: u64,
+}
+
+/// What a thread has done.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub cpu_time: Duration,
+    /// How often it has got a core.
+    pub switches: u64,
+}
+
+impl std::iter::Sum for Activity {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        let add = |a: Self, b: Self| Self { cpu_time: a.cpu_time + b.cpu_time, switches: a.switches + b.switches };
+        all.fold(Self::default(), add)
+    }
+}
+
+impl Activity {
+    pub fn since(self, earlier: Self) -> Self {
+        let cpu_time = self.cpu_time.saturating_sub(earlier.cpu_time);
+        Self { cpu_time, switches: self.switches.saturating_sub(earlier.switches) }
+    }
+
+    /// In a second of CPU time.
+    pub fn switch_rate(self) -> f64 {
+        self.switches as f64 / self.cpu_time.as_secs_f64().max(1e-3)
+    }
 }
 
 /// Where a stopped thread is.
@@ -29,16 +57,25 @@ pub fn is_running(thread: pid_t) -> bool {
     status(thread).is_some_and(|fields| fields.starts_with('R'))
 }
 
-pub fn ticks(thread: pid_t) -> Option<Ticks> {
-    let fields = status(thread)?;
-    let field = |number: usize| fields.split(' ').nth(number - 3)?.parse().ok();
-    Some(Ticks { user: field(14)?, kernel: field(15)? })
+fn field(status: &str, number: usize) -> Option<u64> {
+    status.split(' ').nth(number - 3)?.parse().ok()
 }
 
-/// Exact while the thread is stopped. Not every kernel counts this.
-pub fn cpu_seconds(thread: pid_t) -> Option<f64> {
+pub fn ticks(thread: pid_t) -> Option<Ticks> {
+    let fields = status(thread)?;
+    Some(Ticks { user: field(&fields, 14)?, kernel: field(&fields, 15)? })
+}
+
+/// Where it has last run.
+pub fn core(thread: pid_t) -> Option<usize> {
+    Some(field(&status(thread)?, 39)? as usize)
+}
+
+/// Since it started; exact while it is stopped. Not every kernel counts this.
+pub fn activity(thread: pid_t) -> Option<Activity> {
     let line = fs::read_to_string(format!("/proc/{thread}/task/{thread}/schedstat")).ok()?;
-    line.split(' ').next()?.parse().ok().filter(|&nanoseconds: &f64| nanoseconds > 0.0).map(|it| it / 1e9)
+    let number = |index| line.split_whitespace().nth(index)?.parse().ok();
+    Some(Activity { cpu_time: Duration::from_nanos(number(0).filter(|&time| time > 0)?), switches: number(2)? })
 }
 
 pub fn stop_place(thread: pid_t) -> Option<StopPlace> {

@@ -122,7 +122,7 @@ impl Fetched {
 
     /// Returns the next instruction, if that is known.
     pub fn run(&self, processor: &mut Processor, source: &mut dyn PageSource) -> Option<RunningAddr> {
-        processor.run(&self.code, self.code.since(0), source)?;
+        processor.run(&self.code, &mut self.code.since(0), source)?;
         Some(match processor.heading(self.onward)? {
             Heading::Next => self.end,
             Heading::Direct(target) => RunningAddr::new(target.get() + BIAS),
@@ -218,7 +218,7 @@ pub fn try_noise(isa: &dyn Interpret, rounds: usize) {
         processor.vectors[..usize::from(VectorReg::ZERO.0)].fill(VectorValue { bytes: [random.u8(..); _], unknown: 0 });
         processor.set_flags(random.u8(..) & ALL_FLAGS & !PARITY);
         processor.memory.clear();
-        processor.run(&code, code.since(0), &mut AnyPage);
+        processor.run(&code, &mut code.since(0), &mut AnyPage);
         assert_eq!(
             [Reg::ZERO, Reg::ONE, Reg::UNKNOWN].map(|it| processor.get(it)),
             [Some(0), Some(1), None],

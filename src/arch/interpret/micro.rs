@@ -8,6 +8,7 @@ use crate::address::NewAddr;
 pub struct Reg(pub u8);
 
 impl Reg {
+    pub(super) const OWN: usize = 32;
     pub const ZERO: Self = Self(32);
     pub const ONE: Self = Self(33);
     /// Never has a value.
@@ -326,7 +327,7 @@ pub enum VectorOp {
     },
 }
 
-/// Where control goes after an instruction. A call is a jump that has stored its return address.
+/// Where control goes after an instruction. A call has already stored its return address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Onward {
     Next,
@@ -335,6 +336,8 @@ pub enum Onward {
     IfZero(Reg, NewAddr),
     UnlessZero(Reg, NewAddr),
     Through(Reg),
+    Call(NewAddr),
+    CallThrough(Reg),
     /// The instruction cannot be run in private, or waits for another thread.
     Stop,
 }
@@ -343,10 +346,22 @@ impl Onward {
     /// That of a direct branch.
     pub fn target(self) -> Option<NewAddr> {
         match self {
-            Self::Jump(target) | Self::If(_, target) | Self::IfZero(_, target) | Self::UnlessZero(_, target) => {
-                Some(target)
-            }
-            Self::Next | Self::Through(_) | Self::Stop => None,
+            Self::Jump(target) | Self::Call(target) => Some(target),
+            Self::If(_, target) | Self::IfZero(_, target) | Self::UnlessZero(_, target) => Some(target),
+            Self::Next | Self::Through(_) | Self::CallThrough(_) | Self::Stop => None,
+        }
+    }
+
+    pub fn is_call(self) -> bool {
+        matches!(self, Self::Call(_) | Self::CallThrough(_))
+    }
+
+    /// The call that goes where this jump does.
+    pub(in crate::arch) fn as_call(self) -> Self {
+        match self {
+            Self::Jump(target) => Self::Call(target),
+            Self::Through(register) => Self::CallThrough(register),
+            _ => Self::Stop,
         }
     }
 }

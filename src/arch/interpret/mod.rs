@@ -18,7 +18,7 @@ pub use code::MicroCode;
 pub(super) use code::{Pick, Term};
 pub use memory::{PAGE_SIZE, PageBytes, PageSource};
 pub use micro::Onward;
-pub use processor::{Heading, Processor};
+pub use processor::{Heading, Processor, SavedRegisters};
 
 use crate::address::{NewAddr, RunningAddr};
 
@@ -39,6 +39,9 @@ pub trait Interpret: Sync {
 
     /// Takes over the registers of a sample, in the order of their numbers.
     fn resume(&self, registers: &[u64], processor: &mut Processor) -> Standpoint;
+
+    /// Given the state just after a call, does what a callee would that only returns zero.
+    fn return_zero(&self, processor: &mut Processor);
 
     /// No sample holds the thread pointer. This finds it from any address within the descriptor that glibc keeps for
     /// the thread, by reading words of memory.

@@ -1,5 +1,6 @@
 //! Runs translated code.
 
+use std::array::from_fn;
 use std::cmp::Ordering;
 use std::ops::Range;
 
@@ -26,6 +27,13 @@ pub struct Processor {
     pub(super) unknown_flags: FlagBits,
     pub(super) vectors: [VectorValue; VectorReg::COUNT],
     pub memory: MemoryView,
+}
+
+/// The values of an instruction set's own general registers.
+#[derive(Clone, Copy)]
+pub struct SavedRegisters {
+    values: [u64; Reg::OWN],
+    is_unknown: [bool; Reg::OWN],
 }
 
 /// Where control does go.
@@ -87,10 +95,25 @@ impl Processor {
         self.is_unknown.fill(true);
         self.set(Reg::ZERO, Some(0));
         self.set(Reg::ONE, Some(1));
+        self.forget_flags_and_vectors();
+        self.memory.clear();
+    }
+
+    fn forget_flags_and_vectors(&mut self) {
         self.unknown_flags = ALL_FLAGS;
         self.vectors.iter_mut().for_each(|vector| vector.unknown = u64::MAX);
         *self.vector_mut(VectorReg::ZERO) = VectorValue::ZERO;
-        self.memory.clear();
+    }
+
+    pub fn save(&self) -> SavedRegisters {
+        SavedRegisters { values: from_fn(|at| self.values[at]), is_unknown: from_fn(|at| self.is_unknown[at]) }
+    }
+
+    /// Flags and vectors become unknown, and memory stays as it is.
+    pub fn restore(&mut self, saved: &SavedRegisters) {
+        self.values[..Reg::OWN].copy_from_slice(&saved.values);
+        self.is_unknown[..Reg::OWN].copy_from_slice(&saved.is_unknown);
+        self.forget_flags_and_vectors();
     }
 
     /// Says how far from its own addresses the running file is loaded.
@@ -173,18 +196,21 @@ impl Processor {
             Onward::If(test, target) => (self.holds(test)?, target),
             Onward::IfZero(register, target) => (self.get(register)? == 0, target),
             Onward::UnlessZero(register, target) => (self.get(register)? != 0, target),
-            Onward::Jump(target) => (true, target),
-            Onward::Through(register) => return Some(Heading::Indirect(RunningAddr::new(self.get(register)?))),
+            Onward::Jump(target) | Onward::Call(target) => (true, target),
+            Onward::Through(register) | Onward::CallThrough(register) => {
+                return Some(Heading::Indirect(RunningAddr::new(self.get(register)?)));
+            }
             Onward::Next => return Some(Heading::Next),
             Onward::Stop => return None,
         };
         Some(if is_taken { Heading::Direct(target) } else { Heading::Next })
     }
 
-    /// `None` if an operation faults or stores to an unknown place. The state then means nothing.
+    /// `None` if an operation faults or stores to an unknown place. `ops` then are those that follow it.
     #[inline]
-    pub fn run(&mut self, code: &MicroCode, ops: Range<u32>, source: &mut dyn PageSource) -> Option<()> {
+    pub fn run(&mut self, code: &MicroCode, ops: &mut Range<u32>, source: &mut dyn PageSource) -> Option<()> {
         for op in &code.ops[ops.start as usize..ops.end as usize] {
+            ops.start += 1;
             match *op {
                 MicroOp::Sum { to, a, b, shift, plus, width } => {
                     let (a, b, is_unknown) = self.operands(a, b, 0);

@@ -27,6 +27,7 @@ pub fn translate(word: Word, address: NewAddr, target: NewAddr, code: &mut Micro
     };
     if is_call {
         code.assign(or_stack(LINK), address + 4, 8);
+        return Some(onward.as_call());
     }
     Some(onward)
 }

@@ -42,6 +42,10 @@ impl Interpret for AArch64 {
         Standpoint { counter: RunningAddr::new(registers[32]), stack: RunningAddr::new(registers[STACK as usize]) }
     }
 
+    fn return_zero(&self, processor: &mut Processor) {
+        processor.set(Reg(0), Some(0));
+    }
+
     /// The descriptor ends at the thread pointer. The word there points to the list of the thread's blocks of
     /// variables, and the first of those follows closely.
     fn thread_pointer(

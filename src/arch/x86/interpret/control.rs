@@ -30,6 +30,7 @@ pub fn transfer(it: &mut Lowering) -> Option<Onward> {
     };
     if matches!(instruction.code(), Code::Call_rel32_64 | Code::Call_rm64) {
         it.push_value(NewAddr::new(instruction.next_ip()).into());
+        return Some(onward.as_call());
     }
     Some(onward)
 }

@@ -51,6 +51,11 @@ impl Interpret for X86 {
         Standpoint { counter: RunningAddr::new(counter), stack: RunningAddr::new(low[7]) }
     }
 
+    fn return_zero(&self, processor: &mut Processor) {
+        processor.set(Reg(0), Some(0));
+        processor.set(STACK, processor.get(STACK).map(|top| top.wrapping_add(8)));
+    }
+
     /// The descriptor starts at the thread pointer, and its first and third words point to itself.
     fn thread_pointer(
         &self,
