@@ -18,8 +18,8 @@ const CAPACITY: f64 = 1200.0;
 const BURST: u64 = 8;
 /// With very many timers a burst is longer: it costs at least so many times as much as turning them on or off.
 const TOGGLING: f64 = 24.0;
-/// The weight of the latest observation in a mean. That has to span the spells of cheap and of dear samples.
-const NOVELTY: f64 = 1.0 / 64.0;
+/// The weight of the latest time that it took in their mean.
+const NOVELTY: f64 = 0.125;
 
 /// What is left of an allowance for samples if switches take the given share of the time.
 pub fn left_for_samples(allowance: f64, for_switches: f64) -> f64 {
@@ -35,44 +35,37 @@ pub struct Pace {
     pub switch_rate: f64,
     /// The samples so far, and what they have cost their threads.
     spent: (u64, Duration),
-    /// The mean of that cost, and of the time that it takes to turn the timers on or off.
-    sample: Mean,
-    toggling: Mean,
+    /// The seconds that each of the latest has cost. A longer mean would lag behind the end of a spell of cheap ones.
+    pub sample_cost: f64,
+    /// The mean seconds that it takes to turn the timers on or off.
+    toggling: f64,
     /// The seconds that a thread may still lose.
     credit: f64,
     pub is_sampling: bool,
     last: Instant,
 }
 
-/// One that forgets.
-#[derive(Default)]
-struct Mean {
-    sum: f64,
-    weight: f64,
-}
-
-impl Mean {
-    fn add(&mut self, sum: f64, weight: f64) {
-        (self.sum, self.weight) = (self.sum * (1.0 - NOVELTY) + sum, self.weight * (1.0 - NOVELTY) + weight);
-    }
-
-    fn get(&self) -> f64 {
-        self.sum / self.weight.max(f64::MIN_POSITIVE)
-    }
-}
-
 impl Pace {
     /// With many cores the timers need no bursts, and would take long to switch.
     pub fn new(allowance: f64, cores: usize, now: Instant) -> Self {
         let frequency = (CAPACITY / cores.max(2) as f64).max(allowance / (1.5 * GLIMPSE_COST.as_secs_f64()));
-        let (period, (spent, sample, toggling)) = (Duration::from_secs_f64(1.0 / frequency), Default::default());
-        Self { allowance, period, switch_rate: 0.0, spent, sample, toggling, credit: 0.0, is_sampling: true, last: now }
+        Self {
+            allowance,
+            period: Duration::from_secs_f64(1.0 / frequency),
+            switch_rate: 0.0,
+            spent: Default::default(),
+            sample_cost: GLIMPSE_COST.as_secs_f64(),
+            toggling: 0.0,
+            credit: 0.0,
+            is_sampling: true,
+            last: now,
+        }
     }
 
     /// Both are totals.
     pub fn observe(&mut self, samples: u64, lost: Duration) {
         if samples > self.spent.0 {
-            self.sample.add((lost - self.spent.1).as_secs_f64(), (samples - self.spent.0) as f64);
+            self.sample_cost = (lost - self.spent.1).as_secs_f64() / (samples - self.spent.0) as f64;
             self.spent = (samples, lost);
         }
     }
@@ -80,18 +73,13 @@ impl Pace {
     /// Turning the timers on or off has taken this long, perhaps on a core that a thread was waiting for.
     pub fn charge(&mut self, time: Duration) {
         self.credit -= time.as_secs_f64();
-        self.toggling.add(time.as_secs_f64(), 1.0);
-    }
-
-    /// In seconds.
-    pub fn sample_cost(&self) -> f64 {
-        self.sample.get().max(GLIMPSE_COST.as_secs_f64())
+        self.toggling += NOVELTY * (time.as_secs_f64() - self.toggling);
     }
 
     /// The shares of the elapsed time that a thread may lose to bursts, and that it loses during one.
     fn budget_and_loss(&self) -> (f64, f64) {
         let left = left_for_samples(self.allowance, IDLE_SWITCH_COST * self.switch_rate);
-        let added = self.sample_cost() / self.period.as_secs_f64() + SWITCH_COST * self.switch_rate;
+        let added = self.sample_cost / self.period.as_secs_f64() + SWITCH_COST * self.switch_rate;
         (left / (1.0 + left), added / (1.0 + added))
     }
 
@@ -106,7 +94,7 @@ impl Pace {
             self.is_sampling = true;
             return Duration::MAX;
         }
-        let burst = (loss * self.period.as_secs_f64() * BURST as f64).max(TOGGLING * self.toggling.get());
+        let burst = (loss * self.period.as_secs_f64() * BURST as f64).max(TOGGLING * self.toggling);
         self.credit += seconds * if self.is_sampling { budget - loss } else { budget };
         self.is_sampling = self.credit > if self.is_sampling { 0.0 } else { burst };
         let left = if self.is_sampling { self.credit / (loss - budget) } else { (burst - self.credit) / budget };

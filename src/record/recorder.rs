@@ -22,7 +22,7 @@ use crate::arch;
 use crate::run::thread_state::{self, Activity};
 
 /// The share of the allowance that goes to looking at all threads.
-const FOR_LOOKING: f64 = 0.06;
+const FOR_LOOKING: f64 = 0.1;
 /// The least and the most seconds between two looks.
 const BETWEEN_LOOKS: (f64, f64) = (0.1, 600.0);
 
@@ -164,7 +164,7 @@ impl Recorder {
             let sampling = Sampling { period, registers: self.registers };
             events::open_single_timer(sampling, thread.id, core, owner).ok()
         };
-        left.min(self.restless.advance(now, self.pace.sample_cost(), open))
+        left.min(self.restless.advance(now, self.pace.sample_cost, open))
     }
 
     pub fn finish(self) -> Harvest {

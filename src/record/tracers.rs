@@ -39,7 +39,7 @@ const SEQUEL: Duration = Duration::from_millis(2);
 const GLIMPSE: Duration = Duration::from_micros(1600);
 /// What a sample costs its thread besides any pause, in a virtual machine, where it costs most. For a glimpse that is
 /// the interrupts. A pause adds two switches and colder caches.
-pub const GLIMPSE_COST: Duration = Duration::from_micros(160);
+pub const GLIMPSE_COST: Duration = Duration::from_micros(150);
 const PAUSE_COST: Duration = Duration::from_micros(300);
 /// The samples in a spell of pauses, and in one of glimpses.
 const SPELLS: (u32, u32) = (4, 124);
