@@ -70,8 +70,7 @@ impl ProcessFamily {
         }
     }
 
-    /// Is due before the rings fill.
-    pub fn read_births(&mut self) {
+    fn read_births(&mut self) {
         let mut threads_gained: FxHashMap<pid_t, i32> = FxHashMap::default();
         for (.., ring) in &mut self.rings {
             while let Some(event) = ring.next_life_event() {
@@ -88,7 +87,7 @@ impl ProcessFamily {
         threads_gained.into_iter().filter(|&(_, gained)| gained > 0).for_each(|(process, _)| self.add(process));
     }
 
-    /// Whether any thread has been born since the last look began.
+    /// Whether any thread has been born since the last look began. Is due before the rings fill.
     pub fn has_grown(&mut self) -> bool {
         self.read_births();
         !self.born.is_empty()

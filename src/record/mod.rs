@@ -7,6 +7,7 @@ mod blocks;
 mod events;
 mod family;
 mod files;
+mod looks;
 mod open_calls;
 mod pace;
 mod process;

@@ -13,6 +13,7 @@ use libc::pid_t;
 
 use super::events::{self, Sampling};
 use super::family::{FamilyThread, ProcessFamily};
+use super::looks::LookTimes;
 use super::pace::Pace;
 use super::process::Thread;
 use super::restless::RestlessThreads;
@@ -23,18 +24,14 @@ use crate::run::thread_state::{self, Activity};
 
 /// The share of the allowance that goes to looking at all threads.
 const FOR_LOOKING: f64 = 0.1;
-/// The least and the most seconds between two looks.
-const BETWEEN_LOOKS: (f64, f64) = (0.1, 600.0);
 
 /// Samples nothing until it is told what to follow. Closing its events, also by dying, is all it takes to let go.
 pub struct Recorder {
-    allowance: f64,
     registers: u64,
     /// Each with the event that owns its ring.
     cores: Vec<(usize, Arc<OwnedFd>)>,
     family: ProcessFamily,
-    /// From when the last look was taken to when the next is due.
-    between_looks: (Instant, Instant),
+    looks: LookTimes,
     /// All threads but the restless have these, or have inherited them.
     timers: Vec<OwnedFd>,
     watches: Vec<OwnedFd>,
@@ -63,13 +60,12 @@ impl Recorder {
         }
         let (now, for_samples) = (Instant::now(), (1.0 - FOR_LOOKING) * allowance);
         Ok(Self {
-            allowance,
             registers: isa.sampled_registers(),
             pace: Pace::new(for_samples, cores.len(), now),
             restless: RestlessThreads::new(for_samples, now),
             cores,
             family,
-            between_looks: (now, now + Duration::from_secs_f64(BETWEEN_LOOKS.0)),
+            looks: LookTimes::new(FOR_LOOKING * allowance, now),
             timers: Vec::new(),
             watches: Vec::new(),
             may_have_missed: false,
@@ -126,28 +122,27 @@ impl Recorder {
     }
 
     /// Sorts the threads into the restless and the others.
-    fn look(&mut self, now: Instant) {
+    fn look(&mut self, now: Instant, has_births: bool) {
         let (before, all) = (schedule::own_cpu_time(), self.family.look());
         let sum = |restless: &RestlessThreads, is_restless: bool| -> Activity {
             all.iter().filter(|it| restless.contains(it.thread) == is_restless).map(|it| it.usage).sum()
         };
         self.pace.switch_rate = sum(&self.restless, false).switch_rate();
         let has_uncovered = self.may_have_missed || all.iter().any(|it| it.is_stranger);
-        if self.restless.review(&all, now - self.between_looks.0) || has_uncovered {
+        if self.restless.review(&all, now - self.looks.last) || has_uncovered {
             self.failure = self.replace_events(&all).err().or(self.failure.take());
         }
         let is_restless = sum(&self.restless, true).cpu_time > sum(&self.restless, false).cpu_time;
         self.tracers.progress().is_restless.store(is_restless, Relaxed);
-        let rest = (schedule::own_cpu_time() - before).as_secs_f64() / (FOR_LOOKING * self.allowance);
-        self.between_looks = (now, now + Duration::from_secs_f64(rest.clamp(BETWEEN_LOOKS.0, BETWEEN_LOOKS.1)));
+        self.looks.note(now, schedule::own_cpu_time() - before, has_births);
     }
 
     /// Starts and ends the samples. Returns how soon to call it again at the latest.
     pub fn keep_pace(&mut self) -> Duration {
         let now = Instant::now();
-        self.family.read_births();
-        if now >= self.between_looks.1 {
-            self.look(now);
+        let has_births = self.family.has_grown();
+        if self.looks.is_due(now, has_births) {
+            self.look(now, has_births);
         }
         let progress = self.tracers.progress();
         let lost = Duration::from_nanos(progress.lost_nanoseconds.load(Relaxed));
