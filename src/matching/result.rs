@@ -19,8 +19,6 @@ pub struct Annotated {
     pub edges: Vec<EdgeProfile>,
     /// By block, then site.
     pub calls: Vec<CallCount>,
-    /// Blocks with no count that probably run all the same.
-    pub likely: Vec<BlockId>,
 }
 
 /// A function that ran but cannot be moved.
@@ -48,11 +46,7 @@ pub struct Matching {
 
 impl Annotated {
     pub(super) fn new(cfg: Cfg, FunctionCounts { entries, blocks, edges, calls, .. }: FunctionCounts) -> Self {
-        Self { cfg, entries, blocks, edges, calls, likely: Vec::new() }
-    }
-
-    pub fn unseen(cfg: Cfg) -> Self {
-        Self { entries: 0, blocks: cfg.map(|_| 0), edges: Vec::new(), calls: Vec::new(), likely: Vec::new(), cfg }
+        Self { cfg, entries, blocks, edges, calls }
     }
 
     pub fn executed_instructions(&self) -> u64 {
@@ -87,7 +81,7 @@ impl Matching {
             Ok(cfg) => {
                 let mut edges: Vec<_> = edges_of(&cfg).map(|(from, to)| EdgeProfile { from, to, count: 1 }).collect();
                 edges.sort_unstable();
-                Either::Left(Annotated { entries: 1, blocks: cfg.map(|_| 1), edges, ..Annotated::unseen(cfg) })
+                Either::Left(Annotated { entries: 1, blocks: cfg.map(|_| 1), edges, calls: Vec::new(), cfg })
             }
             Err(pin) => Either::Right(PinnedHot::new(program, pin, &FunctionCounts::pinned(id, 1, 0))),
         };

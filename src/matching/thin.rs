@@ -13,7 +13,7 @@ use super::graph::{Digraph, FunctionGraph, edges_of};
 use super::learning::{Branch, BranchModel};
 use super::{Annotated, FunctionCounts, Matching, PinnedHot, static_odds};
 use crate::profile::{ByBlock, EdgeProfile, Sum, scaled};
-use crate::program::{Arrivals, BlockId, Exit, FunctionId, Pin, Pins, Program};
+use crate::program::{Arrivals, BlockId, Cfg, Exit, FunctionId, Pin, Pins, Program};
 
 /// The observations that the odds of a branch are worth. Half of that is left once it has run `WELL_SEEN` times.
 const DOUBT: f32 = 1.5;
@@ -123,6 +123,12 @@ fn has_little_to_gain(functions: &[Annotated]) -> bool {
         }
     }
     bytes < CACHED_BYTES && taken < GUIDED_TAKEN_SHARE * branches
+}
+
+impl Annotated {
+    fn unseen(cfg: Cfg) -> Self {
+        Self { entries: 0, blocks: cfg.map(|_| 0), edges: Vec::new(), calls: Vec::new(), cfg }
+    }
 }
 
 impl Outline {
@@ -239,15 +245,13 @@ impl Outline {
         }
     }
 
-    /// Traces have seen most of what runs, so guesses would only thin that out. They get no counts, and lie apart.
+    /// Traces have seen most of what runs, so guessed blocks would only thin out the functions that they have seen.
     fn finish(self, program: &Program, unit: f32, is_sampled: bool) -> Annotated {
         let (seen, count) = (&self.seen, |flow: f32| (flow * SCALE).round() as u64);
         let graph = FunctionGraph::new(program, &seen.cfg);
         let takes_guesses = !is_sampled || seen.blocks.iter().all(|&count| count == 0);
-        let is_warm = |id: BlockId| self.flows[id] >= WARM_BLOCK;
-        let is_counted = |id: BlockId| seen.blocks[id] > 0 || (takes_guesses && is_warm(id));
-        let likely = seen.cfg.ids().filter(|&id| is_warm(id) && !is_counted(id)).collect();
-        let blocks = seen.cfg.map(|id| if is_counted(id) { count(self.flows[id]).max(1) } else { 0 });
+        let is_warm = |id: BlockId| seen.blocks[id] > 0 || (takes_guesses && self.flows[id] >= WARM_BLOCK);
+        let blocks = seen.cfg.map(|id| if is_warm(id) { count(self.flows[id]).max(1) } else { 0 });
         let edge = |(edge, (from, to)): (usize, (BlockId, BlockId))| {
             count(self.edge_flow(from, edge)).min(blocks[from]).min(blocks[to])
         };
@@ -263,6 +267,6 @@ impl Outline {
         indirect.scale(f64::from(SCALE / unit));
         counts.absorb(&mut indirect);
         counts.settle();
-        Annotated { likely, ..Annotated::new(self.seen.cfg, counts) }
+        Annotated::new(self.seen.cfg, counts)
     }
 }

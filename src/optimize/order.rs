@@ -54,8 +54,8 @@ pub fn of_cold_blocks(context: &Context, function: &Annotated) -> Result<ColdBlo
     let (program, cfg) = (context.program, &function.cfg);
     let has_run = |id: BlockId| id == BlockId::ENTRY || function.blocks[id] > 0;
     let paths = OldPaths::new(context, cfg);
-    let mut is_copied = leading_back(context, function, &paths);
-    function.likely.iter().for_each(|&id| is_copied[id] = true);
+    // Much of what samples have missed runs all the same, and should return to the copy at once.
+    let mut is_copied = if context.is_sampled { cfg.map(|_| true) } else { leading_back(context, function, &paths) };
     let is_whole = program.needs_one_table(cfg.function);
     let is_part = cfg.ids().any(|id| is_copied[id] && !has_run(id)) && !is_whole && context.splits;
     cfg.ids().for_each(|id| is_copied[id] |= has_run(id) || is_whole);

@@ -24,7 +24,7 @@ fn with_counts(
         let site = cfg.sites(block).iter().find(|site| site.flow.is_call()).map(|site| site.address);
         let calls =
             (1..code.len()).filter_map(|id| Some(CallCount { block, site: site?, callee: FunctionId::new(id), count }));
-        Annotated { calls: calls.collect(), entries: counts[0], blocks, edges, ..Annotated::unseen(cfg) }
+        Annotated { calls: calls.collect(), entries: counts[0], cfg, blocks, edges }
     };
     let functions: Vec<_> = code.iter().enumerate().map(annotate).collect();
     let (settings, matching) = (Settings::default(), Matching { functions, ..Matching::default() });
